@@ -1,0 +1,97 @@
+"""One Runtime for agent and RL harnesses, with the same behaviour on every backend."""
+
+import logging as _logging
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from ._core.capabilities import Capability
+from ._core.errors import (
+    AuthError,
+    BackendUnavailable,
+    CommandFailed,
+    CommandTimeout,
+    ConfigError,
+    FileTooLarge,
+    InstallFailed,
+    SandboxError,
+    SandboxGone,
+    SandboxUnreachable,
+    StartFailed,
+    UnknownUser,
+    Unsupported,
+)
+from ._core.factory import create
+from ._core.process import Job, Process
+from ._core.registry import backend_class, backend_names, register_backend
+from ._core.results import Result
+from ._core.runtime import Runtime
+
+__all__ = [
+    "AuthError",
+    "BackendUnavailable",
+    "Capability",
+    "ChannelRuntime",
+    "CommandFailed",
+    "CommandTimeout",
+    "ConfigError",
+    "DockerConfig",
+    "DockerRuntime",
+    "FileTooLarge",
+    "InstallFailed",
+    "Job",
+    "Mount",
+    "Network",
+    "Process",
+    "Result",
+    "Runtime",
+    "RuntimeConfig",
+    "SandboxError",
+    "SandboxGone",
+    "SandboxInfo",
+    "SandboxUnreachable",
+    "StartFailed",
+    "SubprocessConfig",
+    "SubprocessRuntime",
+    "UnknownUser",
+    "Unsupported",
+    "backend_class",
+    "backend_names",
+    "create",
+    "gc",
+    "list_sandboxes",
+    "register_backend",
+]
+
+if _TYPE_CHECKING:
+    from . import sync as sync
+    from . import testing as testing
+    from ._channel.runtime import ChannelRuntime
+    from ._core.config import Mount, Network, RuntimeConfig
+    from ._core.inventory import gc, list_sandboxes
+    from ._core.owner import SandboxInfo
+    from .backends.docker import DockerConfig, DockerRuntime
+    from .backends.subprocess import SubprocessConfig, SubprocessRuntime
+else:
+    # Loaded on first use, as pydantic takes longer to import than all of the above.
+    _LAZY = {
+        "._channel.runtime": ("ChannelRuntime",),
+        "._core.config": ("Mount", "Network", "RuntimeConfig"),
+        "._core.inventory": ("gc", "list_sandboxes"),
+        "._core.owner": ("SandboxInfo",),
+        ".backends.docker": ("DockerConfig", "DockerRuntime"),
+        ".backends.subprocess": ("SubprocessConfig", "SubprocessRuntime"),
+    }
+
+    def __getattr__(name):
+        if name in ("sync", "testing"):
+            return _import_module(f".{name}", __name__)
+        for module, names in _LAZY.items():
+            if name in names:
+                return getattr(_import_module(module, __name__), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
+
+_logging.getLogger(__name__).addHandler(_logging.NullHandler())

@@ -1,0 +1,69 @@
+"""Sending the guest's modules to a bare Python, so that nothing is installed in the sandbox."""
+
+from __future__ import annotations
+
+from functools import cache
+from pathlib import Path
+
+from .._core.errors import StartFailed, printable
+from .._guest import framing
+from .link import Link
+
+# It gives up if nobody speaks, as happens when the engine restarts a container.
+LOADER = (
+    "import sys,select;r=sys.stdin.buffer;"
+    "sys.version_info<(3,7) and sys.exit('Python is older than 3.7');"
+    "select.select([r],[],[],300)[0] and exec(r.read(int(r.readline())))"
+)
+PYTHON_OPTIONS = ("-I", "-S", "-B", "-X", "utf8")
+
+_IMPORTER = """
+class Importer:
+    def find_spec(self, name, path=None, target=None):
+        if name in SOURCES:
+            return type(sys.__spec__)(name, self, is_package=name == "guest")
+    def create_module(self, spec):
+        pass
+    def exec_module(self, module):
+        name = module.__name__
+        exec(compile(SOURCES.pop(name), name, "exec", optimize=2), vars(module))
+sys.meta_path.insert(0, Importer())
+from guest.server import main
+"""
+_HELLO = framing.frame(0, framing.HELLO)
+
+
+class NoUsablePython(StartFailed):
+    """The guest did not come up. The message is the cause alone."""
+
+
+@cache
+def import_guest_source() -> str:
+    """A program that imports the guest and all that it needs."""
+    folder = Path(framing.__file__).parent
+    sources = {
+        f"guest.{path.stem}".removesuffix(".__init__"): path.read_text(encoding="utf-8")
+        for path in sorted(folder.glob("*.py"))
+    }
+    return f"import sys\nSOURCES = {sources!a}\n{_IMPORTER}"
+
+
+def loader_input(program: str) -> bytes:
+    return b"%d\n%b" % (len(data := program.encode()), data)
+
+
+async def boot(link: Link) -> None:
+    """Start the guest on a link whose far end runs LOADER, unless that has been done."""
+    if link._booted:
+        return
+    link.write(loader_input(import_guest_source() + "main()"))
+    received = b""
+    while len(received) < len(_HELLO) and _HELLO.startswith(received):
+        if not (data := await link.read()):
+            last_line = link.diagnostics().strip().rpartition("\n")[2]
+            raise NoUsablePython(printable(last_line, 300) or "it exited without a word")
+        received += data
+    if received != _HELLO:
+        text = printable(received[:100].decode(errors="replace"))
+        raise NoUsablePython(f"it wrote to stdout in place of the guest: {text}")
+    link._booted = True

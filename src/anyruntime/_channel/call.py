@@ -1,0 +1,142 @@
+"""The host's side of one stream."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from .._core.errors import SandboxError
+from .._guest import framing
+from .._guest.framing import ProtocolError
+
+if TYPE_CHECKING:
+    from .channel import Channel
+
+# How long a cancelled caller waits for the guest to confirm that the work has ended.
+CANCEL_WAIT = 5.0
+
+
+class Refused(Exception):
+    """The guest answered with an error, which the caller translates."""
+
+    def __init__(self, message: dict[str, Any]) -> None:
+        self.message = message
+
+
+class Receiver:
+    """Takes a lane's data. With `sink` it is consumed at once; otherwise it waits for `read`."""
+
+    def __init__(
+        self, sink: Callable[[bytes], object] | None = None, window: int | None = None
+    ) -> None:
+        self.sink = sink
+        self.buffer = bytearray()
+        default = framing.BULK_WINDOW if sink else framing.INITIAL_CREDIT
+        self.window = framing.Window(window or default)
+
+
+class Call:
+    def __init__(self, channel: Channel, stream: int, receivers: Mapping[int, Receiver]) -> None:
+        self.channel, self.stream = channel, stream
+        self.started = False
+        self.done = False
+        self.answer: dict[str, Any] | None = None
+        self._error: Exception | None = None
+        self._receivers = receivers
+        self._credit = {framing.STDIN: framing.INITIAL_CREDIT, framing.SCRIPT: framing.INITIAL_CREDIT}
+        self._unwanted: set[int] = set()
+        self._changed = asyncio.Event()
+
+    def on_frame(self, kind: int, lane: int, payload: bytes) -> None:
+        if kind == framing.DATA and payload and (receiver := self._receivers.get(lane)):
+            receiver.window.receive(len(payload), framing.EXIT_ALLOWANCE)
+            if receiver.sink:
+                receiver.sink(payload)
+                self._consumed(lane, len(payload))
+                return
+            receiver.buffer += payload
+        elif kind == framing.RESULT:
+            self.answer, self.done = framing.parse_message(payload), True
+        elif kind == framing.ERROR:
+            self._error, self.done = Refused(framing.parse_message(payload)), True
+        elif kind == framing.CREDIT and lane in self._credit:
+            self._credit[lane] += framing.parse_credit(payload)
+            if self._credit[lane] > framing.BULK_WINDOW:
+                raise ProtocolError("more credit than a window holds")
+        elif kind == framing.END and lane in self._credit and lane not in self._unwanted:
+            self._unwanted.add(lane)
+        elif kind == framing.STARTED and not self.started:
+            self.started = True
+        else:
+            raise ProtocolError("a frame that makes no sense for its call")
+        self._changed.set()
+
+    def on_failure(self, error: SandboxError) -> None:
+        self._error, self.done = error, True
+        self._changed.set()
+
+    async def send(self, lane: int, data: bytes, end: bool = False) -> bool:
+        """Send as credit allows. Returns False if the guest wants no more."""
+        rest = memoryview(data)
+        while not self.done and lane not in self._unwanted:
+            if size := min(len(rest), self._credit[lane], framing.CHUNK):
+                self.channel.queue(framing.frame(self.stream, framing.DATA, lane, rest[:size]))
+                self._credit[lane] -= size
+                rest = rest[size:]
+            if not rest:
+                if end:
+                    self.channel.queue(framing.frame(self.stream, framing.END, lane))
+                await self.channel.drain()
+                return True
+            await (self.channel.drain() if size else self._next_change())
+        return False
+
+    async def read(self, lane: int) -> bytes:
+        """The data that has arrived, or b"" once the call has ended well."""
+        buffer = self._receivers[lane].buffer
+        while not buffer and not self.done:
+            await self._next_change()
+        if not buffer:
+            await self.result()
+        data = bytes(buffer)
+        buffer.clear()
+        self._consumed(lane, len(data))
+        self.channel.flush()
+        return data
+
+    async def wait_until_started(self) -> None:
+        while not self.started and not self.done:
+            await self._next_change()
+        if not self.started:
+            await self.result()
+
+    async def result(self) -> dict[str, Any]:
+        while not self.done:
+            await self._next_change()
+        if self._error:
+            raise self._error if isinstance(self._error, Refused) else copy.copy(self._error)
+        assert self.answer is not None
+        return self.answer
+
+    def cancel(self) -> None:
+        if not self.done:
+            self.channel.queue(framing.frame(self.stream, framing.CANCEL))
+            self.channel.flush()
+
+    async def settle(self) -> None:
+        """Wait, but not for long, until the guest has ended the call one way or another."""
+        with suppress(TimeoutError, Refused, SandboxError):
+            async with asyncio.timeout(CANCEL_WAIT):
+                await self.result()
+
+    def _consumed(self, lane: int, size: int) -> None:
+        if not self.done and (credit := self._receivers[lane].window.consume(size)):
+            self.channel.queue(framing.credit_frame(self.stream, lane, credit))
+
+    async def _next_change(self) -> None:
+        self.channel.flush()
+        self._changed.clear()
+        await self._changed.wait()

@@ -1,0 +1,161 @@
+"""Many calls over one link. The guest is not trusted: a frame that breaks a rule ends it all."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import itertools
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from .._core.errors import SandboxError, SandboxGone, SandboxUnreachable, gone, printable
+from .._guest import framing
+from .._guest.framing import ProtocolError
+from .call import Call, Receiver
+from .link import Link
+
+if TYPE_CHECKING:
+    from .._core.errors import GoneReason
+
+# Silence is counted in ticks, so that a stalled event loop is not blamed on the guest.
+_TICKS_PER_TIMEOUT = 8
+
+
+class Channel:
+    def __init__(
+        self,
+        link: Link,
+        *,
+        name: str,
+        response_timeout: float,
+        explain_end: Callable[[], Awaitable[SandboxError]],
+        on_end: Callable[[SandboxGone, bool], None],
+    ) -> None:
+        """`on_end` learns why the sandbox is gone, and whether the event loop is closing."""
+        self.name, self.response_timeout = name, response_timeout
+        self._link, self._explain_end, self._on_end = link, explain_end, on_end
+        self._loop = asyncio.get_running_loop()
+        self._streams = itertools.count(1)
+        self._calls: dict[int, Call] = {}
+        self._outgoing: list[bytes] = []
+        self._failure: SandboxError | None = None
+        self._tick_handle: asyncio.TimerHandle | None = None
+        self._silent_ticks = 0
+        self._listening = True
+        self._reader = asyncio.create_task(self._read())
+
+    def open(self, request: dict[str, Any], receivers: Mapping[int, Receiver] = {}) -> Call:
+        """Begin a call. The request leaves with the first thing that the call sends or awaits."""
+        if self._failure:
+            raise copy.copy(self._failure)
+        stream = next(self._streams)
+        self.queue(framing.message_frame(stream, framing.OPEN, request))
+        call = self._calls[stream] = Call(self, stream, receivers)
+        if self._tick_handle is None:
+            self._silent_ticks = 0
+            self._schedule_tick()
+        return call
+
+    def queue(self, frame: bytes) -> None:
+        self._outgoing.append(frame)
+
+    def flush(self) -> None:
+        if self._outgoing and self._listening:
+            self._link.write(b"".join(self._outgoing))
+        self._outgoing.clear()
+
+    async def drain(self) -> None:
+        self.flush()
+        await self._link.drain()
+
+    def fail(self, error: SandboxError, loop_closing: bool = False) -> SandboxError:
+        """End the channel and every call on it. Returns the error, to raise."""
+        if self._failure is None:
+            self._failure = error
+            self._stop_listening()
+            if asyncio.current_task() is not self._reader:
+                self._reader.cancel()
+            for call in self._calls.values():
+                call.on_failure(error)
+            self._calls.clear()
+            lost = gone(self.name, "lost", "contact with it failed, so it was stopped")
+            self._on_end(error if isinstance(error, SandboxGone) else lost, loop_closing)
+        return copy.copy(self._failure)
+
+    def end(self, reason: GoneReason, cause: str = "") -> SandboxError:
+        return self.fail(gone(self.name, reason, cause))
+
+    def reject(self, violation: ProtocolError) -> SandboxError:
+        return self.end("lost", f"its guest sent {violation}")
+
+    def give_up(self, cause: str) -> SandboxError:
+        return self.fail(unreachable(self.name, cause))
+
+    async def close(self) -> None:
+        self.end("stopped")
+        if not self._reader.done():
+            await asyncio.wait([self._reader])
+
+    def _stop_listening(self) -> None:
+        self._listening = False
+        self._link.close()
+        if self._tick_handle:
+            self._tick_handle.cancel()
+
+    async def _read(self) -> None:
+        decoder = framing.Decoder(framing.MAX_GUEST_FRAME)
+        try:
+            while self._listening and (data := await self._link.read()):
+                self._silent_ticks = 0
+                for frame in decoder.feed(data):
+                    if self._listening:
+                        self._dispatch(*frame)
+                self.flush()
+            if self._failure is None:
+                self._stop_listening()
+                self.fail(await self._explain_end())
+        except ProtocolError as violation:
+            self.reject(violation)
+        except Exception as error:
+            self.give_up(f"reading from it raised {type(error).__name__}")
+        except asyncio.CancelledError:
+            self.fail(gone(self.name, "stopped", "its event loop ended"), loop_closing=True)
+            raise
+
+    def _dispatch(self, stream: int, kind: int, lane: int, payload: bytes) -> None:
+        if call := self._calls.get(stream):
+            call.on_frame(kind, lane, payload)
+            if call.done:
+                del self._calls[stream]
+        elif (stream, kind) == (0, framing.GOODBYE):
+            message = framing.parse_message(payload)
+            if (reason := message.get("reason")) in ("lifetime", "idle"):
+                self.end(reason)
+            else:
+                self.end("lost", f"its guest crashed ({printable(str(message.get('detail')), 80)})")
+        else:
+            raise ProtocolError("a frame for a call that is not open")
+
+    def _schedule_tick(self) -> None:
+        delay = self.response_timeout / _TICKS_PER_TIMEOUT
+        self._tick_handle = self._loop.call_later(delay, self._tick)
+
+    def _tick(self) -> None:
+        if not self._calls or not self._listening:
+            self._tick_handle = None
+            return
+        self._silent_ticks += 1
+        if self._silent_ticks > _TICKS_PER_TIMEOUT:
+            self.give_up(f"it was silent for {self.response_timeout:g} s (`response_timeout`)")
+            return
+        if self._silent_ticks == 2:
+            self.open({"op": "ping"})
+            self.flush()
+        self._schedule_tick()
+
+
+def unreachable(sandbox: str, cause: str) -> SandboxUnreachable:
+    return SandboxUnreachable(
+        f"Contact with sandbox {sandbox} was lost: {cause}. The outcome of the call is unknown, "
+        "and it was not repeated. Create a new sandbox, and do not score this attempt."
+    )

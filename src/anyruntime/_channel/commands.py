@@ -1,0 +1,176 @@
+"""Commands over the channel."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from .._core.errors import SandboxError
+from .._core.process import Capture, Process
+from .._core.requests import CommandRequest
+from .._core.results import Result
+from .._core.tasks import uninterrupted
+from .._guest.framing import SCRIPT, STDERR, STDIN, STDOUT, ProtocolError
+from .call import Call, Receiver, Refused
+from .channel import Channel
+from .failures import translate
+
+
+def _open(
+    channel: Channel,
+    request: CommandRequest,
+    receivers: Mapping[int, Receiver],
+    inputs: list[int],
+    announce: bool,
+) -> Call:
+    message = {
+        "op": "command",
+        "argv": request.argv,
+        "cwd": request.cwd,
+        "env": request.env,
+        "user": request.user,
+        "timeout": request.timeout,
+        "inputs": inputs,
+        "announce": announce,
+    }
+    return channel.open(message, receivers)
+
+
+def _exit_code(channel: Channel, answer: dict[str, Any]) -> int:
+    code = answer.get("exit_code")
+    if type(code) is not int or not 0 <= code <= 255:
+        raise channel.reject(ProtocolError("an impossible exit code"))
+    return code
+
+
+def _translate(refused: Refused, channel: Channel, request: CommandRequest) -> Exception:
+    return translate(refused, channel, path=request.cwd, user=request.user, command=request)
+
+
+def _signal(call: Call, force: bool) -> Call:
+    signal = call.channel.open({"op": "signal", "command": call.stream, "force": force})
+    call.channel.flush()
+    return signal
+
+
+async def _abandon(call: Call) -> None:
+    """Kill the command of a cancelled caller. It may have exited and left children."""
+    with suppress(SandboxError):
+        signal = _signal(call, force=True)
+        await uninterrupted(asyncio.gather(signal.settle(), call.settle()))
+
+
+async def run(channel: Channel, request: CommandRequest) -> Result:
+    capture = Capture(request)
+    receivers = {STDOUT: Receiver(capture.stdout.append), STDERR: Receiver(capture.stderr.append)}
+    inputs = {lane: data for lane, data in ((STDIN, request.input), (SCRIPT, request.script)) if data}
+    call = _open(channel, request, receivers, list(inputs), announce=False)
+    overdue = None
+    if request.timeout is not None:
+        overdue = asyncio.create_task(_give_up_after(channel, request.timeout))
+    try:
+        if len(inputs) == 1:
+            await call.send(*inputs.popitem(), end=True)
+        elif inputs:
+            await asyncio.gather(*(call.send(*item, end=True) for item in inputs.items()))
+        answer = await call.result()
+    except Refused as refused:
+        raise _translate(refused, channel, request) from None
+    except asyncio.CancelledError:
+        await _abandon(call)
+        raise
+    finally:
+        if overdue:
+            overdue.cancel()
+    exit_code = _exit_code(channel, answer)
+    if answer.get("timed_out") and request.timeout is not None:
+        raise capture.timed_out(exit_code)
+    return capture.result(exit_code)
+
+
+async def _give_up_after(channel: Channel, timeout: float) -> None:
+    """The guest keeps the deadline. This is for one that answers pings but never the call."""
+    await asyncio.sleep(timeout)
+    await asyncio.sleep(channel.response_timeout)  # Counted afresh, in case our loop stalled.
+    channel.give_up("it did not end a command that was to be killed")
+
+
+async def spawn(channel: Channel, request: CommandRequest) -> Process:
+    receivers = {STDOUT: Receiver(), STDERR: Receiver()}
+    call = _open(channel, request, receivers, [STDIN], announce=True)
+    try:
+        await call.wait_until_started()
+    except Refused as refused:
+        raise _translate(refused, channel, request) from None
+    except asyncio.CancelledError:
+        await _abandon(call)
+        raise
+    return _ChannelProcess(call, request)
+
+
+class _Output(AsyncIterator[bytes]):
+    def __init__(self, process: _ChannelProcess, lane: int) -> None:
+        self._process, self._lane = process, lane
+
+    async def __anext__(self) -> bytes:
+        with suppress(Refused):  # wait() translates it.
+            if data := await self._process._call.read(self._lane):
+                return data
+        await self._process.wait()
+        raise StopAsyncIteration
+
+
+class _ChannelProcess(Process):
+    def __init__(self, call: Call, request: CommandRequest) -> None:
+        self._call, self._request = call, request
+        self._writing = asyncio.Lock()
+        self._stdin_open = True
+        self.stdout, self.stderr = _Output(self, STDOUT), _Output(self, STDERR)
+
+    @property
+    def returncode(self) -> int | None:
+        answer = self._call.answer
+        return None if answer is None else _exit_code(self._call.channel, answer)
+
+    async def _write(self, data: bytes) -> None:
+        async with self._writing:
+            if self._stdin_open and await self._call.send(STDIN, data):
+                return
+        if self._call.done:
+            await self.wait()  # A dead sandbox is not a closed pipe.
+        raise BrokenPipeError("The stdin of the process is closed, so it takes no more input.")
+
+    async def close_stdin(self) -> None:
+        async with self._writing:
+            if self._stdin_open:
+                self._stdin_open = False
+                await self._call.send(STDIN, b"", end=True)
+
+    async def wait(self) -> int:
+        try:
+            return _exit_code(self._call.channel, await self._call.result())
+        except Refused as refused:
+            raise _translate(refused, self._call.channel, self._request) from None
+
+    async def terminate(self) -> None:
+        await self._send_signal(force=False)
+
+    async def kill(self) -> None:
+        await self._send_signal(force=True)
+        channel = self._call.channel
+        overdue = asyncio.create_task(_give_up_after(channel, 0))
+        try:
+            await self.wait()
+        finally:
+            overdue.cancel()
+
+    async def _send_signal(self, force: bool) -> None:
+        try:
+            await _signal(self._call, force).result()
+        except Refused as refused:
+            raise _translate(refused, self._call.channel, self._request) from None
+        except SandboxError:
+            if self._call.answer is None:  # Otherwise it had exited, and nothing is left.
+                raise

@@ -1,0 +1,68 @@
+"""From the guest's error codes to exceptions. The guest picks from a fixed set, and no more."""
+
+from __future__ import annotations
+
+import errno
+import os
+from typing import TYPE_CHECKING
+
+from .._core.arguments import command_too_long
+from .._core.errors import FileTooLarge, SandboxError, UnknownUser, Unsupported, printable
+from .._core.requests import CommandRequest
+from .call import Refused
+
+if TYPE_CHECKING:
+    from .channel import Channel
+
+_ERRNO_BY_NAME = {name: number for number, name in errno.errorcode.items()}
+_DESCRIPTIONS = {errno.EINVAL: "Not a regular file, or an invalid name"}
+
+
+def too_large(path: str, max_bytes: int | None) -> FileTooLarge:
+    return FileTooLarge(
+        f"{path!r} is larger than max_bytes ({max_bytes}). Raise it, or pass None for no limit."
+    )
+
+
+def translate(
+    refused: Refused,
+    channel: Channel,
+    *,
+    path: str,
+    user: str | None,
+    max_bytes: int | None = None,
+    command: CommandRequest | None = None,
+) -> Exception:
+    message = refused.message
+    code = message.get("code")
+    number = _ERRNO_BY_NAME.get(str(message.get("errno")), errno.EIO)
+    who = "its default user" if user is None else f"the user or group {user!r}"
+    if code == "os":
+        # In a tree, the entry at fault says more than the root does.
+        entry = str(message.get("path"))
+        culprit = entry if entry.startswith(path.rstrip("/") + "/") else path
+        return OSError(number, _DESCRIPTIONS.get(number) or os.strerror(number), culprit)
+    if code == "unknown_user":
+        return UnknownUser(
+            f"Sandbox {channel.name} does not have {who}, so nothing was done. "
+            "Add it to the image, or pass a numeric id."
+        )
+    if code == "cannot_switch":
+        return Unsupported(
+            f"Sandbox {channel.name} is not allowed to act as {who}, so nothing was done. "
+            "user_switching needs a guest that is root, with the id mapped in its namespace."
+        )
+    if code == "too_large":
+        return too_large(path, max_bytes)
+    if code == "arguments_too_long" and command:
+        return command_too_long(command.argv, command.env)
+    if code == "exhausted":
+        return SandboxError(
+            f"Sandbox {channel.name} could not start the command, which did not run: "
+            f"{os.strerror(number)}. End some of its processes, or raise its limits."
+        )
+    detail = printable(str(message.get("detail", code)), 80)
+    return SandboxError(
+        f"The guest of sandbox {channel.name} failed the call ({detail}). "
+        "Create a new sandbox, and report this if it happens again."
+    )

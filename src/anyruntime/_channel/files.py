@@ -1,0 +1,99 @@
+"""Files and trees over the channel. The host's disk is touched only from threads."""
+
+from __future__ import annotations
+
+import asyncio
+import io
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, closing
+from typing import TypeVar
+
+from .._core.requests import ReadRequest, TransferRequest, WriteRequest
+from .._core.tasks import uninterrupted
+from .._guest import tree
+from .._guest.framing import BULK_WINDOW, CHUNK, STDIN, STDOUT, ProtocolError
+from .call import Call, Receiver, Refused
+from .channel import Channel
+from .failures import too_large, translate
+
+T = TypeVar("T")
+
+_BATCH = 8 * CHUNK
+
+
+@asynccontextmanager
+async def _file_call(
+    channel: Channel,
+    operation: str,
+    path: str,
+    user: str | None,
+    receiver: Receiver | None = None,
+    max_bytes: int | None = None,
+    mode: int | None = None,
+) -> AsyncIterator[Call]:
+    request = {"op": operation, "path": path, "user": user, "max_bytes": max_bytes, "mode": mode}
+    call = channel.open(request, {STDOUT: receiver} if receiver else {})
+    try:
+        yield call
+        await call.result()
+    except Refused as refused:
+        raise translate(refused, channel, path=path, user=user, max_bytes=max_bytes) from None
+    except tree.TooLarge:
+        raise too_large(path, max_bytes) from None
+    except ProtocolError as violation:
+        raise channel.reject(violation) from None
+    finally:
+        if not call.done:
+            call.cancel()
+            await uninterrupted(call.settle())
+
+
+async def read(channel: Channel, request: ReadRequest) -> bytes:
+    content = io.BytesIO()
+
+    def keep(data: bytes) -> None:
+        content.write(data)
+        if request.max_bytes is not None and content.tell() > request.max_bytes:
+            raise ProtocolError("more of a file than was asked for")
+
+    async with _file_call(
+        channel, "read", request.path, request.user, Receiver(keep), request.max_bytes
+    ):
+        pass
+    return content.getvalue()
+
+
+async def write(channel: Channel, request: WriteRequest) -> None:
+    async with _file_call(channel, "write", request.path, request.user, mode=request.mode) as call:
+        await call.send(STDIN, request.data, end=True)
+
+
+async def upload(channel: Channel, request: TransferRequest) -> None:
+    with closing(tree.pack(request.local)) as records:
+        batch = await _in_thread(_next_batch, records)
+        async with _file_call(channel, "upload", request.remote, request.user) as call:
+            while await call.send(STDIN, batch, end=not batch) and batch:
+                batch = await _in_thread(_next_batch, records)
+
+
+async def download(channel: Channel, request: TransferRequest) -> None:
+    receiver = Receiver(window=BULK_WINDOW)
+    with closing(tree.Unpacker(request.local, False, request.max_bytes)) as unpacker:
+        async with _file_call(
+            channel, "download", request.remote, request.user, receiver, request.max_bytes
+        ) as call:
+            while data := await call.read(STDOUT):
+                await _in_thread(unpacker.feed, data)
+            unpacker.finish()
+
+
+def _next_batch(records: Iterator[bytes]) -> bytes:
+    batch = bytearray()
+    while len(batch) < _BATCH and (record := next(records, None)):
+        batch += record
+    return bytes(batch)
+
+
+async def _in_thread(work: Callable[..., T], *args: object) -> T:
+    """A thread cannot be cancelled, and what it works on must not be closed under it."""
+    return await uninterrupted(asyncio.get_running_loop().run_in_executor(None, work, *args))

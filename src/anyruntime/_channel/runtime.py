@@ -1,0 +1,183 @@
+"""The base class for backends that can open a byte stream to a Python in the sandbox."""
+
+from __future__ import annotations
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from .._core.errors import (
+    SandboxError,
+    SandboxGone,
+    SandboxUnreachable,
+    StartFailed,
+    gone,
+    printable,
+)
+from .._core.process import Process
+from .._core.requests import CommandRequest, ReadRequest, TransferRequest, WriteRequest
+from .._core.results import Result
+from .._core.runtime import Runtime
+from .._guest import framing
+from . import commands, files
+from .boot import LOADER, PYTHON_OPTIONS, NoUsablePython, boot
+from .call import Refused
+from .channel import Channel, unreachable
+from .failures import translate
+from .link import Link
+
+# The guest keeps the lifetime. The host steps in this much later, if the guest has not.
+_LIFETIME_GRACE = 2.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConnectRequest:
+    python_args: tuple[str, ...]
+    """Run Python 3.7 or newer with these arguments, and return its stdin and stdout."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Connection:
+    link: Link
+    workdir: str
+    """Created for the default user, if it is missing."""
+    image_user: str | None = None
+    """The default user, unless the config names one. None is the guest's own."""
+    image_env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Variables that win over HOME, USER and LOGNAME when acting as `image_user`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GuestExit:
+    """What a backend can find out about a guest whose stream has ended."""
+
+    exit_code: int | None = None
+    out_of_memory: bool = False
+    cause: str = "its guest ended"
+    confirmed: bool = True
+    """False if the sandbox may well be running, and only the contact is lost."""
+
+
+class ChannelRuntime(Runtime):
+    """A backend provisions a box, opens a stream and destroys the box. The guest does the rest."""
+
+    _link: Link | None = None
+    _channel: Channel
+    _lifetime_timer: asyncio.TimerHandle | None = None
+
+    @abstractmethod
+    async def _connect(self, request: ConnectRequest) -> Connection:
+        """Provision the sandbox and start its Python. May be cancelled at any await."""
+
+    @abstractmethod
+    async def _destroy(self) -> None:
+        """Remove all that `_connect` made, however far it got. The link is already closed."""
+
+    async def _inspect_exit(self) -> GuestExit:
+        """Say why the stream ended. Called before `_destroy`."""
+        return GuestExit()
+
+    async def _start(self) -> None:
+        config = self.config
+        connection = await self._connect(ConnectRequest(python_args=(*PYTHON_OPTIONS, "-c", LOADER)))
+        self._link, self.workdir = connection.link, connection.workdir
+        try:
+            async with asyncio.timeout(config.start_timeout):
+                await boot(connection.link)
+        except (NoUsablePython, TimeoutError) as error:
+            cause = str(error) or f"no answer in {config.start_timeout:g} s (`start_timeout`)"
+            raise StartFailed(
+                f"The guest of sandbox {self.name} did not start: {cause}. "
+                "Check that the sandbox can run Python 3.7 or newer."
+            ) from None
+        self._channel = Channel(
+            connection.link,
+            name=self.name,
+            response_timeout=config.response_timeout,
+            explain_end=self._explain_end,
+            on_end=self._on_end,
+        )
+        await self._set_up(connection)
+        if config.lifetime is not None:
+            self._lifetime_timer = asyncio.get_running_loop().call_later(
+                config.lifetime + _LIFETIME_GRACE, self._channel.end, "lifetime"
+            )
+
+    async def _set_up(self, connection: Connection) -> None:
+        config = self.config
+        user = None if config.user is None else self._user(config.user)
+        setup = {
+            "op": "setup",
+            "workdir": self.workdir,
+            "user": user,
+            "image_user": connection.image_user,
+            "image_env": dict(connection.image_env),
+            "lifetime": config.lifetime,
+            "idle_timeout": config.idle_timeout,
+        }
+        try:
+            await self._channel.open(setup).result()
+        except Refused as refused:
+            user = user or connection.image_user
+            error = translate(refused, self._channel, path=self.workdir, user=user)
+            if not isinstance(error, OSError):
+                raise error from None
+            raise StartFailed(
+                f"The workdir {printable(self.workdir)} could not be created: {error.strerror}. "
+                "Set `workdir` to a folder that exists or can be made."
+            ) from None
+
+    async def _explain_end(self) -> SandboxError:
+        end = await self._inspect_exit()
+        for reason in ("lifetime", "idle"):
+            # The goodbye is lost if we wrote to the closed stream before we read it.
+            if end.exit_code == framing.EXIT_CODES[reason]:
+                return gone(self.name, reason)
+        if end.exit_code == framing.EXIT_CODES["host_gone"]:
+            return unreachable(self.name, "its stream was cut")
+        if not end.confirmed:
+            return unreachable(self.name, end.cause)
+        if end.out_of_memory:
+            return gone(self.name, "out_of_memory")
+        return gone(self.name, "lost", end.cause)
+
+    def _on_end(self, why: SandboxGone, loop_closing: bool) -> None:
+        if self._lifetime_timer:
+            self._lifetime_timer.cancel()
+        if loop_closing:
+            self._lifecycle.note_loop_closing(why)
+        else:
+            self._lifecycle.end(why)
+
+    async def _stop(self) -> None:
+        if hasattr(self, "_channel"):
+            await self._channel.close()
+        elif self._link:
+            self._link.close()
+        await self._destroy()
+
+    async def _alive(self) -> bool:
+        try:
+            await self._channel.open({"op": "ping"}).result()
+        except (SandboxGone, SandboxUnreachable, Refused):
+            return False
+        return True
+
+    async def _run(self, request: CommandRequest) -> Result:
+        return await commands.run(self._channel, request)
+
+    async def _spawn(self, request: CommandRequest) -> Process:
+        return await commands.spawn(self._channel, request)
+
+    async def _read(self, request: ReadRequest) -> bytes:
+        return await files.read(self._channel, request)
+
+    async def _write(self, request: WriteRequest) -> None:
+        await files.write(self._channel, request)
+
+    async def _upload(self, request: TransferRequest) -> None:
+        await files.upload(self._channel, request)
+
+    async def _download(self, request: TransferRequest) -> None:
+        await files.download(self._channel, request)

@@ -1,0 +1,1 @@
+"""The Runtime contract. Nothing here imports a backend, except by name through the registry."""

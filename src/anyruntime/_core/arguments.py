@@ -1,0 +1,143 @@
+"""Checks of what callers pass, made before anything reaches a sandbox."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+
+from .errors import ConfigError, WrongType
+
+StrPath = str | os.PathLike[str]
+Data = bytes | bytearray | memoryview
+Seconds = float | str | timedelta
+
+# No system takes more, so that larger ones need not travel to be refused.
+MAX_COMMAND_BYTES = 6 * 1024 * 1024
+_MAX_PATH_BYTES = 4095
+_LONGEST_DURATION = 100 * 365 * 86400.0
+_UNITS = {
+    **dict.fromkeys(("ms", "millisecond", "milliseconds"), 0.001),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600.0),
+    **dict.fromkeys(("d", "day", "days"), 86400.0),
+}
+_NUMBER = r"\d+(?:\.\d*)?|\.\d+"
+_TERM = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
+
+
+def encoded(value: object, what: str) -> bytes:
+    """The bytes that the sandbox will see. The error never quotes the value."""
+    if not isinstance(value, str):
+        raise WrongType(f"{what} must be text, not {type(value).__name__}. Convert it with str().")
+    if "\0" in value:
+        raise ConfigError(f"{what} holds a NUL byte. Pass binary data as input or in a file.")
+    try:
+        return value.encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        raise ConfigError(f"{what} holds a lone surrogate. Remove it or encode it.") from None
+
+
+def check_argv(argv: Sequence[StrPath]) -> tuple[str, ...]:
+    if isinstance(argv, str | bytes) or not isinstance(argv, Sequence):
+        raise WrongType(
+            f"argv must be a list such as ['ls', '-l'], not {type(argv).__name__}. "
+            "To run a command line, use shell()."
+        )
+    words = tuple(os.fspath(word) if isinstance(word, os.PathLike) else word for word in argv)
+    for index, word in enumerate(words):
+        encoded(word, f"argv[{index}]")
+    if not words or not words[0]:
+        raise ConfigError("argv names no program. Pass a list such as ['ls', '-l'].")
+    return words
+
+
+def check_env(env: Mapping[str, str] | None) -> dict[str, str]:
+    if env is None:
+        return {}
+    if not isinstance(env, Mapping):
+        raise WrongType(f"env must map names to values, and cannot be a {type(env).__name__}.")
+    for name, value in env.items():
+        if not encoded(name, "A name in env") or "=" in name:
+            shown = name.partition("=")[0]
+            raise ConfigError(f"A name in env ({shown!r}) is empty or holds '='. Rename it.")
+        encoded(value, f"env[{name!r}]")
+    return dict(env)
+
+
+def check_command_size(argv: Sequence[str], env: Mapping[str, str]) -> None:
+    size = sum(map(len, argv)) + sum(map(len, env)) + sum(map(len, env.values()))
+    if size + 8 * (len(argv) + len(env)) > MAX_COMMAND_BYTES:
+        raise command_too_long(argv, env)
+
+
+def command_too_long(argv: Sequence[str], env: Mapping[str, str]) -> ConfigError:
+    parts = [(f"argv[{index}]", word) for index, word in enumerate(argv)]
+    parts += [(f"env[{name!r}]", value) for name, value in env.items()]
+    size, what = max((len(encoded(value, what)), what) for what, value in parts)
+    return ConfigError(
+        "The arguments and variables are too long for the sandbox's kernel; the longest is "
+        f"{what}, at {size} bytes. Linux takes 128 KiB each and about 2 MiB in all. "
+        "Pass it as input or in a file."
+    )
+
+
+def check_user(user: str | int) -> str:
+    text = str(user) if type(user) is int else user
+    encoded(text, "user")
+    assert isinstance(text, str)
+    if not re.fullmatch(r"[^\s:-][^:]{0,255}(:[^:]{1,256})?", text := text.strip()):
+        raise ConfigError(f"user must be a name or a uid, with an optional :group, not {user!r}.")
+    return text
+
+
+def check_path(path: StrPath, what: str) -> str:
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    size = len(encoded(text, what))
+    if not 0 < size <= _MAX_PATH_BYTES:
+        raise ConfigError(f"{what} must be a path of 1 to {_MAX_PATH_BYTES} bytes, not {size}.")
+    return text
+
+
+def check_bytes(data: Data, what: str, advice: str) -> bytes:
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise WrongType(f"{what} cannot be {type(data).__name__}. {advice}")
+    return bytes(data)
+
+
+def check_limit(limit: int | None, what: str) -> int | None:
+    if limit is not None and (type(limit) is not int or limit < 0):
+        raise ConfigError(f"{what} must be a whole number of bytes or None, not {limit!r}.")
+    return limit
+
+
+def check_mode(mode: int | None) -> int | None:
+    if mode is not None and (type(mode) is not int or not 0 <= mode <= 0o7777):
+        raise ConfigError(f"mode must be permission bits such as 0o755, not {mode!r}.")
+    return mode
+
+
+def parse_duration(value: object, what: str) -> float | None:
+    """Seconds from a number, a timedelta or text such as "1h30m". None means no limit."""
+    seconds = math.nan
+    if value is None:
+        return None
+    if isinstance(value, timedelta):
+        seconds = value.total_seconds()
+    elif isinstance(value, int | float) and not isinstance(value, bool):
+        seconds = value
+    elif isinstance(value, str) and len(value) <= 100:
+        text = value.strip().lower()
+        terms = _TERM.findall(text)
+        if text == "none":
+            return None
+        if re.fullmatch(_NUMBER, text):
+            seconds = float(text)
+        elif terms and not _TERM.sub("", text):
+            seconds = sum(float(count) * _UNITS.get(unit, math.nan) for count, unit in terms)
+    if not seconds >= 0:
+        raise ConfigError(f'{what} must be seconds from 0 up, or text like "10m", not {value!r}.')
+    return None if seconds > _LONGEST_DURATION else float(seconds)

@@ -1,0 +1,229 @@
+"""The options that every backend understands, whether or not it can honour them."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from .arguments import check_env, check_path, check_user, encoded, parse_duration
+from .capabilities import Capability
+from .errors import ConfigError, UnsupportedOption, suggestion
+from .profiles import base_folder
+
+LABEL_PREFIX = "anyruntime."
+
+
+def _duration(value: object, info: ValidationInfo) -> float | None:
+    seconds = parse_duration(value, info.field_name or "A duration")
+    if seconds == 0:
+        raise ValueError("must be more than 0; leave it out for the default")
+    return seconds
+
+
+def _not_a_switch(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("must be a number, not true or false")
+    return value
+
+
+def _trimmed(value: str) -> str:
+    if not encoded(value.strip(), "It"):
+        raise ValueError("is empty; leave it out for the default")
+    return value.strip()
+
+
+def _image(value: str) -> str:
+    part = r"[A-Za-z0-9\[][\w.:\]-]*"
+    if len(value) > 512 or not re.fullmatch(rf"{part}(/{part})*(@\w+:\w+)?", value, re.ASCII):
+        raise ValueError(f"{value!r} is not an image name such as 'python:3.12-slim'")
+    return value
+
+
+def _sandbox_path(value: Any) -> str:
+    path = check_path(value, "It").strip()
+    if not path.startswith("/"):
+        raise ValueError(f"must be an absolute path, not {path!r}")
+    return path
+
+
+def _host_path(value: Any) -> Path:
+    path = os.path.expanduser(check_path(value, "It").strip())
+    return Path(os.path.abspath(os.path.join(base_folder.get(), path)))
+
+
+def _lower(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _listed(value: object) -> object:
+    return (value,) if isinstance(value, str | dict | BaseModel) else value
+
+
+Lowered = BeforeValidator(_lower)
+Listed = BeforeValidator(_listed)
+Text = Annotated[str, AfterValidator(_trimmed)]
+Image = Annotated[Text, AfterValidator(_image)]
+SandboxPath = Annotated[str, BeforeValidator(_sandbox_path)]
+HostPath = Annotated[Path, BeforeValidator(_host_path)]
+Duration = Annotated[float, BeforeValidator(_duration)]
+OptionalDuration = Annotated[float | None, BeforeValidator(_duration)]
+Amount = Annotated[float, Field(gt=0, lt=1e6), BeforeValidator(_not_a_switch)]
+Count = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(_not_a_switch)]
+Variables = Annotated[dict[str, str], BeforeValidator(check_env)]
+
+
+class Model(BaseModel):
+    """Frozen, with errors that are ConfigErrors and quote no variable's value."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", hide_input_in_errors=True, defer_build=True
+    )
+
+    def __init__(self, /, **options: Any) -> None:
+        known = list(type(self).model_fields)
+        for key in options:
+            if key not in known:
+                raise ConfigError(
+                    f"{type(self).__name__} has no option {key!r}. {suggestion(key, known)}"
+                )
+        try:
+            super().__init__(**options)
+        except ValidationError as error:
+            problems = dict.fromkeys(
+                ": ".join(filter(None, (".".join(map(str, problem["loc"])), problem["msg"])))
+                for problem in error.errors()
+            )
+            text = "; ".join(problems).replace("Value error, ", "").rstrip(".")
+            raise ConfigError(f"Invalid {type(self).__name__}: {text}.") from None
+
+
+class Mount(Model):
+    """A host path inside the sandbox. In a config, "source:target[:ro|rw]" also works."""
+
+    source: HostPath
+    target: SandboxPath
+    read_only: bool = True
+
+
+class Network(Model):
+    """An egress policy: an allowlist or a blocklist of hosts."""
+
+    allow: Annotated[tuple[Text, ...] | None, Listed] = None
+    block: Annotated[tuple[Text, ...] | None, Listed] = None
+
+    @model_validator(mode="after")
+    def _one_list(self) -> Self:
+        if (self.allow is None) == (self.block is None):
+            raise ValueError("give either allow or block")
+        return self
+
+
+def _mount(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    source, *rest = value.split(":")
+    access = _lower(rest[1]) if len(rest) == 2 else "ro"
+    if len(rest) not in (1, 2) or access not in ("ro", "rw"):
+        raise ValueError(f"{value!r} must be source:target, with an optional :ro or :rw")
+    return Mount(source=source, target=rest[0], read_only=access == "ro")
+
+
+class RuntimeConfig(Model):
+    """The base of every backend's config."""
+
+    supports_mounts: ClassVar[bool] = False
+
+    type: Annotated[str, Lowered]
+    name: str | None = None
+    image: Image | None = None
+    workdir: SandboxPath | None = None
+    user: Annotated[str, BeforeValidator(check_user)] | None = None
+    env: Variables = Field(default_factory=dict, repr=False)
+    labels: dict[Text, str] = Field(default_factory=dict)
+    cpus: Amount | None = None
+    memory_gb: Amount | None = None
+    disk_gb: Amount | None = None
+    gpu: str | None = None
+    mounts: Annotated[tuple[Annotated[Mount, BeforeValidator(_mount)], ...], Listed] = ()
+    network: Literal["open", "none"] | Network = "open"
+    compose: HostPath | None = None
+    snapshot: Text | None = None
+    lifetime: OptionalDuration = None
+    idle_timeout: OptionalDuration = None
+    start_timeout: Duration = 120.0
+    response_timeout: Duration = 20.0
+
+    @field_validator("network", mode="before")
+    @classmethod
+    def _network(cls, value: object) -> object:
+        if isinstance(value, dict):
+            return Network(**value)
+        if not isinstance(value, Network) and _lower(value) not in ("open", "none"):
+            raise ValueError(f'must be "open", "none" or a Network, not {value!r}')
+        return _lower(value)
+
+    @field_validator("gpu", mode="before")
+    @classmethod
+    def _gpu(cls, value: object) -> str | None:
+        if value is None:
+            return None
+        text = ":".join(part.strip() for part in str(value).split(":"))
+        count = r"[1-9]\d{0,3}"
+        if type(value) not in (str, int) or not re.fullmatch(
+            rf"{count}|(?=[\w .-]*[A-Za-z])\w[\w .-]{{0,63}}(:{count})?", text
+        ):
+            raise ValueError(f'must be a count, a model, or both as in "A100:2", not {value!r}')
+        return text
+
+    @field_validator("labels")
+    @classmethod
+    def _labels(cls, labels: dict[str, str]) -> dict[str, str]:
+        for key, value in labels.items():
+            encoded(value, f"The label {key!r}")
+            if key.lower().startswith(LABEL_PREFIX):
+                raise ValueError(f"{key!r} is reserved, like all that begin {LABEL_PREFIX!r}")
+        return labels
+
+    def _needs(self) -> dict[str, Capability]:
+        """The capability that each option in use depends on."""
+        if self.mounts and not self.supports_mounts:
+            raise UnsupportedOption(
+                f"The {self.type} backend cannot honour 'mounts'. Use upload(), or Docker.",
+                "mounts",
+            )
+        needs = {key: flag for key, flag in _NEEDS.items() if getattr(self, key) is not None}
+        if self.network != "open":
+            needs["network"] = Capability.NETWORK_POLICY
+        return needs
+
+    def _gpu_request(self) -> tuple[str | None, int]:
+        """The model, if one is named, and the count."""
+        if self.gpu is None or self.gpu.isdigit():
+            return None, int(self.gpu or 0)
+        model, _, count = self.gpu.partition(":")
+        return model, int(count or 1)
+
+
+_NEEDS = {
+    "image": Capability.TASK_IMAGES,
+    "cpus": Capability.RESOURCE_LIMITS,
+    "memory_gb": Capability.RESOURCE_LIMITS,
+    "disk_gb": Capability.RESOURCE_LIMITS,
+    "gpu": Capability.RESOURCE_LIMITS,
+    "compose": Capability.COMPOSE,
+    "snapshot": Capability.SNAPSHOTS,
+}

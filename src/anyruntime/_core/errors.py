@@ -1,0 +1,116 @@
+"""What can go wrong, by what the caller does next. No message holds a key or an env value."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from .results import Result
+
+GoneReason = Literal["stopped", "lifetime", "idle", "out_of_memory", "lost"]
+
+
+class SandboxError(Exception):
+    """The root of every error, except the built-in `OSError` types for files."""
+
+
+class ConfigError(SandboxError, ValueError):
+    """An option, a profile or an argument is not valid. Nothing was started."""
+
+
+class Unsupported(SandboxError):
+    """The backend lacks the feature."""
+
+
+class BackendUnavailable(SandboxError):
+    """The backend cannot be used from this machine now."""
+
+
+class AuthError(BackendUnavailable):
+    """Credentials are missing or were rejected."""
+
+
+class StartFailed(SandboxError):
+    """The sandbox did not start. Whatever had been made for it is removed."""
+
+
+class SandboxGone(SandboxError):
+    """The sandbox has ended; `reason` says why."""
+
+    def __init__(self, message: str, reason: GoneReason = "lost") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class SandboxUnreachable(SandboxError):
+    """Contact was lost, so the call may or may not have taken effect."""
+
+
+class _ResultError(SandboxError):
+    def __init__(self, message: str, result: Result) -> None:
+        super().__init__(message)
+        self.result = result
+
+    def __reduce__(self) -> tuple[type[_ResultError], tuple[str, Result]]:
+        return type(self), (str(self), self.result)
+
+
+class CommandTimeout(_ResultError, TimeoutError):
+    """The caller's deadline passed; `result` holds the output so far."""
+
+
+class CommandFailed(_ResultError):
+    """A command run with `check=True` exited non-zero; see `result`."""
+
+
+class UnknownUser(SandboxError):
+    """The sandbox has no such user or group. Nothing ran."""
+
+
+class FileTooLarge(SandboxError):
+    """A read or a download would exceed `max_bytes`."""
+
+
+class InstallFailed(SandboxError):
+    """Software could not be installed in the sandbox."""
+
+
+class WrongType(ConfigError, TypeError):
+    """An argument of the wrong type."""
+
+
+class UnsupportedOption(Unsupported, ConfigError):
+    """A config asks for something that its backend cannot honour."""
+
+    def __init__(self, message: str, option: str = "") -> None:
+        super().__init__(message)
+        self.option = option
+
+
+_ADVICE: dict[GoneReason, tuple[str, str]] = {
+    "stopped": ("was stopped", "Create a new runtime to go on."),
+    "lifetime": ("reached its lifetime", "Create a new one, with a longer `lifetime` if needed."),
+    "idle": ("was idle for too long", "Create a new one, with a longer `idle_timeout` if needed."),
+    "out_of_memory": ("ran out of memory", "Create a new one with a larger `memory_gb`."),
+    "lost": ("was lost", "Its state is gone: create a new one, and do not score this attempt."),
+}
+
+
+def gone(sandbox: str, reason: GoneReason, cause: str = "") -> SandboxGone:
+    what, advice = _ADVICE[reason]
+    return SandboxGone(f"Sandbox {sandbox} {what}{cause and ': '}{cause}. {advice}", reason)
+
+
+def printable(text: str, limit: int = 2000) -> str:
+    """The end of untrusted text, with nothing in it that a terminal would act on."""
+    text = text.strip().replace("\r\n", "\n")
+    if len(text) > limit:
+        text = "..." + text[-limit:]
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def suggestion(word: str, choices: list[str]) -> str:
+    from difflib import get_close_matches
+
+    nearest = get_close_matches(word.strip().lower(), choices, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."

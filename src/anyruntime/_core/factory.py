@@ -1,0 +1,76 @@
+"""From what a user names to a Runtime."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from .capabilities import parse_capabilities
+from .errors import ConfigError, Unsupported, WrongType
+from .registry import backend_class
+from .runtime import Runtime
+
+if TYPE_CHECKING:
+    from .config import RuntimeConfig
+
+Spec: TypeAlias = "str | os.PathLike[str] | RuntimeConfig"
+
+
+def create(spec: Spec = "subprocess", *, require: Iterable[str] = (), **options: Any) -> Runtime:
+    """Return an unstarted Runtime.
+
+    `spec` is a backend's name, a config, or the path of a TOML profile; `options` override it.
+    Raises ConfigError for a bad option, and Unsupported if a capability in `require` is missing.
+    """
+    required = parse_capabilities(require)
+    config = resolve_config(spec, options)
+    runtime = backend_class(config.type)(config)
+    for capability in sorted(required - runtime.capabilities):
+        raise Unsupported(runtime._lacks(capability, "Your `require`"))
+    return runtime
+
+
+def resolve_config(spec: Spec, options: dict[str, Any]) -> RuntimeConfig:
+    from .config import RuntimeConfig
+
+    if isinstance(spec, RuntimeConfig):
+        config = spec
+    elif isinstance(spec, os.PathLike) or (isinstance(spec, str) and _names_a_file(spec)):
+        return _load_profile(spec, options)
+    elif isinstance(spec, str):
+        return _build({"type": spec, **options})
+    else:
+        raise WrongType(
+            f"spec cannot be {type(spec).__name__}. Pass a backend's name, a config or a profile."
+        )
+    if not options:
+        return config
+    chosen = {key: getattr(config, key) for key in config.model_fields_set}
+    return _build({"type": config.type, **chosen, **options})
+
+
+def _names_a_file(spec: str) -> bool:
+    return os.sep in spec or "." in spec
+
+
+def _build(options: dict[str, Any]) -> RuntimeConfig:
+    return backend_class(str(options["type"])).config_class(**options)
+
+
+def _load_profile(spec: str | os.PathLike[str], options: dict[str, Any]) -> RuntimeConfig:
+    from pathlib import Path
+
+    from .arguments import check_path
+    from .profiles import base_folder, read_profile
+
+    path = Path(os.path.expanduser(check_path(spec, "spec").strip()))
+    stored = read_profile(path)
+    token = base_folder.set(str(path.absolute().parent))
+    try:
+        config = _build(stored)
+    except ConfigError as error:
+        raise ConfigError(f"In the profile {path}: {error}") from None
+    finally:
+        base_folder.reset(token)
+    return resolve_config(config, options)

@@ -1,0 +1,28 @@
+"""Finding our sandboxes, and removing those that nobody owns."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .factory import Spec, create
+from .owner import SandboxInfo
+
+
+async def list_sandboxes(spec: Spec, **options: Any) -> list[SandboxInfo]:
+    """Every anyruntime sandbox on a backend, oldest first."""
+    return sorted(await create(spec, **options)._list(), key=lambda sandbox: sandbox.created)
+
+
+async def gc(spec: Spec, *, dry_run: bool = False, **options: Any) -> list[SandboxInfo]:
+    """Remove and return the sandboxes whose owner is known to be dead."""
+    runtime = create(spec, **options)
+    orphans = [sandbox for sandbox in await runtime._list() if sandbox.owner_state == "dead"]
+    failure = None
+    for sandbox in [] if dry_run else orphans:
+        try:
+            await runtime._remove(sandbox)
+        except Exception as error:  # One that is stuck must not shield the rest.
+            failure = failure or error
+    if failure:
+        raise failure
+    return orphans

@@ -1,0 +1,97 @@
+"""Starting and stopping exactly once, whoever is cancelled and whenever."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import logging
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from .errors import SandboxError, SandboxGone, gone
+from .tasks import mark_retrieved, uninterrupted
+
+_log = logging.getLogger("anyruntime")
+
+Hook = Callable[[], Coroutine[Any, Any, None]]
+
+
+class Lifecycle:
+    def __init__(self, name: str, start: Hook, stop: Hook) -> None:
+        self._name, self._start, self._stop = name, start, stop
+        self._starting: asyncio.Task[None] | None = None
+        self._stopping: asyncio.Task[None] | None = None
+        self._running_on: asyncio.AbstractEventLoop | None = None
+        self._gone: SandboxGone | None = None
+
+    @property
+    def running(self) -> bool:
+        return self._running_on is not None
+
+    def check_running(self) -> None:
+        if self._running_on is asyncio.get_running_loop():
+            return
+        if self._gone:
+            raise copy.copy(self._gone)
+        if self._running_on:
+            raise SandboxError(
+                f"Sandbox {self._name} belongs to the event loop that started it. Call it from "
+                "there, or use anyruntime.sync, which works from any thread."
+            )
+        raise SandboxError(
+            f"Sandbox {self._name} has not started. Use `async with`, or await start() first."
+        )
+
+    async def start(self) -> None:
+        if self._gone or self.running:
+            return self.check_running()
+        if self._starting is None:
+            self._starting = asyncio.create_task(self._start())
+            self._starting.add_done_callback(mark_retrieved)
+        try:
+            await asyncio.wait([self._starting])
+            if self._starting.cancelled():
+                raise copy.copy(self._gone) if self._gone else gone(self._name, "stopped")
+            self._starting.result()
+        except BaseException:
+            await self.stop(quietly=True)
+            raise
+        if not self._gone:
+            self._running_on = asyncio.get_running_loop()
+        return self.check_running()
+
+    def end(self, why: SandboxGone) -> None:
+        """Record why the sandbox is over, and begin to remove what is left of it."""
+        self._gone = self._gone or why
+        self._running_on = None
+        if self._starting and not self._stopping:
+            self._stopping = asyncio.create_task(self._tear_down(self._starting))
+            self._stopping.add_done_callback(mark_retrieved)
+
+    def note_loop_closing(self, why: SandboxGone) -> None:
+        """The sandbox is over, but no task can be started now. A later stop() cleans up."""
+        self._gone = self._gone or why
+        self._running_on = None
+
+    async def stop(self, quietly: bool = False) -> None:
+        """With `quietly`, a failure is logged, so that it hides no error that came first."""
+        if self.running:
+            self.check_running()
+        if self._stopping and self._stopping.cancelled():
+            self._stopping = None
+        self.end(gone(self._name, "stopped"))
+        stopping = self._stopping
+        if stopping is None:
+            return
+        try:
+            await uninterrupted(stopping)
+        except Exception:
+            self._stopping = None  # The next stop() tries again.
+            if not quietly:
+                raise
+            _log.warning("Sandbox %s could not be removed", self._name, exc_info=True)
+
+    async def _tear_down(self, starting: asyncio.Task[None]) -> None:
+        if starting.cancel():
+            await asyncio.wait([starting])
+        await self._stop()

@@ -1,0 +1,119 @@
+"""Who started a sandbox, and whether they are known to be dead."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Literal
+
+NAME_LABEL = "anyruntime.name"
+OWNER_LABEL = "anyruntime.owner"
+
+OwnerState = Literal["alive", "dead", "unknown"]
+
+# The kernel gives the first PID namespace this number on every boot.
+_ROOT_PID_NAMESPACE = "pid:[4026531836]"
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, errors="replace") as file:
+            return file.read().strip()
+    except OSError:
+        return ""
+
+
+def _stat(pid: int) -> list[str]:
+    return _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Owner:
+    """A harness process. A pid alone could be reused, or belong to another host or container."""
+
+    host: str
+    pid: int
+    machine: str
+    boot: str
+    namespace: str
+    started: str
+
+    @classmethod
+    def current(cls) -> Owner:
+        machine = _read("/etc/machine-id")
+        stat = _stat(os.getpid())
+        return cls(
+            host=os.uname().nodename,
+            pid=os.getpid(),
+            # The id itself is meant to stay on the machine.
+            machine=machine and hashlib.sha256(f"anyruntime {machine}".encode()).hexdigest()[:16],
+            boot=_read("/proc/sys/kernel/random/boot_id"),
+            namespace=os.readlink("/proc/self/ns/pid") if stat else "",
+            started=stat[19] if stat else "",
+        )
+
+    @classmethod
+    def from_label(cls, label: str) -> Owner | None:
+        try:
+            stored = json.loads(label)
+            owner = cls(**{name: stored[name] for name in cls.__dataclass_fields__})
+        except (ValueError, TypeError, KeyError, RecursionError):
+            return None
+        valid = type(owner.pid) is int and 0 < owner.pid < 2**31 and isinstance(owner.host, str)
+        return owner if valid else None
+
+    def label(self) -> str:
+        return json.dumps(asdict(self), separators=(",", ":"))
+
+    def state(self) -> OwnerState:
+        here = Owner.current()
+        if (self.host, self.machine, self.namespace) != (here.host, here.machine, here.namespace):
+            return "unknown"
+        if self.boot != here.boot:
+            rebooted = self.machine and self.namespace == _ROOT_PID_NAMESPACE
+            return "dead" if rebooted else "unknown"
+        try:
+            os.kill(self.pid, 0)
+        except ProcessLookupError:
+            return "dead"
+        except PermissionError:
+            pass
+        stat = _stat(self.pid)
+        is_zombie = stat[:1] == ["Z"] and stat[17] == "1"
+        return "dead" if is_zombie or (stat and stat[19] != self.started) else "alive"
+
+
+def owner_labels(name: str) -> dict[str, str]:
+    """The labels that mark a sandbox as ours, and as this process's."""
+    return {NAME_LABEL: name, OWNER_LABEL: Owner.current().label()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SandboxInfo:
+    """A sandbox that exists now, found by its labels."""
+
+    type: str
+    id: str
+    name: str
+    created: float
+    """Seconds since the epoch."""
+    labels: Mapping[str, str] = field(repr=False)
+
+    @property
+    def _owner(self) -> Owner | None:
+        return Owner.from_label(self.labels.get(OWNER_LABEL, ""))
+
+    @property
+    def owner(self) -> str | None:
+        """The harness, as pid@host."""
+        owner = self._owner
+        return owner and f"{owner.pid}@{owner.host}"
+
+    @property
+    def owner_state(self) -> OwnerState:
+        """Unknown for an owner on another host or in another container."""
+        owner = self._owner
+        return owner.state() if owner else "unknown"

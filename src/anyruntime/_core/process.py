@@ -1,0 +1,177 @@
+"""Handles on commands that outlive the call that started them."""
+
+from __future__ import annotations
+
+import asyncio
+import codecs
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Self
+
+from .arguments import Data, Seconds, check_bytes, parse_duration
+from .errors import CommandTimeout, SandboxGone, SandboxUnreachable, Unsupported, printable
+from .requests import CommandRequest
+from .results import OutputBuffer, Result
+from .tasks import mark_retrieved, uninterrupted
+
+
+class Process(ABC):
+    """A live command. Its output ends when it exits, and it waits while output goes unread."""
+
+    stdout: AsyncIterator[bytes]
+    stderr: AsyncIterator[bytes]
+
+    @property
+    @abstractmethod
+    def returncode(self) -> int | None:
+        """The exit code, or None while the command runs."""
+
+    @abstractmethod
+    async def _write(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    async def close_stdin(self) -> None: ...
+
+    @abstractmethod
+    async def wait(self) -> int:
+        """Return the exit code."""
+
+    @abstractmethod
+    async def terminate(self) -> None:
+        """Send SIGTERM to all that the command started."""
+
+    @abstractmethod
+    async def kill(self) -> None:
+        """Kill all that the command started, and wait for it to exit."""
+
+    async def write(self, data: Data | str) -> None:
+        """Send to stdin, waiting while it is full. Raises BrokenPipeError once it is closed."""
+        await self._write(input_bytes(data))
+
+    async def resize(self, rows: int, columns: int) -> None:
+        raise Unsupported("Only a process spawned with pty=True has a size to change.")
+
+    def stdout_text(self) -> AsyncIterator[str]:
+        """`stdout` as UTF-8, with no character split between two chunks."""
+        return _decoded(self.stdout)
+
+    def stderr_text(self) -> AsyncIterator[str]:
+        return _decoded(self.stderr)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        with suppress(SandboxGone, SandboxUnreachable):  # The process went with its sandbox.
+            await uninterrupted(self.kill())
+
+
+def input_bytes(data: Data | str) -> bytes:
+    if isinstance(data, str):
+        return data.encode(errors="surrogateescape")
+    return check_bytes(data, "input", "Pass bytes or text.")
+
+
+async def _decoded(chunks: AsyncIterator[bytes]) -> AsyncIterator[str]:
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    async for chunk in chunks:
+        if text := decoder.decode(chunk):
+            yield text
+    if text := decoder.decode(b"", final=True):
+        yield text
+
+
+class Capture:
+    """Builds a command's Result as its output arrives."""
+
+    def __init__(self, request: CommandRequest) -> None:
+        self._request = request
+        self._began = time.monotonic()
+        self.stdout = OutputBuffer(request.max_output)
+        self.stderr = OutputBuffer(request.max_output)
+
+    def result(self, exit_code: int) -> Result:
+        return Result(
+            exit_code,
+            self.stdout.value(),
+            self.stderr.value(),
+            self.stdout.truncated or self.stderr.truncated,
+            time.monotonic() - self._began,
+        )
+
+    def timed_out(self, exit_code: int) -> CommandTimeout:
+        return CommandTimeout(
+            f"{printable(self._request.argv[0], 100)} was killed at its timeout of "
+            f"{self._request.timeout:g} s. Its output so far is in .result; "
+            "raise `timeout` if it needs longer.",
+            self.result(exit_code),
+        )
+
+
+class Job:
+    """A command in the background, whose output is collected for later."""
+
+    def __init__(self, process: Process, request: CommandRequest) -> None:
+        self._process = process
+        self._capture = Capture(request)
+        self._task = asyncio.create_task(self._collect(request.input))
+        self._task.add_done_callback(mark_retrieved)
+
+    async def poll(self) -> Result | None:
+        """The result, or None while the job runs."""
+        await asyncio.sleep(0)  # A loop of polls must let the job advance.
+        return self._task.result() if self._task.done() else None
+
+    async def wait(self, timeout: Seconds | None = None) -> Result:
+        """Return the result. On a timeout, raises CommandTimeout and leaves the job running."""
+        seconds = parse_duration(timeout, "timeout")
+        await asyncio.wait([self._task], timeout=seconds)
+        if not self._task.done():
+            raise CommandTimeout(
+                f"The job is still running after {seconds:g} s. Wait again, or kill() it.",
+                self._capture.result(-1),
+            )
+        return self._task.result()
+
+    async def kill(self) -> None:
+        """Kill all that the job started. Its result is then ready."""
+        await self._process.kill()
+        await asyncio.wait([self._task])
+
+    async def _collect(self, data: bytes | None) -> Result:
+        async def feed() -> None:
+            with suppress(BrokenPipeError):
+                if data:
+                    await self._process.write(data)
+                await self._process.close_stdin()
+
+        async def drain(chunks: AsyncIterator[bytes], buffer: OutputBuffer) -> None:
+            async for chunk in chunks:
+                buffer.append(chunk)
+
+        outcomes = await asyncio.gather(
+            feed(),
+            drain(self._process.stdout, self._capture.stdout),
+            drain(self._process.stderr, self._capture.stderr),
+            return_exceptions=True,
+        )
+        for outcome in outcomes:
+            if isinstance(outcome, BaseException):
+                raise outcome
+        return self._capture.result(await self._process.wait())
+
+
+async def run_to_completion(process: Process, request: CommandRequest) -> Result:
+    """`run`, for a backend that only knows how to spawn."""
+    job = Job(process, request)
+    try:
+        return await job.wait(request.timeout)
+    except CommandTimeout:
+        await uninterrupted(job.kill())
+        raise job._capture.timed_out((await job.wait()).exit_code) from None
+    except asyncio.CancelledError:
+        with suppress(SandboxGone, SandboxUnreachable):
+            await uninterrupted(job.kill())
+        raise

@@ -1,0 +1,44 @@
+"""What a backend's hooks receive. Arguments are checked, and sandbox paths are absolute."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommandRequest:
+    argv: tuple[str, ...]
+    cwd: str
+    env: Mapping[str, str] = field(repr=False)
+    """To lay over the image's variables. The config's and the view's are merged in."""
+    user: str | None
+    """None is the sandbox's default user."""
+    script: bytes | None = field(default=None, repr=False)
+    """A script too long for an argument. Put it at a path, and append that path to `argv`."""
+    input: bytes | None = field(default=None, repr=False)
+    timeout: float | None = None
+    max_output: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadRequest:
+    path: str
+    user: str | None
+    max_bytes: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WriteRequest:
+    path: str
+    user: str | None
+    data: bytes = field(repr=False)
+    mode: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransferRequest:
+    local: str
+    remote: str
+    user: str | None
+    max_bytes: int | None = None

@@ -1,0 +1,76 @@
+"""What a finished command leaves behind."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+
+@dataclass(frozen=True)
+class Result:
+    """The outcome of a command. Death by signal n is exit code 128 + n."""
+
+    exit_code: int
+    stdout_bytes: bytes = b""
+    stderr_bytes: bytes = b""
+    truncated: bool = False
+    duration: float = 0.0
+
+    @property
+    def ok(self) -> bool:
+        return self.exit_code == 0
+
+    @cached_property
+    def stdout(self) -> str:
+        return self.stdout_bytes.decode(errors="replace")
+
+    @cached_property
+    def stderr(self) -> str:
+        return self.stderr_bytes.decode(errors="replace")
+
+
+class OutputBuffer:
+    """Keeps the head and the tail of a stream, `limit` bytes in all."""
+
+    def __init__(self, limit: int | None) -> None:
+        self._limit = limit
+        self._head = bytearray()
+        self._tail = bytearray()
+        self.truncated = False
+
+    def append(self, data: bytes) -> None:
+        if self._limit is None:
+            self._head += data
+            return
+        room = self._limit // 2 - len(self._head)
+        self._head += data[:room]
+        self._tail += data[room:]
+        excess = len(self._head) + len(self._tail) - self._limit
+        if excess > 0:
+            del self._tail[:excess]
+            self.truncated = True
+
+    def value(self) -> bytes:
+        if not self.truncated:
+            return b"".join((self._head, self._tail))
+        head = memoryview(self._head)[: len(self._head) - _unfinished(self._head)]
+        return b"".join((head, memoryview(self._tail)[_orphaned(self._tail) :]))
+
+
+def _is_continuation(byte: int) -> bool:
+    return byte & 0xC0 == 0x80
+
+
+def _unfinished(data: bytearray) -> int:
+    """How many bytes at the end begin a UTF-8 character without completing it."""
+    for count, byte in enumerate(reversed(data[-3:]), 1):
+        if not _is_continuation(byte):
+            length = 4 if byte >= 0xF0 else 3 if byte >= 0xE0 else 2 if byte >= 0xC0 else 1
+            return count if length > count else 0
+    return 0
+
+
+def _orphaned(data: bytearray) -> int:
+    """How many bytes at the start complete a UTF-8 character that was cut."""
+    start = data[:3]
+    return next((i for i, byte in enumerate(start) if not _is_continuation(byte)), len(start))

@@ -1,0 +1,415 @@
+"""The class that users call and backends subclass."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+import shlex
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
+
+from . import arguments
+from . import registry
+from .arguments import Data, Seconds, StrPath
+from .capabilities import Capability
+from .errors import (
+    CommandFailed,
+    SandboxError,
+    Unsupported,
+    UnsupportedOption,
+    WrongType,
+    printable,
+)
+from .lifecycle import Lifecycle
+from .process import Job, Process, input_bytes, run_to_completion
+from .requests import CommandRequest, ReadRequest, TransferRequest, WriteRequest
+from .results import Result
+
+if TYPE_CHECKING:
+    from .config import Network, RuntimeConfig
+    from .owner import SandboxInfo
+
+MAX_OUTPUT = 10 * 1024 * 1024
+MAX_READ = 100 * 1024 * 1024
+_LONGEST_SCRIPT_ARGUMENT = 64 * 1024
+
+User = str | int
+Env = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class _Defaults:
+    env: Env = field(repr=False)
+    user: str | None = None
+    cwd: str = ""
+    is_view: bool = False
+
+
+class Runtime(ABC):
+    """A sandbox. Make one with `anyruntime.create`.
+
+    The public methods check arguments and capabilities, then call the hooks that a backend
+    implements. Any of them may raise SandboxGone or SandboxUnreachable.
+    """
+
+    # A view shares the instance's __dict__, and has only these defaults for itself.
+    __slots__ = ("__dict__", "__weakref__", "_defaults")
+
+    config_class: ClassVar[type[RuntimeConfig]]
+    capabilities: frozenset[Capability] = frozenset()
+    billed: ClassVar[bool] = False
+    """True where a sandbox costs money or cluster capacity. It is then probed only by name."""
+
+    def __init__(self, config: RuntimeConfig) -> None:
+        if not isinstance(config, self.config_class):
+            raise WrongType(f"{type(self).__name__} takes a {self.config_class.__name__}.")
+        self.config = config
+        slug = re.sub(r"[^a-z0-9]+", "-", (config.name or "").lower())[:32].strip("-")
+        self.name = "-".join(filter(None, ("anyruntime", slug, os.urandom(6).hex())))
+        """Unique, and legal as a container, pod or file name."""
+        self.id = self.name
+        """The backend's own identifier, once started."""
+        self.workdir = config.workdir or "/app"
+        """Where commands run, once started."""
+        self._defaults = _Defaults(env=dict(config.env))
+        self._lifecycle = Lifecycle(self.name, self._start, self._stop)
+        for option, capability in config._needs().items():
+            if capability not in self.capabilities:
+                raise UnsupportedOption(self._lacks(capability, f"The option {option!r}"), option)
+        if config.user is not None:
+            self._check_user(config.user)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
+
+    # Hooks.
+
+    @abstractmethod
+    async def _start(self) -> None:
+        """Provision the sandbox, and set `id` and `workdir`. May be cancelled at any await."""
+
+    @abstractmethod
+    async def _stop(self) -> None:
+        """Remove all that `_start` made, however far it got, and fail the calls in flight."""
+
+    @abstractmethod
+    async def _alive(self) -> bool: ...
+
+    @abstractmethod
+    async def _spawn(self, request: CommandRequest) -> Process: ...
+
+    @abstractmethod
+    async def _read(self, request: ReadRequest) -> bytes: ...
+
+    @abstractmethod
+    async def _write(self, request: WriteRequest) -> None: ...
+
+    @abstractmethod
+    async def _upload(self, request: TransferRequest) -> None: ...
+
+    @abstractmethod
+    async def _download(self, request: TransferRequest) -> None: ...
+
+    async def _run(self, request: CommandRequest) -> Result:
+        return await run_to_completion(await self._spawn(request), request)
+
+    async def _start_job(self, request: CommandRequest) -> Job:
+        return Job(await self._spawn(request), request)
+
+    async def _check_available(self) -> None:
+        """Raise BackendUnavailable, with the fix, if a start cannot work. Provisions nothing."""
+        return
+
+    async def _list(self) -> list[SandboxInfo]:
+        """Every sandbox of ours on this backend, whoever owns it."""
+        return []
+
+    async def _remove(self, sandbox: SandboxInfo) -> None:
+        raise Unsupported(f"The {self.config.type} backend cannot remove {sandbox.id} by id.")
+
+    def _is_default_user(self, user: str) -> bool:
+        """Whether naming this user asks for no switch. Used without `user_switching`."""
+        return False
+
+    # Lifecycle.
+
+    async def start(self) -> Self:
+        """Start the sandbox. If this fails or is cancelled, nothing is left behind."""
+        if self._defaults.is_view:
+            self._lifecycle.check_running()
+        else:
+            await self._lifecycle.start()
+        return self
+
+    async def stop(self) -> None:
+        """Destroy the sandbox, even if cancelled meanwhile. Safe to repeat, at any time."""
+        if not self._defaults.is_view:
+            await self._lifecycle.stop()
+
+    async def __aenter__(self) -> Self:
+        return await self.start()
+
+    async def __aexit__(self, exc_type: object, *_: object) -> None:
+        if not self._defaults.is_view:
+            await self._lifecycle.stop(quietly=exc_type is not None)
+
+    async def alive(self) -> bool:
+        """Whether the sandbox answers. Asking does not keep it from idling out."""
+        if not self._lifecycle.running:
+            return False
+        self._lifecycle.check_running()
+        return await self._alive()
+
+    def bind(
+        self, *, user: User | None = None, env: Env | None = None, cwd: StrPath | None = None
+    ) -> Self:
+        """A view of this sandbox with other defaults. Stopping it leaves the sandbox up."""
+        base = self._defaults
+        view = object.__new__(type(self))
+        view.__dict__ = self.__dict__
+        view._defaults = _Defaults(
+            env={**base.env, **arguments.check_env(env)},
+            user=self._user(user),
+            cwd=base.cwd if cwd is None else posixpath.join(base.cwd, arguments.check_path(cwd, "cwd")),
+            is_view=True,
+        )
+        return view
+
+    # Commands.
+
+    async def run(
+        self,
+        argv: Sequence[StrPath],
+        *,
+        input: Data | str | None = None,
+        cwd: StrPath | None = None,
+        env: Env | None = None,
+        user: User | None = None,
+        timeout: Seconds | None = None,
+        max_output: int | None = MAX_OUTPUT,
+        check: bool = False,
+    ) -> Result:
+        """Run a program until it exits. A timeout or a cancellation kills all that it started.
+
+        Raises CommandTimeout, UnknownUser, an OSError for a bad `cwd`, and with `check`,
+        CommandFailed.
+        """
+        request = self._command(argv, cwd, env, user, input, timeout, max_output)
+        return _checked(await self._run(request), request, check)
+
+    async def shell(
+        self,
+        script: str,
+        *,
+        shell: str | Sequence[str] = "sh",
+        input: Data | str | None = None,
+        cwd: StrPath | None = None,
+        env: Env | None = None,
+        user: User | None = None,
+        timeout: Seconds | None = None,
+        max_output: int | None = MAX_OUTPUT,
+        check: bool = False,
+    ) -> Result:
+        """Like `run`, for a script of any length. `shell` may hold options, as in "bash -l"."""
+        text = arguments.encoded(script, "script")
+        argv = arguments.check_argv(shlex.split(shell) if isinstance(shell, str) else shell)
+        fits = len(text) <= _LONGEST_SCRIPT_ARGUMENT
+        if fits:
+            # A shell would take a leading sign for an option.
+            argv += ("-c", " " + script if script.startswith(("-", "+")) else script)
+        request = self._command(argv, cwd, env, user, input, timeout, max_output)
+        if not fits:
+            request = replace(request, script=text)
+        return _checked(await self._run(request), request, check)
+
+    async def spawn(
+        self,
+        argv: Sequence[StrPath],
+        *,
+        cwd: StrPath | None = None,
+        env: Env | None = None,
+        user: User | None = None,
+        pty: bool = False,
+    ) -> Process:
+        """Start a program with live stdin, stdout and stderr."""
+        if pty:
+            self._refuse(Capability.PTY, "spawn(pty=True)")
+        return await self._spawn(self._command(argv, cwd, env, user))
+
+    async def start_job(
+        self,
+        argv: Sequence[StrPath],
+        *,
+        cwd: StrPath | None = None,
+        env: Env | None = None,
+        user: User | None = None,
+        max_output: int | None = MAX_OUTPUT,
+    ) -> Job:
+        """Start a program in the background, with no input."""
+        return await self._start_job(self._command(argv, cwd, env, user, max_output=max_output))
+
+    # Files.
+
+    async def read_bytes(
+        self, path: StrPath, *, user: User | None = None, max_bytes: int | None = MAX_READ
+    ) -> bytes:
+        """Read a regular file. Raises FileTooLarge, or the OSError that open() would."""
+        limit = arguments.check_limit(max_bytes, "max_bytes")
+        request = ReadRequest(user=self._user(user), max_bytes=limit, path=self._path(path))
+        return await self._read(request)
+
+    async def read_text(
+        self,
+        path: StrPath,
+        *,
+        user: User | None = None,
+        max_bytes: int | None = MAX_READ,
+        encoding: str = "utf-8",
+        errors: str = "strict",
+    ) -> str:
+        data = await self.read_bytes(path, user=user, max_bytes=max_bytes)
+        return data.decode(encoding, errors)
+
+    async def write_bytes(
+        self, path: StrPath, data: Data, *, user: User | None = None, mode: int | None = None
+    ) -> None:
+        """Create or overwrite a file, and create its parents."""
+        request = WriteRequest(
+            data=arguments.check_bytes(data, "data", "Pass bytes, or use write_text()."),
+            mode=arguments.check_mode(mode),
+            user=self._user(user),
+            path=self._path(path),
+        )
+        await self._write(request)
+
+    async def write_text(
+        self,
+        path: StrPath,
+        data: str,
+        *,
+        user: User | None = None,
+        mode: int | None = None,
+        encoding: str = "utf-8",
+    ) -> None:
+        if not isinstance(data, str):
+            raise WrongType(f"data cannot be {type(data).__name__}. Pass text, or use write_bytes().")
+        await self.write_bytes(path, data.encode(encoding), user=user, mode=mode)
+
+    async def upload(self, local: StrPath, remote: StrPath, *, user: User | None = None) -> None:
+        """Copy a file or a tree in. `remote` names the copy; a folder there is merged into."""
+        await self._upload(self._transfer(local, remote, user, None))
+
+    async def download(
+        self,
+        remote: StrPath,
+        local: StrPath,
+        *,
+        user: User | None = None,
+        max_bytes: int | None = None,
+    ) -> None:
+        """Copy a file or a tree out. `local` names the copy; nothing is written outside it."""
+        await self._download(self._transfer(local, remote, user, max_bytes))
+
+    # Features that no backend implements yet.
+
+    async def expose(self, port: int) -> Any:
+        self._refuse(Capability.PORT_EXPOSURE, "expose()")
+
+    async def reach_host(self, port: int) -> Any:
+        self._refuse(Capability.HOST_ACCESS, "reach_host()")
+
+    async def set_network(self, policy: str | Network) -> None:
+        self._refuse(Capability.NETWORK_POLICY, "set_network()")
+
+    async def snapshot(self) -> Any:
+        self._refuse(Capability.SNAPSHOTS, "snapshot()")
+
+    def service(self, name: str) -> Runtime:
+        self._refuse(Capability.COMPOSE, "service()")
+
+    @property
+    def services(self) -> Any:
+        self._refuse(Capability.COMPOSE, "services")
+
+    # From arguments to requests.
+
+    def _lacks(self, capability: Capability, feature: str) -> str:
+        others = registry.backends_with(capability)
+        advice = f"Backends that have it: {', '.join(others)}." if others else "No backend has it."
+        return (
+            f"{feature} needs the capability {capability}, which this {self.config.type} runtime "
+            f"lacks. {advice} See `runtime matrix`."
+        )
+
+    def _refuse(self, capability: Capability, feature: str) -> NoReturn:
+        if capability in self.capabilities:
+            raise SandboxError(
+                f"The {self.config.type} backend declares {capability} but does not implement "
+                f"{feature}. Report this to its maintainers."
+            )
+        raise Unsupported(self._lacks(capability, feature))
+
+    def _check_user(self, user: str) -> None:
+        if Capability.USER_SWITCHING not in self.capabilities and not self._is_default_user(user):
+            message = self._lacks(Capability.USER_SWITCHING, f"Acting as user {user!r}")
+            raise UnsupportedOption(message, "user")
+
+    def _user(self, user: User | None) -> str | None:
+        if user is None:
+            return self._defaults.user
+        name = arguments.check_user(user)
+        self._check_user(name)
+        return name if Capability.USER_SWITCHING in self.capabilities else None
+
+    def _path(self, path: StrPath | None, what: str = "path") -> str:
+        """Make a path absolute. Call it last: the workdir is known only while running."""
+        parts = (self._defaults.cwd, "" if path is None else arguments.check_path(path, what))
+        self._lifecycle.check_running()
+        return posixpath.join(self.workdir, *filter(None, parts))
+
+    def _command(
+        self,
+        argv: Sequence[StrPath],
+        cwd: StrPath | None,
+        env: Env | None,
+        user: User | None,
+        data: Data | str | None = None,
+        timeout: Seconds | None = None,
+        max_output: int | None = None,
+    ) -> CommandRequest:
+        words = arguments.check_argv(argv)
+        variables = {**self._defaults.env, **arguments.check_env(env)}
+        arguments.check_command_size(words, variables)
+        return CommandRequest(
+            argv=words,
+            env=variables,
+            user=self._user(user),
+            input=None if data is None else input_bytes(data),
+            timeout=arguments.parse_duration(timeout, "timeout"),
+            max_output=arguments.check_limit(max_output, "max_output"),
+            cwd=self._path(cwd, "cwd"),
+        )
+
+    def _transfer(
+        self, local: StrPath, remote: StrPath, user: User | None, max_bytes: int | None
+    ) -> TransferRequest:
+        return TransferRequest(
+            local=os.path.join(os.getcwd(), arguments.check_path(local, "local")),
+            user=self._user(user),
+            max_bytes=arguments.check_limit(max_bytes, "max_bytes"),
+            remote=self._path(remote, "remote"),
+        )
+
+
+def _checked(result: Result, request: CommandRequest, check: bool) -> Result:
+    if check and not result.ok:
+        # Output is left out of the message, as it could hold the value of a variable.
+        raise CommandFailed(
+            f"{printable(request.argv[0], 100)} exited with code {result.exit_code}. "
+            "Its output is in .result.stdout and .result.stderr.",
+            result,
+        )
+    return result

@@ -1,0 +1,82 @@
+"""One small process per harness, which removes what the harness leaves when it dies.
+
+It runs only while something is being watched.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from .forks import keep_from_forks
+
+_PROGRAM = Path(__file__).with_name("watchdog_main.py")
+
+
+class _Watchdog:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._lines: dict[str, bytes] = {}
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def watch(self, key: str, remover: Callable[..., Awaitable[None]], **arguments: Any) -> None:
+        """If we die before `forget(key)`, await `remover(**arguments)` in the watchdog."""
+        order = json.dumps([remover.__module__, remover.__name__, arguments])
+        with self._lock:
+            self._lines[key] = line = f"{key} {order}\n".encode()
+            self._tell(line)
+
+    def forget(self, key: str) -> None:
+        with self._lock:
+            if self._lines.pop(key, None) and self._lines:
+                self._tell(f"{key} \n".encode())
+            if not self._lines:
+                self._dismiss()
+
+    def _tell(self, line: bytes) -> None:
+        if self._process:
+            with suppress(BrokenPipeError):  # Someone killed it, so start another.
+                return _send(self._process, line)
+        self._dismiss()
+        self._process = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-B", _PROGRAM],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            start_new_session=True,
+        )
+        assert self._process.stdin
+        keep_from_forks(self._process.stdin.fileno())
+        path = json.dumps([os.path.abspath(entry) for entry in sys.path])
+        return _send(self._process, b"".join((path.encode(), b"\n", *self._lines.values())))
+
+    def _dismiss(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            process.kill()
+            with suppress(BrokenPipeError), process:
+                pass
+
+    def _reset_after_fork(self) -> None:
+        if self._process and self._process.stdin:
+            self._process.returncode = 0  # It is the parent's child, not ours to wait for.
+            self._process.stdin.close()
+        self._lock, self._lines, self._process = threading.Lock(), {}, None
+
+
+def _send(process: subprocess.Popen[bytes], data: bytes) -> None:
+    assert process.stdin
+    process.stdin.write(data)
+    process.stdin.flush()
+
+
+watchdog = _Watchdog()
+os.register_at_fork(after_in_child=watchdog._reset_after_fork)

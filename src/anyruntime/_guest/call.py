@@ -1,0 +1,80 @@
+"""The guest's side of one stream."""
+
+from __future__ import annotations
+
+import errno
+
+from .framing import ERROR, RESULT, ProtocolError, message_frame
+from .tree import TooLarge
+from .users import CannotSwitch, NoSuchUser
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+    from .framing import Message
+    from .sandbox import Sandbox
+
+
+class Refusal(Exception):
+    """A failure that the host knows by its code."""
+
+    def __init__(self, code: str, cause: OSError | None = None) -> None:
+        self.message = {**(_describe(cause) if cause else {}), "code": code}
+
+
+def _describe(error: Exception) -> Message:
+    if isinstance(error, Refusal):
+        return error.message
+    if isinstance(error, OSError):
+        # By name, because the numbers differ between the sandbox's system and the host's.
+        name = errno.errorcode.get(error.errno or 0, "EIO")
+        path = error.filename if isinstance(error.filename, str) else ""
+        return {"code": "os", "errno": name, "path": path[:4096]}
+    codes = {NoSuchUser: "unknown_user", CannotSwitch: "cannot_switch", TooLarge: "too_large"}
+    # Only the type: the text of an exception could quote a variable's value.
+    return {"code": codes.get(type(error), "internal"), "detail": type(error).__name__}
+
+
+class Call:
+    """Subclasses begin the work, react to frames, and finish exactly once."""
+
+    def __init__(self, sandbox: Sandbox, stream: int, on_done: Callable[[int], None]) -> None:
+        self.sandbox, self.stream = sandbox, stream
+        self.done = False
+        self._on_done = on_done
+
+    def begin(self, request: Message) -> None:
+        raise NotImplementedError
+
+    def on_data(self, lane: int, data: bytes) -> None:
+        raise ProtocolError("data for a call that takes none")
+
+    def on_end(self, lane: int) -> None:
+        raise ProtocolError("an end of data for a call that takes none")
+
+    def on_credit(self, lane: int, amount: int) -> None:
+        raise ProtocolError("credit for a call that sends nothing")
+
+    def cancel(self) -> None:
+        raise Refusal("cancelled")
+
+    def release(self) -> None:
+        """Let go of descriptors and timers, however the call ended."""
+
+    def finish(self, result: Message) -> None:
+        self._end(RESULT, result)
+
+    def attempt(self, action: Callable[..., None], *args: Any) -> None:
+        """Run one step. Its failure ends this call, and no other."""
+        try:
+            action(*args)
+        except Exception as error:
+            self._end(ERROR, _describe(error))
+
+    def _end(self, kind: int, message: Message) -> None:
+        if not self.done:
+            self.done = True
+            self.release()
+            self.sandbox.wire.send(message_frame(self.stream, kind, message))
+            self._on_done(self.stream)

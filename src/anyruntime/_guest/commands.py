@@ -1,0 +1,139 @@
+"""Calls that run and signal commands."""
+
+from __future__ import annotations
+
+import errno
+import os
+import signal
+
+from . import lineage
+from .call import Call, Refusal
+from .framing import DATA, SCRIPT, STARTED, STDERR, STDIN, STDOUT, frame
+from .launch import launch
+from .pipes import InputPipe, OutputPipe
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .framing import Message
+    from .sandbox import Sandbox
+
+# Where a command finds a script that is too long to be an argument.
+SCRIPT_FD = 9
+_CHILD_FDS = {STDIN: 0, STDOUT: 1, STDERR: 2, SCRIPT: SCRIPT_FD}
+# The sandbox's fault, which must not pass for an exit code of the command.
+_EXHAUSTED = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+
+
+class Command(Call):
+    def begin(self, request: Message) -> None:
+        self._inputs: dict[int, InputPipe] = {}
+        self._outputs: dict[int, OutputPipe] = {}
+        self._timed_out = False
+        try:
+            self._pid = self._launch(request)
+        except _CannotExecute as failure:
+            self._report_as_shell_would(request["argv"][0], failure.code)
+            return
+        except OSError as error:
+            if error.errno in _EXHAUSTED:
+                raise Refusal("exhausted", error) from None
+            raise
+        self.sandbox.on_exit[self._pid] = self._exited
+        self.sandbox.leaders[self.stream] = self._pid
+        if request["timeout"] is not None:
+            self.sandbox.loop.set_timer(self, request["timeout"], self._time_out)
+        if request["announce"]:
+            self.sandbox.wire.send(frame(self.stream, STARTED))
+
+    def _launch(self, request: Message) -> int:
+        sandbox, argv = self.sandbox, request["argv"]
+        identity = sandbox.identity(request["user"])
+        env = sandbox.environment(identity, request["env"])
+        if SCRIPT in request["inputs"]:
+            argv = [*argv, f"/dev/fd/{SCRIPT_FD}"]
+        sandbox.lineage.tag_next_child(self.stream, env)
+        child_ends: dict[int, int] = {}
+        try:
+            # The pipes are made as the user, who could otherwise not reopen /dev/stdout.
+            with sandbox.first_to_die, identity:
+                os.chdir(request["cwd"])
+                self._open_pipes(request["inputs"], child_ends)
+                try:
+                    return launch(argv, env, child_ends)
+                except OSError as error:
+                    if error.errno == errno.E2BIG:
+                        raise Refusal("arguments_too_long") from None
+                    if error.errno in _EXHAUSTED:
+                        raise
+                    raise _CannotExecute(error.errno or errno.EINVAL) from None
+        finally:
+            os.chdir("/")
+            for fd in child_ends.values():
+                os.close(fd)
+
+    def _open_pipes(self, inputs: list[int], child_ends: dict[int, int]) -> None:
+        """A command with no input inherits our own descriptor 0, which is /dev/null."""
+        for lane in inputs:
+            child_ends[_CHILD_FDS[lane]], ours = os.pipe()
+            self._inputs[lane] = InputPipe(self, lane, ours)
+        for lane in (STDOUT, STDERR):
+            ours, child_ends[_CHILD_FDS[lane]] = os.pipe()
+            self._outputs[lane] = OutputPipe(self, lane, ours)
+
+    def _report_as_shell_would(self, program: str, code: int) -> None:
+        missing = code in (errno.ENOENT, errno.ENOTDIR)
+        reason = "not found" if missing else os.strerror(code)
+        text = os.fsencode(f"{program[:4096]}: {reason}\n")
+        self.sandbox.wire.send(frame(self.stream, DATA, STDERR, text))
+        self.finish({"exit_code": 127 if missing else 126, "timed_out": False})
+
+    def on_data(self, lane: int, data: bytes) -> None:
+        self._inputs[lane].push(data)
+
+    def on_end(self, lane: int) -> None:
+        self._inputs[lane].end()
+
+    def on_credit(self, lane: int, amount: int) -> None:
+        self._outputs[lane].grant(amount)
+
+    def release(self) -> None:
+        self.sandbox.loop.clear_timer(self)
+        self.sandbox.leaders.pop(self.stream, None)
+        for pipe in self._inputs.values():
+            pipe.close()
+
+    def _time_out(self) -> None:
+        self.sandbox.reap()
+        if not self.done:
+            self._timed_out = True
+            _kill(self.sandbox, self.stream)
+
+    def _exited(self, exit_code: int) -> None:
+        for pipe in self._outputs.values():
+            pipe.command_exited()
+        self.finish({"exit_code": exit_code, "timed_out": self._timed_out})
+
+
+class _CannotExecute(Exception):
+    def __init__(self, code: int) -> None:
+        self.code = code
+
+
+class Signal(Call):
+    """Signals all that a command started, whether or not the command itself has exited."""
+
+    def begin(self, request: Message) -> None:
+        sandbox, command = self.sandbox, request["command"]
+        if request["force"]:
+            _kill(sandbox, command)
+        else:
+            for pid in sandbox.lineage.members(command, sandbox.leaders.get(command)):
+                lineage.send(pid, signal.SIGTERM)
+        self.finish({})
+
+
+def _kill(sandbox: Sandbox, command: int) -> None:
+    leader = sandbox.leaders.get(command)
+    if leader:
+        lineage.send(-leader, signal.SIGSTOP)  # Most of a command stops here, at one stroke.
+    lineage.kill_all(lambda: sandbox.lineage.members(command, leader))

@@ -1,0 +1,137 @@
+"""Calls that move files and trees, one chunk at a time so that other calls go on."""
+
+from __future__ import annotations
+
+import os
+
+from . import tree
+from .call import Call
+from .framing import BULK_WINDOW, CHUNK, DATA, INITIAL_CREDIT, STDOUT, Window, credit_frame, frame
+from .regular import create_regular, open_regular, write_all
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Generator
+
+    from .framing import Message
+
+
+class _Sending(Call):
+    _chunks: Generator[bytes, None, None] | None = None
+
+    def produce(self, request: Message) -> Generator[bytes, None, None]:
+        raise NotImplementedError
+
+    def begin(self, request: Message) -> None:
+        self._identity = self.sandbox.identity(request["user"])
+        self._chunks = self.produce(request)
+        self._credit = 0
+        self.on_credit(STDOUT, INITIAL_CREDIT)
+        # A small file is then read and answered in a single write.
+        self._step()
+        if not self.done and not self.sandbox.wire.congested:
+            self._step()
+
+    def on_credit(self, lane: int, amount: int) -> None:
+        self._credit += amount
+        self.sandbox.loop.add_pump(self, lambda: self.attempt(self._step))
+
+    def _step(self) -> None:
+        assert self._chunks is not None
+        if self._credit <= 0:
+            self.sandbox.loop.remove_pump(self)
+            return
+        with self._identity:
+            chunk = next(self._chunks, None)
+        if chunk is None:
+            self.finish({})
+        else:
+            # The last chunk may overdraw the credit, by less than the host's allowance.
+            self._credit -= len(chunk)
+            self.sandbox.wire.send(frame(self.stream, DATA, STDOUT, chunk))
+
+    def release(self) -> None:
+        self.sandbox.loop.remove_pump(self)
+        if self._chunks is not None:
+            self._chunks.close()
+
+
+class Read(_Sending):
+    def produce(self, request: Message) -> Generator[bytes, None, None]:
+        room = request["max_bytes"]
+        fd = open_regular(request["path"], os.O_RDONLY)
+        try:
+            if room is not None and os.fstat(fd).st_size > room:
+                raise tree.TooLarge
+            for chunk in iter(lambda: os.read(fd, CHUNK), b""):
+                if room is not None:  # The file may grow, or be one that reports no size.
+                    room -= len(chunk)
+                    if room < 0:
+                        raise tree.TooLarge
+                yield chunk
+        finally:
+            os.close(fd)
+
+
+class Download(_Sending):
+    def produce(self, request: Message) -> Generator[bytes, None, None]:
+        return tree.pack(request["path"])
+
+
+class _Receiving(Call):
+    def consume(self, data: bytes) -> None:
+        raise NotImplementedError
+
+    def begin(self, request: Message) -> None:
+        self._identity = self.sandbox.identity(request["user"])
+        self._window = Window(BULK_WINDOW)
+
+    def on_data(self, lane: int, data: bytes) -> None:
+        with self._identity:
+            self.consume(data)
+        credit = self._window.consume(len(data))
+        if credit:
+            self.sandbox.wire.send(credit_frame(self.stream, lane, credit))
+
+
+class Write(_Receiving):
+    _fd = -1
+
+    def begin(self, request: Message) -> None:
+        super().begin(request)
+        self._mode: int | None = request["mode"]
+        with self._identity:
+            self._fd = create_regular(request["path"], 0o666 if self._mode is None else 0o600)
+            if self._mode is not None:  # Before any secret is written to a file that existed.
+                os.fchmod(self._fd, self._mode)
+
+    def consume(self, data: bytes) -> None:
+        write_all(self._fd, data)
+
+    def on_end(self, lane: int) -> None:
+        if self._mode is not None and self._mode & 0o6000:  # Writing has cleared the set-id bits.
+            with self._identity:
+                os.fchmod(self._fd, self._mode)
+        fd, self._fd = self._fd, -1
+        os.close(fd)  # Some file systems report a full disk only here.
+        self.finish({})
+
+    def release(self) -> None:
+        if self._fd >= 0:
+            os.close(self._fd)
+
+
+class Upload(_Receiving):
+    def begin(self, request: Message) -> None:
+        self._unpacker = tree.Unpacker(request["path"], trusted=True)
+        super().begin(request)
+
+    def consume(self, data: bytes) -> None:
+        self._unpacker.feed(data)
+
+    def on_end(self, lane: int) -> None:
+        self._unpacker.finish()
+        self.finish({})
+
+    def release(self) -> None:
+        self._unpacker.close()

@@ -1,0 +1,130 @@
+"""The wire format, shared by both ends and free of I/O.
+
+A call is one stream. The host opens it, and the guest ends it with exactly one RESULT or ERROR.
+In between, bytes flow on lanes, and a sender never has more in flight on a lane than the
+receiver has granted. Stream 0 carries HELLO and GOODBYE alone.
+"""
+
+from __future__ import annotations
+
+import json
+import struct
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Iterator
+
+    Message = dict[str, Any]
+
+HELLO, GOODBYE, OPEN, STARTED, DATA, END, CREDIT, CANCEL, RESULT, ERROR = range(1, 11)
+
+# Lanes. A file travels on STDIN into the sandbox and on STDOUT out of it.
+STDIN, STDOUT, STDERR, SCRIPT = range(4)
+
+CHUNK = 128 * 1024
+# Each lane starts with this much credit, so that a small call needs one round trip.
+INITIAL_CREDIT = 256 * 1024
+# A receiver that consumes at once widens its window to this.
+BULK_WINDOW = 4 * 1024 * 1024
+# What a full pipe can hold. It is sent without credit when a command exits.
+EXIT_ALLOWANCE = 1024 * 1024
+
+MAX_GUEST_FRAME = EXIT_ALLOWANCE
+MAX_HOST_FRAME = 64 * 1024 * 1024
+MAX_GUEST_MESSAGE = 64 * 1024
+
+# How the guest exits, for a backend that can tell. Anything else means that it was killed.
+EXIT_CODES = {"crash": 1, "host_gone": 64, "lifetime": 65, "idle": 66}
+
+_HEADER = struct.Struct(">QBBI")
+_AMOUNT = struct.Struct(">I")
+
+
+class ProtocolError(Exception):
+    """The other end broke the rules of the channel."""
+
+
+def frame(stream: int, kind: int, lane: int = 0, payload: bytes | memoryview = b"") -> bytes:
+    return _HEADER.pack(stream, kind, lane, len(payload)) + payload
+
+
+def message_frame(stream: int, kind: int, message: Message) -> bytes:
+    return frame(stream, kind, 0, json.dumps(message).encode())
+
+
+def credit_frame(stream: int, lane: int, amount: int) -> bytes:
+    return frame(stream, CREDIT, lane, _AMOUNT.pack(amount))
+
+
+def parse_message(payload: bytes, limit: int = MAX_GUEST_MESSAGE) -> Message:
+    if len(payload) > limit:
+        raise ProtocolError(f"a message of {len(payload)} bytes")
+    try:
+        message = json.loads(payload.decode())
+    except (ValueError, RecursionError):
+        raise ProtocolError("a message that is not JSON") from None
+    if not isinstance(message, dict):
+        raise ProtocolError("a message that is not an object")
+    return message
+
+
+def parse_credit(payload: bytes) -> int:
+    if len(payload) != _AMOUNT.size:
+        raise ProtocolError("a malformed credit")
+    return int.from_bytes(payload, "big")
+
+
+def field(message: Message, name: str, kind: type) -> Any:
+    value = message.get(name)
+    if type(value) is not kind:
+        raise ProtocolError(f"a message without a valid {name}")
+    return value
+
+
+class Decoder:
+    """Cuts a byte stream into frames. A bad header is refused before its payload is awaited."""
+
+    def __init__(self, max_payload: int) -> None:
+        self._max_payload = max_payload
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[tuple[int, int, int, bytes]]:
+        """Yield the stream, kind, lane and payload of each frame that is now complete."""
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= _HEADER.size:
+            stream, kind, lane, size = _HEADER.unpack_from(buffer)
+            if not HELLO <= kind <= ERROR or lane > SCRIPT:
+                raise ProtocolError("bytes that are not a frame")
+            if size > self._max_payload:
+                raise ProtocolError(f"an oversized frame of {size} bytes")
+            end = _HEADER.size + size
+            if len(buffer) < end:
+                return
+            payload = bytes(memoryview(buffer)[_HEADER.size : end])
+            del buffer[:end]
+            yield stream, kind, lane, payload
+
+
+class Window:
+    """The receiving side of one lane's flow control."""
+
+    def __init__(self, size: int = INITIAL_CREDIT) -> None:
+        self._granted = INITIAL_CREDIT
+        self._widening = size - INITIAL_CREDIT
+        self._consumed = 0
+
+    def receive(self, size: int, allowance: int = 0) -> None:
+        self._granted -= size
+        if self._granted < -allowance:
+            raise ProtocolError("more data than it had credit for")
+
+    def consume(self, size: int) -> int:
+        """Return the credit to grant now: 0 until enough has built up to be worth a frame."""
+        self._consumed += size
+        if self._consumed < CHUNK:
+            return 0
+        credit = self._consumed + self._widening
+        self._consumed = self._widening = 0
+        self._granted += credit
+        return credit

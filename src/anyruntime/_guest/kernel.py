@@ -1,0 +1,46 @@
+"""Linux process settings that protect the guest. Elsewhere these do nothing."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+
+_PR_SET_DUMPABLE = 4
+_PR_SET_CHILD_SUBREAPER = 36
+
+_prctl = ctypes.CDLL(None).prctl if sys.platform.startswith("linux") else None
+
+
+def hide_from_commands() -> None:
+    """Keep even root from opening our descriptors or memory through /proc."""
+    if _prctl:
+        _prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    if _prctl:
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+class FirstToDie:
+    """Children started in this block are the out-of-memory killer's first choice.
+
+    The score is inherited, because setting it on the child would race with its first fork.
+    """
+
+    def __init__(self) -> None:
+        self._fd: int | None
+        try:
+            self._fd = os.open("/proc/self/oom_score_adj", os.O_RDWR)
+            self._own_score = os.read(self._fd, 16)
+        except OSError:
+            self._fd = None
+
+    def __enter__(self) -> None:
+        if self._fd is not None:
+            os.write(self._fd, b"1000")
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self._fd is not None:
+            os.write(self._fd, self._own_score)

@@ -1,0 +1,67 @@
+"""Starting a program in a session of its own, with default signal handling."""
+
+from __future__ import annotations
+
+import errno
+import os
+import signal
+
+_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_CATCHABLE = {*range(1, 32)} - {signal.SIGKILL, signal.SIGSTOP}
+# Handlers are reset by exec, but an ignored signal would stay ignored.
+_IGNORED = [number for number in _CATCHABLE if signal.getsignal(number) == signal.SIG_IGN]
+
+
+def launch(argv: list[str], env: dict[str, str], fds: dict[int, int]) -> int:
+    """Start argv and return its pid. `fds` maps the child's descriptors to ours."""
+    program = _locate(argv[0], env.get("PATH", _DEFAULT_PATH))
+    if hasattr(os, "posix_spawn"):
+        try:
+            return os.posix_spawn(
+                program,
+                argv,
+                env,
+                file_actions=[(os.POSIX_SPAWN_DUP2, ours, its) for its, ours in fds.items()],
+                setsid=True,
+                setsigmask=(),
+                setsigdef=_IGNORED,
+            )
+        except NotImplementedError:  # A Python built for glibc before 2.26 has no setsid here.
+            pass
+    return _fork_and_exec(program, argv, env, fds)
+
+
+def _locate(name: str, path: str) -> str:
+    if "/" in name:
+        return name
+    candidates = [os.path.join(folder or ".", name) for folder in path.split(":")]
+    for candidate in candidates:
+        if os.access(candidate, os.X_OK) and not os.path.isdir(candidate):
+            return candidate
+    code = errno.EACCES if any(map(os.path.isfile, candidates)) else errno.ENOENT
+    raise OSError(code, os.strerror(code))
+
+
+def _fork_and_exec(program: str, argv: list[str], env: dict[str, str], fds: dict[int, int]) -> int:
+    report_reader, report_writer = os.pipe()
+    with open(report_reader, "rb") as report:
+        try:
+            pid = os.fork()
+            if pid == 0:
+                try:
+                    os.setsid()
+                    for number in _IGNORED:
+                        signal.signal(number, signal.SIG_DFL)
+                    for its, ours in fds.items():
+                        os.dup2(ours, its)
+                    os.execve(program, argv, env)
+                except OSError as error:
+                    os.write(report_writer, b"%d" % (error.errno or errno.EINVAL))
+                finally:
+                    os._exit(126)
+        finally:
+            os.close(report_writer)
+        failure = report.read()
+    if failure:
+        raise OSError(int(failure), os.strerror(int(failure)))
+    return pid

@@ -1,0 +1,136 @@
+"""Finding every process that a command started.
+
+A daemon leaves its parent, session and environment behind, but keeps its resource limits. So each
+command is tagged with a unique value of RLIMIT_LOCKS, which Linux inherits and does not enforce.
+Where that limit is missing, as on macOS and gVisor, the tag is an environment variable.
+"""
+
+from __future__ import annotations
+
+import os
+import resource
+import signal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable, Iterable
+
+    # A process id to the ids of its parent and its session.
+    Table = dict[int, tuple[int, int]]
+
+_TAG_VARIABLE = "ANYRUNTIME_COMMAND"
+_RLIMIT_LOCKS = 10
+_MAX_FREEZE_ROUNDS = 100
+_HAS_PROC = os.path.exists("/proc/self/stat")
+
+
+def _read_proc(pid: int, name: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return file.read()
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return b""
+
+
+def _ps(*options: str) -> Iterable[list[str]]:
+    with os.popen(" ".join(("LC_ALL=C /bin/ps", *options))) as output:
+        output.reconfigure(errors="replace")
+        return [line.split(None, 1) for line in output]
+
+
+def process_table() -> Table:
+    table = {}
+    if _HAS_PROC:
+        for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+            fields = _read_proc(pid, "stat").rpartition(b")")[2].split()
+            if fields:
+                table[pid] = (int(fields[1]), int(fields[3]))
+        return table
+    for child, parent in _ps("ax -o pid= -o ppid="):
+        try:
+            table[int(child)] = (int(parent), os.getsid(int(child)))
+        except OSError:
+            pass
+    return table
+
+
+def with_descendants(roots: Iterable[int], table: Table) -> list[int]:
+    children: dict[int, list[int]] = {}
+    for pid, (parent, _) in table.items():
+        children.setdefault(parent, []).append(pid)
+    found = list(roots)
+    seen = set(found)
+    for pid in found:
+        fresh = [child for child in children.get(pid, ()) if child not in seen]
+        seen.update(fresh)
+        found.extend(fresh)
+    return found
+
+
+def own_descendants(table: Table) -> list[int]:
+    return with_descendants([os.getpid()], table)[1:]
+
+
+def send(pid: int, number: int) -> None:
+    try:
+        os.kill(pid, number)
+    except (ProcessLookupError, PermissionError):
+        pass
+
+
+def kill_all(find: Callable[[], list[int]]) -> None:
+    """Freeze, then kill: no victim gets to fork, or to react to the death of another."""
+    frozen: set[int] = set()
+    for _ in range(_MAX_FREEZE_ROUNDS):
+        fresh = [pid for pid in find() if pid not in frozen]
+        if not fresh:
+            break
+        for pid in fresh:
+            send(pid, signal.SIGSTOP)
+        frozen.update(fresh)
+    for pid in frozen:
+        send(pid, signal.SIGKILL)
+
+
+class Lineage:
+    def __init__(self) -> None:
+        # Random, so that no process of another sandbox on this host carries one of our tags.
+        self._base = (1 << 62) | (int.from_bytes(os.urandom(4), "big") >> 2 << 32)
+        self._tags_by_limit = _HAS_PROC and self._limit_can_carry_tags()
+
+    def _limit_can_carry_tags(self) -> bool:
+        try:
+            resource.setrlimit(_RLIMIT_LOCKS, (self._base, resource.RLIM_INFINITY))
+        except (OSError, ValueError):
+            return False
+        return b" %d " % self._base in _read_proc(os.getpid(), "limits")
+
+    def tag_next_child(self, command: int, env: dict[str, str]) -> None:
+        if self._tags_by_limit:
+            resource.setrlimit(_RLIMIT_LOCKS, (self._base + command, resource.RLIM_INFINITY))
+        else:
+            env[_TAG_VARIABLE] = f"{self._base}.{command}."
+
+    def members(self, command: int, session: int | None) -> list[int]:
+        """The processes of one command. `session` is its first process, while that exists."""
+        table = process_table()
+        if self._tags_by_limit:
+            tag = b" %d " % (self._base + command)
+            roots = {pid for pid in own_descendants(table) if tag in _read_proc(pid, "limits")}
+        else:
+            roots = self._with_variable(f"{self._base}.{command}.", table)
+        roots.update(pid for pid in table if table[pid][1] == session)
+        return with_descendants(sorted(roots), table)
+
+    def everyone(self) -> list[int]:
+        table = process_table()
+        roots = set(own_descendants(table))
+        if not _HAS_PROC:  # Only Linux hands us the orphans.
+            roots |= self._with_variable(f"{self._base}.", table)
+        return with_descendants(sorted(roots), table)
+
+    def _with_variable(self, value: str, table: Table) -> set[int]:
+        tag = f"{_TAG_VARIABLE}={value}"
+        if _HAS_PROC:
+            return {p for p in own_descendants(table) if tag.encode() in _read_proc(p, "environ")}
+        return {int(row[0]) for row in _ps("axeww -o pid= -o command=") if tag in row[-1]}

@@ -1,0 +1,79 @@
+"""A small event loop: asyncio takes longer to import than the rest of the guest takes to start."""
+
+from __future__ import annotations
+
+import select
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable
+
+    Callback = Callable[[], None]
+
+READABLE = select.POLLIN
+WRITABLE = select.POLLOUT
+_LONGEST_POLL = 3600.0
+
+
+class Loop:
+    def __init__(self) -> None:
+        self._everything = select.poll()
+        self._essentials = select.poll()
+        self._callbacks: dict[int, Callback] = {}
+        self._essential_fds: set[int] = set()
+        self._timers: dict[object, tuple[float, Callback]] = {}
+        self._pumps: dict[object, Callback] = {}
+
+    def watch(self, fd: int, event: int, callback: Callback, makes_output: bool = False) -> None:
+        self._callbacks[fd] = callback
+        self._everything.register(fd, event)
+        if not makes_output:
+            self._essential_fds.add(fd)
+            self._essentials.register(fd, event)
+
+    def unwatch(self, fd: int) -> None:
+        if self._callbacks.pop(fd, None):
+            self._everything.unregister(fd)
+        if fd in self._essential_fds:
+            self._essential_fds.remove(fd)
+            self._essentials.unregister(fd)
+
+    def set_timer(self, owner: object, delay: float, callback: Callback) -> None:
+        self._timers[owner] = (time.monotonic() + delay, callback)
+
+    def clear_timer(self, owner: object) -> None:
+        self._timers.pop(owner, None)
+
+    def add_pump(self, owner: object, callback: Callback) -> None:
+        """Call back again and again, for a source that is always ready. Pumps take turns."""
+        self._pumps[owner] = callback
+
+    def remove_pump(self, owner: object) -> None:
+        self._pumps.pop(owner, None)
+
+    def run_once(self, congested: bool) -> None:
+        """Wait for work and do it. While the channel is congested, sources of output wait."""
+        poller = self._essentials if congested else self._everything
+        pumping = bool(self._pumps) and not congested
+        ready = [
+            (fd, self._callbacks[fd]) for fd, _ in poller.poll(0 if pumping else self._wait_ms())
+        ]
+        for fd, callback in ready:
+            # An earlier callback may have closed the descriptor, and even reused its number.
+            if self._callbacks.get(fd) is callback:
+                callback()
+        if pumping and self._pumps:
+            owner = next(iter(self._pumps))
+            pump = self._pumps[owner] = self._pumps.pop(owner)
+            pump()
+        now = time.monotonic()
+        for owner in [owner for owner, timer in self._timers.items() if timer[0] <= now]:
+            if owner in self._timers:
+                self._timers.pop(owner)[1]()
+
+    def _wait_ms(self) -> float | None:
+        if not self._timers:
+            return None
+        wait = min(timer[0] for timer in self._timers.values()) - time.monotonic()
+        return max(0.0, min(wait, _LONGEST_POLL)) * 1000

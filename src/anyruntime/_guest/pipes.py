@@ -1,0 +1,119 @@
+"""Pipes between a command and the lanes of its stream."""
+
+from __future__ import annotations
+
+import os
+
+from .framing import (
+    DATA,
+    END,
+    EXIT_ALLOWANCE,
+    INITIAL_CREDIT,
+    Window,
+    credit_frame,
+    frame,
+)
+from .loop import READABLE, WRITABLE
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .call import Call
+
+_PIPE_SIZE = 64 * 1024
+
+
+class _Pipe:
+    def __init__(self, call: Call, lane: int, fd: int) -> None:
+        self._stream, self._lane, self._fd = call.stream, lane, fd
+        self._loop, self._wire = call.sandbox.loop, call.sandbox.wire
+        os.set_blocking(fd, False)
+
+    def close(self) -> None:
+        if self._fd >= 0:
+            self._loop.unwatch(self._fd)
+            os.close(self._fd)
+            self._fd = -1
+
+
+class InputPipe(_Pipe):
+    """Credit returns to the host only as the command reads."""
+
+    def __init__(self, call: Call, lane: int, fd: int) -> None:
+        super().__init__(call, lane, fd)
+        self._window = Window()
+        self._pending = bytearray()
+        self._ended = False
+
+    def push(self, data: bytes) -> None:
+        if self._fd >= 0:
+            self._pending += data
+            self._write()
+
+    def end(self) -> None:
+        self._ended = True
+        if not self._pending:
+            self.close()
+
+    def _write(self) -> None:
+        try:
+            written = os.write(self._fd, self._pending)
+        except BlockingIOError:
+            written = 0
+        except BrokenPipeError:
+            self.close()
+            self._wire.send(frame(self._stream, END, self._lane))
+            return
+        del self._pending[:written]
+        credit = self._window.consume(written)
+        if credit:
+            self._wire.send(credit_frame(self._stream, self._lane, credit))
+        if self._pending:
+            self._loop.watch(self._fd, WRITABLE, self._write)
+        elif self._ended:
+            self.close()
+        else:
+            self._loop.unwatch(self._fd)
+
+
+class OutputPipe(_Pipe):
+    """Without credit the pipe is not read, so that the command alone waits."""
+
+    def __init__(self, call: Call, lane: int, fd: int) -> None:
+        super().__init__(call, lane, fd)
+        self._credit = 0
+        self.grant(INITIAL_CREDIT)
+
+    def grant(self, amount: int) -> None:
+        if self._fd >= 0 and self._credit <= 0:
+            self._loop.watch(self._fd, READABLE, self._forward, makes_output=True)
+        self._credit += amount
+
+    def command_exited(self) -> None:
+        """Send what the command left in the pipe. Later writers are drained to nowhere."""
+        if self._fd >= 0:
+            self._send(self._read(EXIT_ALLOWANCE))
+        if self._fd >= 0:
+            self._loop.watch(self._fd, READABLE, self._discard)
+
+    def _forward(self) -> None:
+        data = self._read(min(self._credit, _PIPE_SIZE))
+        self._send(data)
+        self._credit -= len(data)
+        if self._credit <= 0:
+            self._loop.unwatch(self._fd)
+
+    def _discard(self) -> None:
+        self._read(_PIPE_SIZE)
+
+    def _send(self, data: bytes) -> None:
+        if data:
+            self._wire.send(frame(self._stream, DATA, self._lane, data))
+
+    def _read(self, size: int) -> bytes:
+        try:
+            data = os.read(self._fd, size)
+        except BlockingIOError:
+            return b""
+        if not data:
+            self.close()
+        return data

@@ -1,0 +1,81 @@
+"""What every call shares: the loop, the wire, and the defaults that the host has set."""
+
+from __future__ import annotations
+
+import os
+
+from . import kernel
+from .lineage import Lineage
+from .loop import Loop
+from .users import Accounts, Identity, NoSuchUser
+from .wire import Wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable
+
+    from .framing import Message
+
+
+def _original_environment() -> dict[str, str]:
+    """Python adds LC_CTYPE to its own environment, which commands must not inherit."""
+    try:
+        with open("/proc/self/environ", "rb") as file:
+            entries = os.fsdecode(file.read()).split("\0")
+    except OSError:
+        return dict(os.environ)
+    return {name: value for name, _, value in (e.partition("=") for e in entries) if name}
+
+
+class Sandbox:
+    def __init__(self) -> None:
+        self.loop = Loop()
+        self.wire = Wire(self.loop)
+        self.lineage = Lineage()
+        self.first_to_die = kernel.FirstToDie()
+        # The pid of each running command, to what takes its exit code.
+        self.on_exit: dict[int, Callable[[int], None]] = {}
+        # The stream of each running command, to its pid.
+        self.leaders: dict[int, int] = {}
+        self._inherited_env = _original_environment()
+
+    def configure(self, setup: Message) -> None:
+        self._accounts = Accounts(setup["image_user"])
+        self._default_user: str | None = setup["user"] or setup["image_user"]
+        self._image_env: dict[str, str] = setup["image_env"]
+        try:
+            self._image_uid: int | None = self._accounts.resolve(setup["image_user"]).uid
+        except NoSuchUser:  # That is no fault if the host names another default.
+            self._image_uid = None
+        self._make_workdir(setup["workdir"])
+
+    def identity(self, user: str | None) -> Identity:
+        return self._accounts.resolve(user or self._default_user)
+
+    def environment(self, identity: Identity, extra: dict[str, str]) -> dict[str, str]:
+        env = {**self._inherited_env, **identity.env}
+        # A HOME that the image sets is meant for the image's user alone.
+        if identity.uid == self._image_uid:
+            env.update(self._image_env)
+        env.update(extra)
+        return env
+
+    def _make_workdir(self, workdir: str) -> None:
+        owner = self.identity(None)
+        if not os.path.isdir(workdir):
+            os.makedirs(workdir)
+            if owner.uid != os.getuid():
+                os.chown(workdir, owner.uid, owner.gid)
+
+    def reap(self) -> None:
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return
+            if pid == 0:
+                return
+            if pid in self.on_exit:
+                signalled = os.WIFSIGNALED(status)
+                code = 128 + os.WTERMSIG(status) if signalled else os.WEXITSTATUS(status)
+                self.on_exit.pop(pid)(code)

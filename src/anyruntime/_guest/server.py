@@ -1,0 +1,154 @@
+"""The guest's main loop: it hands frames to calls, and decides when the sandbox ends."""
+
+from __future__ import annotations
+
+import os
+import resource
+import signal
+
+from . import framing, kernel, lineage
+from .call import Call
+from .commands import SCRIPT_FD, Command, Signal
+from .files import Download, Read, Upload, Write
+from .loop import READABLE
+from .sandbox import Sandbox
+from .wire import HostGone
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .framing import Message
+
+# Each live command takes up to four descriptors.
+_WANTED_DESCRIPTORS = 4096
+
+
+class _Expired(BaseException):
+    pass
+
+
+class _Ping(Call):
+    def begin(self, request: Message) -> None:
+        self.finish({})
+
+
+class _Setup(Call):
+    def begin(self, request: Message) -> None:
+        self.sandbox.configure(request)
+        self.finish({})
+
+
+_CALLS: dict[str, type[Call]] = {
+    "setup": _Setup,
+    "ping": _Ping,
+    "command": Command,
+    "signal": Signal,
+    "read": Read,
+    "write": Write,
+    "upload": Upload,
+    "download": Download,
+}
+
+
+class Server:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox = sandbox
+        self._decoder = framing.Decoder(framing.MAX_HOST_FRAME)
+        self._calls: dict[int, Call] = {}
+        self._idle_timeout: float | None = None
+
+    def serve(self) -> None:
+        loop, wire = self._sandbox.loop, self._sandbox.wire
+        self._watch_children()
+        loop.watch(wire.input_fd, READABLE, self._receive)
+        wire.send(framing.frame(0, framing.HELLO))
+        while True:
+            wire.flush()
+            loop.run_once(wire.congested)
+
+    def _watch_children(self) -> None:
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+        def reap() -> None:
+            os.read(reader, 4096)
+            self._sandbox.reap()
+
+        self._sandbox.loop.watch(reader, READABLE, reap)
+
+    def _receive(self) -> None:
+        for stream, kind, lane, payload in self._decoder.feed(self._sandbox.wire.receive()):
+            if kind == framing.OPEN:
+                self._open(stream, framing.parse_message(payload, framing.MAX_HOST_FRAME))
+                continue
+            call = self._calls.get(stream)
+            if call is None:  # It ended while the frame was on its way.
+                continue
+            if kind == framing.DATA:
+                call.attempt(call.on_data, lane, payload)
+            elif kind == framing.END:
+                call.attempt(call.on_end, lane)
+            elif kind == framing.CREDIT:
+                call.attempt(call.on_credit, lane, framing.parse_credit(payload))
+            elif kind == framing.CANCEL:
+                call.attempt(call.cancel)
+
+    def _open(self, stream: int, request: Message) -> None:
+        operation = request["op"]
+        if operation == "setup":
+            self._idle_timeout = request["idle_timeout"]
+            self._end_after("lifetime", request["lifetime"])
+        call = _CALLS[operation](self._sandbox, stream, self._call_done)
+        if operation != "ping":  # Asking whether a sandbox is alive must not keep it so.
+            self._calls[stream] = call
+            self._sandbox.loop.clear_timer("idle")
+        call.attempt(call.begin, request)
+
+    def _call_done(self, stream: int) -> None:
+        if self._calls.pop(stream, None) and not self._calls:
+            self._end_after("idle", self._idle_timeout)
+
+    def _end_after(self, reason: str, delay: float | None) -> None:
+        def expire() -> None:
+            raise _Expired(reason)
+
+        if delay is not None:
+            self._sandbox.loop.set_timer(reason, delay, expire)
+
+
+def _prepare_process() -> None:
+    os.umask(0o022)
+    os.chdir("/")
+    # The kernel spares PID 1 every signal that it has no handler for.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _WANTED_DESCRIPTORS:
+        wanted = _WANTED_DESCRIPTORS if hard < 0 else min(hard, _WANTED_DESCRIPTORS)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    kernel.adopt_orphans()
+
+
+def main() -> None:
+    _prepare_process()
+    sandbox = Sandbox()
+    os.dup2(0, SCRIPT_FD, inheritable=False)  # So that no pipe is given this number.
+    kernel.hide_from_commands()
+    goodbye = {"reason": "host_gone"}
+    try:
+        try:
+            Server(sandbox).serve()
+        except _Expired as expired:
+            goodbye = {"reason": expired.args[0]}
+        except Exception as error:
+            goodbye = {"reason": "crash", "detail": type(error).__name__}
+        sandbox.wire.send(framing.message_frame(0, framing.GOODBYE, goodbye))
+        sandbox.wire.flush_before_exit()
+    except HostGone:
+        pass
+    finally:
+        if os.getpid() != 1:  # When PID 1 exits, the kernel ends the rest.
+            lineage.kill_all(sandbox.lineage.everyone)
+        os._exit(framing.EXIT_CODES[goodbye["reason"]])

@@ -1,0 +1,225 @@
+"""A file or a folder as a stream of records, written and read by both ends.
+
+Records are frames: OPEN begins an entry, DATA is content, END closes a file or a folder. An entry
+has a name and no path, and is created relative to its folder's descriptor without following
+links, so no stream can write outside its target.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+from .framing import (
+    CHUNK,
+    DATA,
+    END,
+    OPEN,
+    Decoder,
+    ProtocolError,
+    field,
+    frame,
+    message_frame,
+    parse_message,
+)
+from .regular import create_regular, open_regular, write_all
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Generator, Iterator
+
+    from .framing import Message
+
+MAX_DEPTH = 200
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY
+_END = frame(0, END)
+
+
+class TooLarge(Exception):
+    pass
+
+
+def pack(path: str) -> Generator[bytes, None, None]:
+    """Yield the records of `path` in batches. It may be a link; links below it are kept."""
+    batch = bytearray()
+    records = _pack_entry(path, path, None, 0)
+    try:
+        for record in records:
+            batch += record
+            if len(batch) >= CHUNK:
+                yield bytes(batch)
+                batch.clear()
+    finally:
+        records.close()
+    if batch:
+        yield bytes(batch)
+
+
+def _header(kind: str, name: str, status: os.stat_result, target: str = "") -> bytes:
+    mode, mtime = stat.S_IMODE(status.st_mode), status.st_mtime_ns
+    entry = {"kind": kind, "name": name, "mode": mode, "mtime": mtime, "target": target}
+    return message_frame(0, OPEN, entry)
+
+
+def _pack_entry(
+    path: str, name: str, parent: int | None, depth: int
+) -> Generator[bytes, None, None]:
+    is_top = parent is None
+    no_follow = 0 if is_top else os.O_NOFOLLOW
+    try:
+        status = os.stat(name, dir_fd=parent, follow_symlinks=is_top)
+        if stat.S_ISLNK(status.st_mode):
+            yield _header("link", name, status, os.readlink(name, dir_fd=parent))
+            return
+        if stat.S_ISDIR(status.st_mode):
+            if depth >= MAX_DEPTH:
+                raise OSError(errno.ENAMETOOLONG, f"More than {MAX_DEPTH} folders deep")
+            kind, fd = "folder", os.open(name, _FOLDER | no_follow, dir_fd=parent)
+        elif stat.S_ISREG(status.st_mode) or is_top:
+            kind, fd = "file", open_regular(name, os.O_RDONLY | no_follow, dir_fd=parent)
+        else:
+            return
+    except OSError as error:
+        if error.errno == errno.ENOENT and not is_top:  # Removed since it was listed.
+            return
+        raise OSError(error.errno, error.strerror, path) from None
+    try:
+        yield _header(kind, name, status)
+        if kind == "file":
+            yield from _content(fd)
+        else:
+            for child in sorted(os.listdir(fd)):
+                yield from _pack_entry(os.path.join(path, child), child, fd, depth + 1)
+        yield _END
+    finally:
+        os.close(fd)
+
+
+def _content(fd: int) -> Iterator[bytes]:
+    for chunk in iter(lambda: os.read(fd, CHUNK), b""):
+        yield frame(0, DATA, 0, chunk)
+
+
+class _Entry:
+    """A file or a folder that is being written."""
+
+    def __init__(self, name: str, mode: int, mtime: int, parent: int | None) -> None:
+        self.name, self.mode, self.mtime, self.parent = name, mode, mtime, parent
+        self.fd = -1
+        self.is_file = False
+        self.is_new = True
+        self.draft: str | None = None
+
+
+class Unpacker:
+    """Writes a stream of records to `target`.
+
+    A trusted stream keeps set-id bits, and a single file in it is written in place.
+    """
+
+    def __init__(self, target: str, trusted: bool, max_bytes: int | None = None) -> None:
+        self._target, self._trusted, self._room = target, trusted, max_bytes
+        self._decoder = Decoder(CHUNK)
+        self._open: list[_Entry] = []
+        self._begun = False
+
+    def feed(self, data: bytes) -> None:
+        for _, kind, _, payload in self._decoder.feed(data):
+            in_file = bool(self._open) and self._open[-1].is_file
+            try:
+                if kind == DATA and in_file:
+                    self._write(payload)
+                elif kind == END and self._open:
+                    self._end()
+                elif kind == OPEN and not in_file and (self._open or not self._begun):
+                    self._begin(parse_message(payload))
+                else:
+                    raise ProtocolError("a file tree with a record out of place")
+            except OSError as error:
+                path = os.path.join(*(entry.name for entry in self._open))
+                raise OSError(error.errno, error.strerror, path) from None
+            except (ValueError, OverflowError):
+                raise ProtocolError("a file tree with an impossible entry") from None
+
+    def finish(self) -> None:
+        if self._open or not self._begun:
+            raise ProtocolError("a file tree that was cut short")
+
+    def close(self) -> None:
+        """Release everything, and remove the file that was half written."""
+        while self._open:
+            entry = self._open.pop()
+            if entry.fd >= 0:
+                os.close(entry.fd)
+            if entry.draft:
+                try:
+                    os.unlink(entry.draft, dir_fd=entry.parent)
+                except OSError:
+                    pass
+
+    def _begin(self, header: Message) -> None:
+        kind, name = field(header, "kind", str), field(header, "name", str)
+        is_top = not self._begun
+        self._begun = True
+        if is_top:
+            name = self._target
+        elif name in ("", ".", "..") or "/" in name or len(self._open) > MAX_DEPTH:
+            raise ProtocolError("a file tree with a name that leads outside its folder")
+        mode = field(header, "mode", int) & (0o7777 if self._trusted else 0o777)
+        parent = None if is_top else self._open[-1].fd
+        entry = _Entry(name, mode, field(header, "mtime", int), parent)
+        self._open.append(entry)
+        if is_top and not os.path.lexists(os.path.dirname(name)):
+            os.makedirs(os.path.dirname(name), exist_ok=True)
+        if kind == "folder":
+            self._begin_folder(entry, is_top)
+        elif kind == "file":
+            entry.is_file = True
+            if is_top and self._trusted:
+                entry.fd = create_regular(name, 0o600)
+            else:
+                flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+                entry.fd = os.open(_name_draft(entry), flags, 0o600, dir_fd=parent)
+        elif kind == "link" and not is_top:
+            os.symlink(field(header, "target", str), _name_draft(entry), dir_fd=parent)
+            self._end()
+        else:
+            raise ProtocolError("a file tree with an unknown kind of entry")
+
+    def _begin_folder(self, entry: _Entry, is_top: bool) -> None:
+        try:
+            os.mkdir(entry.name, 0o700, dir_fd=entry.parent)
+        except FileExistsError:
+            if not is_top and stat.S_ISLNK(os.lstat(entry.name, dir_fd=entry.parent).st_mode):
+                os.unlink(entry.name, dir_fd=entry.parent)
+                os.mkdir(entry.name, 0o700, dir_fd=entry.parent)
+            else:
+                entry.is_new = False
+        flags = _FOLDER if is_top else _FOLDER | os.O_NOFOLLOW
+        entry.fd = os.open(entry.name, flags, dir_fd=entry.parent)
+
+    def _write(self, content: bytes) -> None:
+        if self._room is not None:
+            self._room -= len(content)
+            if self._room < 0:
+                raise TooLarge
+        write_all(self._open[-1].fd, content)
+
+    def _end(self) -> None:
+        entry = self._open[-1]
+        # A folder that was there already, such as /tmp, keeps its own mode.
+        if entry.fd >= 0 and entry.is_new:
+            os.fchmod(entry.fd, entry.mode)
+            os.utime(entry.fd, ns=(entry.mtime, entry.mtime))
+        if entry.draft:
+            os.rename(entry.draft, entry.name, src_dir_fd=entry.parent, dst_dir_fd=entry.parent)
+        self._open.pop()
+        if entry.fd >= 0:
+            os.close(entry.fd)
+
+
+def _name_draft(entry: _Entry) -> str:
+    """Renaming a draft into place replaces a link of that name, where opening would follow it."""
+    entry.draft = os.path.join(os.path.dirname(entry.name), ".anyruntime-" + os.urandom(8).hex())
+    return entry.draft

@@ -1,0 +1,69 @@
+"""The guest's end of the byte stream."""
+
+from __future__ import annotations
+
+import os
+import select
+
+from .framing import CHUNK
+from .loop import WRITABLE, Loop
+
+_CONGESTED = 4 * CHUNK
+_LAST_WORDS_MS = 1000
+
+
+class HostGone(BaseException):
+    """The stream has closed. No handler of a call's errors may swallow this."""
+
+
+class Wire:
+    def __init__(self, loop: Loop) -> None:
+        """Take the stream off descriptors 0 to 2, where a stray write could corrupt it."""
+        self._loop = loop
+        self._outgoing = bytearray()
+        self.input_fd, self._output_fd = os.dup(0), os.dup(1)
+        os.set_blocking(self.input_fd, False)
+        os.set_blocking(self._output_fd, False)
+        null = os.open(os.devnull, os.O_RDWR)
+        for fd in (0, 1, 2):
+            os.dup2(null, fd)
+        os.close(null)
+
+    @property
+    def congested(self) -> bool:
+        return len(self._outgoing) > _CONGESTED
+
+    def receive(self) -> bytes:
+        try:
+            data = os.read(self.input_fd, CHUNK // 2)
+        except BlockingIOError:
+            return b""
+        except OSError:
+            raise HostGone from None
+        if not data:
+            raise HostGone
+        return data
+
+    def send(self, data: bytes) -> None:
+        """Queue bytes. They leave together at the next flush."""
+        self._outgoing += data
+
+    def flush(self) -> None:
+        if not self._outgoing:
+            return
+        try:
+            del self._outgoing[: os.write(self._output_fd, self._outgoing)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            raise HostGone from None
+        if self._outgoing:
+            self._loop.watch(self._output_fd, WRITABLE, self.flush)
+        else:
+            self._loop.unwatch(self._output_fd)
+
+    def flush_before_exit(self) -> None:
+        poller = select.poll()
+        poller.register(self._output_fd, WRITABLE)
+        while self._outgoing and poller.poll(_LAST_WORDS_MS):
+            self.flush()

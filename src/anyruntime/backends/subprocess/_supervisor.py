@@ -1,0 +1,86 @@
+"""The parent of a subprocess sandbox's guest: it does what a container's walls would.
+
+However the guest ends, this kills what is left and removes the scratch folder. It runs as a
+script on a bare Python, and the host imports it for the layout of that folder.
+"""
+
+import os
+import signal
+import sys
+
+LABELS_FILE = "labels.json"
+WORK, HOME, TMP = "work", "home", "tmp"
+# rm copes with any depth. Only folders are opened up, as a file may be a hard link to the user's.
+REMOVE_TREE = (
+    "/bin/sh",
+    "-c",
+    'command -p rm -rf -- "$0" || '
+    '{ command -p find "$0" -type d ! -perm -700 -exec /bin/chmod u+rwx {} ";"; '
+    'command -p rm -rf -- "$0"; }',
+)
+
+
+def _make_scratch(scratch: str, labels: str) -> None:
+    os.mkdir(scratch, 0o700)
+    with open(os.path.join(scratch, LABELS_FILE), "w") as file:
+        file.write(labels)
+    for folder in (WORK, HOME, TMP):
+        os.mkdir(os.path.join(scratch, folder), 0o700)
+
+
+def _wait_for(guest: int) -> int:
+    """Wait until the guest exits, or is killed because we are asked to end."""
+    while True:
+        if signal.sigwait(_AWAITED) != signal.SIGCHLD:
+            os.kill(guest, signal.SIGKILL)
+        pid, status = os.waitpid(guest, os.WNOHANG)
+        if pid:
+            code = os.waitstatus_to_exitcode(status)
+            return code if code >= 0 else 128 - code
+
+
+def _reap_all() -> None:
+    # A survivor that we may not kill, such as a setuid program, must not hold us up.
+    while True:
+        try:
+            if not os.waitpid(-1, os.WNOHANG)[0] and not _child_exits_soon():
+                return
+        except ChildProcessError:
+            return
+
+
+def _child_exits_soon() -> bool:
+    signal.alarm(1)
+    return signal.sigwait((signal.SIGCHLD, signal.SIGALRM)) == signal.SIGCHLD
+
+
+_AWAITED = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+def main() -> None:
+    scratch, labels, loader = sys.argv[1:]
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_BLOCK, (*_AWAITED, signal.SIGALRM))
+    # The guest's modules stand alone, which spares us the import of the whole library.
+    sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
+    guest_package = __import__("_guest", fromlist=["kernel", "lineage"])
+    kernel, lineage = guest_package.kernel, guest_package.lineage
+    kernel.adopt_orphans()
+    _make_scratch(scratch, labels)
+
+    guest = os.fork()
+    if guest == 0:
+        exec(loader, {})
+        return
+    null = os.open(os.devnull, os.O_RDWR)
+    for fd in (0, 1, 2):  # The host must see the stream end when the guest does.
+        os.dup2(null, fd)
+    exit_code = _wait_for(guest)
+    lineage.kill_all(lambda: lineage.own_descendants(lineage.process_table()))
+    _reap_all()
+    os.waitpid(os.posix_spawn(REMOVE_TREE[0], [*REMOVE_TREE, scratch], {}), 0)
+    os._exit(exit_code)
+
+
+if __name__ == "__main__":
+    main()
