@@ -82,7 +82,7 @@ else:
         ".backends.subprocess": ("SubprocessConfig", "SubprocessRuntime"),
     }
 
-    def __getattr__(name):
+    def __getattr__(name: str) -> object:
         if name in ("sync", "testing"):
             return _import_module(f".{name}", __name__)
         for module, names in _LAZY.items():
@@ -90,7 +90,7 @@ else:
                 return getattr(_import_module(module, __name__), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
-    def __dir__():
+    def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
 
 

@@ -46,7 +46,10 @@ class Call:
         self.answer: dict[str, Any] | None = None
         self._error: Exception | None = None
         self._receivers = receivers
-        self._credit = {framing.STDIN: framing.INITIAL_CREDIT, framing.SCRIPT: framing.INITIAL_CREDIT}
+        self._credit = {
+            framing.STDIN: framing.INITIAL_CREDIT,
+            framing.SCRIPT: framing.INITIAL_CREDIT,
+        }
         self._unwanted: set[int] = set()
         self._changed = asyncio.Event()
 

@@ -65,7 +65,9 @@ async def _abandon(call: Call) -> None:
 async def run(channel: Channel, request: CommandRequest) -> Result:
     capture = Capture(request)
     receivers = {STDOUT: Receiver(capture.stdout.append), STDERR: Receiver(capture.stderr.append)}
-    inputs = {lane: data for lane, data in ((STDIN, request.input), (SCRIPT, request.script)) if data}
+    inputs = {
+        lane: data for lane, data in ((STDIN, request.input), (SCRIPT, request.script)) if data
+    }
     call = _open(channel, request, receivers, list(inputs), announce=False)
     overdue = None
     if request.timeout is not None:

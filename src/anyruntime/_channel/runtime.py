@@ -80,7 +80,9 @@ class ChannelRuntime(Runtime):
 
     async def _start(self) -> None:
         config = self.config
-        connection = await self._connect(ConnectRequest(python_args=(*PYTHON_OPTIONS, "-c", LOADER)))
+        connection = await self._connect(
+            ConnectRequest(python_args=(*PYTHON_OPTIONS, "-c", LOADER))
+        )
         self._link, self.workdir = connection.link, connection.workdir
         try:
             async with asyncio.timeout(config.start_timeout):

@@ -139,7 +139,7 @@ def _mount(value: object) -> object:
     access = _lower(rest[1]) if len(rest) == 2 else "ro"
     if len(rest) not in (1, 2) or access not in ("ro", "rw"):
         raise ValueError(f"{value!r} must be source:target, with an optional :ro or :rw")
-    return Mount(source=source, target=rest[0], read_only=access == "ro")
+    return {"source": source, "target": rest[0], "read_only": access == "ro"}
 
 
 class RuntimeConfig(Model):

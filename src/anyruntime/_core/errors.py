@@ -87,6 +87,10 @@ class UnsupportedOption(Unsupported, ConfigError):
         self.option = option
 
 
+class MachineLacks(UnsupportedOption):
+    """The backend could honour the option, but not on this machine or engine."""
+
+
 _ADVICE: dict[GoneReason, tuple[str, str]] = {
     "stopped": ("was stopped", "Create a new runtime to go on."),
     "lifetime": ("reached its lifetime", "Create a new one, with a longer `lifetime` if needed."),

@@ -110,7 +110,7 @@ class SandboxInfo:
     def owner(self) -> str | None:
         """The harness, as pid@host."""
         owner = self._owner
-        return owner and f"{owner.pid}@{owner.host}"
+        return f"{owner.pid}@{owner.host}" if owner else None
 
     @property
     def owner_state(self) -> OwnerState:

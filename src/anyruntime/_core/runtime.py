@@ -11,8 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 
-from . import arguments
-from . import registry
+from . import arguments, registry
 from .arguments import Data, Seconds, StrPath
 from .capabilities import Capability
 from .errors import (
@@ -173,7 +172,9 @@ class Runtime(ABC):
         view._defaults = _Defaults(
             env={**base.env, **arguments.check_env(env)},
             user=self._user(user),
-            cwd=base.cwd if cwd is None else posixpath.join(base.cwd, arguments.check_path(cwd, "cwd")),
+            cwd=base.cwd
+            if cwd is None
+            else posixpath.join(base.cwd, arguments.check_path(cwd, "cwd")),
             is_view=True,
         )
         return view
@@ -295,7 +296,9 @@ class Runtime(ABC):
         encoding: str = "utf-8",
     ) -> None:
         if not isinstance(data, str):
-            raise WrongType(f"data cannot be {type(data).__name__}. Pass text, or use write_bytes().")
+            raise WrongType(
+                f"data cannot be {type(data).__name__}. Pass text, or use write_bytes()."
+            )
         await self.write_bytes(path, data.encode(encoding), user=user, mode=mode)
 
     async def upload(self, local: StrPath, remote: StrPath, *, user: User | None = None) -> None:

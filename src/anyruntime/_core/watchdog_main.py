@@ -5,7 +5,7 @@ import sys
 
 def main() -> None:
     path = sys.stdin.readline()
-    orders = {}
+    orders: dict[str, str] = {}
     for line in sys.stdin:
         key, _, order = line.partition(" ")
         if order == "\n":

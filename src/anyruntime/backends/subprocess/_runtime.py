@@ -66,8 +66,8 @@ class SubprocessRuntime(ChannelRuntime):
             with ours, theirs:
                 self._process = subprocess.Popen(
                     [sys.executable, *options, _supervisor.__file__, scratch, labels, loader],
-                    stdin=theirs,
-                    stdout=theirs,
+                    stdin=theirs.fileno(),
+                    stdout=theirs.fileno(),
                     stderr=subprocess.PIPE,
                     env=env,
                     cwd="/",
@@ -127,7 +127,9 @@ async def _exits_within(process: subprocess.Popen[bytes], seconds: float) -> boo
 async def _remove_scratch(scratch: Path) -> None:
     if os.path.lexists(scratch):
         command = [*_supervisor.REMOVE_TREE, str(scratch)]
-        await asyncio.to_thread(subprocess.run, command, stdin=subprocess.DEVNULL, capture_output=True)
+        await asyncio.to_thread(
+            subprocess.run, command, stdin=subprocess.DEVNULL, capture_output=True
+        )
     if os.path.lexists(scratch):
         raise SandboxError(f"The scratch folder {scratch} could not be removed. Remove it by hand.")
 

@@ -1,0 +1,33 @@
+from __future__ import annotations
+
+import sys
+
+import typer
+
+from .._core.errors import ConfigError, SandboxError
+from .inventory import gc, ls
+from .output import say
+from .probe import matrix, probe
+from .run import run
+
+BAD_USAGE = 2
+
+app = typer.Typer(
+    help="Run commands in sandboxes, and prove what each backend can do.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    # Its tracebacks can show local variables, and so the values of `env`.
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command in (probe, matrix, run, ls, gc):
+    app.command()(_command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="runtime")
+    except SandboxError as error:
+        say(f"error: {error}", "red", to_stderr=True)
+        sys.exit(BAD_USAGE if isinstance(error, ConfigError) else 1)

@@ -1,0 +1,82 @@
+"""Tables and progress on a terminal, plain text in a pipe. Nothing given here is markup."""
+
+from __future__ import annotations
+
+import json
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from .._core.errors import printable
+
+JSON_VERSION = 1
+
+_STYLES = {
+    "verified": "green",
+    "yes": "green",
+    "alive": "green",
+    "failed": "bold red",
+    "dead": "red",
+    "unavailable": "yellow",
+    "unsupported": "dim",
+    "no": "dim",
+}
+
+
+def say(text: str, style: str = "", to_stderr: bool = False) -> None:
+    Console(stderr=to_stderr, soft_wrap=True).print(Text(printable(text, 20_000), style=style))
+
+
+def print_json(**fields: object) -> None:
+    sys.stdout.write(json.dumps({"version": JSON_VERSION, **fields}, indent=2) + "\n")
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    lines = [[printable(cell).replace("\n", "\\n") for cell in row] for row in (header, *rows)]
+    if not sys.stdout.isatty():
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        for line in lines:
+            sys.stdout.write("  ".join(map(str.ljust, line, widths)).rstrip() + "\n")
+        return
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+    for title in lines[0]:
+        table.add_column(Text(title), overflow="fold")
+    for line in lines[1:]:
+        table.add_row(*(Text(cell, style=_STYLES.get(cell, "")) for cell in line))
+    Console().print(table)
+
+
+class _ProgressHandler(logging.Handler):
+    def __init__(self, show: Callable[[str], None]) -> None:
+        super().__init__()
+        self._show = show
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._show(record.getMessage())
+
+
+@contextmanager
+def progress(first: str) -> Iterator[Callable[[str], None]]:
+    """A status line on a terminal's stderr, which also follows pulls and builds."""
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    logger = logging.getLogger("anyruntime.progress")
+    with Console(stderr=True).status(Text(printable(first))) as status:
+
+        def show(text: str) -> None:
+            status.update(Text(printable(text), no_wrap=True, overflow="ellipsis"))
+
+        handler = _ProgressHandler(show)
+        logger.setLevel(logging.INFO)
+        logger.addHandler(handler)
+        try:
+            yield show
+        finally:
+            logger.removeHandler(handler)

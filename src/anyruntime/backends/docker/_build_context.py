@@ -1,0 +1,125 @@
+"""Which files a build sees, and the hash of their content."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import posixpath
+import re
+import stat
+import tarfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from ..._core.errors import ConfigError
+
+# For a Dockerfile that is outside its context, or that the context ignores.
+_SPARE_NAME = ".anyruntime.Dockerfile"
+
+
+class IgnoreRules:
+    """A .dockerignore. The Docker SDK's own matcher ignores case, which Docker does not."""
+
+    def __init__(self, text: str) -> None:
+        from docker.utils.fnmatch import translate
+
+        self._rules: list[tuple[bool, str, re.Pattern[str]]] = []
+        for line in text.split("\n"):
+            pattern = line.strip().removeprefix("!").strip()
+            if pattern and not line.startswith("#"):
+                pattern = posixpath.normpath(pattern).lstrip("/")
+                literal = re.sub(
+                    r"\\(\W)", lambda m: "[]]" if m[1] == "]" else f"[{m[1]}]", pattern
+                )
+                # What matches a folder matches all that is in it.
+                regex = translate(literal).replace("[\\^", "[^").removesuffix("$") + r"(/.*)?\Z"
+                is_exception = line.strip().startswith("!")
+                self._rules.append((is_exception, pattern, re.compile(regex, re.DOTALL)))
+
+    def ignores(self, path: str) -> bool:
+        matching = (keep for keep, _, regex in reversed(self._rules) if regex.match(path))
+        return not next(matching, True)
+
+    def may_keep_something_in(self, folder: str) -> bool:
+        stems = (re.split(r"[*?\[\\]", pattern)[0] for keep, pattern, _ in self._rules if keep)
+        return any(stem.startswith(folder + "/") or folder.startswith(stem) for stem in stems)
+
+
+@dataclass(frozen=True)
+class BuildContext:
+    dockerfile_name: str
+    files: dict[str, Path]
+    """Each name in the archive, and its source."""
+
+    @classmethod
+    def scan(cls, dockerfile: Path, root: Path | None) -> BuildContext:
+        if dockerfile.is_dir():
+            dockerfile /= "Dockerfile"
+        root = root or dockerfile.parent
+        if not dockerfile.is_file():
+            raise ConfigError(f"There is no Dockerfile at {dockerfile}. Check `dockerfile`.")
+        if not root.is_dir():
+            raise ConfigError(f"There is no folder at {root}. Check `build_context`.")
+        own_rules = dockerfile.with_name(f"{dockerfile.name}.dockerignore")
+        rules = own_rules if own_rules.is_file() else root / ".dockerignore"
+        try:
+            ignore = IgnoreRules(rules.read_text("utf-8-sig") if rules.is_file() else "")
+        except (re.error, UnicodeDecodeError) as error:
+            raise ConfigError(
+                f"{rules} cannot be read as UTF-8 patterns: {error}. Mend it."
+            ) from None
+        files = {name: root / name for name in _walk(root, "", ignore)}
+        name = os.path.relpath(dockerfile, root)
+        if name not in files or dockerfile.is_symlink():
+            name = _SPARE_NAME
+            files[name] = dockerfile.resolve()
+        return cls(name, files)
+
+    def base_images(self) -> list[str]:
+        """What the FROM lines name, apart from earlier stages and names with variables."""
+        text = self.files[self.dockerfile_name].read_text("utf-8-sig", errors="replace")
+        stages, bases = {"scratch"}, []
+        line = r"^[ \t]*FROM[ \t]+(?:--\S+[ \t]+)*(\S+)(?:[ \t]+AS[ \t]+(\S+))?[ \t]*$"
+        text = re.sub(r"\\[ \t]*\n", "", text)
+        for base, stage in re.findall(line, text, re.IGNORECASE | re.MULTILINE):
+            if "$" not in base and base.lower() not in stages:
+                bases.append(base)
+            stages.add(stage.lower())
+        return bases
+
+    def digest(self) -> str:
+        """Covers names, modes, links and bytes, and not times or owners."""
+        digest = hashlib.sha256(os.fsencode(self.dockerfile_name))
+        for name, source in self.files.items():
+            mode = source.lstat().st_mode
+            content = os.readlink(source) if stat.S_ISLNK(mode) else ""
+            if stat.S_ISREG(mode):
+                with source.open("rb") as file:
+                    content = hashlib.file_digest(file, "sha256").hexdigest()
+            digest.update(ascii((name, mode, content)).encode())
+        return digest.hexdigest()
+
+    def archive(self, file: IO[bytes]) -> None:
+        with tarfile.open(fileobj=file, mode="w") as archive:
+            for name, source in self.files.items():
+                archive.add(source, name, recursive=False, filter=_owned_by_root)
+        file.seek(0)
+
+
+def _owned_by_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.uid = member.gid = 0
+    member.uname = member.gname = ""
+    return member
+
+
+def _walk(root: Path, prefix: str, ignore: IgnoreRules) -> Iterator[str]:
+    with os.scandir(root / prefix) as listing:
+        entries = sorted(listing, key=lambda entry: entry.name)
+    for entry in entries:
+        name = prefix + entry.name
+        if is_kept := not ignore.ignores(name):
+            yield name
+        if entry.is_dir(follow_symlinks=False) and (is_kept or ignore.may_keep_something_in(name)):
+            yield from _walk(root, name + "/", ignore)

@@ -1,0 +1,190 @@
+"""One container's life, with no moment at which it can leak."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Coroutine
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+import tenacity
+
+from ..._channel.runtime import GuestExit
+from ..._core.owner import NAME_LABEL, owner_labels
+from ..._core.tasks import mark_retrieved
+from ..._core.watchdog import watchdog
+from ._attach import AttachLink
+from ._endpoint import Endpoint
+from ._engine import Engine, EngineError, EngineUnreachable
+
+_log = logging.getLogger("anyruntime")
+
+_WATCHDOG_PATIENCE = 60.0
+# How long the engine may take to report an exit that the stream has shown already.
+_EXIT_NEWS_WAIT = 10.0
+_LATE_EVENTS_WAIT = 0.3
+_OOM_CAUSES_EXIT_WITHIN_NS = 2 * 10**9
+_KILLED = 137
+
+
+class Container:
+    def __init__(self, engine: Engine, name: str, timeout: float) -> None:
+        self._engine, self._name, self._timeout = engine, name, timeout
+        self.id: str | None = None
+        self._link: AttachLink | None = None
+        self._change: asyncio.Task[Any] | None = None
+        # Whether the engine may have made a container whose id we never heard.
+        self._in_doubt = False
+
+    async def create(self, spec: dict[str, Any]) -> None:
+        labels = {**spec.get("Labels", {}), **owner_labels(self._name)}
+        await self._despite_cancellation(self._create({**spec, "Labels": labels}))
+
+    async def _create(self, spec: dict[str, Any]) -> None:
+        self._in_doubt = True
+        self._watch()
+        try:
+            created = await self._engine.call(
+                "POST", "/containers/create", spec, name=self._name, timeout=self._timeout
+            )
+        except EngineError as error:
+            self._in_doubt = error.status > 501  # A proxy's answer, not the engine's.
+            raise
+        except EngineUnreachable as error:
+            self._in_doubt = error.sent
+            raise
+        self.id, self._in_doubt = created["Id"], False
+        self._watch()
+
+    def _watch(self) -> None:
+        endpoint = asdict(self._engine.endpoint)
+        watchdog.watch(
+            self._name, remove_orphan, at=endpoint, name=self._name, in_doubt=self._in_doubt
+        )
+
+    async def attach(self) -> AttachLink:
+        path = f"/containers/{self.id}/attach"
+        upgraded = await self._engine.upgrade(path, stream=1, stdin=1, stdout=1, stderr=1)
+        self._link = AttachLink(*upgraded)
+        return self._link
+
+    async def start(self) -> None:
+        await self.change(f"/containers/{self.id}/start")
+
+    async def change(self, path: str, body: object = None) -> None:
+        await self._despite_cancellation(
+            self._engine.call("POST", path, body, timeout=self._timeout)
+        )
+
+    async def _despite_cancellation(self, request: Coroutine[Any, Any, Any]) -> None:
+        """The engine finishes a request whether or not we wait, so `remove` must come after."""
+        self._change = asyncio.create_task(request)
+        self._change.add_done_callback(mark_retrieved)
+        await asyncio.wait([self._change])
+        self._change.result()
+
+    async def remove(self) -> None:
+        """If the engine does not confirm it, the watchdog tries again when this process ends."""
+        if self._change and not self._change.done():
+            await asyncio.wait([self._change], timeout=self._engine.timeout)
+            self._change.cancel()
+            await asyncio.wait([self._change])
+        if self._link:
+            self._link.close()
+        try:
+            if self.id:
+                await remove_container(self._engine, self.id, self._timeout)
+            elif self._in_doubt and not await _remove_by_label(self._engine, self._name):
+                return
+        except (EngineError, EngineUnreachable) as error:
+            _log.warning("The removal of container %s is not confirmed: %s", self._name, error)
+            return
+        self.id, self._in_doubt = None, False
+        watchdog.forget(self._name)
+
+    async def inspect_exit(self) -> GuestExit:
+        """A removed container cannot be inspected, so this reads the engine's recent events."""
+        events: dict[str, dict[str, Any]] = {}
+        try:
+            exists = await self._engine.get(f"/containers/{self.id}/json") is not None
+            await self._collect_events(events, _EXIT_NEWS_WAIT if exists else _LATE_EVENTS_WAIT)
+        except (EngineError, EngineUnreachable):
+            return GuestExit(confirmed=False, cause="the Docker engine does not answer")
+        if "die" not in events:
+            cause = "its stream was cut" if exists else "its container was removed"
+            return GuestExit(confirmed=not exists, cause=cause)
+        if "kill" in events:
+            return GuestExit(cause="its container was stopped, restarted or removed from outside")
+        died, code = events["die"]["timeNano"], _exit_code(events["die"])
+        oom_gap = died - events.get("oom", {}).get("timeNano", 0)
+        return GuestExit(
+            exit_code=code,
+            out_of_memory=code == _KILLED and oom_gap < _OOM_CAUSES_EXIT_WITHIN_NS,
+            cause=f"its container exited with code {code}",
+        )
+
+    async def _collect_events(self, events: dict[str, dict[str, Any]], wait: float) -> None:
+        query = {"since": 1, "filters": {"container": [self.id], "type": ["container"]}}
+        with suppress(TimeoutError):
+            async with (
+                asyncio.timeout(wait) as deadline,
+                self._engine.exchange("GET", "/events", query) as response,
+            ):
+                async for event in response.messages():
+                    if event["Action"] == "oom" or "die" not in events:
+                        events[event["Action"]] = event
+                    if event["Action"] == "die":
+                        if "kill" in events or _exit_code(event) != _KILLED:
+                            return
+                        # The news of an out-of-memory kill may come after that of the exit.
+                        deadline.reschedule(asyncio.get_running_loop().time() + _LATE_EVENTS_WAIT)
+
+
+def _exit_code(died: dict[str, Any]) -> int:
+    return int(died["Actor"]["Attributes"].get("exitCode", -1))
+
+
+async def remove_container(engine: Engine, container: str, timeout: float) -> None:
+    """Return once it is gone. The engine says 409 while its own removal is under way."""
+    retrying = tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception(
+            lambda error: isinstance(error, EngineError) and error.status in (409, 502, 503, 504)
+        ),
+        wait=tenacity.wait_exponential(multiplier=0.005, exp_base=1.3, max=0.5),
+        stop=tenacity.stop_after_delay(timeout),
+        reraise=True,
+    )
+    try:
+        await retrying(
+            engine.call, "DELETE", f"/containers/{container}", timeout=timeout, force=1, v=1
+        )
+    except EngineError as error:
+        if error.status != 404:
+            raise
+
+
+async def list_ours(engine: Engine, label: str = NAME_LABEL) -> list[dict[str, Any]]:
+    listed = await engine.get("/containers/json", all=1, filters={"label": [label]})
+    # An image committed from a sandbox passes its labels on to other tools' containers.
+    return [found for found in listed if f"/{found['Labels'][NAME_LABEL]}" in found["Names"]]
+
+
+async def _remove_by_label(engine: Engine, name: str) -> bool:
+    found = await list_ours(engine, f"{NAME_LABEL}={name}")
+    for container in found:
+        await remove_container(engine, container["Id"], engine.timeout)
+    return bool(found)
+
+
+async def remove_orphan(at: dict[str, Any], name: str, in_doubt: bool) -> None:
+    """Run by the watchdog. A container in doubt may be on its way still."""
+    give_up_at = time.monotonic() + _WATCHDOG_PATIENCE
+    while time.monotonic() < give_up_at:
+        with suppress(EngineError, EngineUnreachable):
+            engine = await Engine.connect(Endpoint(**at), _WATCHDOG_PATIENCE)
+            if await _remove_by_label(engine, name) or not in_doubt:
+                return
+        await asyncio.sleep(0.25)

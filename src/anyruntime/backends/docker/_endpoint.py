@@ -1,0 +1,131 @@
+"""Where the engine is, by the rules of the `docker` command.
+
+The Docker SDK's own rules differ: it drops TLS for a context that holds only a CA, and turns it
+on for DOCKER_CERT_PATH alone.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import json
+import os
+import shlex
+import socket
+import ssl
+import subprocess
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from ..._channel.link import READ_SIZE
+from ..._core.errors import BackendUnavailable
+
+_DEFAULT_HOST = "unix:///var/run/docker.sock"
+
+Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    host: str
+    tls_folder: str | None = None
+    """Holds ca.pem, cert.pem and key.pem, each optional. None means no TLS."""
+    verify: bool = True
+
+    async def dial(self) -> Streams:
+        """Raises OSError, or ValueError for a malformed address."""
+        scheme, separator, address = self.host.partition("://")
+        if scheme == "unix":
+            return await asyncio.open_unix_connection(address, limit=READ_SIZE)
+        if scheme == "ssh":
+            return await self._dial_ssh()
+        if separator and scheme != "tcp":
+            raise ValueError("its address must begin with unix://, tcp:// or ssh://")
+        url = urlsplit(self.host if separator else f"tcp://{self.host}")
+        tls = None if self.tls_folder is None else await asyncio.to_thread(self._tls_context)
+        port = url.port or (2376 if tls else 2375)
+        return await asyncio.open_connection(
+            url.hostname or "localhost", port, ssl=tls, limit=READ_SIZE
+        )
+
+    def _tls_context(self) -> ssl.SSLContext:
+        assert self.tls_folder is not None
+        ca, cert, key = (Path(self.tls_folder, f"{name}.pem") for name in ("ca", "cert", "key"))
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        if not self.verify:
+            context.check_hostname = False
+            context.verify_mode = ssl.CERT_NONE
+        elif ca.exists():
+            context.load_verify_locations(ca)
+        else:
+            context.load_default_certs()
+        if cert.exists() and key.exists():
+            context.load_cert_chain(cert, key)
+        return context
+
+    async def _dial_ssh(self) -> Streams:
+        url = urlsplit(self.host)
+        command = ["ssh", "-T", "-o", "BatchMode=yes"]
+        command += ["-l", url.username] if url.username else []
+        command += ["-p", str(url.port)] if url.port else []
+        command += ["--", url.hostname or "", "docker"]
+        if url.path.strip("/"):
+            command += ["--host", shlex.quote(f"unix://{url.path}")]
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            ssh = subprocess.Popen(
+                [*command, "system", "dial-stdio"],
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+            # It exits when our end closes, and must then be reaped.
+            threading.Thread(target=ssh.wait, name="anyruntime-ssh", daemon=True).start()
+            return await asyncio.open_unix_connection(sock=ours.dup(), limit=READ_SIZE)
+
+
+def find_endpoint(host: str | None = None, context: str | None = None) -> Endpoint:
+    env = os.environ
+    folder = Path(env.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker")).absolute()
+    if not context:
+        host = host or env.get("DOCKER_HOST", "").strip()
+    if not context and not host:
+        context = env.get("DOCKER_CONTEXT") or _read(folder / "config.json").get("currentContext")
+    if context and context != "default":
+        return _context_endpoint(folder, str(context))
+    verify = bool(env.get("DOCKER_TLS_VERIFY"))
+    if verify or env.get("DOCKER_TLS"):
+        certificates = os.path.abspath(env.get("DOCKER_CERT_PATH") or folder)
+        return Endpoint(host or "tcp://localhost:2376", certificates, verify)
+    return Endpoint(host or _DEFAULT_HOST)
+
+
+def _context_endpoint(folder: Path, name: str) -> Endpoint:
+    key = hashlib.sha256(os.fsencode(name)).hexdigest()
+    stored = _read(folder / "contexts" / "meta" / key / "meta.json")
+    docker = stored.get("Endpoints", {}).get("docker")
+    if not docker:
+        raise BackendUnavailable(
+            f"There is no Docker context {name!r}. See `docker context ls`, then choose another."
+        )
+    certificates = folder / "contexts" / "tls" / key / "docker"
+    verify = not docker.get("SkipTLSVerify")
+    uses_tls = certificates.is_dir() or not verify
+    return Endpoint(
+        docker.get("Host") or _DEFAULT_HOST, str(certificates) if uses_tls else None, verify
+    )
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes().strip() or b"{}"))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, TypeError) as error:
+        raise BackendUnavailable(
+            f"Docker's settings in {path} cannot be read: {error}. Mend it, or set DOCKER_HOST."
+        ) from None

@@ -1,0 +1,232 @@
+"""The Engine API on asyncio, so that every call can be cancelled and none takes a thread."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import json
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import IO, Any
+from urllib.parse import quote, urlencode
+
+import h11
+import tenacity
+
+from ..._core.errors import BackendUnavailable, printable
+from ._endpoint import Endpoint, Streams
+
+_OLDEST_API = (1, 41)  # Engine 20.10
+_CHUNK = 256 * 1024
+_GATEWAY_ERRORS = (502, 503, 504)
+
+
+class EngineError(Exception):
+    """The engine answered with an error."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(printable(message).rstrip("."))
+        self.status = status
+
+
+class EngineUnreachable(BackendUnavailable):
+    """No answer came. `sent` says whether the engine may have acted on the request."""
+
+    def __init__(self, message: str, sent: bool = True) -> None:
+        super().__init__(message)
+        self.sent = sent
+
+
+class _Response:
+    def __init__(self, streams: Streams) -> None:
+        self.reader, self.writer = streams
+        self.http = h11.Connection(h11.CLIENT)
+        self.headers: dict[bytes, bytes] = {}
+
+    async def send(self, event: h11.Event) -> None:
+        self.writer.write(self.http.send(event) or b"")
+        await self.writer.drain()
+
+    async def next_event(self) -> object:
+        while (event := self.http.next_event()) is h11.NEED_DATA:
+            self.http.receive_data(await self.reader.read(_CHUNK))
+        return event
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        while isinstance(event := await self.next_event(), h11.Data):
+            yield event.data
+
+    async def body(self) -> bytes:
+        return b"".join([chunk async for chunk in self.chunks()])
+
+    async def messages(self) -> AsyncIterator[dict[str, Any]]:
+        """A streamed reply, which is one JSON object a line."""
+        pending = b""
+        async for chunk in self.chunks():
+            *lines, pending = (pending + chunk).split(b"\n")
+            for line in filter(bytes.strip, lines):
+                yield json.loads(line)
+
+
+def _is_transient(error: BaseException) -> bool:
+    return isinstance(error, EngineError) and error.status in _GATEWAY_ERRORS
+
+
+class Engine:
+    def __init__(self, endpoint: Endpoint, timeout: float) -> None:
+        self.endpoint, self.timeout = endpoint, timeout
+        self._prefix = ""
+
+    @classmethod
+    async def connect(cls, endpoint: Endpoint, timeout: float) -> Engine:
+        engine = cls(endpoint, timeout)
+        try:
+            headers, _ = await engine._get("/_ping", {})
+            version = headers[b"api-version"].decode()
+            is_too_old = tuple(map(int, version.split("."))) < _OLDEST_API
+        except (EngineError, KeyError, ValueError) as error:
+            raise engine._unreachable(f"it does not answer as an engine does ({error})") from None
+        if is_too_old or headers.get(b"ostype", b"linux") != b"linux":
+            raise BackendUnavailable(
+                f"The engine at {endpoint.host} (API {version}) is not a Linux Docker Engine "
+                "of version 20.10 or newer. Upgrade it, or use another."
+            )
+        engine._prefix = f"/v{version}"
+        return engine
+
+    async def get(self, path: str, **query: object) -> Any:
+        """Returns None for what does not exist."""
+        try:
+            _, body = await self._get(path, query)
+        except EngineError as error:
+            if error.status == 404:
+                return None
+            raise
+        return json.loads(body)
+
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception(_is_transient),
+        stop=tenacity.stop_after_attempt(3),
+        wait=tenacity.wait_fixed(0.2),
+        sleep=asyncio.sleep,
+        reraise=True,
+    )
+    async def _get(
+        self, path: str, query: Mapping[str, object]
+    ) -> tuple[dict[bytes, bytes], bytes]:
+        async with self.deadline(), self.exchange("GET", path, query) as response:
+            return response.headers, await response.body()
+
+    async def call(
+        self, method: str, path: str, body: object = None, *, timeout: float, **query: object
+    ) -> Any:
+        """A request that changes something. It is never repeated."""
+        async with self.deadline(timeout), self.exchange(method, path, query, body) as response:
+            return json.loads(await response.body() or b"null")
+
+    async def upgrade(self, path: str, **query: object) -> tuple[Streams, bytes]:
+        """Turn a request into a raw stream. Also returns what has been read of it already."""
+        headers = {"Connection": "Upgrade", "Upgrade": "tcp"}
+        async with self.deadline(), self.exchange("POST", path, query, None, headers) as response:
+            if response.http.their_state is not h11.SWITCHED_PROTOCOL:
+                raise self._unreachable("something on the way does not pass on raw streams")
+            return (response.reader, response.writer), response.http.trailing_data[0]
+
+    @asynccontextmanager
+    async def deadline(self, seconds: float | None = None) -> AsyncIterator[None]:
+        seconds = seconds or self.timeout
+        try:
+            async with asyncio.timeout(seconds):
+                yield
+        except TimeoutError:
+            raise self._unreachable(f"it gave no answer in {seconds:g} s") from None
+
+    @asynccontextmanager
+    async def exchange(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, object],
+        body: object = None,
+        headers: Mapping[str, str] = {},
+        file: IO[bytes] | None = None,
+    ) -> AsyncIterator[_Response]:
+        """One request on a connection of its own, with no deadline."""
+        try:
+            response = _Response(await self.endpoint.dial())
+        except (OSError, ValueError) as error:
+            raise self._unreachable(_cause(error), sent=False) from None
+        keep_open = False
+        try:
+            await self._send(response, method, self._target(path, query), body, headers, file)
+            event = await response.next_event()
+            if not isinstance(event, h11.Response | h11.InformationalResponse):
+                raise ConnectionResetError("it closed the connection")
+            response.headers = dict(event.headers)
+            if event.status_code >= 400:
+                raise EngineError(event.status_code, _error_text(await response.body()))
+            yield response
+            keep_open = response.http.their_state is h11.SWITCHED_PROTOCOL
+        except TimeoutError:
+            raise
+        except (OSError, h11.ProtocolError, json.JSONDecodeError) as error:
+            raise self._unreachable(f"the exchange broke off ({_cause(error)})") from None
+        finally:
+            if not keep_open and not response.writer.is_closing():
+                response.writer.transport.abort()
+
+    def _target(self, path: str, query: Mapping[str, object]) -> str:
+        fields = {k: v if isinstance(v, str) else json.dumps(v) for k, v in query.items()}
+        return f"{self._prefix}{quote(path, '/:@')}?{urlencode(fields)}".removesuffix("?")
+
+    async def _send(
+        self,
+        response: _Response,
+        method: str,
+        target: str,
+        body: object,
+        headers: Mapping[str, str],
+        file: IO[bytes] | None,
+    ) -> None:
+        data = b"" if body is None else json.dumps(body).encode()
+        if file:
+            content = {"Content-Type": "application/x-tar", "Transfer-Encoding": "chunked"}
+        else:
+            content = {"Content-Type": "application/json", "Content-Length": str(len(data))}
+        fields = [*{"Host": "docker", **content, **headers}.items()]
+        await response.send(h11.Request(method=method, target=target, headers=fields))
+        if data:
+            await response.send(h11.Data(data=data))
+        while file and (chunk := await asyncio.to_thread(file.read, _CHUNK)):
+            await response.send(h11.Data(data=chunk))
+        if ending := response.http.send(h11.EndOfMessage()):
+            response.writer.write(ending)
+
+    def _unreachable(self, cause: str, sent: bool = True) -> EngineUnreachable:
+        advice = "Start Docker, or point DOCKER_HOST or `docker context use` at a running engine."
+        if cause == _DENIED:
+            advice = "Join the group that owns its socket (usually `docker`), and log in again."
+        elif cause == _NO_DESCRIPTORS:
+            advice = "Raise `ulimit -n`: each sandbox holds one."
+        return EngineUnreachable(
+            f"The Docker engine at {self.endpoint.host} cannot be used: {cause}. {advice}", sent
+        )
+
+
+_DENIED = "permission denied"
+_NO_DESCRIPTORS = "this process is out of file descriptors"
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, PermissionError):
+        return _DENIED
+    if isinstance(error, OSError) and error.errno == errno.EMFILE:
+        return _NO_DESCRIPTORS
+    return printable(getattr(error, "strerror", None) or str(error) or type(error).__name__, 300)
+
+
+def _error_text(body: bytes) -> str:
+    try:
+        return str(json.loads(body)["message"])
+    except (ValueError, KeyError, TypeError):
+        return body.decode(errors="replace")

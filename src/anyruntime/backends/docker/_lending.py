@@ -1,0 +1,90 @@
+"""Lending the Python of `guest_image` to an image that has none."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ..._channel.boot import (
+    LOADER,
+    PYTHON_OPTIONS,
+    NoUsablePython,
+    import_guest_source,
+    loader_input,
+)
+from ..._core.errors import printable
+from ..._core.tasks import uninterrupted
+from ._container import Container
+from ._engine import Engine, EngineError
+from ._images import Image, progress
+from ._shared import shared
+from ._spec import guest_container
+
+VOLUME_LABEL = "anyruntime.guest-python"
+_MOUNT_POINT = "/.anyruntime"
+# Started through its own loader, it needs no library of the image.
+LENT_PYTHON = (
+    f"{_MOUNT_POINT}/loader",
+    "--library-path",
+    f"{_MOUNT_POINT}/shared",
+    f"{_MOUNT_POINT}/bin/python3",
+)
+
+
+@cache
+def _copying_program() -> str:
+    copier = Path(__file__).with_name("_copy_python.py").read_text(encoding="utf-8")
+    return (
+        f"{import_guest_source()}exec({copier!a})\ncopy_python({_MOUNT_POINT!a})\nprint('copied')"
+    )
+
+
+@dataclass(frozen=True)
+class LentPython:
+    engine: Engine
+    image: Image
+
+    @property
+    def volume(self) -> str:
+        """Named for all that decides its content, so that it is never updated."""
+        digest = hashlib.sha256((self.image.id + _copying_program()).encode())
+        return f"anyruntime-python-{digest.hexdigest()[:16]}"
+
+    def mount(self, read_only: bool = True) -> dict[str, Any]:
+        return {
+            "Type": "volume",
+            "Source": self.volume,
+            "Target": _MOUNT_POINT,
+            "ReadOnly": read_only,
+            # Without NoCopy, an image could fill the volume that other sandboxes will run.
+            "VolumeOptions": {"NoCopy": True, "Labels": {VOLUME_LABEL: self.image.name}},
+        }
+
+    async def exists(self) -> bool:
+        return await self.engine.get(f"/volumes/{self.volume}") is not None
+
+    async def fill(self, timeout: float) -> None:
+        """Complete the volume, unless it is whole. Other processes wait on a lock inside it."""
+        await shared((self.engine.endpoint, self.volume), lambda: self._fill(timeout))
+
+    async def _fill(self, timeout: float) -> None:
+        progress.info("Copying Python from %s", self.image.name)
+        spec = guest_container(self.image.id, ("python3", *PYTHON_OPTIONS, "-c", LOADER))
+        spec["HostConfig"]["Mounts"] = [self.mount(read_only=False)]
+        helper = Container(self.engine, f"anyruntime-copy-python-{os.urandom(6).hex()}", timeout)
+        try:
+            await helper.create(spec)
+            link = await helper.attach()
+            await helper.start()
+            link.write(loader_input(_copying_program()))
+            async with self.engine.deadline(timeout):
+                if not await link.read():
+                    raise NoUsablePython(printable(link.diagnostics().strip().rpartition("\n")[2]))
+        except EngineError as error:
+            raise NoUsablePython(str(error)) from None
+        finally:
+            await uninterrupted(helper.remove())

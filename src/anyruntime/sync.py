@@ -1,0 +1,204 @@
+"""The same API without `await`. It works from any thread, and inside a running event loop."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+
+import anyruntime as _ar
+
+from ._core import inventory
+from ._core.background_loop import background_loop
+from ._core.runtime import MAX_OUTPUT
+
+if TYPE_CHECKING:
+    from ._core.arguments import StrPath
+    from ._core.factory import Spec
+    from ._core.runtime import Env, User
+
+__all__ = ["Job", "Process", "Runtime", "create", "gc", "list_sandboxes"]
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_call = background_loop.call
+
+
+class _Facade(Generic[_T]):
+    def __init__(self, inner: _T) -> None:
+        self._inner = inner
+
+
+def _blocking(
+    method: Callable[Concatenate[Any, _P], Coroutine[Any, Any, _T]],
+) -> Callable[Concatenate[Any, _P], _T]:
+    @functools.wraps(method)
+    def blocking(self: _Facade[object], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        # Looked up by name, so that a backend's override is the one that runs.
+        result: _T = _call(getattr(self._inner, method.__name__)(*args, **kwargs))
+        return result
+
+    return blocking
+
+
+class _Chunks(Iterator[_T]):
+    def __init__(self, chunks: AsyncIterator[_T]) -> None:
+        self._chunks = chunks
+
+    def __next__(self) -> _T:
+        chunk = _call(self._next())
+        if chunk is None:
+            raise StopIteration
+        return chunk
+
+    async def _next(self) -> _T | None:
+        return await anext(self._chunks, None)
+
+
+class Job(_Facade[_ar.Job]):
+    """The blocking twin of `anyruntime.Job`."""
+
+    poll = _blocking(_ar.Job.poll)
+    wait = _blocking(_ar.Job.wait)
+    kill = _blocking(_ar.Job.kill)
+
+
+class Process(_Facade[_ar.Process]):
+    """The blocking twin of `anyruntime.Process`. `with` kills it on exit."""
+
+    write = _blocking(_ar.Process.write)
+    close_stdin = _blocking(_ar.Process.close_stdin)
+    wait = _blocking(_ar.Process.wait)
+    terminate = _blocking(_ar.Process.terminate)
+    kill = _blocking(_ar.Process.kill)
+    resize = _blocking(_ar.Process.resize)
+
+    @property
+    def returncode(self) -> int | None:
+        return self._inner.returncode
+
+    @property
+    def stdout(self) -> Iterator[bytes]:
+        return _Chunks(self._inner.stdout)
+
+    @property
+    def stderr(self) -> Iterator[bytes]:
+        return _Chunks(self._inner.stderr)
+
+    def stdout_text(self) -> Iterator[str]:
+        return _Chunks(self._inner.stdout_text())
+
+    def stderr_text(self) -> Iterator[str]:
+        return _Chunks(self._inner.stderr_text())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        _call(self._inner.__aexit__(*exc_info))
+
+
+class Runtime(_Facade[_ar.Runtime]):
+    """The blocking twin of `anyruntime.Runtime`."""
+
+    stop = _blocking(_ar.Runtime.stop)
+    alive = _blocking(_ar.Runtime.alive)
+    run = _blocking(_ar.Runtime.run)
+    shell = _blocking(_ar.Runtime.shell)
+    read_bytes = _blocking(_ar.Runtime.read_bytes)
+    read_text = _blocking(_ar.Runtime.read_text)
+    write_bytes = _blocking(_ar.Runtime.write_bytes)
+    write_text = _blocking(_ar.Runtime.write_text)
+    upload = _blocking(_ar.Runtime.upload)
+    download = _blocking(_ar.Runtime.download)
+    expose = _blocking(_ar.Runtime.expose)
+    reach_host = _blocking(_ar.Runtime.reach_host)
+    set_network = _blocking(_ar.Runtime.set_network)
+    snapshot = _blocking(_ar.Runtime.snapshot)
+
+    @property
+    def id(self) -> str:
+        return self._inner.id
+
+    @property
+    def name(self) -> str:
+        return self._inner.name
+
+    @property
+    def workdir(self) -> str:
+        return self._inner.workdir
+
+    @property
+    def config(self) -> _ar.RuntimeConfig:
+        return self._inner.config
+
+    @property
+    def capabilities(self) -> frozenset[_ar.Capability]:
+        return self._inner.capabilities
+
+    @property
+    def services(self) -> Any:
+        return self._inner.services
+
+    def service(self, name: str) -> Runtime:
+        return Runtime(self._inner.service(name))
+
+    def start(self) -> Self:
+        try:
+            _call(self._inner.start())
+        except KeyboardInterrupt:  # It may have come just as the start succeeded.
+            self.stop()
+            raise
+        return self
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *exc_info: object) -> None:
+        _call(self._inner.__aexit__(*exc_info))
+
+    def __repr__(self) -> str:
+        return f"<blocking {self._inner!r}>"
+
+    def bind(
+        self, *, user: User | None = None, env: Env | None = None, cwd: StrPath | None = None
+    ) -> Runtime:
+        return Runtime(self._inner.bind(user=user, env=env, cwd=cwd))
+
+    def spawn(
+        self,
+        argv: Sequence[StrPath],
+        *,
+        cwd: StrPath | None = None,
+        env: Env | None = None,
+        user: User | None = None,
+        pty: bool = False,
+    ) -> Process:
+        return Process(_call(self._inner.spawn(argv, cwd=cwd, env=env, user=user, pty=pty)))
+
+    def start_job(
+        self,
+        argv: Sequence[StrPath],
+        *,
+        cwd: StrPath | None = None,
+        env: Env | None = None,
+        user: User | None = None,
+        max_output: int | None = MAX_OUTPUT,
+    ) -> Job:
+        job = self._inner.start_job(argv, cwd=cwd, env=env, user=user, max_output=max_output)
+        return Job(_call(job))
+
+
+def create(spec: Spec = "subprocess", *, require: Iterable[str] = (), **options: Any) -> Runtime:
+    """Like `anyruntime.create`."""
+    return Runtime(_ar.create(spec, require=require, **options))
+
+
+def list_sandboxes(spec: Spec, **options: Any) -> list[_ar.SandboxInfo]:
+    """Like `anyruntime.list_sandboxes`."""
+    return _call(inventory.list_sandboxes(spec, **options))
+
+
+def gc(spec: Spec, *, dry_run: bool = False, **options: Any) -> list[_ar.SandboxInfo]:
+    """Like `anyruntime.gc`."""
+    return _call(inventory.gc(spec, dry_run=dry_run, **options))

@@ -1,0 +1,162 @@
+"""What a check is, and the few helpers that checks are written with."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import reprlib
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from .._core.capabilities import Capability
+from .._core.errors import SandboxError
+from .._core.factory import Spec, create
+from .._core.runtime import Runtime
+
+E = TypeVar("E", bound=BaseException)
+
+_CHECK_DEADLINE = 180.0
+_PATIENCE = 30.0
+
+
+class CheckFailed(AssertionError):
+    """A backend broke the contract."""
+
+
+class MissingProgram(CheckFailed):
+    """The image lacks a program that the check runs."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    rt: Runtime
+    """A running sandbox that other checks share, bound to an empty folder of this check's."""
+    folder: str
+    litter: list[str] = field(default_factory=list)
+    """Other paths to remove afterwards."""
+
+    def fresh(self, **options: Any) -> Runtime:
+        """Another sandbox like it, unstarted. Options that the backend lacks are left out."""
+        known = type(self.rt.config).model_fields
+        return create(self.rt.config, **{k: v for k, v in options.items() if k in known})
+
+
+Body = Callable[[Subject], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    needs: frozenset[Capability]
+    """The capabilities that it proves."""
+    refuses: Capability | None
+    """The capability whose refusal it proves, on a backend that does not declare it."""
+    programs: tuple[str, ...]
+    _body: Body = field(repr=False)
+
+    def skip_reason(self, capabilities: frozenset[Capability]) -> str | None:
+        """Why the check does not apply to a backend with these flags, if it does not."""
+        if self.refuses in capabilities:
+            return f"{self.refuses} is declared, so there is no refusal to check"
+        return undeclared(self.needs, capabilities)
+
+    async def run(self, spec: Spec) -> None:
+        """Run on a sandbox of its own. Raises CheckFailed, or whatever the backend raised."""
+        async with create(spec) as rt:
+            await self._run_in(rt)
+
+    async def _run_in(self, rt: Runtime) -> None:
+        try:
+            async with asyncio.timeout(_CHECK_DEADLINE) as deadline:
+                await _require_programs(rt, self.programs)
+                folder = await _make_folder(rt)
+                subject = Subject(rt.bind(cwd=folder), folder)
+                try:
+                    await self._body(subject)
+                finally:
+                    with suppress(SandboxError, OSError):  # The folder may be on a mount.
+                        await rt.run(["rm", "-rf", folder, *subject.litter], timeout=_PATIENCE)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise CheckFailed(f"it did not finish in {_CHECK_DEADLINE:g} s") from None
+
+
+def undeclared(needs: frozenset[Capability], capabilities: frozenset[Capability]) -> str | None:
+    missing = sorted(needs - capabilities)
+    return f"{' and '.join(missing)} is not declared" if missing else None
+
+
+def check(
+    programs: str = "", *, needs: Iterable[Capability] = (), refuses: Capability | None = None
+) -> Callable[[Body], Check]:
+    def define(body: Body) -> Check:
+        return Check(body.__name__, frozenset(needs), refuses, tuple(programs.split()), body)
+
+    return define
+
+
+async def _require_programs(rt: Runtime, programs: tuple[str, ...]) -> None:
+    if not programs:
+        return
+    script = 'for name do command -v "$name" >/dev/null || echo "$name"; done'
+    found = await rt.run(["sh", "-c", script, "sh", *programs])
+    if found.exit_code == 127:
+        with suppress(FileNotFoundError):
+            await rt.read_bytes("/bin/sh")
+            raise CheckFailed("/bin/sh exists, but running sh gave exit code 127")
+        raise MissingProgram("the image has no sh")
+    if missing := [name for name in programs if name in found.stdout.split()]:
+        raise MissingProgram(f"the image has no {' or '.join(missing)}")
+
+
+async def _make_folder(rt: Runtime) -> str:
+    """In the workdir where that is the sandbox's own scratch space, else in a temporary folder."""
+    config = rt.config
+    is_users_folder = config.mounts or config.workdir
+    parents = ["/tmp", "/dev/shm"] if is_users_folder else [rt.workdir, "/tmp", "/dev/shm"]
+    for parent in parents:
+        folder = f"{parent.rstrip('/')}/anyruntime-check-{os.urandom(4).hex()}"
+        with suppress(OSError):
+            await rt.write_bytes(f"{folder}/.keep", b"")
+            return folder
+    raise CheckFailed(f"no file could be written under any of {', '.join(parents)}")
+
+
+def expect(condition: object, failure: str) -> None:
+    if not condition:
+        raise CheckFailed(failure)
+
+
+def same(actual: object, expected: object, what: str) -> None:
+    if actual != expected:
+        brief = reprlib.Repr()
+        brief.maxstring = brief.maxother = 120
+        raise CheckFailed(f"{what}: got {brief.repr(actual)}, expected {brief.repr(expected)}")
+
+
+async def raises(kind: type[E], action: Awaitable[object], what: str) -> E:
+    try:
+        await action
+    except kind as error:
+        return error
+    except Exception as error:
+        raise CheckFailed(f"{what} raised {error!r}, not {kind.__name__}") from error
+    raise CheckFailed(f"{what} did not raise {kind.__name__}")
+
+
+async def exists(rt: Runtime, path: str) -> bool:
+    try:
+        await rt.read_bytes(path)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+async def eventually(condition: Callable[[], Awaitable[bool]], failure: str) -> None:
+    give_up_at = asyncio.get_running_loop().time() + _PATIENCE
+    while not await condition():
+        expect(asyncio.get_running_loop().time() < give_up_at, failure)
+        await asyncio.sleep(0.02)

@@ -1,0 +1,112 @@
+"""Proof of each declared capability. One check for each needs no program in the image."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from contextlib import suppress
+
+from ..._core.capabilities import Capability
+from ..._core.errors import StartFailed, UnknownUser
+from ..._core.runtime import Runtime
+from .._check import Subject, check, exists, expect, raises, same
+
+_NOBODY_UID = "65534"
+
+
+async def _text(rt: Runtime, *paths: str) -> str:
+    """The content of the first of these that exists."""
+    for path in paths:
+        with suppress(FileNotFoundError):
+            return await rt.read_text(path, errors="replace")
+    return ""
+
+
+@check(needs=[Capability.TASK_IMAGES])
+async def sandboxes_have_their_own_file_system(s: Subject) -> None:
+    with tempfile.NamedTemporaryFile() as on_host:
+        is_mounted = any(on_host.name.startswith(m.target) for m in s.rt.config.mounts)
+        expect(is_mounted or not await exists(s.rt, on_host.name), "the host's files are visible")
+    async with s.fresh(mounts=()) as other:
+        expect(not await exists(other, f"{s.folder}/.keep"), "another sandbox's files are visible")
+
+
+@check(needs=[Capability.TASK_IMAGES])
+async def missing_image_fails_the_start(s: Subject) -> None:
+    image = f"anyruntime.invalid/missing:{os.urandom(4).hex()}"
+    no_build = {"dockerfile": None, "build_context": None, "build_args": {}}
+    rt = s.fresh(image=image, pull="never", **no_build)
+    try:
+        error = await raises(StartFailed, rt.start(), "starting an image that does not exist")
+    finally:
+        await rt.stop()
+    expect(image in str(error), "the error does not name the image")
+
+
+async def _nobody(rt: Runtime) -> tuple[str, str, str | None]:
+    """How to name an unprivileged user here, with its uid and home."""
+    entry = re.search(
+        r"^nobody:[^:]*:(\d+):\d+:[^:]*:([^:]*)", await _text(rt, "/etc/passwd"), re.M
+    )
+    return ("nobody", entry[1], entry[2]) if entry else (_NOBODY_UID, _NOBODY_UID, None)
+
+
+async def _shared_folder(s: Subject) -> str:
+    """A folder that any user can reach and write to. The workdir may be closed to them."""
+    with tempfile.TemporaryDirectory() as local:
+        os.chmod(local, 0o777)
+        await s.rt.upload(local, folder := f"/dev/shm/{os.path.basename(s.folder)}")
+    s.litter.append(folder)
+    return folder
+
+
+@check(needs=[Capability.USER_SWITCHING])
+async def files_are_accessed_as_the_user(s: Subject) -> None:
+    nobody, _, _ = await _nobody(s.rt)
+    await raises(UnknownUser, s.rt.read_bytes(".keep", user="no-such-user"), "an unknown user")
+    rt = s.rt.bind(cwd=await _shared_folder(s))
+    await rt.write_text("roots", "secret", user="root", mode=0o600)
+    same(await rt.read_text("roots", user="root"), "secret", "root's file, to root")
+    await raises(PermissionError, rt.read_bytes("roots", user=nobody), "reading root's file")
+    await raises(PermissionError, rt.write_bytes("roots", b"", user=nobody), "writing root's file")
+    await rt.write_text("sub/own", "mine", user=nobody, mode=0o600)
+    same(await rt.bind(user=nobody).read_text("sub/own"), "mine", "the user's own private file")
+
+
+@check("id", needs=[Capability.USER_SWITCHING])
+async def commands_run_as_the_user(s: Subject) -> None:
+    nobody, uid, home = await _nobody(s.rt)
+    folder = await _shared_folder(s)
+    argv = ["sh", "-c", 'id -u; id -G; echo "$HOME" > /dev/stdout']
+    rt = s.rt.bind(cwd=folder)
+    seen = (await rt.run(argv, user=nobody)).stdout
+    seen_uid, groups, seen_home = seen.splitlines()
+    same(seen_uid, uid, "the uid")
+    expect("0" not in groups.split(), "the user is in root's group")
+    if home and "HOME" not in rt.config.env and rt.config.user != nobody:
+        same(seen_home, home, "HOME")
+    same((await rt.run(argv, user=int(uid))).stdout, seen, "the same user by uid")
+    same((await (await rt.start_job(argv, user=nobody)).wait()).stdout, seen, "a job")
+    async with await rt.bind(user=nobody).spawn(argv) as process:
+        same("".join([text async for text in process.stdout_text()]), seen, "a live process")
+    same((await rt.run(["id", "-u"], user="root")).stdout, "0\n", "root's uid")
+    await raises(UnknownUser, rt.shell(": > ran", user="no-such-user"), "an unknown user")
+    expect(not await exists(rt, "ran"), "the unknown user's command ran as someone else")
+
+
+@check(needs=[Capability.RESOURCE_LIMITS])
+async def limits_reach_the_kernel(s: Subject) -> None:
+    """A container shows its limits in its cgroup, and a virtual machine in its size."""
+    limit, cgroup = 512 * 1024 * 1024, "/sys/fs/cgroup"
+    async with s.fresh(memory_gb=0.5, cpus=1, gpu=None) as rt:
+        memory = await _text(rt, f"{cgroup}/memory.max", f"{cgroup}/memory/memory.limit_in_bytes")
+        quota = await _text(rt, f"{cgroup}/cpu.max", f"{cgroup}/cpu/cpu.cfs_quota_us")
+        period = await _text(rt, f"{cgroup}/cpu/cpu.cfs_period_us")
+        total = re.search(r"MemTotal:\s*(\d+)", await _text(rt, "/proc/meminfo"))
+        processors = len(re.findall(r"^processor", await _text(rt, "/proc/cpuinfo"), re.M))
+    is_small = total and int(total[1]) * 1024 <= limit
+    expect(memory.strip() == str(limit) or is_small, "the memory limit is not in force")
+    shares = f"{quota} {period}".split()
+    is_one_cpu = len(shares) == 2 and shares[0] == shares[1]
+    expect(is_one_cpu or processors == 1, "the CPU limit is not in force")

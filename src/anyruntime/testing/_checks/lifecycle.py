@@ -1,0 +1,64 @@
+"""A sandbox that has ended says so, and why."""
+
+from __future__ import annotations
+
+import asyncio
+
+from ..._core.errors import SandboxGone
+from ..._core.runtime import Runtime
+from .._check import Subject, check, eventually, expect, raises, same
+
+
+async def _expect_gone(rt: Runtime, reason: str) -> None:
+    async def is_dead() -> bool:
+        return not await rt.alive()
+
+    await eventually(is_dead, "the sandbox is still alive")
+    error = await raises(SandboxGone, rt.run(["true"]), "a command in an ended sandbox")
+    same(error.reason, reason, "the reason")
+    await raises(SandboxGone, rt.read_bytes("f"), "a read in an ended sandbox")
+    await rt.stop()
+
+
+@check()
+async def stop_is_final_and_repeatable(s: Subject) -> None:
+    rt = s.fresh()
+    same(await rt.alive(), False, "alive() before start")
+    async with rt:
+        same(await rt.alive(), True, "alive() while running")
+    await _expect_gone(rt, "stopped")
+
+
+@check("sleep")
+async def stop_fails_commands_in_flight(s: Subject) -> None:
+    async with s.fresh() as rt:
+        process = await rt.spawn(["sleep", "60"])
+        job = await rt.start_job(["sleep", "60"])
+    for waiting in (process.wait, job.wait, job.poll):
+        error = await raises(SandboxGone, waiting(), "waiting for a command in a stopped sandbox")
+        same(error.reason, "stopped", "the reason")
+
+
+@check("sleep")
+async def lifetime_ends_a_busy_sandbox(s: Subject) -> None:
+    async with s.fresh(lifetime=1, idle_timeout=None) as rt:
+        error = await raises(SandboxGone, rt.run(["sleep", "60"]), "outliving the lifetime")
+        same(error.reason, "lifetime", "the reason")
+        await _expect_gone(rt, "lifetime")
+
+
+@check("sleep")
+async def idle_timeout_spares_commands_and_jobs(s: Subject) -> None:
+    async with s.fresh(idle_timeout=1.5) as rt:
+        job = await rt.start_job(["sleep", "2"])
+        await asyncio.sleep(1.8)
+        expect((await job.wait()).ok, "a job longer than the idle timeout failed")
+        expect((await rt.run(["sleep", "2"])).ok, "a command longer than the idle timeout failed")
+        await _expect_gone(rt, "idle")
+
+
+@check()
+async def equal_names_do_not_clash(s: Subject) -> None:
+    async with s.fresh(name="Org/task_") as first, s.fresh(name="Org/task_") as second:
+        expect(first.id != second.id, "two sandboxes have one id")
+        expect(await first.alive() and await second.alive(), "one of the two is not alive")
