@@ -34,7 +34,8 @@ def _read_proc(pid: int, name: str) -> bytes:
 
 def _ps(*options: str) -> Iterable[list[str]]:
     with os.popen(" ".join(("LC_ALL=C /bin/ps", *options))) as output:
-        text = os.fsdecode(b"".join(iter(lambda: os.read(output.fileno(), 65536), b"")))
+        output.reconfigure(errors="surrogateescape")  # type: ignore[attr-defined]
+        text = output.read()
     return [line.split(None, 1) for line in text.split("\n") if line]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import os
 import posixpath
 import re
@@ -17,6 +18,7 @@ from ..._core.errors import ConfigError
 
 # For a Dockerfile that is outside its context, or that the context ignores.
 _SPARE_NAME = ".anyruntime.Dockerfile"
+_RULES = ".dockerignore"
 
 
 class IgnoreRules:
@@ -62,8 +64,8 @@ class BuildContext:
             raise ConfigError(f"There is no Dockerfile at {dockerfile}. Check `dockerfile`.")
         if not root.is_dir():
             raise ConfigError(f"There is no folder at {root}. Check `build_context`.")
-        own_rules = dockerfile.with_name(f"{dockerfile.name}.dockerignore")
-        rules = own_rules if own_rules.is_file() else root / ".dockerignore"
+        own_rules = dockerfile.with_name(dockerfile.name + _RULES)
+        rules = own_rules if own_rules.is_file() else root / _RULES
         try:
             ignore = IgnoreRules(rules.read_text("utf-8-sig") if rules.is_file() else "")
         except (re.error, UnicodeDecodeError) as error:
@@ -105,7 +107,17 @@ class BuildContext:
         with tarfile.open(fileobj=file, mode="w") as archive:
             for name, source in self.files.items():
                 archive.add(source, name, recursive=False, filter=_owned_by_root)
+            if self.dockerfile_name == _SPARE_NAME:
+                self._hide_spare_dockerfile(archive)
         file.seek(0)
+
+    def _hide_spare_dockerfile(self, archive: tarfile.TarFile) -> None:
+        """The engine keeps a Dockerfile from COPY only if the archive's .dockerignore names it."""
+        kept = self.files.get(_RULES)
+        rules = (kept.read_bytes() if kept else _RULES.encode()) + f"\n{_SPARE_NAME}\n".encode()
+        member = tarfile.TarInfo(_RULES)
+        member.size = len(rules)
+        archive.addfile(member, io.BytesIO(rules))
 
 
 def _owned_by_root(member: tarfile.TarInfo) -> tarfile.TarInfo:

@@ -18,7 +18,13 @@ from ..._core.tasks import mark_retrieved
 from ..._core.watchdog import watchdog
 from ._attach import AttachLink
 from ._endpoint import Endpoint
-from ._engine import Engine, EngineError, EngineUnreachable
+from ._engine import (
+    Engine,
+    EngineError,
+    EngineUnreachable,
+    is_gateway_error,
+    repeated_on_gateway_errors,
+)
 
 _log = logging.getLogger("anyruntime")
 
@@ -43,18 +49,23 @@ class Container:
         labels = {**spec.get("Labels", {}), **owner_labels(self._name)}
         await self._despite_cancellation(self._create({**spec, "Labels": labels}))
 
+    @repeated_on_gateway_errors
     async def _create(self, spec: dict[str, Any]) -> None:
-        self._in_doubt = True
+        """Safe to repeat, as the engine gives a name to one container only."""
+        is_repeat, self._in_doubt = self._in_doubt, True
         self._watch()
         try:
             created = await self._engine.call(
                 "POST", "/containers/create", spec, name=self._name, timeout=self._timeout
             )
         except EngineError as error:
-            self._in_doubt = error.status > 501  # A proxy's answer, not the engine's.
-            raise
+            self._in_doubt = is_repeat or is_gateway_error(error)
+            is_taken = is_repeat and error.status == 409
+            created = is_taken and await self._engine.get(f"/containers/{self._name}/json")
+            if not created:
+                raise
         except EngineUnreachable as error:
-            self._in_doubt = error.sent
+            self._in_doubt = is_repeat or error.sent
             raise
         self.id, self._in_doubt = created["Id"], False
         self._watch()
@@ -71,6 +82,7 @@ class Container:
         self._link = AttachLink(*upgraded)
         return self._link
 
+    @repeated_on_gateway_errors
     async def start(self) -> None:
         await self.change(f"/containers/{self.id}/start")
 

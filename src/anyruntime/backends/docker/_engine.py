@@ -18,7 +18,6 @@ from ._endpoint import Endpoint, Streams
 
 _OLDEST_API = (1, 41)  # Engine 20.10
 _CHUNK = 256 * 1024
-_GATEWAY_ERRORS = (502, 503, 504)
 
 
 class EngineError(Exception):
@@ -68,8 +67,17 @@ class _Response:
                 yield json.loads(line)
 
 
-def _is_transient(error: BaseException) -> bool:
-    return isinstance(error, EngineError) and error.status in _GATEWAY_ERRORS
+def is_gateway_error(error: BaseException) -> bool:
+    """A proxy's answer, which does not say whether the engine acted."""
+    return isinstance(error, EngineError) and error.status in (502, 503, 504)
+
+
+repeated_on_gateway_errors = tenacity.retry(
+    retry=tenacity.retry_if_exception(is_gateway_error),
+    stop=tenacity.stop_after_attempt(3),
+    wait=tenacity.wait_fixed(0.2),
+    reraise=True,
+)
 
 
 class Engine:
@@ -104,13 +112,7 @@ class Engine:
             raise
         return json.loads(body)
 
-    @tenacity.retry(
-        retry=tenacity.retry_if_exception(_is_transient),
-        stop=tenacity.stop_after_attempt(3),
-        wait=tenacity.wait_fixed(0.2),
-        sleep=asyncio.sleep,
-        reraise=True,
-    )
+    @repeated_on_gateway_errors
     async def _get(
         self, path: str, query: Mapping[str, object]
     ) -> tuple[dict[bytes, bytes], bytes]:
@@ -124,6 +126,7 @@ class Engine:
         async with self.deadline(timeout), self.exchange(method, path, query, body) as response:
             return json.loads(await response.body() or b"null")
 
+    @repeated_on_gateway_errors
     async def upgrade(self, path: str, **query: object) -> tuple[Streams, bytes]:
         """Turn a request into a raw stream. Also returns what has been read of it already."""
         headers = {"Connection": "Upgrade", "Upgrade": "tcp"}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -19,7 +20,7 @@ from ..._channel.boot import (
 from ..._core.errors import printable
 from ..._core.tasks import uninterrupted
 from ._container import Container
-from ._engine import Engine, EngineError
+from ._engine import Engine, EngineError, EngineUnreachable
 from ._images import Image, progress
 from ._shared import shared
 from ._spec import guest_container
@@ -76,6 +77,7 @@ class LentPython:
         spec = guest_container(self.image.id, ("python3", *PYTHON_OPTIONS, "-c", LOADER))
         spec["HostConfig"]["Mounts"] = [self.mount(read_only=False)]
         helper = Container(self.engine, f"anyruntime-copy-python-{os.urandom(6).hex()}", timeout)
+        is_whole = False
         try:
             await helper.create(spec)
             link = await helper.attach()
@@ -84,7 +86,15 @@ class LentPython:
             async with self.engine.deadline(timeout):
                 if not await link.read():
                     raise NoUsablePython(printable(link.diagnostics().strip().rpartition("\n")[2]))
+            is_whole = True
         except EngineError as error:
             raise NoUsablePython(str(error)) from None
         finally:
-            await uninterrupted(helper.remove())
+            await uninterrupted(self._clean_up(helper, is_whole))
+
+    async def _clean_up(self, helper: Container, is_whole: bool) -> None:
+        await helper.remove()
+        if not is_whole:
+            with suppress(EngineError, EngineUnreachable):  # Another harness may be using it.
+                path = f"/volumes/{self.volume}"
+                await self.engine.call("DELETE", path, timeout=self.engine.timeout)

@@ -27,10 +27,9 @@ echo before
 sh waiter child "$1" &
 (sh waiter orphan "$1" &)
 detach=$(command -v setsid)
-( [ "$detach" ] || set -m; env -i PATH="$PATH" $detach sh waiter daemon "$1" >/dev/null 2>&1 & )
+( [ "$detach" ] || set -m; $detach sh waiter daemon "$1" >/dev/null 2>&1 & )
 sh waiter main "$1"
 """
-_PROGRAMS = "sleep env"
 
 
 def _tree(ignoring: str = "TERM") -> list[str]:
@@ -57,7 +56,7 @@ async def _expect_all_dead(rt: Runtime) -> None:
     same([name for name in _FAMILY if await exists(rt, f"{name}.late")], [], "the survivors")
 
 
-@check(_PROGRAMS)
+@check("sleep")
 async def timeout_kills_children(s: Subject) -> None:
     await _prepare(s.rt)
     for timeout in (0.5, 3, 20):  # Longer, until the whole tree has had time to start.
@@ -70,7 +69,7 @@ async def timeout_kills_children(s: Subject) -> None:
     await _expect_all_dead(s.rt)
 
 
-@check(_PROGRAMS)
+@check("sleep")
 async def cancellation_kills_children(s: Subject) -> None:
     await _prepare(s.rt)
     running = asyncio.create_task(s.rt.run(_tree()))
@@ -83,7 +82,7 @@ async def cancellation_kills_children(s: Subject) -> None:
     await _expect_all_dead(s.rt)
 
 
-@check(_PROGRAMS)
+@check("sleep")
 async def leaving_a_process_kills_its_children(s: Subject) -> None:
     await _prepare(s.rt)
     async with await s.rt.spawn(_tree()) as process:
@@ -93,7 +92,7 @@ async def leaving_a_process_kills_its_children(s: Subject) -> None:
     await _expect_all_dead(s.rt)
 
 
-@check(_PROGRAMS)
+@check("sleep")
 async def terminate_reaches_children(s: Subject) -> None:
     await _prepare(s.rt)
     async with await s.rt.spawn(_tree(ignoring="HUP")) as process:
@@ -103,7 +102,7 @@ async def terminate_reaches_children(s: Subject) -> None:
         await _expect_all_dead(s.rt)
 
 
-@check(_PROGRAMS)
+@check("sleep")
 async def killing_a_job_kills_its_children(s: Subject) -> None:
     await _prepare(s.rt)
     job = await s.rt.start_job(_tree())

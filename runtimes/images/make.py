@@ -1,0 +1,77 @@
+"""Makes the test images, `anyruntime-test:NAME`, unless they are up to date.
+
+For root on a system with apt, NAME.sh makes one with no registry. Elsewhere NAME.Dockerfile does.
+"""
+
+import asyncio
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import anyruntime as ar
+from anyruntime.backends.docker._build import ensure_built
+from anyruntime.backends.docker._endpoint import find_endpoint
+from anyruntime.backends.docker._engine import Engine
+from anyruntime.backends.docker._images import find_image, raise_if_error
+
+HERE = Path(__file__).resolve().parent
+REPOSITORY = "anyruntime-test"
+PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+async def import_from_packages(engine, name, tag):
+    with tempfile.TemporaryDirectory() as folder:
+        root, archive = f"{folder}/root", f"{folder}/root.tar"
+        for command in (
+            ["sh", HERE / f"{name}.sh", root, f"{folder}/scratch"],
+            ["tar", "--numeric-owner", "-C", root, "-cf", archive, "."],
+        ):
+            done = subprocess.run(
+                command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, umask=0o022
+            )
+            if done.returncode:
+                sys.exit(f"{done.stdout[-3000:]}\nThe {name} image could not be made.")
+        query = {"fromSrc": "-", "repo": REPOSITORY, "tag": tag, "changes": f"ENV PATH={PATH}"}
+        with open(archive, "rb") as file:
+            async with engine.exchange("POST", "/images/create", query, file=file) as response:
+                async for message in response.messages():
+                    raise_if_error(message)
+
+
+async def build_from_public_base(engine, name, tag):
+    image = await ensure_built(engine, ar.DockerConfig(dockerfile=HERE / f"{name}.Dockerfile"))
+    await add_tag(engine, image.id, tag)
+
+
+async def add_tag(engine, image, tag):
+    await engine.call("POST", f"/images/{image}/tag", timeout=60, repo=REPOSITORY, tag=tag)
+
+
+async def main():
+    try:
+        engine = await Engine.connect(find_endpoint(), timeout=20)
+    except ar.BackendUnavailable as error:
+        if os.environ.get("CI", "").lower() == "true":
+            sys.exit(f"CI is true, so Docker is required. {error}")
+        return print(f"Skipped the test images, and with them all that needs Docker. {error}")
+    has_debian_tools = os.geteuid() == 0 and all(map(shutil.which, ("apt-get", "dpkg-deb")))
+    make = import_from_packages if has_debian_tools else build_from_public_base
+    for name in ("debian", "busybox"):
+        recipes = b"".join(path.read_bytes() for path in sorted(HERE.glob(f"{name}.*")))
+        version = f"{name}-{hashlib.sha256(recipes).hexdigest()[:12]}"
+        if not await find_image(engine, f"{REPOSITORY}:{version}"):
+            print(f"Making {REPOSITORY}:{name}. This happens once.", flush=True)
+            await make(engine, name, version)
+        await add_tag(engine, f"{REPOSITORY}:{version}", name)
+    return None
+
+
+if __name__ == "__main__":
+    try:
+        asyncio.run(main())
+    except ar.SandboxError as error:
+        sys.exit(f"The test images could not be made. {error}")

@@ -1,0 +1,190 @@
+"""`make bench`: anyruntime against its baselines, interleaved within one run.
+
+Exits 1 if a target is missed.
+"""
+
+import argparse
+import asyncio
+import os
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+
+import docker
+
+import anyruntime as ar
+
+IMAGE = "anyruntime-test:debian"
+CONFIG = ar.DockerConfig(image=IMAGE, pull="never")
+BULK = os.urandom(64 * 1024 * 1024)
+
+
+@dataclass
+class Row:
+    name: str
+    baseline_name: str
+    ours: float
+    baseline: float
+    target: float | None
+    """The largest ratio of our time to the baseline's that meets the target."""
+
+    @property
+    def missed(self):
+        return self.target is not None and self.ours / self.baseline > self.target
+
+    def __str__(self):
+        verdict = (
+            "" if self.target is None else f"{self.target:g}, {'MISSED' * self.missed or 'met'}"
+        )
+        times = f"{self.ours * 1000:9.2f} {self.baseline * 1000:9.2f}"
+        ratio = self.ours / self.baseline
+        return f"{self.name:26} {self.baseline_name:34} {times} {ratio:7.3f}  {verdict}"
+
+
+async def timed(action):
+    began = time.perf_counter()
+    outcome = action()
+    if asyncio.iscoroutine(outcome):
+        outcome = await outcome
+    return time.perf_counter() - began, outcome
+
+
+async def medians(rounds, *samplers):
+    """Each sampler returns seconds. They take turns in rotating order, after a warm-up round."""
+    samples = {sampler: [] for sampler in samplers}
+    for number in range(rounds + 1):
+        first = number % len(samplers)
+        for sampler in samplers[first:] + samplers[:first]:
+            samples[sampler].append(await sampler())
+    return [statistics.median(seconds[1:]) for seconds in samples.values()]
+
+
+def sampler(action, is_right, repeat=1):
+    async def sample():
+        runs = [await timed(action) for _ in range(repeat)]
+        assert all(is_right(outcome) for _, outcome in runs)
+        return statistics.median(seconds for seconds, _ in runs)
+
+    return sample
+
+
+async def command(engine, rounds):
+    async with ar.create(CONFIG) as rt:
+        container = engine.containers.get(rt.id)
+        ours, theirs = await medians(
+            rounds,
+            sampler(lambda: rt.run(["true"]), lambda result: result.ok, repeat=50),
+            sampler(lambda: container.exec_run(["true"]), lambda r: r.exit_code == 0, repeat=3),
+        )
+    return [Row("`true`", "the SDK's exec_run", ours, theirs, 1 / 25)]
+
+
+async def start(engine, rounds):
+    async def ours():
+        began = time.perf_counter()
+        async with ar.create(CONFIG) as rt:
+            await rt.run(["true"], check=True)
+            return time.perf_counter() - began
+
+    def bare(network):
+        async def sample():
+            host = engine.api.create_host_config(network_mode=network)
+            began = time.perf_counter()
+            container = engine.api.create_container(IMAGE, ["sleep", "60"], host_config=host)
+            try:
+                engine.api.start(container)
+                return time.perf_counter() - began
+            finally:
+                engine.api.remove_container(container, force=True)
+
+        return sample
+
+    seconds, default, isolated = await medians(rounds, ours, bare("bridge"), bare("anyruntime"))
+    return [
+        Row("start to first command", "bare create and start", seconds, default, 1.3),
+        Row("start to first command", "the same, on our network", seconds, isolated, None),
+    ]
+
+
+async def bulk(engine, rounds):
+    async with ar.create(CONFIG) as rt:
+
+        def cat(script, data=b""):
+            argv = ["docker", "exec", "-i", rt.id, "sh", "-c", script]
+            return subprocess.run(argv, input=data, stdout=subprocess.PIPE, check=True).stdout
+
+        def on_a_new_file(sample):
+            async def fresh():
+                await rt.run(["rm", "-f", "/tmp/f"], check=True)
+                seconds = await sample()
+                assert (await rt.shell("wc -c < /tmp/f")).stdout == f"{len(BULK)}\n"
+                return seconds
+
+            return fresh
+
+        writes = await medians(
+            rounds,
+            on_a_new_file(sampler(lambda: rt.write_bytes("/tmp/f", BULK), lambda _: True)),
+            on_a_new_file(sampler(lambda: cat("cat > /tmp/f", BULK), lambda _: True)),
+        )
+        reads = await medians(
+            rounds,
+            sampler(lambda: rt.read_bytes("/tmp/f"), BULK.__eq__),
+            sampler(lambda: cat("cat /tmp/f"), BULK.__eq__),
+        )
+    return [
+        Row("64 MiB write", "docker exec cat", *writes, 1),
+        Row("64 MiB read", "docker exec cat", *reads, 1),
+    ]
+
+
+async def imports(engine, rounds):
+    def in_new_python(statement):
+        program = (
+            f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
+        )
+
+        async def sample():
+            return float(subprocess.check_output([sys.executable, "-c", program]))
+
+        return sample
+
+    ours, with_backend, theirs = await medians(
+        rounds,
+        in_new_python("import anyruntime"),
+        in_new_python("import anyruntime; anyruntime.create('docker')"),
+        in_new_python("import docker"),
+    )
+    return [
+        Row("import anyruntime", "import docker", ours, theirs, 1),
+        Row("the same, and create()", "import docker", with_backend, theirs, None),
+    ]
+
+
+BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (command, start, bulk, imports)}
+
+
+async def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=BENCHMARKS, action="append")
+    parser.add_argument("--rounds", type=int, default=21)
+    options = parser.parse_args()
+    try:
+        await ar.list_sandboxes(CONFIG)
+    except ar.BackendUnavailable as error:
+        sys.exit(f"The benchmark needs Docker. {error}")
+    engine = docker.from_env()
+    print(f"Engine {engine.version()['Version']}, {os.cpu_count()} CPUs, {options.rounds} rounds")
+    print(f"{'':26} {'baseline':34} {'ours, ms':>9} {'its, ms':>9} {'ratio':>7}  target")
+    rows = []
+    for name in options.only or BENCHMARKS:
+        for row in await BENCHMARKS[name](engine, options.rounds):
+            print(row, flush=True)
+            rows.append(row)
+    return int(any(row.missed for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(asyncio.run(main()))

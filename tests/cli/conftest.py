@@ -1,0 +1,39 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+
+@pytest.fixture
+def no_engine(monkeypatch, tmp_path):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none.sock")
+
+
+@pytest.fixture
+def runtime():
+    """Runs the command in a pipe, and checks its exit code."""
+
+    def runtime(*args, code=0, input=b""):
+        command = [os.path.join(os.path.dirname(sys.executable), "runtime"), *args]
+        done = subprocess.run(command, input=input, capture_output=True)
+        assert b"Traceback" not in done.stderr
+        assert done.returncode == code, done
+        return done
+
+    return runtime
+
+
+@pytest.fixture
+def plugin(monkeypatch, tmp_path):
+    """Installs a package whose entry point names a backend."""
+
+    def install(name, source):
+        info = tmp_path / f"{name}-1.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n")
+        (info / "entry_points.txt").write_text(f"[anyruntime.backends]\n{name} = {name}:Backend\n")
+        (tmp_path / f"{name}.py").write_text(source)
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+
+    return install

@@ -1,0 +1,193 @@
+"""A fault of the engine or the container is a typed error, never an exit code or a leak."""
+
+import asyncio
+import os
+
+import pytest
+
+import anyruntime as ar
+from anyruntime._core.watchdog import watchdog
+
+from ..support import leaks
+from ..support.specs import DOCKER, source_of
+from ..support.waiting import started, until
+
+pytestmark = pytest.mark.docker
+
+CREATE, START = "POST /containers/create", "POST /containers/.*/start"
+
+
+def through(proxy, **options):
+    return ar.create(DOCKER, docker_host=proxy.host, **options)
+
+
+@pytest.mark.parametrize("action", ["remove", "kill", "stop"])
+async def test_ending_the_container_mid_command(rt, engine, action):
+    running = await started(rt, "sleep 60")
+    options = {"force": True} if action == "remove" else {}
+    getattr(engine.containers.get(rt.id), action)(**options)
+    with pytest.raises(ar.SandboxGone, match="from outside") as caught:
+        await running
+    assert caught.value.reason == "lost"
+    assert not await rt.alive()
+
+
+async def test_removal_between_two_calls(rt, engine):
+    engine.api.remove_container(rt.id, force=True)
+    with pytest.raises(ar.SandboxGone, match="from outside"):
+        await rt.run(["true"])
+
+
+async def test_a_restart_between_two_calls_is_reported(rt, engine):
+    engine.api.restart(rt.id)
+    with pytest.raises(ar.SandboxGone, match=r"restarted.*state is gone"):
+        await rt.run(["true"])
+
+
+async def test_a_paused_container_is_unreachable_and_removed(engine):
+    async with ar.create(DOCKER, response_timeout=2) as rt:
+        engine.api.pause(rt.id)
+        with pytest.raises(ar.SandboxUnreachable, match="silent for 2 s"):
+            await rt.run(["true"])
+
+
+@pytest.mark.parametrize("cut", [True, False], ids=["cut", "silent"])
+async def test_a_command_whose_reply_is_lost_is_not_repeated(proxy, tmp_path, cut):
+    log = tmp_path / "log"
+    async with through(proxy, mounts=f"{tmp_path}:/out:rw", response_timeout=2) as rt:
+        proxy.mute_streams = True
+        running = asyncio.create_task(rt.shell("echo x >> /out/log"))
+        await until(lambda: log.exists() and log.read_text())
+        if cut:
+            proxy.cut_streams()
+        with pytest.raises(ar.SandboxUnreachable, match="outcome of the call is unknown"):
+            await running
+    assert log.read_text() == "x\n"
+
+
+@pytest.mark.parametrize(
+    "pattern", ["GET /_ping", "GET /images/.*", CREATE, "POST .*/attach", START]
+)
+async def test_an_engine_that_goes_silent_fails_the_start(proxy, pattern):
+    proxy.on(pattern, lambda request: request.hang(), times=1)
+    rt = through(proxy, response_timeout=2, start_timeout=2)
+    with pytest.raises(ar.BackendUnavailable, match="no answer in 2 s"):
+        await rt.start()
+    assert proxy.seen(pattern)
+    watchdog.forget(rt.name)  # A create that went unanswered is watched until the harness ends.
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["GET /_ping", "GET /images/.*", "GET /networks", "POST .*/attach", START, "DELETE .*"],
+)
+async def test_one_502_at_any_step_is_retried(proxy, pattern):
+    proxy.fail(pattern, 502, times=1)
+    async with through(proxy) as rt:
+        assert (await rt.run(["true"])).ok
+    assert len(proxy.seen(pattern)) >= 2
+
+
+@pytest.mark.parametrize("engine_acted", [True, False])
+async def test_one_502_on_a_create_never_makes_a_second_sandbox(proxy, engine, engine_acted):
+    async def bad_gateway(request):
+        if engine_acted:
+            await request.forward(lose_reply=True)
+        request.reply(502, {"message": "bad gateway"})
+
+    proxy.on(CREATE, bad_gateway, times=1)
+    async with through(proxy) as rt:
+        assert leaks.containers_of(engine, os.getpid()) == [rt.id]
+        assert (await rt.run(["true"])).ok
+
+
+@pytest.mark.parametrize("pattern", [CREATE, "POST .*/attach", START])
+async def test_a_failure_at_any_step_leaves_no_container(proxy, pattern):
+    proxy.fail(pattern, 500)
+    with pytest.raises(ar.StartFailed, match="staged failure"):
+        await through(proxy).start()
+
+
+async def test_a_create_that_succeeds_after_a_cancellation_is_removed(proxy, engine):
+    cancelled = asyncio.Event()
+
+    async def late(request):
+        await cancelled.wait()
+        await request.forward()
+
+    proxy.on(CREATE, late)
+    starting = asyncio.create_task(through(proxy).start())
+    await until(lambda: proxy.seen(CREATE))
+    starting.cancel()
+    await asyncio.sleep(0.3)
+    cancelled.set()
+    await asyncio.wait([starting])
+    assert (starting.cancelled(), len(proxy.seen("DELETE .*")) > 0) == (True, True)
+
+
+@pytest.mark.parametrize("pattern", [START, "DELETE .*"])
+async def test_one_slow_start_or_stop_holds_up_no_other(proxy, pattern):
+    release = asyncio.Event()
+
+    async def slow(request):
+        await release.wait()
+        await request.forward()
+
+    async def episode():
+        async with through(proxy) as rt:
+            return (await rt.shell("echo hi")).stdout
+
+    proxy.on(pattern, slow, times=1)
+    held = asyncio.create_task(episode())
+    await until(lambda: proxy.seen(pattern))
+    assert (await episode(), held.done()) == ("hi\n", False)
+    release.set()
+    assert await held == "hi\n"
+
+
+async def test_a_harness_killed_between_create_and_start_leaves_nothing(proxy, harness, engine):
+    proxy.on("POST .*/attach", lambda request: request.hang())
+    program = harness(f"ar.sync.create({source_of(DOCKER)}, docker_host='{proxy.host}').start()")
+    await until(lambda: proxy.seen("POST .*/attach"))
+    assert leaks.containers_of(engine, program.pid)
+    await program.kill()
+    await until(lambda: not leaks.containers_of(engine, program.pid), seconds=5)
+    await program.close()
+
+
+async def test_a_create_that_lands_after_the_harness_died_is_removed(proxy, harness, engine):
+    died, landed = asyncio.Event(), asyncio.Event()
+
+    async def late(request):
+        await died.wait()
+        await request.forward(lose_reply=True)
+        landed.set()
+
+    proxy.on(CREATE, late)
+    program = harness(f"ar.sync.create({source_of(DOCKER)}, docker_host='{proxy.host}').start()")
+    await until(lambda: proxy.seen(CREATE))
+    await program.kill()
+    await until(lambda: proxy.seen("GET /containers/json"))
+    died.set()
+    await landed.wait()
+    await until(lambda: proxy.seen("DELETE .*") and not leaks.containers_of(engine, program.pid), 5)
+    await program.close()
+
+
+async def test_exhausted_address_pools_are_explained(proxy):
+    async def none(request):
+        request.reply(200, [])
+
+    proxy.on("GET /networks", none)
+    proxy.fail("POST /networks/create", 404)
+    with pytest.raises(ar.StartFailed, match="address pools"):
+        await through(proxy).start()
+
+
+async def test_a_network_of_our_name_that_does_not_isolate_is_refused(proxy):
+    async def open_network(request):
+        request.reply(200, [{"Name": "anyruntime", "Id": "x", "Created": "", "Options": {}}])
+
+    proxy.on("GET /networks", open_network)
+    with pytest.raises(ar.StartFailed, match="reach one another"):
+        await through(proxy).start()

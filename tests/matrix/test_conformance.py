@@ -1,0 +1,53 @@
+"""The capability matrix: one cell for each check and backend."""
+
+import pytest
+
+import anyruntime as ar
+from anyruntime.testing import CHECKS, cells, matrix
+
+from ..support.specs import BARE_DOCKER, DOCKER
+
+SPECS = {"subprocess": "subprocess", "docker": DOCKER, "docker_bare": BARE_DOCKER}
+
+
+@pytest.mark.parametrize(("check", "spec"), cells(SPECS))
+async def test_cell(check, spec):
+    await check.run(spec)
+
+
+def test_every_capability_has_a_refusal_check():
+    assert {check.refuses for check in CHECKS} - {None} == set(ar.Capability)
+
+
+def test_every_declared_capability_has_a_proof():
+    declared = {flag for name in ar.backend_names() for flag in ar.backend_class(name).capabilities}
+    assert declared <= {flag for check in CHECKS for flag in check.needs}
+
+
+def skip_reasons(param):
+    return [mark.kwargs["reason"] for mark in param.marks if mark.name == "skip"]
+
+
+def test_cells_are_marked_by_backend_and_capability():
+    by_id = {cell.id: cell for cell in cells(["subprocess"])}
+    assert len(by_id) == len(CHECKS)
+    cell = by_id["subprocess-commands_run_as_the_user"]
+    assert [mark.name for mark in cell.marks] == ["subprocess", "user_switching", "skip"]
+    assert skip_reasons(cell) == ["subprocess: user_switching is not declared"]
+    assert skip_reasons(by_id["subprocess-other_users_are_refused"]) == []
+
+
+def test_a_missing_engine_is_a_skip_except_in_ci(monkeypatch, tmp_path):
+    absent = ar.DockerConfig(docker_host=f"unix://{tmp_path}/none.sock")
+    monkeypatch.setenv("CI", "")
+    assert "cannot be used" in skip_reasons(matrix(specs=[absent])[0])[0]
+    monkeypatch.setenv("CI", "true")
+    assert skip_reasons(matrix(specs=[absent])[0]) == []
+
+
+def test_the_default_matrix_takes_its_image_from_the_environment(monkeypatch):
+    monkeypatch.setenv("CI", "true")
+    monkeypatch.setenv("ANYRUNTIME_TEST_IMAGE", "my-image")
+    params = {param.id: param for param in matrix(needs={"user_switching"})}
+    assert params["docker"].values[0].image == "my-image"
+    assert (bool(skip_reasons(params["subprocess"])), skip_reasons(params["docker"])) == (True, [])

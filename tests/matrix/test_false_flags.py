@@ -1,0 +1,74 @@
+"""The probe believes no flag, and the checks can fail."""
+
+from dataclasses import replace
+
+import pytest
+
+import anyruntime as ar
+from anyruntime.testing import CHECKS, CheckFailed, probe
+
+from ..support import backends
+from ..support.backends import PlainRuntime, SpawnOnlyRuntime
+
+
+class Boastful(PlainRuntime):
+    """Declares everything, and ignores what it is asked for."""
+
+    capabilities = frozenset(ar.Capability)
+
+    def _user(self, user):
+        return None
+
+
+class Secretive(PlainRuntime):
+    """Accepts a feature that it does not declare."""
+
+    async def expose(self, port):
+        return None
+
+
+class KillsOnlyTheLeader(SpawnOnlyRuntime):
+    async def _spawn(self, request):
+        argv = ("sh", "-c", 'echo $$ > .leader; exec "$@"', "sh", *request.argv)
+        process = await super()._spawn(replace(request, argv=argv))
+
+        async def kill():
+            script = ("sh", "-c", "kill -9 $(cat .leader)")
+            await PlainRuntime._run(self, replace(request, argv=script, timeout=None))
+            await process.wait()
+
+        process.kill = kill
+        return process
+
+
+class FaultsAsExitCodes(PlainRuntime):
+    async def _run(self, request):
+        try:
+            return await super()._run(request)
+        except ar.SandboxGone:
+            return ar.Result(137)
+
+
+async def test_every_false_flag_is_caught(monkeypatch):
+    backends.register(monkeypatch, Boastful)
+    report = await probe("plain")
+    assert report.capabilities == dict.fromkeys(ar.Capability, "failed")
+    assert not report.ok
+    failures = {check.name: check.detail for check in report.checks if check.status == "failed"}
+    assert failures["sandboxes_have_their_own_file_system"] == "the host's files are visible"
+    assert failures["limits_reach_the_kernel"] == "the memory limit is not in force"
+    assert "commands_run_as_the_user" in failures
+
+
+@pytest.mark.parametrize(
+    ("backend", "name", "failure"),
+    [
+        (Secretive, "exposing_is_refused", "did not raise Unsupported"),
+        (KillsOnlyTheLeader, "timeout_kills_children", "the survivors"),
+        (FaultsAsExitCodes, "lifetime_ends_a_busy_sandbox", "did not raise SandboxGone"),
+    ],
+)
+async def test_a_broken_contract_is_caught(monkeypatch, backend, name, failure):
+    backends.register(monkeypatch, backend)
+    with pytest.raises(CheckFailed, match=failure):
+        await next(check for check in CHECKS if check.name == name).run("plain")

@@ -1,0 +1,166 @@
+"""However a start or a stop ends, nothing remains."""
+
+import asyncio
+import time
+
+import pytest
+
+import anyruntime as ar
+
+from ..support import leaks
+from ..support.specs import on_every_backend, source_of
+
+pytestmark = on_every_backend()
+
+
+@pytest.fixture
+def leftovers(request, spec, scratch_root):
+    engine = request.getfixturevalue("engine") if spec.type == "docker" else None
+    return lambda: {
+        item for item in leaks.snapshot(scratch_root, engine) if item[0] != "descriptor"
+    }
+
+
+async def cancel_after(delay, work, repeatedly):
+    task = asyncio.create_task(work)
+    await asyncio.sleep(delay)
+    task.cancel()
+    while repeatedly and not task.done():
+        await asyncio.sleep(0.002)
+        task.cancel()
+    await asyncio.wait([task])
+    return task
+
+
+async def duration_of(work):
+    began = time.monotonic()
+    await work
+    return time.monotonic() - began
+
+
+async def test_cancelling_at_any_moment_of_start_leaks_nothing(spec, leftovers):
+    rt = ar.create(spec)
+    whole = await duration_of(rt.start())
+    assert leftovers()
+    await rt.stop()
+    cancelled = 0
+    for step in range(30):
+        rt = ar.create(spec)
+        # Squared, as the steps of a start are closest together at its beginning.
+        task = await cancel_after(whole * (step / 29) ** 2, rt.start(), repeatedly=step % 2)
+        if task.cancelled():
+            cancelled += 1
+        else:
+            await task.result().stop()
+        assert leftovers() == set(), step
+    assert cancelled >= 10
+
+
+async def test_cancelling_on_any_turn_of_the_loop_leaks_nothing(spec, leftovers):
+    for turns in range(40):
+        rt = ar.create(spec)
+        task = asyncio.create_task(rt.start())
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        was_running = task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled() == was_running
+        if not was_running:
+            await rt.stop()
+        assert leftovers() == set(), turns
+
+
+async def test_cancelling_at_any_moment_of_stop_leaks_nothing(spec, leftovers):
+    whole = await duration_of((await ar.create(spec).start()).stop())
+    cancelled = 0
+    for step in range(10):
+        rt = await ar.create(spec).start()
+        await rt.shell("sleep 60 &", check=True)
+        task = await cancel_after(whole * step / 9, rt.stop(), repeatedly=step % 2)
+        cancelled += task.cancelled()
+        assert leftovers() == set(), step
+    assert cancelled
+
+
+async def test_a_failure_halfway_through_start_leaks_nothing(spec, leftovers):
+    rt = ar.create(spec, workdir="/dev/null/work")
+    with pytest.raises(ar.StartFailed, match="/dev/null/work could not be created"):
+        await rt.start()
+    assert leftovers() == set()
+    await rt.stop()
+    assert not await rt.alive()
+
+
+async def test_stop_during_start_ends_the_start(spec):
+    rt = ar.create(spec)
+    starting = asyncio.create_task(rt.start())
+    await asyncio.sleep(0.01)
+    await rt.stop()
+    with pytest.raises(ar.SandboxGone) as caught:
+        await starting
+    assert caught.value.reason == "stopped"
+
+
+async def test_many_callers_start_and_stop_one_sandbox(spec, leftovers):
+    rt = ar.create(spec)
+    await asyncio.gather(rt.start(), rt.start(), rt.start())
+    assert len([item for item in leftovers() if item[0] in ("container", "folder")]) == 1
+    await asyncio.gather(rt.stop(), rt.stop(), rt.stop())
+    assert leftovers() == set()
+
+
+async def test_an_expired_sandbox_is_removed_without_a_stop(spec, leftovers):
+    rt = await ar.create(spec, idle_timeout=1).start()
+    assert leftovers()
+    for _ in range(300):
+        await asyncio.sleep(0.1)
+        if not leftovers():
+            break
+    assert leftovers() == set()
+    with pytest.raises(ar.SandboxGone) as caught:
+        await rt.run(["true"])
+    assert caught.value.reason == "idle"
+
+
+async def test_an_error_in_the_block_is_the_one_raised(spec):
+    with pytest.raises(KeyError):
+        async with ar.create(spec):
+            raise KeyError
+
+
+async def test_use_before_start_and_after_stop(spec):
+    rt = ar.create(spec)
+    with pytest.raises(ar.SandboxError, match="has not started"):
+        await rt.run(["true"])
+    await (await rt.start()).stop()
+    with pytest.raises(ar.SandboxGone, match="was stopped"):
+        await rt.start()
+
+
+async def test_use_from_another_loop_is_explained(spec):
+    async with ar.create(spec) as rt:
+        with pytest.raises(ar.SandboxError, match="event loop that started it"):
+            await asyncio.to_thread(asyncio.run, rt.run(["true"]))
+        assert (await rt.run(["true"])).ok
+
+
+def test_a_sandbox_ends_with_its_event_loop(spec):
+    rt = asyncio.run(ar.create(spec).start())
+    with pytest.raises(ar.SandboxGone, match="its event loop ended"):
+        asyncio.run(rt.run(["true"]))
+    asyncio.run(rt.stop())
+
+
+async def test_a_forked_child_has_sandboxes_of_its_own(spec, harness):
+    program = harness(f"""
+        import warnings; warnings.simplefilter("ignore", DeprecationWarning)
+        with ar.sync.create({source_of(spec)}) as rt:
+            if (child := os.fork()) == 0:
+                with ar.sync.create({source_of(spec)}) as own:
+                    print(own.shell("echo child").stdout.strip())
+                os._exit(0)
+            os.waitpid(child, 0)
+            print(rt.shell("echo parent").stdout.strip())
+    """)
+    assert [await program.line(), await program.line()] == ["child", "parent"]
+    assert await program.wait() == 0

@@ -1,0 +1,59 @@
+"""Everything that a test could leave behind."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+
+def process_table():
+    """Each process's parent, state and command line."""
+    command = ["ps", "-A", "-o", "pid=", "-o", "ppid=", "-o", "stat=", "-o", "args="]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, errors="replace") as ps:
+        rows = [line.split(None, 3) for line in ps.stdout]
+    return {int(pid): (int(ppid), *rest) for pid, ppid, *rest in rows if int(pid) != ps.pid}
+
+
+def descendants(root):
+    table = process_table()
+    found = [root]
+    for pid in found:
+        found.extend(child for child, row in table.items() if row[0] == pid)
+    return {pid: table[pid][-1][:200] for pid in found[1:]}
+
+
+def still_running(pids):
+    table = process_table()
+    return [pid for pid in pids if pid in table and not table[pid][1].startswith("Z")]
+
+
+def containers_of(engine, pid):
+    listed = engine.api.containers(all=True, filters={"label": "anyruntime.owner"})
+    return [c["Id"] for c in listed if json.loads(c["Labels"]["anyruntime.owner"])["pid"] == pid]
+
+
+def scratch_folders(root):
+    return [folder.name for folder in Path(root).glob("anyruntime-*")]
+
+
+def descriptors():
+    found = []
+    for fd in map(int, os.listdir("/dev/fd")):
+        try:
+            found.append((fd, os.fstat(fd).st_ino))
+        except OSError:  # The listing's own.
+            continue
+    return found
+
+
+def snapshot(scratch_root, engine):
+    containers = containers_of(engine, os.getpid()) if engine else []
+    if engine:
+        for adapter in engine.api.adapters.values():  # The witness's own connections.
+            adapter.close()
+    return {
+        *(("container", container) for container in containers),
+        *(("process", *process) for process in descendants(os.getpid()).items()),
+        *(("folder", folder) for folder in scratch_folders(scratch_root)),
+        *(("descriptor", *descriptor) for descriptor in descriptors()),
+    }
