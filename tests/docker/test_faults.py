@@ -15,6 +15,7 @@ from ..support.waiting import started, until
 pytestmark = pytest.mark.docker
 
 CREATE, START = "POST /containers/create", "POST /containers/.*/start"
+JOIN = "POST /networks/.*/connect"
 
 
 def through(proxy, **options):
@@ -101,7 +102,19 @@ async def test_one_502_on_a_create_never_makes_a_second_sandbox(proxy, engine, e
         assert (await rt.run(["true"])).ok
 
 
-@pytest.mark.parametrize("pattern", [CREATE, "POST .*/attach", START])
+@pytest.mark.parametrize("pattern", ["POST .*/disconnect", START, JOIN])
+async def test_a_502_that_hides_a_success_does_no_harm(proxy, pattern):
+    async def bad_gateway(request):
+        await request.forward(lose_reply=True)
+        request.reply(502, {"message": "bad gateway"})
+
+    proxy.on(pattern, bad_gateway, times=1)
+    async with through(proxy) as rt:
+        assert "eth0" in await rt.read_text("/proc/net/route")
+    assert len(proxy.seen(pattern)) == 2
+
+
+@pytest.mark.parametrize("pattern", [CREATE, "POST .*/attach", START, JOIN])
 async def test_a_failure_at_any_step_leaves_no_container(proxy, pattern):
     proxy.fail(pattern, 500)
     with pytest.raises(ar.StartFailed, match="staged failure"):

@@ -82,11 +82,26 @@ class Container:
         self._link = AttachLink(*upgraded)
         return self._link
 
-    @repeated_on_gateway_errors
     async def start(self) -> None:
-        await self.change(f"/containers/{self.id}/start")
+        await self._post(f"/containers/{self.id}/start")
 
-    async def change(self, path: str, body: object = None) -> None:
+    async def join(self, network: str) -> None:
+        await self._set_membership(network, "connect")
+
+    async def leave(self, network: str) -> None:
+        await self._set_membership(network, "disconnect")
+
+    async def _set_membership(self, network: str, action: str) -> None:
+        try:
+            await self._post(f"/networks/{network}/{action}", {"Container": self.id})
+        except EngineError:
+            # A repeated request is refused if the first one got through.
+            found = await self._engine.get(f"/containers/{self.id}/json")
+            if not found or bool(found["NetworkSettings"]["Networks"]) != (action == "connect"):
+                raise
+
+    @repeated_on_gateway_errors
+    async def _post(self, path: str, body: object = None) -> None:
         await self._despite_cancellation(
             self._engine.call("POST", path, body, timeout=self._timeout)
         )

@@ -33,6 +33,8 @@ from ._spec import check_engine_can_honour, gpus_match, guest_container, host_se
 # Finding out costs a failed start, so it is remembered by image id.
 _lacking_python: dict[str, str] = {}
 _engine_info: dict[Endpoint, dict[str, Any]] = {}
+# gVisor and Kata have kernels of their own, which see only the interfaces present at start.
+_SEE_LATE_NETWORKS = ("runc", "crun")
 
 
 class DockerRuntime(ChannelRuntime):
@@ -77,7 +79,8 @@ class DockerRuntime(ChannelRuntime):
     async def _connect(self, request: ConnectRequest) -> Connection:
         config = self.config
         self._engine = engine = await self._open_engine()
-        await _checked_info(engine, config)
+        info = await _checked_info(engine, config)
+        self._oci_runtime = config.oci_runtime or info.get("DefaultRuntime")
         if config.dockerfile:
             from ._build import ensure_built
 
@@ -142,21 +145,32 @@ class DockerRuntime(ChannelRuntime):
         await container.create(spec)
         self.id = container.id or self.name
         link = await container.attach()
+        # Joining the network takes as long as the guest's start, so the two are made to overlap.
+        late_network = self._network if self._oci_runtime in _SEE_LATE_NETWORKS else None
+        if late_network:
+            await container.leave(late_network)
         try:
             await container.start()
         except EngineError as error:
             if f'"{command[0]}"' not in str(error):
                 raise
             raise NoUsablePython(f"{command[0]} cannot be found or run") from None
+        steps = [self._boot(link), *([container.join(late_network)] if late_network else [])]
+        for failure in await asyncio.gather(*steps, return_exceptions=True):
+            if failure:  # The guest's comes first: a container that has exited cannot join.
+                raise failure
+        return link
+
+    async def _boot(self, link: Link) -> None:
+        seconds = self.config.start_timeout
         try:
-            async with asyncio.timeout(config.start_timeout):
+            async with asyncio.timeout(seconds):
                 await boot(link)
         except TimeoutError:
             raise StartFailed(
-                f"The Python of sandbox {self.name} gave no answer in {config.start_timeout:g} s. "
+                f"The Python of sandbox {self.name} gave no answer in {seconds:g} s. "
                 "Raise `start_timeout` or `cpus`, or check the image's python3."
             ) from None
-        return link
 
     async def _check_gpus(self, model: str) -> None:
         """The engine hands out GPUs by count, so their model can only be checked afterwards."""

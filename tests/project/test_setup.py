@@ -1,0 +1,58 @@
+"""A newcomer's first commands, on a copy of the project and with no Docker engine."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+pytestmark = pytest.mark.timeout(600)
+
+
+@pytest.fixture
+def clone(tmp_path, monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none.sock")
+    for name in ("CI", "MAKEFLAGS", "PYTHONPATH"):
+        monkeypatch.delenv(name, raising=False)
+    return shutil.copytree(ROOT, tmp_path / "clone", ignore=shutil.ignore_patterns(".*", "__py*"))
+
+
+def run(*command, cwd, **env):
+    done = subprocess.run(command, cwd=cwd, env=os.environ | env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_make_says_what_it_skipped_and_fails_in_ci(clone):
+    output = run("make", "probe", f"PYTHON={sys.executable}", cwd=clone)
+    assert "docker is unavailable" in output
+    assert " passed" in output
+    output = run("make", "test", "ARGS=tests/unit/test_owner.py tests/docker", cwd=clone)
+    assert " passed" in output
+    assert "docker: The Docker engine at" in output
+    for target in ("probe", "test"):
+        with pytest.raises(AssertionError, match="Docker is required"):
+            run("make", target, cwd=clone, CI="true")
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_installs_and_probes_outside_the_checkout(clone, tmp_path, source):
+    run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
+    pip = tmp_path / "venv/bin/pip"
+    if source == "wheel":
+        run(pip, "wheel", "--no-deps", clone, cwd=tmp_path)
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid")
+        for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
+            run(*git, *step, cwd=clone)
+        package = f"git+file://{clone}"
+    run(pip, "install", package, cwd=tmp_path)
+    shutil.rmtree(clone)
+    report = json.loads(run("venv/bin/runtime", "probe", "--json", cwd=tmp_path))["runtimes"][0]
+    assert sum(check["status"] == "passed" for check in report["checks"]) > 40
