@@ -51,7 +51,7 @@ async def test_shell_start_up_files_are_the_callers_choice(derive):
 
 
 async def test_the_images_python_settings_do_not_reach_the_guest(derive):
-    image = derive("ENV PYTHONHOME=/nowhere PYTHONPATH=/x", files={"/x/json.py": "raise OSError"})
+    image = derive("ENV PYTHONHOME=/nowhere PYTHONPATH=/x", files={"/x/struct.py": "raise OSError"})
     assert await output("echo $PYTHONHOME", image=image, guest_image="missing") == ["/nowhere"]
 
 

@@ -9,6 +9,7 @@ import struct
 import pytest
 
 import anyruntime as ar
+from anyruntime._channel.boot import _boot_input
 from anyruntime._guest import framing as f
 from anyruntime.backends import ChannelRuntime, Connection, StreamLink
 
@@ -34,7 +35,7 @@ class ScriptedGuest(ChannelRuntime):
 
     async def play(self, reader, writer):
         try:
-            await reader.readexactly(int(await reader.readline()))
+            await reader.readexactly(len(_boot_input()))
             writer.write(f.frame(0, f.HELLO))
             decoder = f.Decoder(f.MAX_HOST_FRAME)
             while data := await reader.read(65536):

@@ -1,8 +1,11 @@
 """Seeded properties of what frames and buffers bytes."""
 
+import json
+
 import pytest
 
 from anyruntime._core.results import OutputBuffer
+from anyruntime._guest import accelerated
 from anyruntime._guest import framing as f
 from anyruntime.backends.docker._attach import Demultiplexer
 
@@ -22,6 +25,13 @@ def test_frames_survive_any_split(rng):
     decoder = f.Decoder(100)
     data = b"".join(f.frame(*frame) for frame in frames)
     assert [frame for piece in pieces(rng, data) for frame in decoder.feed(piece)] == frames
+
+
+def test_the_guests_json_is_the_hosts(rng):
+    text = "".join(rng.choices('a"\\\n\0é😀\udcff', k=20))
+    message = {text: [text, rng.getrandbits(70), rng.random(), None], "nested": {"flag": True}}
+    assert accelerated.loads(json.dumps(message)) == message
+    assert json.loads(accelerated.dumps(message)) == message
 
 
 def test_noise_is_refused(rng):

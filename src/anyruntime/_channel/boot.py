@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import marshal
 from functools import cache
+from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 
 from .._core.errors import StartFailed, printable
@@ -26,9 +28,11 @@ class Importer:
         pass
     def exec_module(self, module):
         name = module.__name__
-        exec(compile(SOURCES.pop(name), name, "exec", optimize=2), vars(module))
+        code = COMPILED.pop(name, None) or compile(SOURCES[name], name, "exec", optimize=2)
+        exec(code, vars(module))
 sys.meta_path.insert(0, Importer())
 from guest.server import main
+SOURCES.clear()
 """
 _HELLO = framing.frame(0, framing.HELLO)
 
@@ -38,14 +42,36 @@ class NoUsablePython(StartFailed):
 
 
 @cache
+def _sources() -> dict[str, str]:
+    return {
+        f"guest.{path.stem}".removesuffix(".__init__"): path.read_text(encoding="utf-8")
+        for path in sorted(Path(framing.__file__).parent.glob("*.py"))
+    }
+
+
 def import_guest_source() -> str:
     """A program that imports the guest and all that it needs."""
-    folder = Path(framing.__file__).parent
-    sources = {
-        f"guest.{path.stem}".removesuffix(".__init__"): path.read_text(encoding="utf-8")
-        for path in sorted(folder.glob("*.py"))
-    }
-    return f"import sys\nSOURCES = {sources!a}\n{_IMPORTER}"
+    return f"import sys\nCOMPILED = {{}}\nSOURCES = {_sources()!a}\n{_IMPORTER}"
+
+
+@cache
+def _boot_input() -> bytes:
+    """The guest, also as bytecode for a Python of our own version, which then compiles nothing."""
+    compiled = marshal.dumps(
+        {
+            name: compile(source, name, "exec", dont_inherit=True, optimize=2)
+            for name, source in _sources().items()
+        }
+    )
+    program = f"""
+import marshal, sys, _frozen_importlib_external as bytecode
+data = sys.stdin.buffer.read({len(compiled)})
+COMPILED = marshal.loads(data) if bytecode.MAGIC_NUMBER == {MAGIC_NUMBER!r} else {{}}
+del data
+SOURCES = {_sources()!a}
+{_IMPORTER}
+main()"""
+    return loader_input(program) + compiled
 
 
 def loader_input(program: str) -> bytes:
@@ -56,7 +82,7 @@ async def boot(link: Link) -> None:
     """Start the guest on a link whose far end runs LOADER, unless that has been done."""
     if link._booted:
         return
-    link.write(loader_input(import_guest_source() + "main()"))
+    link.write(_boot_input())
     received = b""
     while len(received) < len(_HELLO) and _HELLO.startswith(received):
         if not (data := await link.read()):

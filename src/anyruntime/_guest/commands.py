@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import errno
 import os
-import signal
 
 from . import lineage
+from .accelerated import signal
 from .call import Call, Refusal
 from .framing import DATA, SCRIPT, STARTED, STDERR, STDIN, STDOUT, frame
 from .launch import launch

@@ -7,8 +7,12 @@ receiver has granted. Stream 0 carries HELLO and GOODBYE alone.
 
 from __future__ import annotations
 
-import json
 import struct
+
+if __package__ == "guest":  # Its name inside a sandbox, where messages can be trusted.
+    from .accelerated import dumps, loads
+else:
+    from json import dumps, loads  # type: ignore[assignment]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -49,7 +53,7 @@ def frame(stream: int, kind: int, lane: int = 0, payload: bytes | memoryview = b
 
 
 def message_frame(stream: int, kind: int, message: Message) -> bytes:
-    return frame(stream, kind, 0, json.dumps(message).encode())
+    return frame(stream, kind, 0, dumps(message).encode())
 
 
 def credit_frame(stream: int, lane: int, amount: int) -> bytes:
@@ -60,7 +64,7 @@ def parse_message(payload: bytes, limit: int = MAX_GUEST_MESSAGE) -> Message:
     if len(payload) > limit:
         raise ProtocolError(f"a message of {len(payload)} bytes")
     try:
-        message = json.loads(payload.decode())
+        message = loads(payload.decode())
     except (ValueError, RecursionError):
         raise ProtocolError("a message that is not JSON") from None
     if not isinstance(message, dict):

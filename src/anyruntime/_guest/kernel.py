@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-import ctypes
+import _ctypes
 import os
 import sys
 
 _PR_SET_DUMPABLE = 4
 _PR_SET_CHILD_SUBREAPER = 36
 
-_prctl = ctypes.CDLL(None).prctl if sys.platform.startswith("linux") else None
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform.startswith("linux"):
+        # `ctypes` itself is slow to import.
+        prctl = _ctypes.dlsym(_ctypes.dlopen(None), "prctl")  # type: ignore[arg-type]
+        _ctypes.call_function(prctl, (option, value, 0, 0, 0))
 
 
 def hide_from_commands() -> None:
     """Keep even root from opening our descriptors or memory through /proc."""
-    if _prctl:
-        _prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
+    _prctl(_PR_SET_DUMPABLE, 0)
 
 
 def adopt_orphans() -> None:
-    if _prctl:
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 class FirstToDie:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import errno
 import os
-import signal
+
+from .accelerated import signal
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _CATCHABLE = {*range(1, 32)} - {signal.SIGKILL, signal.SIGSTOP}

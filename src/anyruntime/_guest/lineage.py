@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import os
 import resource
-import signal
+
+from .accelerated import signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

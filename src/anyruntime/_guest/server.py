@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import resource
-import signal
 
 from . import framing, kernel, lineage
+from .accelerated import signal
 from .call import Call
 from .commands import SCRIPT_FD, Command, Signal
 from .files import Download, Read, Upload, Write
