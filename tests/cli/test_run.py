@@ -46,3 +46,8 @@ def test_a_closed_pipe_ends_the_command():
         assert process.stdout.readline() == b"y\n"
         process.stdout.close()
         assert (process.wait(), process.stderr.read()) == (141, b"")
+
+
+def test_a_closed_stdout_is_no_hang():
+    command = ["sh", "-c", '"$@" >&- <&-', "sh", *RUN, "sh", "-c", "echo hi; exit 3"]
+    assert subprocess.run(command).returncode == 3

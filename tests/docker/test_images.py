@@ -105,3 +105,9 @@ async def test_an_images_anonymous_volumes_go_with_it(derive, engine):
     async with ar.create(DOCKER, image=derive("VOLUME /data")) as rt:
         (mount,) = engine.api.inspect_container(rt.id)["Mounts"]
     assert mount["Name"] not in {volume.name for volume in engine.volumes.list()}
+
+
+async def test_a_wrapper_for_python_changes_no_commands_variables(derive):
+    shim = '#!/bin/sh\nPATH=/real:$PATH SHIM=1 exec /usr/bin/python3 "$@"'
+    image = derive("ENV PATH=/shims:/usr/bin", files={"/shims/python3": shim})
+    assert await output("echo $PATH $SHIM", image=image) == ["/shims:/usr/bin"]

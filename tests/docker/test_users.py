@@ -3,8 +3,10 @@
 import pytest
 
 import anyruntime as ar
+from anyruntime.testing import _check as checks
 
 from ..support.specs import DOCKER
+from ..support.waiting import until
 
 pytestmark = pytest.mark.docker
 
@@ -87,3 +89,52 @@ async def test_the_current_user_works_with_every_capability_dropped(user, name):
 def test_require_sees_what_an_instance_has_narrowed():
     with pytest.raises(ar.Unsupported, match="user_switching"):
         ar.create(DOCKER, cap_drop=["setuid"], require={"user_switching"})
+
+
+async def test_without_switching_the_current_user_goes_by_any_of_its_names(derive):
+    image = derive("USER 1000:1000", files=ACCOUNTS)
+    async with ar.create(DOCKER, image=image, cap_drop="ALL", workdir="/tmp") as rt:
+        for user in ("agent", 1000, "1000:1000"):
+            assert (await rt.run(["id", "-u"], user=user)).stdout == "1000\n"
+        with pytest.raises(ar.Unsupported, match="cap_drop"):
+            await rt.run(["id"], user="root")
+    with pytest.raises(ar.UnknownUser, match="ghost"):
+        await ar.create(DOCKER, cap_drop="ALL", user="ghost").start()
+
+
+async def test_killing_one_command_spares_another_that_uses_su(rt):
+    script = "until [ -e go ]; do sleep 0.02; done; su nobody -s /bin/sh -c ': > /tmp/su; cat'"
+    async with await rt.spawn(["sh", "-c", script]) as other:
+        async with await rt.spawn(["cat"]):
+            await rt.write_text("go", "")
+            await until(lambda: checks.exists(rt, "/tmp/su"))
+        await other.close_stdin()
+        assert await other.wait() == 0
+
+
+async def test_a_write_whose_mode_is_refused_loses_nothing(rt, tmp_path):
+    await rt.write_text("/app/shared", "old", mode=0o666)
+    (source := tmp_path / "f").write_text("new")
+    source.chmod(0o644)
+    nobody = rt.bind(user="nobody")
+    for attempt in (
+        nobody.write_text("shared", "new", mode=0o644),
+        nobody.upload(source, "shared"),
+    ):
+        with pytest.raises(PermissionError):
+            await attempt
+    assert await rt.read_text("shared") == "old"
+    source.chmod(0o666)
+    await nobody.upload(source, "shared")
+    assert await rt.read_text("shared") == "new"
+
+
+async def test_an_upload_follows_the_systems_links_and_not_a_users(rt, tmp_path):
+    for folder in ("system", "planted"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "uploaded").write_text("")
+    await rt.run(["ln", "-s", "/usr/bin", "/tmp/system"], check=True)
+    await rt.run(["ln", "-s", "/etc", "/tmp/planted"], user="nobody", check=True)
+    await rt.upload(tmp_path, "/tmp")
+    found = await rt.shell("ls /usr/bin/uploaded /etc/uploaded /tmp/planted/uploaded")
+    assert found.stdout.split() == ["/tmp/planted/uploaded", "/usr/bin/uploaded"]

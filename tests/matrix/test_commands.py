@@ -128,3 +128,16 @@ async def test_no_error_quotes_a_variable(rt):
     for error in await asyncio.gather(*attempts, return_exceptions=True):
         assert isinstance(error, ar.SandboxError)
         assert "s3cret" not in f"{error} {error!r}"
+
+
+async def test_text_that_cannot_be_sent_is_a_config_error(rt):
+    for attempt in (
+        rt.run(["echo", "😀" * 5_700_000]),
+        rt.run(["echo", *["😀" * 30_000] * 190]),
+        rt.run(["cat"], input="\ud800"),
+        rt.write_text("f", "é", encoding="ascii"),
+        rt.shell("true", shell="bash '"),
+    ):
+        with pytest.raises(ar.ConfigError):
+            await attempt
+    assert (await rt.run(["true", "x" * (128 * 1024 - 1)])).ok

@@ -111,3 +111,12 @@ async def test_gc_removes_only_what_a_dead_owner_left(harness, scratch_root):
     (foreign / "labels.json").unlink()
     foreign.rmdir()
     unlabelled.rmdir()
+
+
+async def test_copying_a_file_or_a_tree_onto_itself_keeps_it(tmp_path):
+    (tmp_path / "f").write_bytes(data := os.urandom(20_000_000))
+    async with ar.create(workdir=tmp_path) as rt:
+        for name in ("f", "."):
+            await rt.upload(tmp_path / name, name)
+            await rt.download(name, tmp_path / name)
+            assert (tmp_path / "f").read_bytes() == data

@@ -81,3 +81,15 @@ async def test_an_interrupt_kills_the_command_and_spares_the_sandbox(spec, harne
     os.kill(program.pid, signal.SIGINT)
     assert await program.line() == "['began']"
     assert await program.wait() == 0
+
+
+async def test_it_works_after_the_main_thread_has_returned(harness, tmp_path):
+    program = harness(f"""
+        import atexit
+        rt = ar.sync.create().start()
+        rt.write_text("f", "text")
+        atexit.register(rt.stop)
+        atexit.register(rt.download, "f", "{tmp_path}/f")
+    """)
+    assert await program.wait() == 0
+    assert (tmp_path / "f").read_text() == "text"

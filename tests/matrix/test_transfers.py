@@ -106,3 +106,13 @@ async def test_a_mode_is_exact_and_an_overwrite_keeps_it(rt):
     await rt.write_text("tool", "#!/bin/sh\necho one\n", mode=0o777)
     await rt.write_text("tool", "#!/bin/sh\necho two\n")
     assert (await rt.shell("./tool; ls -l tool")).stdout.startswith("two\n-rwxrwxrwx")
+
+
+async def test_a_download_replaces_no_pipe_and_makes_no_folder_for_a_file(rt, tmp_path):
+    await rt.write_text("f", "text")
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(OSError, match="Not a regular file"):
+        await rt.download("f", tmp_path / "pipe")
+    with pytest.raises(IsADirectoryError):
+        await rt.download("f", f"{tmp_path}/folder/")
+    assert [path.is_fifo() for path in tmp_path.iterdir()] == [True]

@@ -14,6 +14,7 @@ from anyruntime._core.arguments import parse_duration
     ("options", "message"),
     [
         ({"memroy_gb": 1}, "no option 'memroy_gb'. Did you mean 'memory_gb'"),
+        ({"type": "subprocess"}, "cannot turn docker into another backend"),
         ({"memory_gb": -1}, "memory_gb: .* greater than 0"),
         ({"memory_gb": math.nan}, "memory_gb"),
         ({"memory_gb": 0.001}, "at least"),

@@ -46,6 +46,8 @@ class Connection:
     """The default user, unless the config names one. None is the guest's own."""
     image_env: Mapping[str, str] = field(default_factory=dict, repr=False)
     """Variables that win over HOME, USER and LOGNAME when acting as `image_user`."""
+    base_env: Mapping[str, str] | None = field(default=None, repr=False)
+    """What commands inherit. None is the guest's own, which a wrapper for Python may change."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +66,7 @@ class ChannelRuntime(Runtime):
 
     _link: Link | None = None
     _channel: Channel
+    _guest_account: tuple[str, ...] = ()
     _lifetime_timer: asyncio.TimerHandle | None = None
 
     @abstractmethod
@@ -115,11 +118,13 @@ class ChannelRuntime(Runtime):
             "user": user,
             "image_user": connection.image_user,
             "image_env": dict(connection.image_env),
+            "base_env": connection.base_env and dict(connection.base_env),
             "lifetime": config.lifetime,
             "idle_timeout": config.idle_timeout,
         }
         try:
-            await self._channel.open(setup).result()
+            own = await self._channel.open(setup).result()
+            self._guest_account = (str(own.get("uid")), str(own.get("user")))
         except Refused as refused:
             user = user or connection.image_user
             error = translate(refused, self._channel, path=self.workdir, user=user)

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import os
 import sys
 
 import typer
@@ -26,8 +27,12 @@ for _command in (probe, matrix, run, ls, gc):
 
 
 def main() -> None:
+    # If one of 0 to 2 is closed, the next socket would otherwise be taken for stdio.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(spare)
     try:
         app(prog_name="runtime")
-    except SandboxError as error:
+    except (SandboxError, OSError) as error:
         say(f"error: {error}", "red", to_stderr=True)
         sys.exit(BAD_USAGE if isinstance(error, ConfigError) else 1)

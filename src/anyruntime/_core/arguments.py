@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 
@@ -14,8 +15,9 @@ StrPath = str | os.PathLike[str]
 Data = bytes | bytearray | memoryview
 Seconds = float | str | timedelta
 
-# No system takes more, so that larger ones need not travel to be refused.
-MAX_COMMAND_BYTES = 6 * 1024 * 1024
+# Linux's limits, kept on every system. What passes them need not travel to be refused.
+_MAX_ARGUMENT_BYTES = 128 * 1024 - 1
+_MAX_COMMAND_BYTES = 2 * 1024 * 1024
 _MAX_PATH_BYTES = 4095
 _LONGEST_DURATION = 100 * 365 * 86400.0
 _UNITS = {
@@ -35,10 +37,7 @@ def encoded(value: object, what: str) -> bytes:
         raise WrongType(f"{what} must be text, not {type(value).__name__}. Convert it with str().")
     if "\0" in value:
         raise ConfigError(f"{what} holds a NUL byte. Pass binary data as input or in a file.")
-    try:
-        return value.encode(errors="surrogateescape")
-    except UnicodeEncodeError:
-        raise ConfigError(f"{what} holds a lone surrogate. Remove it or encode it.") from None
+    return text_as_bytes(value, what)
 
 
 def check_argv(argv: Sequence[StrPath]) -> tuple[str, ...]:
@@ -55,6 +54,24 @@ def check_argv(argv: Sequence[StrPath]) -> tuple[str, ...]:
     return words
 
 
+def check_shell(shell: str | Sequence[str]) -> tuple[str, ...]:
+    try:
+        words = shlex.split(shell) if isinstance(shell, str) else shell
+    except ValueError as error:
+        raise ConfigError(f'shell must be a command such as "bash -l": {error}.') from None
+    return check_argv(words)
+
+
+def text_as_bytes(text: str, what: str, encoding: str = "utf-8") -> bytes:
+    try:
+        return text.encode(encoding, "surrogateescape")
+    except UnicodeEncodeError as error:
+        raise ConfigError(
+            f"{what} holds a character that {encoding} cannot encode, at position {error.start}. "
+            "Remove it, or pass bytes."
+        ) from None
+
+
 def check_env(env: Mapping[str, str] | None) -> dict[str, str]:
     if env is None:
         return {}
@@ -69,8 +86,9 @@ def check_env(env: Mapping[str, str] | None) -> dict[str, str]:
 
 
 def check_command_size(argv: Sequence[str], env: Mapping[str, str]) -> None:
-    size = sum(map(len, argv)) + sum(map(len, env)) + sum(map(len, env.values()))
-    if size + 8 * (len(argv) + len(env)) > MAX_COMMAND_BYTES:
+    words = (*argv, *(f"{name}={value}" for name, value in env.items()))
+    sizes = [len(word.encode(errors="surrogateescape")) for word in words]
+    if max(sizes) > _MAX_ARGUMENT_BYTES or sum(sizes) + 9 * len(sizes) > _MAX_COMMAND_BYTES:
         raise command_too_long(argv, env)
 
 

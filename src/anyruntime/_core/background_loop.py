@@ -9,7 +9,7 @@ from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from .errors import SandboxError
-from .tasks import mark_retrieved
+from .tasks import LastingExecutor, mark_retrieved
 
 T = TypeVar("T")
 
@@ -26,6 +26,7 @@ class _BackgroundLoop:
         with self._lock:
             if self._running is None:
                 loop = asyncio.new_event_loop()
+                loop.set_default_executor(LastingExecutor())
                 thread = threading.Thread(target=loop.run_forever, name="anyruntime", daemon=True)
                 thread.start()
                 self._running = loop, thread

@@ -39,7 +39,7 @@ def resolve_config(spec: Spec, options: dict[str, Any]) -> RuntimeConfig:
     elif isinstance(spec, os.PathLike) or (isinstance(spec, str) and _names_a_file(spec)):
         return _load_profile(spec, options)
     elif isinstance(spec, str):
-        return _build({"type": spec, **options})
+        return _build(spec, options)
     else:
         raise WrongType(
             f"spec cannot be {type(spec).__name__}. Pass a backend's name, a config or a profile."
@@ -47,15 +47,18 @@ def resolve_config(spec: Spec, options: dict[str, Any]) -> RuntimeConfig:
     if not options:
         return config
     chosen = {key: getattr(config, key) for key in config.model_fields_set}
-    return _build({"type": config.type, **chosen, **options})
+    return _build(config.type, {**chosen, **options})
 
 
 def _names_a_file(spec: str) -> bool:
     return os.sep in spec or "." in spec
 
 
-def _build(options: dict[str, Any]) -> RuntimeConfig:
-    return backend_class(str(options["type"])).config_class(**options)
+def _build(backend: str, options: dict[str, Any]) -> RuntimeConfig:
+    named = backend_class(backend)
+    if backend_class(str(options.get("type", backend))) is not named:
+        raise ConfigError(f"`type` cannot turn {backend} into another backend. Change the spec.")
+    return named.config_class(**{"type": backend, **options})
 
 
 def _load_profile(spec: str | os.PathLike[str], options: dict[str, Any]) -> RuntimeConfig:
@@ -68,7 +71,7 @@ def _load_profile(spec: str | os.PathLike[str], options: dict[str, Any]) -> Runt
     stored = read_profile(path)
     token = base_folder.set(str(path.absolute().parent))
     try:
-        config = _build(stored)
+        config = _build(stored["type"], stored)
     except ConfigError as error:
         raise ConfigError(f"In the profile {path}: {error}") from None
     finally:

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Self
 
-from .arguments import Data, Seconds, check_bytes, parse_duration
+from .arguments import Data, Seconds, check_bytes, parse_duration, text_as_bytes
 from .errors import CommandTimeout, SandboxGone, SandboxUnreachable, Unsupported, printable
 from .requests import CommandRequest
 from .results import OutputBuffer, Result
@@ -70,7 +70,7 @@ class Process(ABC):
 
 def input_bytes(data: Data | str) -> bytes:
     if isinstance(data, str):
-        return data.encode(errors="surrogateescape")
+        return text_as_bytes(data, "input")
     return check_bytes(data, "input", "Pass bytes or text.")
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import posixpath
 import re
-import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -216,7 +215,7 @@ class Runtime(ABC):
     ) -> Result:
         """Like `run`, for a script of any length. `shell` may hold options, as in "bash -l"."""
         text = arguments.encoded(script, "script")
-        argv = arguments.check_argv(shlex.split(shell) if isinstance(shell, str) else shell)
+        argv = arguments.check_shell(shell)
         fits = len(text) <= _LONGEST_SCRIPT_ARGUMENT
         if fits:
             # A shell would take a leading sign for an option.
@@ -299,7 +298,8 @@ class Runtime(ABC):
             raise WrongType(
                 f"data cannot be {type(data).__name__}. Pass text, or use write_bytes()."
             )
-        await self.write_bytes(path, data.encode(encoding), user=user, mode=mode)
+        content = arguments.text_as_bytes(data, "data", encoding)
+        await self.write_bytes(path, content, user=user, mode=mode)
 
     async def upload(self, local: StrPath, remote: StrPath, *, user: User | None = None) -> None:
         """Copy a file or a tree in. `remote` names the copy; a folder there is merged into."""
@@ -342,6 +342,8 @@ class Runtime(ABC):
     def _lacks(self, capability: Capability, feature: str) -> str:
         others = registry.backends_with(capability)
         advice = f"Backends that have it: {', '.join(others)}." if others else "No backend has it."
+        if capability in type(self).capabilities:
+            advice = "The backend has it, but an option such as `cap_drop` takes it away."
         return (
             f"{feature} needs the capability {capability}, which this {self.config.type} runtime "
             f"lacks. {advice} See `runtime matrix`."

@@ -3,10 +3,23 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+
+class LastingExecutor(ThreadPoolExecutor):
+    """Python shuts its pools once the main thread returns. This one then works in the caller."""
+
+    def submit(self, work: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        try:
+            return super().submit(work, *args, **kwargs)
+        except RuntimeError:
+            done: Future[T] = Future()
+            done.set_result(work(*args, **kwargs))
+            return done
 
 
 async def uninterrupted(work: Awaitable[T]) -> T:

@@ -67,6 +67,7 @@ class Command(Call):
                         raise
                     raise _CannotExecute(error.errno or errno.EINVAL) from None
         finally:
+            sandbox.lineage.untag_self()
             os.chdir("/")
             for fd in child_ends.values():
                 os.close(fd)

@@ -101,9 +101,7 @@ class Write(_Receiving):
         super().begin(request)
         self._mode: int | None = request["mode"]
         with self._identity:
-            self._fd = create_regular(request["path"], 0o666 if self._mode is None else 0o600)
-            if self._mode is not None:  # Before any secret is written to a file that existed.
-                os.fchmod(self._fd, self._mode)
+            self._fd = create_regular(request["path"], self._mode)
 
     def consume(self, data: bytes) -> None:
         write_all(self._fd, data)

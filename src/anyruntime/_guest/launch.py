@@ -7,7 +7,7 @@ import os
 
 from .accelerated import signal
 
-_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _CATCHABLE = {*range(1, 32)} - {signal.SIGKILL, signal.SIGSTOP}
 # Handlers are reset by exec, but an ignored signal would stay ignored.
 _IGNORED = [number for number in _CATCHABLE if signal.getsignal(number) == signal.SIG_IGN]
@@ -15,7 +15,7 @@ _IGNORED = [number for number in _CATCHABLE if signal.getsignal(number) == signa
 
 def launch(argv: list[str], env: dict[str, str], fds: dict[int, int]) -> int:
     """Start argv and return its pid. `fds` maps the child's descriptors to ours."""
-    program = _locate(argv[0], env.get("PATH", _DEFAULT_PATH))
+    program = _locate(argv[0], env.get("PATH", DEFAULT_PATH))
     if hasattr(os, "posix_spawn"):
         try:
             return os.posix_spawn(

@@ -113,6 +113,10 @@ class Lineage:
         else:
             env[_TAG_VARIABLE] = f"{self._base}.{command}."
 
+    def untag_self(self) -> None:
+        """`su` gives its children the limits of PID 1, which must then be no command's tag."""
+        self.tag_next_child(0, {})
+
     def members(self, command: int, session: int | None) -> list[int]:
         """The processes of one command. `session` is its first process, while that exists."""
         table = process_table()

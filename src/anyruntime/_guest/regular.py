@@ -24,14 +24,29 @@ def open_regular(path: str, flags: int, mode: int = 0o666, dir_fd: int | None = 
     raise OSError(errno.EINVAL, "Not a regular file", path)
 
 
-def create_regular(path: str, mode: int = 0o666) -> int:
+def create_regular(path: str, mode: int | None) -> int:
     """Open a file for overwriting in place, as a shell's `>` does, and create its parents."""
-    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+    flags, first_mode = os.O_WRONLY | os.O_CREAT, 0o666 if mode is None else 0o600
     try:
-        return open_regular(path, flags, mode)
+        fd = open_regular(path, flags, first_mode)
     except FileNotFoundError:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        return open_regular(path, flags, mode)
+        fd = open_regular(path, flags, first_mode)
+    try:
+        # The mode comes first: a refusal then loses nothing, and no secret is ever exposed.
+        if mode is not None:
+            set_mode(fd, mode)
+        if os.fstat(fd).st_size:
+            os.ftruncate(fd, 0)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
+
+
+def set_mode(fd: int, mode: int) -> None:
+    if stat.S_IMODE(os.fstat(fd).st_mode) != mode:  # Only its owner may change it.
+        os.fchmod(fd, mode)
 
 
 def write_all(fd: int, data: bytes) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from . import kernel
+from .launch import DEFAULT_PATH
 from .lineage import Lineage
 from .loop import Loop
 from .users import Accounts, Identity, NoSuchUser
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from typing import Callable
 
     from .framing import Message
+
+_SET_BY_ENGINES = {"HOME", "HOSTNAME"}
 
 
 def _original_environment() -> dict[str, str]:
@@ -43,11 +46,18 @@ class Sandbox:
         self._accounts = Accounts(setup["image_user"])
         self._default_user: str | None = setup["user"] or setup["image_user"]
         self._image_env: dict[str, str] = setup["image_env"]
+        if setup["base_env"] is not None:
+            own = self._inherited_env.items()
+            given_at_start = {name: value for name, value in own if name in _SET_BY_ENGINES}
+            self._inherited_env = {"PATH": DEFAULT_PATH, **given_at_start, **setup["base_env"]}
         try:
             self._image_uid: int | None = self._accounts.resolve(setup["image_user"]).uid
         except NoSuchUser:  # That is no fault if the host names another default.
             self._image_uid = None
         self._make_workdir(setup["workdir"])
+
+    def own_name(self) -> str:
+        return self._accounts.resolve(str(os.getuid())).env.get("USER", "")[:256]
 
     def identity(self, user: str | None) -> Identity:
         return self._accounts.resolve(user or self._default_user)

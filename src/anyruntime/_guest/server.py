@@ -34,7 +34,7 @@ class _Ping(Call):
 class _Setup(Call):
     def begin(self, request: Message) -> None:
         self.sandbox.configure(request)
-        self.finish({})
+        self.finish({"uid": os.getuid(), "user": self.sandbox.own_name()})
 
 
 _CALLS: dict[str, type[Call]] = {

@@ -59,7 +59,19 @@ def pack(path: str) -> Generator[bytes, None, None]:
 def _header(kind: str, name: str, status: os.stat_result, target: str = "") -> bytes:
     mode, mtime = stat.S_IMODE(status.st_mode), status.st_mtime_ns
     entry = {"kind": kind, "name": name, "mode": mode, "mtime": mtime, "target": target}
-    return message_frame(0, OPEN, entry)
+    return message_frame(0, OPEN, {**entry, "identity": _identity(status)})
+
+
+def _identity(status: os.stat_result) -> str:
+    return f"{status.st_dev} {status.st_ino} {status.st_ctime_ns}"
+
+
+def _status(name: str, parent: int | None) -> os.stat_result | None:
+    """Of what a name leads to, if anything."""
+    try:
+        return os.stat(name, dir_fd=parent)
+    except OSError:
+        return None
 
 
 def _pack_entry(
@@ -170,14 +182,20 @@ class Unpacker:
         parent = None if is_top else self._open[-1].fd
         entry = _Entry(name, mode, field(header, "mtime", int), parent)
         self._open.append(entry)
+        if is_top and kind == "file":
+            _check_can_be_a_file(name)
         if is_top and not os.path.lexists(os.path.dirname(name)):
             os.makedirs(os.path.dirname(name), exist_ok=True)
         if kind == "folder":
             self._begin_folder(entry, is_top)
         elif kind == "file":
             entry.is_file = True
-            if is_top and self._trusted:
-                entry.fd = create_regular(name, 0o600)
+            present = _status(name, None) if is_top and self._trusted else None
+            if present and _identity(present) == header["identity"]:  # It is its own source.
+                entry.fd, entry.is_new = os.open(os.devnull, os.O_WRONLY), False
+            elif is_top and self._trusted:
+                entry.fd = create_regular(name, mode)
+                entry.is_new = not present or os.getuid() in (0, present.st_uid)
             else:
                 flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
                 entry.fd = os.open(_name_draft(entry), flags, 0o600, dir_fd=parent)
@@ -191,13 +209,24 @@ class Unpacker:
         try:
             os.mkdir(entry.name, 0o700, dir_fd=entry.parent)
         except FileExistsError:
-            if not is_top and stat.S_ISLNK(os.lstat(entry.name, dir_fd=entry.parent).st_mode):
+            if not is_top and self._is_link_to_replace(entry):
                 os.unlink(entry.name, dir_fd=entry.parent)
                 os.mkdir(entry.name, 0o700, dir_fd=entry.parent)
             else:
                 entry.is_new = False
-        flags = _FOLDER if is_top else _FOLDER | os.O_NOFOLLOW
+        follows = is_top or (self._trusted and not entry.is_new)
+        flags = _FOLDER if follows else _FOLDER | os.O_NOFOLLOW
         entry.fd = os.open(entry.name, flags, dir_fd=entry.parent)
+
+    def _is_link_to_replace(self, entry: _Entry) -> bool:
+        """An upload follows a link such as /bin, but none that another user has planted."""
+        link = os.lstat(entry.name, dir_fd=entry.parent)
+        if not stat.S_ISLNK(link.st_mode):
+            return False
+        if not self._trusted or link.st_uid not in (0, os.getuid()):
+            return True
+        target = _status(entry.name, entry.parent)
+        return not (target and stat.S_ISDIR(target.st_mode))
 
     def _write(self, content: bytes) -> None:
         if self._room is not None:
@@ -217,6 +246,14 @@ class Unpacker:
         self._open.pop()
         if entry.fd >= 0:
             os.close(entry.fd)
+
+
+def _check_can_be_a_file(path: str) -> None:
+    present = _status(path, None)
+    if path.endswith("/") or (present and stat.S_ISDIR(present.st_mode)):
+        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+    if present and not stat.S_ISREG(present.st_mode):
+        raise OSError(errno.EINVAL, "Not a regular file")
 
 
 def _name_draft(entry: _Entry) -> str:

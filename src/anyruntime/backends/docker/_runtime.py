@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import asyncio
 import posixpath
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -16,6 +17,7 @@ from ..._core.errors import (
     MachineLacks,
     SandboxError,
     StartFailed,
+    UnknownUser,
     printable,
 )
 from ..._core.owner import NAME_LABEL, SandboxInfo
@@ -56,7 +58,7 @@ class DockerRuntime(ChannelRuntime):
 
     def _is_default_user(self, user: str) -> bool:
         default = self.config.user or self._image_user or "root"
-        return user == default or {user, default} == {"root", "0"}
+        return user in (default, *self._guest_account) or {user, default} == {"root", "0"}
 
     async def _open_engine(self) -> Engine:
         endpoint = find_endpoint(self.config.docker_host, self.config.docker_context)
@@ -95,6 +97,7 @@ class DockerRuntime(ChannelRuntime):
             workdir=config.workdir or posixpath.join("/", image.workdir or "app"),
             # Without the right to switch, the engine has started the guest as that user.
             image_user=image.user if config._can_switch_users() else None,
+            base_env=image.env,
             image_env={
                 name: image.env[name] for name in ("HOME", "USER", "LOGNAME") if name in image.env
             },
@@ -233,6 +236,8 @@ def _engine_errors(kind: type[SandboxError], action: str) -> Iterator[None]:
     try:
         yield
     except EngineError as error:
+        if re.search("unable to find (user|group)", str(error)):
+            raise UnknownUser(f"Docker could not {action}: {error}. Add it to the image.") from None
         advice = "Check the config against the engine's reason."
         if "could not select device driver" in str(error):
             advice = "Install the NVIDIA Container Toolkit, or leave `gpu` out."
