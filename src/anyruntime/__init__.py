@@ -5,6 +5,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from ._core.capabilities import Capability
+from ._core.endpoint import Endpoint
 from ._core.errors import (
     AuthError,
     BackendUnavailable,
@@ -33,9 +34,11 @@ __all__ = [
     "ChannelRuntime",
     "CommandFailed",
     "CommandTimeout",
+    "Compose",
     "ConfigError",
     "DockerConfig",
     "DockerRuntime",
+    "Endpoint",
     "FileTooLarge",
     "InstallFailed",
     "Job",
@@ -66,7 +69,7 @@ if _TYPE_CHECKING:
     from . import sync as sync
     from . import testing as testing
     from ._channel.runtime import ChannelRuntime
-    from ._core.config import Mount, Network, RuntimeConfig
+    from ._core.config import Compose, Mount, Network, RuntimeConfig
     from ._core.inventory import gc, list_sandboxes
     from ._core.owner import SandboxInfo
     from .backends.docker import DockerConfig, DockerRuntime
@@ -75,7 +78,7 @@ else:
     # Loaded on first use, as pydantic takes longer to import than all of the above.
     _LAZY = {
         "._channel.runtime": ("ChannelRuntime",),
-        "._core.config": ("Mount", "Network", "RuntimeConfig"),
+        "._core.config": ("Compose", "Mount", "Network", "RuntimeConfig"),
         "._core.inventory": ("gc", "list_sandboxes"),
         "._core.owner": ("SandboxInfo",),
         ".backends.docker": ("DockerConfig", "DockerRuntime"),

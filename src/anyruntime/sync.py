@@ -3,7 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 import anyruntime as _ar
@@ -17,7 +25,7 @@ if TYPE_CHECKING:
     from ._core.factory import Spec
     from ._core.runtime import Env, User
 
-__all__ = ["Job", "Process", "Runtime", "create", "gc", "list_sandboxes"]
+__all__ = ["Endpoint", "Job", "Process", "Runtime", "create", "gc", "list_sandboxes"]
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -53,6 +61,22 @@ class _Chunks(Iterator[_T]):
 
     async def _next(self) -> _T | None:
         return await anext(self._chunks, None)
+
+
+class Endpoint(_Facade[_ar.Endpoint]):
+    """The blocking twin of `anyruntime.Endpoint`."""
+
+    close = _blocking(_ar.Endpoint.close)
+
+    def __init__(self, inner: _ar.Endpoint) -> None:
+        super().__init__(inner)
+        self.host, self.port, self.url = inner.host, inner.port, inner.url
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
 
 
 class Job(_Facade[_ar.Job]):
@@ -111,8 +135,6 @@ class Runtime(_Facade[_ar.Runtime]):
     write_text = _blocking(_ar.Runtime.write_text)
     upload = _blocking(_ar.Runtime.upload)
     download = _blocking(_ar.Runtime.download)
-    expose = _blocking(_ar.Runtime.expose)
-    reach_host = _blocking(_ar.Runtime.reach_host)
     set_network = _blocking(_ar.Runtime.set_network)
     snapshot = _blocking(_ar.Runtime.snapshot)
 
@@ -137,11 +159,17 @@ class Runtime(_Facade[_ar.Runtime]):
         return self._inner.capabilities
 
     @property
-    def services(self) -> Any:
-        return self._inner.services
+    def services(self) -> Mapping[str, Runtime]:
+        return {name: Runtime(service) for name, service in self._inner.services.items()}
 
     def service(self, name: str) -> Runtime:
         return Runtime(self._inner.service(name))
+
+    def expose(self, port: int) -> Endpoint:
+        return Endpoint(_call(self._inner.expose(port)))
+
+    def reach_host(self, port: int) -> Endpoint:
+        return Endpoint(_call(self._inner.reach_host(port)))
 
     def start(self) -> Self:
         try:

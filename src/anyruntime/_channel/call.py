@@ -30,9 +30,13 @@ class Receiver:
     """Takes a lane's data. With `sink` it is consumed at once; otherwise it waits for `read`."""
 
     def __init__(
-        self, sink: Callable[[bytes], object] | None = None, window: int | None = None
+        self,
+        sink: Callable[[bytes], object] | None = None,
+        window: int | None = None,
+        can_end: bool = False,
     ) -> None:
-        self.sink = sink
+        """With `can_end`, the lane may end before the call does."""
+        self.sink, self.can_end, self.has_ended = sink, can_end, False
         self.buffer = bytearray()
         default = framing.BULK_WINDOW if sink else framing.INITIAL_CREDIT
         self.window = framing.Window(window or default)
@@ -54,7 +58,8 @@ class Call:
         self._changed = asyncio.Event()
 
     def on_frame(self, kind: int, lane: int, payload: bytes) -> None:
-        if kind == framing.DATA and payload and (receiver := self._receivers.get(lane)):
+        receiver = self._receivers.get(lane)
+        if kind == framing.DATA and payload and receiver and not receiver.has_ended:
             receiver.window.receive(len(payload), framing.EXIT_ALLOWANCE)
             if receiver.sink:
                 receiver.sink(payload)
@@ -71,6 +76,8 @@ class Call:
                 raise ProtocolError("more credit than a window holds")
         elif kind == framing.END and lane in self._credit and lane not in self._unwanted:
             self._unwanted.add(lane)
+        elif kind == framing.END and receiver and receiver.can_end and not receiver.has_ended:
+            receiver.has_ended = True
         elif kind == framing.STARTED and not self.started:
             self.started = True
         else:
@@ -98,11 +105,12 @@ class Call:
         return False
 
     async def read(self, lane: int) -> bytes:
-        """The data that has arrived, or b"" once the call has ended well."""
-        buffer = self._receivers[lane].buffer
-        while not buffer and not self.done:
+        """The data that has arrived, or b"" once the lane or the call has ended well."""
+        receiver = self._receivers[lane]
+        buffer = receiver.buffer
+        while not buffer and not self.done and not receiver.has_ended:
             await self._next_change()
-        if not buffer:
+        if not buffer and not receiver.has_ended:
             await self.result()
         data = bytes(buffer)
         buffer.clear()

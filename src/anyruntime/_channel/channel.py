@@ -37,6 +37,8 @@ class Channel:
         self._loop = asyncio.get_running_loop()
         self._streams = itertools.count(1)
         self._calls: dict[int, Call] = {}
+        self._busy_streams: set[int] = set()
+        self._last_active = self._loop.time()
         self._outgoing: list[bytes] = []
         self._failure: SandboxError | None = None
         self._tick_handle: asyncio.TimerHandle | None = None
@@ -44,13 +46,31 @@ class Channel:
         self._listening = True
         self._reader = asyncio.create_task(self._read())
 
-    def open(self, request: dict[str, Any], receivers: Mapping[int, Receiver] = {}) -> Call:
+    @property
+    def has_ended(self) -> bool:
+        return self._failure is not None
+
+    def last_active(self) -> float:
+        """In the event loop's time. A guest keeps the same count for `idle_timeout`."""
+        return self._loop.time() if self._busy_streams else self._last_active
+
+    def note_activity(self) -> None:
+        self._last_active = self._loop.time()
+
+    def open(
+        self,
+        request: dict[str, Any],
+        receivers: Mapping[int, Receiver] = {},
+        is_activity: bool = True,
+    ) -> Call:
         """Begin a call. The request leaves with the first thing that the call sends or awaits."""
         if self._failure:
             raise copy.copy(self._failure)
         stream = next(self._streams)
         self.queue(framing.message_frame(stream, framing.OPEN, request))
         call = self._calls[stream] = Call(self, stream, receivers)
+        if is_activity:
+            self._busy_streams.add(stream)
         if self._tick_handle is None:
             self._silent_ticks = 0
             self._schedule_tick()
@@ -78,6 +98,9 @@ class Channel:
             for call in self._calls.values():
                 call.on_failure(error)
             self._calls.clear()
+            if self._busy_streams:
+                self._busy_streams.clear()
+                self.note_activity()
             lost = gone(self.name, "lost", "contact with it failed, so it was stopped")
             self._on_end(error if isinstance(error, SandboxGone) else lost, loop_closing)
         return copy.copy(self._failure)
@@ -127,6 +150,9 @@ class Channel:
             call.on_frame(kind, lane, payload)
             if call.done:
                 del self._calls[stream]
+                if stream in self._busy_streams:
+                    self._busy_streams.remove(stream)
+                    self.note_activity()
         elif (stream, kind) == (0, framing.GOODBYE):
             message = framing.parse_message(payload)
             if (reason := message.get("reason")) in ("lifetime", "idle"):
@@ -149,7 +175,7 @@ class Channel:
             self.give_up(f"it was silent for {self.response_timeout:g} s (`response_timeout`)")
             return
         if self._silent_ticks == 2:
-            self.open({"op": "ping"})
+            self.open({"op": "ping"}, is_activity=False)
             self.flush()
         self._schedule_tick()
 

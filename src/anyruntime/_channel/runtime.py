@@ -5,18 +5,29 @@ from __future__ import annotations
 import asyncio
 from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from .._core.capabilities import Capability
+from .._core.config import RuntimeConfig
+from .._core.endpoint import Endpoint
 from .._core.errors import (
     SandboxError,
     SandboxGone,
     SandboxUnreachable,
     StartFailed,
+    Unsupported,
     gone,
     printable,
 )
 from .._core.process import Process
-from .._core.requests import CommandRequest, ReadRequest, TransferRequest, WriteRequest
+from .._core.requests import (
+    CommandRequest,
+    NetworkRequest,
+    PortRequest,
+    ReadRequest,
+    TransferRequest,
+    WriteRequest,
+)
 from .._core.results import Result
 from .._core.runtime import Runtime
 from .._guest import framing
@@ -24,8 +35,10 @@ from . import commands, files
 from .boot import LOADER, PYTHON_OPTIONS, NoUsablePython, boot
 from .call import Refused
 from .channel import Channel, unreachable
+from .egress import Egress
 from .failures import translate
 from .link import Link
+from .networking import Networking
 
 # The guest keeps the lifetime. The host steps in this much later, if the guest has not.
 _LIFETIME_GRACE = 2.0
@@ -61,6 +74,11 @@ class GuestExit:
     """False if the sandbox may well be running, and only the contact is lost."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class RouteRequest:
+    is_open: bool
+
+
 class ChannelRuntime(Runtime):
     """A backend provisions a box, opens a stream and destroys the box. The guest does the rest."""
 
@@ -68,6 +86,11 @@ class ChannelRuntime(Runtime):
     _channel: Channel
     _guest_account: tuple[str, ...] = ()
     _lifetime_timer: asyncio.TimerHandle | None = None
+
+    def __init__(self, config: RuntimeConfig) -> None:
+        super().__init__(config)
+        self._egress = Egress(self.name, config.network)
+        self._networking = Networking(self._current_channel, self._egress)
 
     @abstractmethod
     async def _connect(self, request: ConnectRequest) -> Connection:
@@ -81,7 +104,26 @@ class ChannelRuntime(Runtime):
         """Say why the stream ended. Called before `_destroy`."""
         return GuestExit()
 
+    async def _set_route(self, request: RouteRequest) -> None:
+        """For `network_policy`: give or take the sandbox's own way out, and return once it is so.
+
+        `_connect` gives it one only if the config's `network` is "open". Raise Unsupported to
+        leave things as they are; after any other error the sandbox is destroyed.
+        """
+        self._refuse(Capability.NETWORK_POLICY, "set_network()")
+
     async def _start(self) -> None:
+        await self._open_channel()
+        if (lifetime := self.config.lifetime) is not None:
+            self._lifetime_timer = asyncio.get_running_loop().call_later(
+                lifetime + _LIFETIME_GRACE, self._channel.end, "lifetime"
+            )
+
+    async def _current_channel(self) -> Channel:
+        self._lifecycle.check_running()
+        return self._channel
+
+    async def _open_channel(self) -> None:
         config = self.config
         connection = await self._connect(
             ConnectRequest(python_args=(*PYTHON_OPTIONS, "-c", LOADER))
@@ -104,10 +146,6 @@ class ChannelRuntime(Runtime):
             on_end=self._on_end,
         )
         await self._set_up(connection)
-        if config.lifetime is not None:
-            self._lifetime_timer = asyncio.get_running_loop().call_later(
-                config.lifetime + _LIFETIME_GRACE, self._channel.end, "lifetime"
-            )
 
     async def _set_up(self, connection: Connection) -> None:
         config = self.config
@@ -160,31 +198,55 @@ class ChannelRuntime(Runtime):
     async def _stop(self) -> None:
         if hasattr(self, "_channel"):
             await self._channel.close()
-        elif self._link:
+        if self._link:
             self._link.close()
+        await self._networking.close()
         await self._destroy()
 
     async def _alive(self) -> bool:
         try:
-            await self._channel.open({"op": "ping"}).result()
+            channel = await self._current_channel()
+            await channel.open({"op": "ping"}, is_activity=False).result()
         except (SandboxGone, SandboxUnreachable, Refused):
             return False
         return True
 
+    async def _behind_proxy(self, request: CommandRequest) -> CommandRequest:
+        variables = await self._networking.variables()
+        return replace(request, env={**variables, **request.env}) if variables else request
+
     async def _run(self, request: CommandRequest) -> Result:
-        return await commands.run(self._channel, request)
+        return await commands.run(await self._current_channel(), await self._behind_proxy(request))
 
     async def _spawn(self, request: CommandRequest) -> Process:
-        return await commands.spawn(self._channel, request)
+        channel = await self._current_channel()
+        return await commands.spawn(channel, await self._behind_proxy(request))
 
     async def _read(self, request: ReadRequest) -> bytes:
-        return await files.read(self._channel, request)
+        return await files.read(await self._current_channel(), request)
 
     async def _write(self, request: WriteRequest) -> None:
-        await files.write(self._channel, request)
+        await files.write(await self._current_channel(), request)
 
     async def _upload(self, request: TransferRequest) -> None:
-        await files.upload(self._channel, request)
+        await files.upload(await self._current_channel(), request)
 
     async def _download(self, request: TransferRequest) -> None:
-        await files.download(self._channel, request)
+        await files.download(await self._current_channel(), request)
+
+    async def _expose(self, request: PortRequest) -> Endpoint:
+        return await self._networking.expose(request.port)
+
+    async def _reach_host(self, request: PortRequest) -> Endpoint:
+        return await self._networking.reach_host(request.port)
+
+    async def _set_network(self, request: NetworkRequest) -> None:
+        try:
+            await self._set_route(RouteRequest(is_open=request.policy == "open"))
+        except Unsupported:
+            raise
+        except SandboxError as error:
+            cause = f"its network could not be changed, so it was stopped ({error})"
+            self._lifecycle.end(gone(self.name, "lost", cause))
+            self._lifecycle.check_running()
+        await self._egress.change(request.policy)

@@ -132,6 +132,12 @@ def check_limit(limit: int | None, what: str) -> int | None:
     return limit
 
 
+def check_port(port: int) -> int:
+    if type(port) is not int or not 0 < port < 65536:
+        raise ConfigError(f"port must be a whole number from 1 to 65535, not {port!r}.")
+    return port
+
+
 def check_mode(mode: int | None) -> int | None:
     if mode is not None and (type(mode) is not int or not 0 <= mode <= 0o7777):
         raise ConfigError(f"mode must be permission bits such as 0o755, not {mode!r}.")

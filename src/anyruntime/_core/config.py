@@ -22,6 +22,7 @@ from pydantic import (
 from .arguments import check_env, check_path, check_user, encoded, parse_duration
 from .capabilities import Capability
 from .errors import ConfigError, UnsupportedOption, suggestion
+from .policy import Rule
 from .profiles import base_folder
 
 LABEL_PREFIX = "anyruntime."
@@ -70,7 +71,7 @@ def _lower(value: object) -> object:
 
 
 def _listed(value: object) -> object:
-    return (value,) if isinstance(value, str | dict | BaseModel) else value
+    return (value,) if isinstance(value, str | os.PathLike | dict | BaseModel) else value
 
 
 Lowered = BeforeValidator(_lower)
@@ -119,17 +120,56 @@ class Mount(Model):
     read_only: bool = True
 
 
-class Network(Model):
-    """An egress policy: an allowlist or a blocklist of hosts."""
+def _rule(text: str) -> str:
+    Rule.parse(text)
+    return text
 
-    allow: Annotated[tuple[Text, ...] | None, Listed] = None
-    block: Annotated[tuple[Text, ...] | None, Listed] = None
+
+_Rule = Annotated[Text, AfterValidator(_rule)]
+
+
+class Network(Model):
+    """An egress policy: an allowlist or a blocklist of hosts, `*.` patterns and CIDRs."""
+
+    allow: Annotated[tuple[_Rule, ...] | None, Listed] = None
+    block: Annotated[tuple[_Rule, ...] | None, Listed] = None
 
     @model_validator(mode="after")
     def _one_list(self) -> Self:
         if (self.allow is None) == (self.block is None):
             raise ValueError("give either allow or block")
         return self
+
+
+NetworkPolicy = Literal["open", "none"] | Network
+
+
+def parse_network(value: object) -> NetworkPolicy:
+    if isinstance(value, dict):
+        return Network(**value)
+    if isinstance(value, Network):
+        return value
+    if _lower(value) not in ("open", "none"):
+        raise ConfigError(f'The policy must be "open", "none" or a Network, not {value!r}.')
+    return "open" if _lower(value) == "open" else "none"
+
+
+class Compose(Model):
+    """A Compose project. Each of `files` is laid over those before it; one may be a folder."""
+
+    files: Annotated[tuple[HostPath, ...], Listed, Field(min_length=1)]
+    main: Text | None = None
+    variables: Variables = Field(default_factory=dict, repr=False)
+    trust: bool = False
+    directory: HostPath | None = None
+
+    def __init__(self, /, *leading: Any, **options: Any) -> None:
+        named = dict(zip(type(self).model_fields, leading, strict=False))
+        super().__init__(**named, **options)
+
+
+def _compose(value: object) -> object:
+    return value if isinstance(value, dict | Compose) else {"files": value}
 
 
 def _mount(value: object) -> object:
@@ -159,22 +199,13 @@ class RuntimeConfig(Model):
     disk_gb: Amount | None = None
     gpu: str | None = None
     mounts: Annotated[tuple[Annotated[Mount, BeforeValidator(_mount)], ...], Listed] = ()
-    network: Literal["open", "none"] | Network = "open"
-    compose: HostPath | None = None
+    network: Annotated[NetworkPolicy, BeforeValidator(parse_network)] = "open"
+    compose: Annotated[Compose, BeforeValidator(_compose)] | None = None
     snapshot: Text | None = None
     lifetime: OptionalDuration = None
     idle_timeout: OptionalDuration = None
     start_timeout: Duration = 120.0
     response_timeout: Duration = 20.0
-
-    @field_validator("network", mode="before")
-    @classmethod
-    def _network(cls, value: object) -> object:
-        if isinstance(value, dict):
-            return Network(**value)
-        if not isinstance(value, Network) and _lower(value) not in ("open", "none"):
-            raise ValueError(f'must be "open", "none" or a Network, not {value!r}')
-        return _lower(value)
 
     @field_validator("gpu", mode="before")
     @classmethod

@@ -91,6 +91,10 @@ class MachineLacks(UnsupportedOption):
     """The backend could honour the option, but not on this machine or engine."""
 
 
+class ToolMissing(MachineLacks, BackendUnavailable):
+    """A capability takes a program that is not installed here."""
+
+
 _ADVICE: dict[GoneReason, tuple[str, str]] = {
     "stopped": ("was stopped", "Create a new runtime to go on."),
     "lifetime": ("reached its lifetime", "Create a new one, with a longer `lifetime` if needed."),

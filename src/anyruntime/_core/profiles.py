@@ -11,7 +11,7 @@ from .errors import ConfigError
 
 _MAX_PROFILE_BYTES = 1024 * 1024
 # Tables whose keys are the user's own words, and keep their case.
-_FREE_TABLES = ("env", "labels", "build_args")
+_FREE_TABLES = ("env", "labels", "build_args", "variables")
 
 # What a relative host path in a config starts from: a profile's folder, or else ours.
 base_folder: ContextVar[str] = ContextVar("base_folder", default="")

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .config import NetworkPolicy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,3 +46,13 @@ class TransferRequest:
     remote: str
     user: str | None
     max_bytes: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PortRequest:
+    port: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkRequest:
+    policy: NetworkPolicy

@@ -2,29 +2,42 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import posixpath
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 
 from . import arguments, registry
 from .arguments import Data, Seconds, StrPath
 from .capabilities import Capability
+from .endpoint import Endpoint
 from .errors import (
     CommandFailed,
+    ConfigError,
     SandboxError,
     Unsupported,
     UnsupportedOption,
     WrongType,
     printable,
+    suggestion,
 )
 from .lifecycle import Lifecycle
 from .process import Job, Process, input_bytes, run_to_completion
-from .requests import CommandRequest, ReadRequest, TransferRequest, WriteRequest
+from .requests import (
+    CommandRequest,
+    NetworkRequest,
+    PortRequest,
+    ReadRequest,
+    TransferRequest,
+    WriteRequest,
+)
 from .results import Result
+from .tasks import uninterrupted
 
 if TYPE_CHECKING:
     from .config import Network, RuntimeConfig
@@ -74,6 +87,7 @@ class Runtime(ABC):
         """Where commands run, once started."""
         self._defaults = _Defaults(env=dict(config.env))
         self._lifecycle = Lifecycle(self.name, self._start, self._stop)
+        self._changing_network = asyncio.Lock()
         for option, capability in config._needs().items():
             if capability not in self.capabilities:
                 raise UnsupportedOption(self._lacks(capability, f"The option {option!r}"), option)
@@ -116,6 +130,23 @@ class Runtime(ABC):
 
     async def _start_job(self, request: CommandRequest) -> Job:
         return Job(await self._spawn(request), request)
+
+    async def _expose(self, request: PortRequest) -> Endpoint:
+        self._refuse(Capability.PORT_EXPOSURE, "expose()")
+
+    async def _reach_host(self, request: PortRequest) -> Endpoint:
+        self._refuse(Capability.HOST_ACCESS, "reach_host()")
+
+    async def _set_network(self, request: NetworkRequest) -> None:
+        """Called for one change at a time, and never cancelled."""
+        self._refuse(Capability.NETWORK_POLICY, "set_network()")
+
+    def _services(self) -> Mapping[str, Runtime]:
+        return {}
+
+    async def _check_tools(self, capability: Capability) -> None:
+        """Raise BackendUnavailable if this machine lacks a program that the capability takes."""
+        return
 
     async def _check_available(self) -> None:
         """Raise BackendUnavailable, with the fix, if a start cannot work. Provisions nothing."""
@@ -316,26 +347,54 @@ class Runtime(ABC):
         """Copy a file or a tree out. `local` names the copy; nothing is written outside it."""
         await self._download(self._transfer(local, remote, user, max_bytes))
 
-    # Features that no backend implements yet.
+    # Networking.
 
-    async def expose(self, port: int) -> Any:
-        self._refuse(Capability.PORT_EXPOSURE, "expose()")
+    async def expose(self, port: int) -> Endpoint:
+        """An address on the harness's loopback that leads to this port of the sandbox's."""
+        self._require(Capability.PORT_EXPOSURE, "expose()")
+        return await self._expose(self._port(port))
 
-    async def reach_host(self, port: int) -> Any:
-        self._refuse(Capability.HOST_ACCESS, "reach_host()")
+    async def reach_host(self, port: int) -> Endpoint:
+        """An address inside the sandbox that leads to this port of the harness's loopback."""
+        self._require(Capability.HOST_ACCESS, "reach_host()")
+        return await self._reach_host(self._port(port))
 
     async def set_network(self, policy: str | Network) -> None:
-        self._refuse(Capability.NETWORK_POLICY, "set_network()")
+        """Change the egress policy, even if cancelled meanwhile. Returns once it is enforced."""
+        from .config import parse_network
+
+        self._require(Capability.NETWORK_POLICY, "set_network()")
+        request = NetworkRequest(policy=parse_network(policy))
+        self._lifecycle.check_running()
+
+        async def in_turn() -> None:
+            async with self._changing_network:
+                self._lifecycle.check_running()
+                await self._set_network(request)
+
+        await uninterrupted(in_turn())
+
+    # Compose.
+
+    @property
+    def services(self) -> Mapping[str, Runtime]:
+        """Every service of the Compose project, by name."""
+        self._require(Capability.COMPOSE, "A service")
+        return MappingProxyType(self._services())
+
+    def service(self, name: str) -> Runtime:
+        """One service of the Compose project. Stopping it stops that service alone."""
+        services = self.services
+        if name not in services:
+            hint = "Pass `compose=` to create()."
+            hint = suggestion(str(name), sorted(services)) if services else hint
+            raise ConfigError(f"Sandbox {self.name} has no service {name!r}. {hint}")
+        return services[name]
+
+    # No backend implements this.
 
     async def snapshot(self) -> Any:
         self._refuse(Capability.SNAPSHOTS, "snapshot()")
-
-    def service(self, name: str) -> Runtime:
-        self._refuse(Capability.COMPOSE, "service()")
-
-    @property
-    def services(self) -> Any:
-        self._refuse(Capability.COMPOSE, "services")
 
     # From arguments to requests.
 
@@ -356,6 +415,15 @@ class Runtime(ABC):
                 f"{feature}. Report this to its maintainers."
             )
         raise Unsupported(self._lacks(capability, feature))
+
+    def _require(self, capability: Capability, feature: str) -> None:
+        if capability not in self.capabilities:
+            raise Unsupported(self._lacks(capability, feature))
+
+    def _port(self, port: int) -> PortRequest:
+        request = PortRequest(port=arguments.check_port(port))
+        self._lifecycle.check_running()
+        return request
 
     def _check_user(self, user: str) -> None:
         if Capability.USER_SWITCHING not in self.capabilities and not self._is_default_user(user):

@@ -39,6 +39,9 @@ def _describe(error: Exception) -> Message:
 class Call:
     """Subclasses begin the work, react to frames, and finish exactly once."""
 
+    # Whether the sandbox is busy, and so not idle, while the call is open.
+    is_activity = True
+
     def __init__(self, sandbox: Sandbox, stream: int, on_done: Callable[[int], None]) -> None:
         self.sandbox, self.stream = sandbox, stream
         self.done = False

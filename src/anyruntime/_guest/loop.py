@@ -69,7 +69,7 @@ class Loop:
             pump()
         now = time.monotonic()
         for owner in [owner for owner, timer in self._timers.items() if timer[0] <= now]:
-            if owner in self._timers:
+            if owner in self._timers and self._timers[owner][0] <= now:
                 self._timers.pop(owner)[1]()
 
     def _wait_ms(self) -> float | None:

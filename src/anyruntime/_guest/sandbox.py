@@ -13,11 +13,16 @@ from .wire import Wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from _socket import socket
     from typing import Callable
 
     from .framing import Message
 
 _SET_BY_ENGINES = {"HOME", "HOSTNAME"}
+
+
+class Expired(BaseException):
+    pass
 
 
 def _original_environment() -> dict[str, str]:
@@ -40,9 +45,14 @@ class Sandbox:
         self.on_exit: dict[int, Callable[[int], None]] = {}
         # The stream of each running command, to its pid.
         self.leaders: dict[int, int] = {}
+        self.listeners: dict[int, socket] = {}
+        self.busy_streams: set[int] = set()
+        self._idle_timeout: float | None = None
         self._inherited_env = _original_environment()
 
     def configure(self, setup: Message) -> None:
+        self._idle_timeout = setup["idle_timeout"]
+        self._end_after("lifetime", setup["lifetime"])
         self._accounts = Accounts(setup["image_user"])
         self._default_user: str | None = setup["user"] or setup["image_user"]
         self._image_env: dict[str, str] = setup["image_env"]
@@ -58,6 +68,18 @@ class Sandbox:
 
     def own_name(self) -> str:
         return self._accounts.resolve(str(os.getuid())).env.get("USER", "")[:256]
+
+    def note_activity(self) -> None:
+        self._end_after("idle", None if self.busy_streams else self._idle_timeout)
+
+    def _end_after(self, reason: str, delay: float | None) -> None:
+        def expire() -> None:
+            raise Expired(reason)
+
+        if delay is None:
+            self.loop.clear_timer(reason)
+        else:
+            self.loop.set_timer(reason, delay, expire)
 
     def identity(self, user: str | None) -> Identity:
         return self._accounts.resolve(user or self._default_user)

@@ -11,7 +11,8 @@ from .call import Call
 from .commands import SCRIPT_FD, Command, Signal
 from .files import Download, Read, Upload, Write
 from .loop import READABLE
-from .sandbox import Sandbox
+from .sandbox import Expired, Sandbox
+from .sockets import Accept, Connect, Listen, Unlisten
 from .wire import HostGone
 
 TYPE_CHECKING = False
@@ -22,11 +23,9 @@ if TYPE_CHECKING:
 _WANTED_DESCRIPTORS = 4096
 
 
-class _Expired(BaseException):
-    pass
-
-
 class _Ping(Call):
+    is_activity = False  # Asking whether a sandbox is alive must not keep it so.
+
     def begin(self, request: Message) -> None:
         self.finish({})
 
@@ -46,6 +45,10 @@ _CALLS: dict[str, type[Call]] = {
     "write": Write,
     "upload": Upload,
     "download": Download,
+    "connect": Connect,
+    "listen": Listen,
+    "unlisten": Unlisten,
+    "accept": Accept,
 }
 
 
@@ -54,7 +57,6 @@ class Server:
         self._sandbox = sandbox
         self._decoder = framing.Decoder(framing.MAX_HOST_FRAME)
         self._calls: dict[int, Call] = {}
-        self._idle_timeout: float | None = None
 
     def serve(self) -> None:
         loop, wire = self._sandbox.loop, self._sandbox.wire
@@ -96,26 +98,16 @@ class Server:
                 call.attempt(call.cancel)
 
     def _open(self, stream: int, request: Message) -> None:
-        operation = request["op"]
-        if operation == "setup":
-            self._idle_timeout = request["idle_timeout"]
-            self._end_after("lifetime", request["lifetime"])
-        call = _CALLS[operation](self._sandbox, stream, self._call_done)
-        if operation != "ping":  # Asking whether a sandbox is alive must not keep it so.
-            self._calls[stream] = call
-            self._sandbox.loop.clear_timer("idle")
+        call = self._calls[stream] = _CALLS[request["op"]](self._sandbox, stream, self._call_done)
+        if call.is_activity:
+            self._sandbox.busy_streams.add(stream)
+            self._sandbox.note_activity()
         call.attempt(call.begin, request)
 
     def _call_done(self, stream: int) -> None:
-        if self._calls.pop(stream, None) and not self._calls:
-            self._end_after("idle", self._idle_timeout)
-
-    def _end_after(self, reason: str, delay: float | None) -> None:
-        def expire() -> None:
-            raise _Expired(reason)
-
-        if delay is not None:
-            self._sandbox.loop.set_timer(reason, delay, expire)
+        if self._calls.pop(stream).is_activity:
+            self._sandbox.busy_streams.remove(stream)
+            self._sandbox.note_activity()
 
 
 def _prepare_process() -> None:
@@ -140,7 +132,7 @@ def main() -> None:
     try:
         try:
             Server(sandbox).serve()
-        except _Expired as expired:
+        except Expired as expired:
             goodbye = {"reason": expired.args[0]}
         except Exception as error:
             goodbye = {"reason": "crash", "detail": type(error).__name__}

@@ -1,9 +1,16 @@
 """The built-in backends, and the parts for writing another."""
 
 from .._channel.link import Link, StreamLink
-from .._channel.runtime import ChannelRuntime, Connection, ConnectRequest, GuestExit
+from .._channel.runtime import ChannelRuntime, Connection, ConnectRequest, GuestExit, RouteRequest
 from .._core.owner import owner_labels
-from .._core.requests import CommandRequest, ReadRequest, TransferRequest, WriteRequest
+from .._core.requests import (
+    CommandRequest,
+    NetworkRequest,
+    PortRequest,
+    ReadRequest,
+    TransferRequest,
+    WriteRequest,
+)
 
 __all__ = [
     "ChannelRuntime",
@@ -12,7 +19,10 @@ __all__ = [
     "Connection",
     "GuestExit",
     "Link",
+    "NetworkRequest",
+    "PortRequest",
     "ReadRequest",
+    "RouteRequest",
     "StreamLink",
     "TransferRequest",
     "WriteRequest",

@@ -15,6 +15,7 @@ from typing import IO, Annotated
 
 from ..._channel.link import READ_SIZE, StreamLink
 from ..._channel.runtime import ChannelRuntime, Connection, ConnectRequest, GuestExit
+from ..._core.capabilities import Capability
 from ..._core.config import Listed, Lowered, RuntimeConfig, Text
 from ..._core.errors import SandboxError, StartFailed
 from ..._core.owner import NAME_LABEL, SandboxInfo, owner_labels
@@ -45,6 +46,7 @@ class SubprocessRuntime(ChannelRuntime):
 
     config_class = SubprocessConfig
     config: SubprocessConfig
+    capabilities = frozenset({Capability.PORT_EXPOSURE, Capability.HOST_ACCESS})
 
     _process: subprocess.Popen[bytes] | None = None
     _scratch: Path | None = None

@@ -1,0 +1,106 @@
+"""Dialling out for a sandbox, under its policy."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from ipaddress import ip_address
+
+from .._core.config import Network, NetworkPolicy
+from .._core.policy import Address, Policy
+from .sockets import HostSocket, cancel_all
+
+_log = logging.getLogger("anyruntime.network")
+
+_DIAL_TIMEOUT = 10.0
+# Lookups take the event loop's threads, which other sandboxes need too.
+_LOOKUPS_AT_ONCE = 2
+_MAX_LOGGED_DENIALS = 1000
+
+
+class Denied(Exception):
+    pass
+
+
+class Unreachable(Exception):
+    pass
+
+
+async def resolve(name: str) -> list[Address]:
+    found = await asyncio.get_running_loop().getaddrinfo(name, None, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(ip_address(entry[4][0]) for entry in found))
+
+
+def _shown(host: str | Address, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in str(host) else f"{host}:{port}"
+
+
+class Egress:
+    def __init__(self, sandbox: str, network: NetworkPolicy) -> None:
+        self._sandbox = sandbox
+        self._lookups = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
+        self._connections: dict[asyncio.Task[object], tuple[str | Address, int, Address]] = {}
+        self._adopt(network)
+
+    def _adopt(self, network: NetworkPolicy) -> None:
+        self.network = network
+        self._logged: set[str] = set()
+        if isinstance(network, Network):
+            self._policy = Policy(network.allow, network.block or ())
+        else:  # A process that began under a list goes on using the proxy.
+            self._policy = Policy(allow=None if network == "open" else ())
+
+    async def change(self, network: NetworkPolicy) -> None:
+        """Returns once the connections that are no longer allowed are closed."""
+        earlier = self._policy
+        self._adopt(network)
+        if network == "open":
+            self._policy = earlier.opened()
+        refusal = self._policy.refusal
+        await cancel_all([task for task, target in self._connections.items() if refusal(*target)])
+
+    @asynccontextmanager
+    async def connect(self, host: str | Address, port: int) -> AsyncIterator[HostSocket]:
+        """Dials the very address that it checked. A tighter policy cancels the calling task."""
+        task = asyncio.current_task()
+        assert task
+        cause = ""
+        for address in await self._addresses(host, port):
+            if self._policy.refusal(host, port, address):
+                continue
+            self._connections[task] = (host, port, address)
+            try:
+                try:
+                    async with asyncio.timeout(_DIAL_TIMEOUT):
+                        server = await HostSocket.dial(str(address), port)
+                except OSError as error:
+                    cause = type(error).__name__
+                    continue
+                with closing(server):
+                    yield server
+                return
+            finally:
+                del self._connections[task]
+        raise Unreachable(f"{_shown(host, port)} could not be reached: {cause}")
+
+    async def _addresses(self, host: str | Address, port: int) -> list[Address]:
+        self._check(host, port, [None])
+        try:
+            async with self._lookups:
+                addresses = await resolve(host) if isinstance(host, str) else [host]
+        except OSError:
+            raise Unreachable(f"{host} could not be resolved") from None
+        self._check(host, port, [*addresses])
+        return addresses
+
+    def _check(self, host: str | Address, port: int, addresses: list[Address | None]) -> None:
+        refusals = [self._policy.refusal(host, port, address) for address in addresses]
+        if all(refusals):
+            denial = f"The network policy denies {_shown(host, port)}: {refusals[0]}"
+            if denial not in self._logged and len(self._logged) < _MAX_LOGGED_DENIALS:
+                self._logged.add(denial)
+                _log.warning("Sandbox %s: %s", self._sandbox, denial)
+            raise Denied(denial)

@@ -1,0 +1,79 @@
+"""One sandbox's open ports, its proxy among them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+from .._core.config import Network
+from .._core.endpoint import Endpoint
+from .._core.errors import SandboxError
+from .._core.tasks import uninterrupted
+from .channel import Channel
+from .egress import Egress
+from .ports import LOOPBACK, Exposure, Listener, Port, relay_to_harness
+
+
+class Networking:
+    def __init__(
+        self,
+        channel: Callable[[], Awaitable[Channel]],
+        egress: Egress | None,
+        proxy_port: int = 0,
+        neighbours: Sequence[str] = (),
+    ) -> None:
+        """Without `egress` there is no proxy. `neighbours` are reached without it."""
+        self._channel, self._egress = channel, egress
+        self._proxy_port, self._neighbours = proxy_port, neighbours
+        self._ports: list[Port] = []
+        self._proxy_variables: dict[str, str] = {}
+        self._opening_proxy = asyncio.Lock()
+
+    async def expose(self, port: int) -> Endpoint:
+        await self._channel()
+        self._ports.append(exposure := Exposure(port, self._channel))
+        return self._endpoint(exposure)
+
+    async def reach_host(self, port: int) -> Endpoint:
+        return self._endpoint(await self._listen(Listener(partial(relay_to_harness, port))))
+
+    async def variables(self) -> dict[str, str]:
+        """What points a command at the proxy, which is opened for the first that needs it."""
+        if not self._egress or not isinstance(self._egress.network, Network):
+            return {}
+        async with self._opening_proxy:
+            if not self._proxy_variables:
+                from . import proxy
+
+                listener = Listener(partial(proxy.serve, self._egress), self._proxy_port)
+                port = (await self._listen(listener)).number
+                self._proxy_variables = proxy.proxy_variables(port, self._neighbours)
+        return self._proxy_variables
+
+    async def listen_again(self, channel: Channel) -> None:
+        """Give a new guest the ports of the one that ended."""
+        for port in list(self._ports):
+            if isinstance(port, Listener):
+                await port.listen(channel)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(self._close(port) for port in list(self._ports)))
+
+    async def _listen(self, listener: Listener) -> Listener:
+        channel = await self._channel()
+        self._ports.append(listener)
+        try:
+            await uninterrupted(listener.listen(channel))
+        except (SandboxError, asyncio.CancelledError):
+            await uninterrupted(self._close(listener))
+            raise
+        return listener
+
+    def _endpoint(self, port: Port) -> Endpoint:
+        return Endpoint(LOOPBACK, port.number, partial(self._close, port))
+
+    async def _close(self, port: Port) -> None:
+        await port.close()
+        if port in self._ports:
+            self._ports.remove(port)

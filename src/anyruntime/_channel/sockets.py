@@ -1,0 +1,162 @@
+"""The two ends of a relayed TCP connection, which look alike so that they can be joined."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+import struct
+from contextlib import suppress
+from typing import Any, Protocol
+
+from .._core.errors import SandboxError
+from .._core.tasks import uninterrupted
+from .._guest.framing import CHUNK, STDIN, STDOUT
+from .call import Call, Receiver, Refused
+from .channel import Channel
+
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+
+
+class Socket(Protocol):
+    """A connection that breaks raises OSError."""
+
+    async def read(self) -> bytes:
+        """The next bytes, or b"" once the peer has closed its half."""
+
+    async def write(self, data: bytes) -> None: ...
+
+    async def write_end(self) -> None: ...
+
+    def close(self) -> None:
+        """Unless both halves have ended, this resets the peer, so that it sees no false end."""
+
+
+class GuestSocket(Socket):
+    """A connection inside the sandbox."""
+
+    def __init__(self, call: Call, is_activity: bool) -> None:
+        self._call, self._is_activity = call, is_activity
+
+    @classmethod
+    async def open(cls, channel: Channel, request: dict[str, Any]) -> GuestSocket:
+        """Wait for a `connect` or an `accept`. Raises OSError, or what ended the channel."""
+        call = channel.open(request, {STDOUT: Receiver(can_end=True)}, is_activity=False)
+        try:
+            await call.wait_until_started()
+        except Refused:
+            raise ConnectionRefusedError from None
+        except asyncio.CancelledError:
+            call.cancel()
+            raise
+        return cls(call, is_activity=request["op"] == "connect")
+
+    async def read(self) -> bytes:
+        try:
+            data = await self._call.read(STDOUT)
+        except (Refused, SandboxError):
+            raise ConnectionResetError from None
+        self._note_traffic()
+        return data
+
+    def _note_traffic(self) -> None:
+        if self._is_activity:
+            self._call.channel.note_activity()
+
+    async def write(self, data: bytes) -> None:
+        self._note_traffic()
+        if not await self._call.send(STDIN, data):
+            raise BrokenPipeError
+
+    async def write_end(self) -> None:
+        await self._call.send(STDIN, b"", end=True)
+
+    async def wait_closed(self) -> None:
+        """Wait until the guest has delivered all that it was given."""
+        with suppress(Refused, SandboxError):
+            await self._call.result()
+
+    def close(self) -> None:
+        self._call.cancel()
+
+
+class HostSocket(Socket):
+    """A connection of the harness's. It has no buffer beyond the kernel's."""
+
+    def __init__(self, connected: socket.socket) -> None:
+        self._socket, self._loop = connected, asyncio.get_running_loop()
+        self._has_read_all = self._has_written_all = False
+        self._was_reset = False
+        connected.setblocking(False)
+        with suppress(OSError):  # The peer may have left already.
+            connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    @classmethod
+    async def dial(cls, address: str, port: int) -> HostSocket:
+        """`address` is numeric, so that nothing is looked up."""
+        dialling = cls(socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET))
+        try:
+            await dialling._loop.sock_connect(dialling._socket, (address, port))
+        except BaseException:
+            dialling.close()
+            raise
+        return dialling
+
+    async def read(self) -> bytes:
+        data = await self._loop.sock_recv(self._socket, CHUNK)
+        if len(data) == CHUNK:  # sock_recv never yields to a peer that keeps up.
+            await asyncio.sleep(0)
+        if not data and self._was_reset:  # The kernel reports it once, and a write was told.
+            raise ConnectionResetError
+        self._has_read_all = not data
+        return data
+
+    async def write(self, data: bytes) -> None:
+        try:
+            await self._loop.sock_sendall(self._socket, data)
+        except ConnectionResetError:
+            self._was_reset = True
+            raise
+
+    async def write_end(self) -> None:
+        self._socket.shutdown(socket.SHUT_WR)
+        self._has_written_all = True
+
+    def close(self) -> None:
+        if self._socket.fileno() < 0:
+            return
+        # The loop forgets a cancelled wait only later, when the number may be another's.
+        self._loop.remove_reader(self._socket)
+        self._loop.remove_writer(self._socket)
+        if not (self._has_read_all and self._has_written_all):
+            with suppress(OSError):
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+        self._socket.close()
+
+
+async def splice(inside: GuestSocket, outside: Socket) -> None:
+    """Copy both ways until both have ended, or until one side breaks."""
+    copies = [asyncio.create_task(_copy(*pair)) for pair in ((inside, outside), (outside, inside))]
+    try:
+        if all(await asyncio.gather(*copies)):
+            await inside.wait_closed()
+    except OSError:
+        pass
+    finally:
+        await cancel_all(copies)
+
+
+async def _copy(source: Socket, sink: Socket) -> bool:
+    """Returns whether all got through."""
+    while data := await source.read():
+        try:
+            await sink.write(data)
+        except OSError:
+            return False  # Its last words may still be on their way in the other direction.
+    with suppress(OSError):
+        await sink.write_end()
+    return True
+
+
+async def cancel_all(tasks: list[asyncio.Task[Any]]) -> None:
+    if running := [task for task in tasks if task.cancel()]:
+        await uninterrupted(asyncio.gather(*running, return_exceptions=True))
