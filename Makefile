@@ -2,13 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: probe test lint bench images
+export PATH := $(PATH):$(CURDIR)/.tools/compose/bin
 
-probe: images
+.PHONY: probe test lint bench images compose
+
+probe: images compose
 	$(BIN)/runtime probe --image anyruntime-test:debian
 
 # For example: make test ARGS="-m docker"
-test: images
+test: images compose
 	$(BIN)/pytest $(ARGS)
 
 lint: $(INSTALLED)
@@ -21,6 +23,9 @@ bench: images
 
 images: $(INSTALLED)
 	@$(BIN)/python runtimes/images/make.py
+
+compose: $(INSTALLED)
+	@$(BIN)/python runtimes/get_compose.py .tools/compose
 
 $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed. Name one, as in: make PYTHON=python3.12")'

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from .._core.errors import SandboxError, SandboxGone, SandboxUnreachable, gone, printable
+from .._core.errors import SandboxError, SandboxUnreachable, gone, printable
 from .._guest import framing
 from .._guest.framing import ProtocolError
 from .call import Call, Receiver
@@ -29,9 +29,9 @@ class Channel:
         name: str,
         response_timeout: float,
         explain_end: Callable[[], Awaitable[SandboxError]],
-        on_end: Callable[[SandboxGone, bool], None],
+        on_end: Callable[[SandboxError, bool], None],
     ) -> None:
-        """`on_end` learns why the sandbox is gone, and whether the event loop is closing."""
+        """`on_end` learns why the channel ended, and whether the event loop is closing."""
         self.name, self.response_timeout = name, response_timeout
         self._link, self._explain_end, self._on_end = link, explain_end, on_end
         self._loop = asyncio.get_running_loop()
@@ -48,7 +48,7 @@ class Channel:
 
     @property
     def has_ended(self) -> bool:
-        return self._failure is not None
+        return not self._listening
 
     def last_active(self) -> float:
         """In the event loop's time. A guest keeps the same count for `idle_timeout`."""
@@ -101,8 +101,7 @@ class Channel:
             if self._busy_streams:
                 self._busy_streams.clear()
                 self.note_activity()
-            lost = gone(self.name, "lost", "contact with it failed, so it was stopped")
-            self._on_end(error if isinstance(error, SandboxGone) else lost, loop_closing)
+            self._on_end(error, loop_closing)
         return copy.copy(self._failure)
 
     def end(self, reason: GoneReason, cause: str = "") -> SandboxError:
@@ -116,6 +115,9 @@ class Channel:
 
     async def close(self) -> None:
         self.end("stopped")
+        await self.finished()
+
+    async def finished(self) -> None:
         if not self._reader.done():
             await asyncio.wait([self._reader])
 

@@ -11,7 +11,8 @@ from ipaddress import ip_address
 
 from .._core.config import Network, NetworkPolicy
 from .._core.policy import Address, Policy
-from .sockets import HostSocket, cancel_all
+from .._core.tasks import cancel_all
+from .sockets import HostSocket
 
 _log = logging.getLogger("anyruntime.network")
 

@@ -11,11 +11,12 @@ from typing import Any
 
 from .._core.errors import SandboxError
 from .._core.forks import keep_from_forks
+from .._core.tasks import cancel_all
 from .._guest.framing import ProtocolError
 from .call import Refused
 from .channel import Channel
 from .failures import translate
-from .sockets import GuestSocket, HostSocket, cancel_all, splice
+from .sockets import GuestSocket, HostSocket, splice
 
 LOOPBACK = "127.0.0.1"
 _LOOPBACKS = (LOOPBACK, "::1")

@@ -10,9 +10,10 @@ from contextlib import suppress
 import h11
 
 from .._core.policy import Address, parse_host, split_port
+from .._core.tasks import cancel_all
 from .egress import Denied, Egress, Unreachable
 from .ports import LOOPBACK
-from .sockets import GuestSocket, Socket, cancel_all, splice
+from .sockets import GuestSocket, Socket, splice
 
 _URL = re.compile(rb"http://(?:[^/?#@]*@)?([^/?#@]+)([^#]*)", re.IGNORECASE)
 _HOP_BY_HOP = (

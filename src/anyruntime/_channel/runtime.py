@@ -187,7 +187,9 @@ class ChannelRuntime(Runtime):
             return gone(self.name, "out_of_memory")
         return gone(self.name, "lost", end.cause)
 
-    def _on_end(self, why: SandboxGone, loop_closing: bool) -> None:
+    def _on_end(self, error: SandboxError, loop_closing: bool) -> None:
+        lost = gone(self.name, "lost", "contact with it failed, so it was stopped")
+        why = error if isinstance(error, SandboxGone) else lost
         if self._lifetime_timer:
             self._lifetime_timer.cancel()
         if loop_closing:

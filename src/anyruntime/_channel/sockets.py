@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from .._core.errors import SandboxError
-from .._core.tasks import uninterrupted
+from .._core.tasks import cancel_all
 from .._guest.framing import CHUNK, STDIN, STDOUT
 from .call import Call, Receiver, Refused
 from .channel import Channel
@@ -155,8 +155,3 @@ async def _copy(source: Socket, sink: Socket) -> bool:
     with suppress(OSError):
         await sink.write_end()
     return True
-
-
-async def cancel_all(tasks: list[asyncio.Task[Any]]) -> None:
-    if running := [task for task in tasks if task.cancel()]:
-        await uninterrupted(asyncio.gather(*running, return_exceptions=True))

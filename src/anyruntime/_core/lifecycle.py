@@ -28,6 +28,9 @@ class Lifecycle:
     def running(self) -> bool:
         return self._running_on is not None
 
+    def why_gone(self) -> SandboxGone:
+        return copy.copy(self._gone) if self._gone else gone(self._name, "stopped")
+
     def check_running(self) -> None:
         if self._running_on is asyncio.get_running_loop():
             return
@@ -51,7 +54,7 @@ class Lifecycle:
         try:
             await asyncio.wait([self._starting])
             if self._starting.cancelled():
-                raise copy.copy(self._gone) if self._gone else gone(self._name, "stopped")
+                raise self.why_gone()
             self._starting.result()
         except BaseException:
             await self.stop(quietly=True)

@@ -11,6 +11,7 @@ from typing import Literal
 
 NAME_LABEL = "anyruntime.name"
 OWNER_LABEL = "anyruntime.owner"
+PROJECT_LABEL = "anyruntime.project"
 
 OwnerState = Literal["alive", "dead", "unknown"]
 

@@ -144,6 +144,10 @@ class Runtime(ABC):
     def _services(self) -> Mapping[str, Runtime]:
         return {}
 
+    def _image_in_use(self) -> str | None:
+        """Once started: also where it was built, or is a Compose service's."""
+        return self.config.image
+
     async def _check_tools(self, capability: Capability) -> None:
         """Raise BackendUnavailable if this machine lacks a program that the capability takes."""
         return

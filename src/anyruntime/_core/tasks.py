@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -35,6 +35,21 @@ async def uninterrupted(work: Awaitable[T]) -> T:
         mark_retrieved(future)
         raise cancellation
     return future.result()
+
+
+async def cancel_all(tasks: Sequence[asyncio.Future[Any]]) -> None:
+    """Return once they have ended."""
+    if running := [task for task in tasks if task.cancel()]:
+        await uninterrupted(asyncio.gather(*running, return_exceptions=True))
+
+
+async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `asyncio.gather`, but nothing is still running when it raises."""
+    tasks = [asyncio.ensure_future(item) for item in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        await cancel_all(tasks)
 
 
 def mark_retrieved(future: asyncio.Future[Any]) -> None:

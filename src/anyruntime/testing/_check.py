@@ -42,6 +42,13 @@ class Subject:
         known = type(self.rt.config).model_fields
         return create(self.rt.config, **{k: v for k, v in options.items() if k in known})
 
+    def fresh_plain(self, **options: Any) -> Runtime:
+        """Another from its image alone, though this one was built or is a Compose project."""
+        no_build: dict[str, Any] = {"dockerfile": None, "build_context": None, "build_args": {}}
+        return self.fresh(
+            **{"image": self.rt._image_in_use(), "compose": None, **no_build, **options}
+        )
+
 
 Body = Callable[[Subject], Awaitable[None]]
 

@@ -31,7 +31,13 @@ def matrix(needs: Iterable[str] = (), *, specs: Specs | None = None) -> list[Any
     """
     needed = parse_capabilities(needs)
     return [
-        _param([rt.config], name, rt, needed, undeclared(needed, rt.capabilities) or absent)
+        _param(
+            [rt.config],
+            name,
+            rt,
+            needed,
+            undeclared(needed, rt.capabilities) or absent or _why_unavailable(rt, needed),
+        )
         for name, rt, absent in _subjects(specs)
     ]
 
@@ -44,7 +50,7 @@ def cells(specs: Specs | None = None) -> list[Any]:
             f"{name}-{check.name}",
             rt,
             check.needs | {check.refuses} if check.refuses else check.needs,
-            check.skip_reason(rt.capabilities) or absent,
+            check.skip_reason(rt.capabilities) or absent or _why_unavailable(rt, check.needs),
         )
         for name, rt, absent in _subjects(specs)
         for check in CHECKS
@@ -83,12 +89,20 @@ def _every_backend() -> list[Runtime]:
     return runtimes
 
 
-def _why_unavailable(rt: Runtime) -> str | None:
+def _why_unavailable(rt: Runtime, needs: frozenset[Capability] | None = None) -> str | None:
+    """Of the backend, or with `needs`, of the programs that those capabilities take."""
+
+    async def check() -> None:
+        if needs is None:
+            await rt._check_available()
+        for capability in needs or ():
+            await rt._check_tools(capability)
+
     if os.environ.get("CI", "").lower() == "true":
         return None
     try:
         with ThreadPoolExecutor(1) as thread:  # The caller may be inside an event loop.
-            thread.submit(asyncio.run, rt._check_available()).result()
+            thread.submit(asyncio.run, check()).result()
     except BackendUnavailable as error:
         return str(error)
     return None

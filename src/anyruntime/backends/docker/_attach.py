@@ -13,7 +13,9 @@ _KEPT_DIAGNOSTICS = 4096
 class Demultiplexer:
     """Splits the engine's frames: a stream number, three zeros, a length and the bytes."""
 
-    def __init__(self) -> None:
+    def __init__(self, merge: bool = False) -> None:
+        """With `merge`, stderr counts as stdout."""
+        self._merge = merge
         self._header = b""
         self._remaining = 0
         self._is_stdout = False
@@ -35,7 +37,7 @@ class Demultiplexer:
             missing = _HEADER_SIZE - len(self._header)
             self._header, rest = self._header + rest[:missing], rest[missing:]
             if len(self._header) == _HEADER_SIZE:
-                self._is_stdout = self._header[0] == _STDOUT
+                self._is_stdout = self._merge or self._header[0] == _STDOUT
                 self._remaining = int.from_bytes(self._header[4:], "big")
                 self._header = b""
         return b"".join(stdout)

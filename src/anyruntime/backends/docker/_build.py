@@ -20,7 +20,7 @@ REPOSITORY = "anyruntime-build"
 _QUOTED_LINES = 20
 
 
-async def ensure_built(engine: Engine, config: DockerConfig) -> Image:
+async def ensure_built(engine: Engine, config: DockerConfig, target: str | None = None) -> Image:
     def survey() -> tuple[BuildContext, str, list[str]]:
         assert config.dockerfile
         context = BuildContext.scan(config.dockerfile, config.build_context)
@@ -29,12 +29,14 @@ async def ensure_built(engine: Engine, config: DockerConfig) -> Image:
     try:
         context, digest, base_names = await asyncio.to_thread(survey)
         bases = [(await ensure_image(engine, name, config)).id for name in base_names]
-        inputs = json.dumps([digest, bases, config.build_args], sort_keys=True)
+        inputs = json.dumps(
+            [digest, bases, config.build_args, *filter(None, [target])], sort_keys=True
+        )
         tag = f"{REPOSITORY}:{hashlib.sha256(inputs.encode()).hexdigest()[:32]}"
         async with asyncio.timeout(config.build_timeout):
             return await shared(
                 (engine.endpoint, "build", tag),
-                lambda: _build(engine, config, context, digest, tag),
+                lambda: _build(engine, config, context, digest, tag, target),
             )
     except TimeoutError:
         raise StartFailed(
@@ -48,7 +50,12 @@ async def ensure_built(engine: Engine, config: DockerConfig) -> Image:
 
 
 async def _build(
-    engine: Engine, config: DockerConfig, context: BuildContext, digest: str, tag: str
+    engine: Engine,
+    config: DockerConfig,
+    context: BuildContext,
+    digest: str,
+    tag: str,
+    target: str | None,
 ) -> Image:
     if image := await find_image(engine, tag):
         return image
@@ -58,6 +65,7 @@ async def _build(
         "dockerfile": context.dockerfile_name,
         "buildargs": config.build_args,
         "forcerm": True,
+        "target": target or "",
     }
     log: deque[str] = deque(maxlen=_QUOTED_LINES)
     with tempfile.TemporaryFile() as archive:

@@ -1,11 +1,11 @@
 from __future__ import annotations
 
 import posixpath
-from typing import Annotated, ClassVar, Literal, Self
+from collections.abc import Iterable
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from ..._core.capabilities import Capability
 from ..._core.config import (
     Count,
     Duration,
@@ -24,7 +24,26 @@ GIB = 1024**3
 _LEAST_MEMORY_GB = 1 / 64
 _LEAST_CPUS = 0.01
 
-_LinuxCapability = Annotated[Text, AfterValidator(lambda name: name.upper().removeprefix("CAP_"))]
+_ENGINE_OPTIONS = (
+    *("docker_host", "docker_context", "guest_image", "pull", "pull_timeout", "build_timeout"),
+    *("start_timeout", "response_timeout"),
+)
+_SET_IN_COMPOSE_FILES = (
+    "image",
+    "dockerfile",
+    "disk_gb",
+    "gpu",
+    "cap_add",
+    "cap_drop",
+    "oci_runtime",
+)
+
+
+def _capability_name(name: str) -> str:
+    return name.upper().removeprefix("CAP_")
+
+
+_LinuxCapability = Annotated[Text, AfterValidator(_capability_name)]
 
 
 class DockerConfig(RuntimeConfig):
@@ -53,6 +72,9 @@ class DockerConfig(RuntimeConfig):
             raise ValueError("give either image or dockerfile")
         if (self.build_context or self.build_args) and not self.dockerfile:
             raise ValueError("build_context and build_args need a dockerfile")
+        for option in _SET_IN_COMPOSE_FILES:
+            if self.compose and getattr(self, option):
+                raise ValueError(f"with compose, {option} belongs in the Compose file")
         if self.docker_host and self.docker_context:
             raise ValueError("give either docker_host or docker_context")
         if self.memory_gb is not None and self.memory_gb < _LEAST_MEMORY_GB:
@@ -64,13 +86,17 @@ class DockerConfig(RuntimeConfig):
             raise ValueError("each of the mounts needs a target of its own, other than /")
         return self
 
-    def _needs(self) -> dict[str, Capability]:
-        needs = super()._needs()
-        if self.network == "none":
-            del needs["network"]
-        return needs
-
     def _can_switch_users(self) -> bool:
-        # Without KILL, root could start another user's command but not end it.
-        needed = {"SETUID", "SETGID", "KILL", "CHOWN"} - set(self.cap_add)
-        return "ALL" in self.cap_add or not (needed and (needed | {"ALL"}) & set(self.cap_drop))
+        return can_switch_users(self.cap_add, self.cap_drop)
+
+    def _for_image(self, image: str | None, **options: Any) -> DockerConfig:
+        """Another image on the same engine, with the same patience."""
+        kept = {key: getattr(self, key) for key in _ENGINE_OPTIONS}
+        return DockerConfig(image=image, **kept, **options)
+
+
+def can_switch_users(cap_add: Iterable[str], cap_drop: Iterable[str]) -> bool:
+    added, dropped = ({*map(_capability_name, names)} for names in (cap_add, cap_drop))
+    # Without KILL, root could start another user's command but not end it.
+    needed = {"SETUID", "SETGID", "KILL", "CHOWN"} - added
+    return "ALL" in added or not (needed and (needed | {"ALL"}) & dropped)

@@ -13,7 +13,7 @@ from typing import Any
 import tenacity
 
 from ..._channel.runtime import GuestExit
-from ..._core.owner import NAME_LABEL, owner_labels
+from ..._core.owner import NAME_LABEL, PROJECT_LABEL, owner_labels
 from ..._core.tasks import mark_retrieved
 from ..._core.watchdog import watchdog
 from ._attach import AttachLink
@@ -28,7 +28,7 @@ from ._engine import (
 
 _log = logging.getLogger("anyruntime")
 
-_WATCHDOG_PATIENCE = 60.0
+WATCHDOG_PATIENCE = 60.0
 # How long the engine may take to report an exit that the stream has shown already.
 _EXIT_NEWS_WAIT = 10.0
 _LATE_EVENTS_WAIT = 0.3
@@ -82,28 +82,10 @@ class Container:
         self._link = AttachLink(*upgraded)
         return self._link
 
-    async def start(self) -> None:
-        await self._post(f"/containers/{self.id}/start")
-
-    async def join(self, network: str) -> None:
-        await self._set_membership(network, "connect")
-
-    async def leave(self, network: str) -> None:
-        await self._set_membership(network, "disconnect")
-
-    async def _set_membership(self, network: str, action: str) -> None:
-        try:
-            await self._post(f"/networks/{network}/{action}", {"Container": self.id})
-        except EngineError:
-            # A repeated request is refused if the first one got through.
-            found = await self._engine.get(f"/containers/{self.id}/json")
-            if not found or bool(found["NetworkSettings"]["Networks"]) != (action == "connect"):
-                raise
-
     @repeated_on_gateway_errors
-    async def _post(self, path: str, body: object = None) -> None:
+    async def start(self) -> None:
         await self._despite_cancellation(
-            self._engine.call("POST", path, body, timeout=self._timeout)
+            self._engine.call("POST", f"/containers/{self.id}/start", timeout=self._timeout)
         )
 
     async def _despite_cancellation(self, request: Coroutine[Any, Any, Any]) -> None:
@@ -196,7 +178,13 @@ async def remove_container(engine: Engine, container: str, timeout: float) -> No
 async def list_ours(engine: Engine, label: str = NAME_LABEL) -> list[dict[str, Any]]:
     listed = await engine.get("/containers/json", all=1, filters={"label": [label]})
     # An image committed from a sandbox passes its labels on to other tools' containers.
-    return [found for found in listed if f"/{found['Labels'][NAME_LABEL]}" in found["Names"]]
+    return [found for found in listed if f"/{found['Labels'].get(NAME_LABEL)}" in found["Names"]]
+
+
+def project_of(listed: dict[str, Any]) -> str | None:
+    """The Compose project of one of our containers, unless the label came with its image."""
+    project = listed["Labels"].get(PROJECT_LABEL)
+    return project if project and listed["Labels"][NAME_LABEL].startswith(f"{project}-") else None
 
 
 async def _remove_by_label(engine: Engine, name: str) -> bool:
@@ -208,10 +196,10 @@ async def _remove_by_label(engine: Engine, name: str) -> bool:
 
 async def remove_orphan(at: dict[str, Any], name: str, in_doubt: bool) -> None:
     """Run by the watchdog. A container in doubt may be on its way still."""
-    give_up_at = time.monotonic() + _WATCHDOG_PATIENCE
+    give_up_at = time.monotonic() + WATCHDOG_PATIENCE
     while time.monotonic() < give_up_at:
         with suppress(EngineError, EngineUnreachable):
-            engine = await Engine.connect(Endpoint(**at), _WATCHDOG_PATIENCE)
+            engine = await Engine.connect(Endpoint(**at), WATCHDOG_PATIENCE)
             if await _remove_by_label(engine, name) or not in_doubt:
                 return
         await asyncio.sleep(0.25)

@@ -5,15 +5,16 @@ from __future__ import annotations
 import asyncio
 import errno
 import json
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+import re
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from typing import IO, Any
 from urllib.parse import quote, urlencode
 
 import h11
 import tenacity
 
-from ..._core.errors import BackendUnavailable, printable
+from ..._core.errors import BackendUnavailable, SandboxError, UnknownUser, printable
 from ._endpoint import Endpoint, Streams
 
 _OLDEST_API = (1, 41)  # Engine 20.10
@@ -34,6 +35,19 @@ class EngineUnreachable(BackendUnavailable):
     def __init__(self, message: str, sent: bool = True) -> None:
         super().__init__(message)
         self.sent = sent
+
+
+@contextmanager
+def engine_errors(kind: type[SandboxError], action: str) -> Iterator[None]:
+    try:
+        yield
+    except EngineError as error:
+        if re.search("unable to find (user|group)", str(error)):
+            raise UnknownUser(f"Docker could not {action}: {error}. Add it to the image.") from None
+        advice = "Check the config against the engine's reason."
+        if "could not select device driver" in str(error):
+            advice = "Install the NVIDIA Container Toolkit, or leave `gpu` out."
+        raise kind(f"Docker could not {action}: {error}. {advice}") from None
 
 
 class _Response:
@@ -84,6 +98,7 @@ class Engine:
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         self.endpoint, self.timeout = endpoint, timeout
         self._prefix = ""
+        self.api_version: tuple[int, ...] = ()
 
     @classmethod
     async def connect(cls, endpoint: Endpoint, timeout: float) -> Engine:
@@ -91,10 +106,10 @@ class Engine:
         try:
             headers, _ = await engine._get("/_ping", {})
             version = headers[b"api-version"].decode()
-            is_too_old = tuple(map(int, version.split("."))) < _OLDEST_API
+            engine.api_version = tuple(map(int, version.split(".")))
         except (EngineError, KeyError, ValueError) as error:
             raise engine._unreachable(f"it does not answer as an engine does ({error})") from None
-        if is_too_old or headers.get(b"ostype", b"linux") != b"linux":
+        if engine.api_version < _OLDEST_API or headers.get(b"ostype", b"linux") != b"linux":
             raise BackendUnavailable(
                 f"The engine at {endpoint.host} (API {version}) is not a Linux Docker Engine "
                 "of version 20.10 or newer. Upgrade it, or use another."
@@ -127,10 +142,12 @@ class Engine:
             return json.loads(await response.body() or b"null")
 
     @repeated_on_gateway_errors
-    async def upgrade(self, path: str, **query: object) -> tuple[Streams, bytes]:
+    async def upgrade(
+        self, path: str, body: object = None, **query: object
+    ) -> tuple[Streams, bytes]:
         """Turn a request into a raw stream. Also returns what has been read of it already."""
         headers = {"Connection": "Upgrade", "Upgrade": "tcp"}
-        async with self.deadline(), self.exchange("POST", path, query, None, headers) as response:
+        async with self.deadline(), self.exchange("POST", path, query, body, headers) as response:
             if response.http.their_state is not h11.SWITCHED_PROTOCOL:
                 raise self._unreachable("something on the way does not pass on raw streams")
             return (response.reader, response.writer), response.http.trailing_data[0]

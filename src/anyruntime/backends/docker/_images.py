@@ -29,12 +29,20 @@ class Image:
     env: dict[str, str] = field(repr=False)
 
 
+def parse_env(entries: list[str] | None) -> dict[str, str]:
+    return dict(entry.partition("=")[::2] for entry in entries or ())
+
+
+def account_variables(env: dict[str, str]) -> dict[str, str]:
+    return {name: env[name] for name in ("HOME", "USER", "LOGNAME") if name in env}
+
+
 async def find_image(engine: Engine, name: str) -> Image | None:
     found = await engine.get(f"/images/{name}/json")
     if found is None:
         return None
     config = found.get("Config") or {}
-    env = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
+    env = parse_env(config.get("Env"))
     user, workdir = config.get("User") or None, config.get("WorkingDir") or None
     return Image(found["Id"], name, user, workdir, env)
 

@@ -5,29 +5,56 @@ A network for each sandbox would use up a stock engine's address pools at about 
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 from ..._core.errors import StartFailed
-from ._engine import Engine, EngineError
+from ._engine import Engine, EngineError, repeated_on_gateway_errors
 from ._shared import shared
 
-NETWORK = "anyruntime"
+_NAME = "anyruntime"
 _ISOLATION = "com.docker.network.bridge.enable_icc"
 _MTU = "com.docker.network.driver.mtu"
 
 
-async def ensure_network(engine: Engine) -> str:
-    """Return the network's id: before Engine 25, a race can give two networks one name."""
-    network = await _find(engine) or await shared((engine.endpoint, NETWORK), lambda: _make(engine))
+@dataclass(frozen=True)
+class EngineNetwork:
+    engine: Engine
+    name: str
+    id: str
+    """Before Engine 25, a race can give two networks one name."""
+    timeout: float
+
+    async def add(self, container: str) -> None:
+        await self._set_membership(container, "connect")
+
+    async def remove(self, container: str) -> None:
+        await self._set_membership(container, "disconnect")
+
+    @repeated_on_gateway_errors
+    async def _set_membership(self, container: str, action: str) -> None:
+        path = f"/networks/{self.id}/{action}"
+        try:
+            await self.engine.call("POST", path, {"Container": container}, timeout=self.timeout)
+        except EngineError:
+            # It may be so already, as when a request got through and its answer did not.
+            found = await self.engine.get(f"/containers/{container}/json")
+            joined = found and {self.name, self.id} & {*found["NetworkSettings"]["Networks"]}
+            if found and bool(joined) != (action == "connect"):
+                raise
+
+
+async def shared_network(engine: Engine, timeout: float) -> EngineNetwork:
+    network = await _find(engine) or await shared((engine.endpoint, _NAME), lambda: _make(engine))
     if (network.get("Options") or {}).get(_ISOLATION) != "false":
         raise StartFailed(
-            f"The Docker network {NETWORK!r} lets its containers reach one another. "
-            f"Run `docker network rm {NETWORK}`, and it will be made afresh."
+            f"The Docker network {_NAME!r} lets its containers reach one another. "
+            f"Run `docker network rm {_NAME}`, and it will be made afresh."
         )
-    return str(network["Id"])
+    return EngineNetwork(engine, _NAME, network["Id"], timeout)
 
 
-async def _find(engine: Engine, name: str = NETWORK) -> dict[str, Any] | None:
+async def _find(engine: Engine, name: str = _NAME) -> dict[str, Any] | None:
     listed = await engine.get("/networks", filters={"name": [name]})
     named = [network for network in listed or () if network["Name"] == name]
     return min(named, key=lambda network: network["Created"], default=None)
@@ -39,7 +66,7 @@ async def _make(engine: Engine) -> dict[str, Any]:
     default = await _find(engine, "bridge") or {}
     if mtu := (default.get("Options") or {}).get(_MTU):
         options[_MTU] = mtu
-    body = {"Name": NETWORK, "Driver": "bridge", "CheckDuplicate": True, "Options": options}
+    body = {"Name": _NAME, "Driver": "bridge", "CheckDuplicate": True, "Options": options}
     cause = "it vanished"
     try:
         await engine.call("POST", "/networks/create", body, timeout=engine.timeout)
@@ -48,6 +75,6 @@ async def _make(engine: Engine) -> dict[str, Any]:
     if network := await _find(engine):
         return network
     raise StartFailed(
-        f"The Docker network {NETWORK!r} could not be made: {cause}. If the engine's address "
+        f"The Docker network {_NAME!r} could not be made: {cause}. If the engine's address "
         'pools are used up, remove networks that you do not need, or use network="none".'
     )

@@ -2,14 +2,14 @@ from __future__ import annotations
 
 import asyncio
 import posixpath
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from ..._channel.boot import NoUsablePython, boot
 from ..._channel.link import Link
-from ..._channel.runtime import ChannelRuntime, Connection, ConnectRequest, GuestExit
+from ..._channel.runtime import ChannelRuntime, Connection, ConnectRequest, GuestExit, RouteRequest
 from ..._core.capabilities import Capability
 from ..._core.errors import (
     AuthError,
@@ -17,18 +17,18 @@ from ..._core.errors import (
     MachineLacks,
     SandboxError,
     StartFailed,
-    UnknownUser,
     printable,
 )
 from ..._core.owner import NAME_LABEL, SandboxInfo
 from ..._core.requests import CommandRequest
 from ._config import DEFAULT_IMAGE, DockerConfig
-from ._container import Container, list_ours, remove_container
+from ._container import Container, list_ours, project_of, remove_container
 from ._endpoint import Endpoint, find_endpoint
-from ._engine import Engine, EngineError
-from ._images import Image, ensure_image, find_image, not_local
+from ._engine import Engine, EngineError, engine_errors
+from ._images import Image, account_variables, ensure_image, find_image, not_local
+from ._inquiry import check_dns_closes
 from ._lending import LENT_PYTHON, LentPython
-from ._network import ensure_network
+from ._network import EngineNetwork, shared_network
 from ._shared import shared
 from ._spec import check_engine_can_honour, gpus_match, guest_container, host_settings
 
@@ -44,12 +44,19 @@ class DockerRuntime(ChannelRuntime):
 
     config_class = DockerConfig
     config: DockerConfig
-    capabilities = frozenset(
-        {Capability.TASK_IMAGES, Capability.USER_SWITCHING, Capability.RESOURCE_LIMITS}
-    )
+    capabilities = frozenset(Capability) - {Capability.SNAPSHOTS, Capability.PTY}
 
     _container: Container | None = None
     _image_user: str | None = None
+    _lent: LentPython | None = None
+    _has_route = False
+
+    def __new__(cls, config: object = None, *_: object, **__: object) -> DockerRuntime:
+        if getattr(config, "compose", None) and cls is DockerRuntime:
+            from ._project.runtime import ComposeRuntime
+
+            return super().__new__(ComposeRuntime)
+        return super().__new__(cls)
 
     def __init__(self, config: DockerConfig) -> None:
         super().__init__(config)
@@ -64,33 +71,52 @@ class DockerRuntime(ChannelRuntime):
         endpoint = find_endpoint(self.config.docker_host, self.config.docker_context)
         return await Engine.connect(endpoint, self.config.response_timeout)
 
+    async def _prepare_engine(self) -> Engine:
+        self._engine = engine = await self._open_engine()
+        info = await _checked_info(engine, self.config)
+        self._oci_runtime = self.config.oci_runtime or info.get("DefaultRuntime")
+        return engine
+
+    def _image_in_use(self) -> str | None:
+        return self._image.name
+
+    async def _shared_network(self) -> EngineNetwork:
+        return await shared_network(self._engine, self.config.start_timeout)
+
+    async def _check_tools(self, capability: Capability) -> None:
+        if capability is Capability.COMPOSE:
+            from ..._compose.program import Program
+
+            await Program.find()
+
     async def _check_available(self) -> None:
         engine = await self._open_engine()
         image = self.config.image or DEFAULT_IMAGE
-        if self.config.pull == "never" and not self.config.dockerfile:
-            with _engine_errors(BackendUnavailable, f"look up the image {image}"):
+        if self.config.pull == "never" and not self.config.dockerfile and not self.config.compose:
+            with engine_errors(BackendUnavailable, f"look up the image {image}"):
                 if not await find_image(engine, image):
                     raise BackendUnavailable(not_local(image))
 
     async def _start(self) -> None:
-        with _engine_errors(StartFailed, f"start sandbox {self.name}"):
+        with engine_errors(StartFailed, f"start sandbox {self.name}"):
             await super()._start()
         if model := self.config._gpu_request()[0]:
             await self._check_gpus(model)
 
     async def _connect(self, request: ConnectRequest) -> Connection:
         config = self.config
-        self._engine = engine = await self._open_engine()
-        info = await _checked_info(engine, config)
-        self._oci_runtime = config.oci_runtime or info.get("DefaultRuntime")
+        if config.compose:
+            self._refuse(Capability.COMPOSE, "compose=")
+        engine = await self._prepare_engine()
         if config.dockerfile:
             from ._build import ensure_built
 
             image = await ensure_built(engine, config)
         else:
             image = await ensure_image(engine, config.image or DEFAULT_IMAGE, config)
-        self._image_user = image.user
-        self._network = None if config.network == "none" else await ensure_network(engine)
+        self._image, self._image_user = image, image.user
+        self._has_route = config.network == "open"
+        self._network = await self._shared_network() if self._has_route else None
         link = await self._launch_guest(image, request.python_args)
         return Connection(
             link=link,
@@ -98,9 +124,7 @@ class DockerRuntime(ChannelRuntime):
             # Without the right to switch, the engine has started the guest as that user.
             image_user=image.user if config._can_switch_users() else None,
             base_env=image.env,
-            image_env={
-                name: image.env[name] for name in ("HOME", "USER", "LOGNAME") if name in image.env
-            },
+            image_env=account_variables(image.env),
         )
 
     async def _launch_guest(self, image: Image, python_args: Sequence[str]) -> Link:
@@ -140,7 +164,9 @@ class DockerRuntime(ChannelRuntime):
         user = "0" if config._can_switch_users() else config.user or image.user or "0"
         spec = guest_container(image.id, command, user)
         spec["Labels"] = config.labels
-        spec["HostConfig"].update(host_settings(config), NetworkMode=self._network or "none")
+        mode = self._network.id if self._network else "none"
+        spec["HostConfig"].update(host_settings(config), NetworkMode=mode)
+        self._lent = lent
         if lent:
             spec["HostConfig"]["Mounts"].append(lent.mount())
         await self._destroy()
@@ -151,14 +177,14 @@ class DockerRuntime(ChannelRuntime):
         # Joining the network takes as long as the guest's start, so the two are made to overlap.
         late_network = self._network if self._oci_runtime in _SEE_LATE_NETWORKS else None
         if late_network:
-            await container.leave(late_network)
+            await late_network.remove(self.id)
         try:
             await container.start()
         except EngineError as error:
             if f'"{command[0]}"' not in str(error):
                 raise
             raise NoUsablePython(f"{command[0]} cannot be found or run") from None
-        steps = [self._boot(link), *([container.join(late_network)] if late_network else [])]
+        steps = [self._boot(link), *([late_network.add(self.id)] if late_network else [])]
         for failure in await asyncio.gather(*steps, return_exceptions=True):
             if failure:  # The guest's comes first: a container that has exited cannot join.
                 raise failure
@@ -174,6 +200,28 @@ class DockerRuntime(ChannelRuntime):
                 f"The Python of sandbox {self.name} gave no answer in {seconds:g} s. "
                 "Raise `start_timeout` or `cpus`, or check the image's python3."
             ) from None
+
+    async def _set_route(self, request: RouteRequest) -> None:
+        if request.is_open == self._has_route:
+            return
+        with engine_errors(SandboxError, f"change the network of {self.name}"):
+            if not request.is_open:
+                await check_dns_closes(self._engine, self._image, self.config)
+            elif self._oci_runtime not in _SEE_LATE_NETWORKS:
+                raise MachineLacks(
+                    f"A running {self._oci_runtime} container cannot be given a network. "
+                    "Use Network(block=[]), which allows every public host through the proxy.",
+                    "network",
+                )
+            await self._move(request.is_open)
+
+    async def _move(self, is_open: bool) -> None:
+        """Join or leave the shared network."""
+        if self._network is None:
+            self._network = await self._shared_network()
+            await replace(self._network, name="none", id="none").remove(self.id)
+        await (self._network.add if is_open else self._network.remove)(self.id)
+        self._has_route = is_open
 
     async def _check_gpus(self, model: str) -> None:
         """The engine hands out GPUs by count, so their model can only be checked afterwards."""
@@ -197,9 +245,13 @@ class DockerRuntime(ChannelRuntime):
             await self._container.remove()
 
     async def _list(self) -> list[SandboxInfo]:
-        with _engine_errors(BackendUnavailable, "list its containers"):
-            containers = await list_ours(await self._open_engine())
-        return [
+        from ._project.removal import list_projects
+
+        with engine_errors(BackendUnavailable, "list its containers"):
+            engine = await self._open_engine()
+            containers = await list_ours(engine)
+            projects = await list_projects(engine, self.config.type)
+        return projects + [
             SandboxInfo(
                 type=self.config.type,
                 id=container["Id"],
@@ -208,11 +260,15 @@ class DockerRuntime(ChannelRuntime):
                 labels=container["Labels"],
             )
             for container in containers
+            if not project_of(container)
         ]
 
     async def _remove(self, sandbox: SandboxInfo) -> None:
-        with _engine_errors(SandboxError, f"remove {sandbox.name}"):
-            await remove_container(await self._open_engine(), sandbox.id, self.config.start_timeout)
+        from ._project.removal import remove_project
+
+        remove = remove_project if sandbox.id == sandbox.name else remove_container
+        with engine_errors(SandboxError, f"remove {sandbox.name}"):
+            await remove(await self._open_engine(), sandbox.id, self.config.start_timeout)
 
 
 async def _checked_info(engine: Engine, config: DockerConfig) -> dict[str, Any]:
@@ -229,16 +285,3 @@ async def _checked_info(engine: Engine, config: DockerConfig) -> dict[str, Any]:
 
 class _NoLender(Exception):
     pass
-
-
-@contextmanager
-def _engine_errors(kind: type[SandboxError], action: str) -> Iterator[None]:
-    try:
-        yield
-    except EngineError as error:
-        if re.search("unable to find (user|group)", str(error)):
-            raise UnknownUser(f"Docker could not {action}: {error}. Add it to the image.") from None
-        advice = "Check the config against the engine's reason."
-        if "could not select device driver" in str(error):
-            advice = "Install the NVIDIA Container Toolkit, or leave `gpu` out."
-        raise kind(f"Docker could not {action}: {error}. {advice}") from None

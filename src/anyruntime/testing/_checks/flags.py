@@ -35,7 +35,7 @@ async def sandboxes_have_their_own_file_system(s: Subject) -> None:
 @check(needs=[Capability.TASK_IMAGES])
 async def missing_image_fails_the_start(s: Subject) -> None:
     image = f"anyruntime.invalid/missing:{os.urandom(4).hex()}"
-    rt = s.fresh(image=image, pull="never", dockerfile=None, build_context=None, build_args={})
+    rt = s.fresh_plain(image=image, pull="never")
     try:
         error = await raises(StartFailed, rt.start(), "starting an image that does not exist")
     finally:

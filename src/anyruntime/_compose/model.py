@@ -1,0 +1,112 @@
+"""A project as `compose config` interprets it, checked before anything starts."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from .._core.config import Compose
+from .._core.errors import ConfigError, UnsupportedOption, printable, suggestion
+from .program import ComposeFailed, Program
+from .references import References, is_inside
+from .trust import Table, reaching_the_host
+
+_FILE_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
+_MAIN_NAMES = ("main", "default", "client")
+_SECTIONS = ("name", "version", "services", "networks", "volumes", "secrets", "configs")
+# Each runs something that no label, policy or clean-up of ours would cover.
+_UNMANAGED = ("provider", "models", "pre_start")
+
+
+@dataclass(frozen=True)
+class Model:
+    table: Table
+    main: str
+
+
+async def read_model(program: Program, compose: Compose, name: str, timeout: float) -> Model:
+    files = [_file_at(path) for path in compose.files]
+    folder = compose.directory or files[0].parent
+    if not compose.trust:
+        references = References(folder, compose.variables)
+        await asyncio.to_thread(references.scan_project, files, folder)
+        linked = [file for file in files if file.is_symlink() and not is_inside(file, folder)]
+        _refuse_untrusted([*references.outside, *(f"{file}, a link out of it" for file in linked)])
+    args = ["--project-name", name, "--project-directory", str(folder)]
+    args += [f"--file={file}" for file in files]
+    try:
+        # Its whole environment is `variables`, so there is nothing else to interpolate.
+        text = await program.run([*args, "config", "--format=json"], compose.variables, timeout)
+        # Its output escapes each dollar sign, to be fit for reading again.
+        table = json.loads(text.replace("$$", "$"))
+    except (ComposeFailed, ValueError) as error:
+        raise ConfigError(f"Compose could not read {files[0]}: {error}. Mend the file.") from None
+    if not table.get("services"):
+        raise ConfigError(f"{files[0]} has no services. Add one, or enable its profile.")
+    for service in table["services"].values():
+        # The engine's default bridge would let in other tools' containers.
+        if service.get("network_mode") in ("bridge", "default"):
+            del service["network_mode"]
+            service["networks"] = {"default": None}
+            table.setdefault("networks", {}).setdefault("default", {})
+    if unhonoured := list(_cannot_be_honoured(table, compose)):
+        raise UnsupportedOption(
+            f"These keys of {files[0]} cannot be honoured:{_listed(unhonoured)}\nRemove them.",
+            "compose",
+        )
+    if not compose.trust:
+        _refuse_untrusted(reaching_the_host(table, folder))
+    return Model(table, choose_main(table["services"], compose.main))
+
+
+def _file_at(path: Path) -> Path:
+    candidates = [path / name for name in _FILE_NAMES] if path.is_dir() else [path]
+    for candidate in candidates:
+        if candidate.is_file():
+            return candidate
+    raise ConfigError(f"There is no Compose file at {path}. Check `compose`.")
+
+
+def _listed(lines: Iterable[str]) -> str:
+    return "".join(f"\n  {printable(line, 300)}" for line in list(dict.fromkeys(lines))[:50])
+
+
+def _refuse_untrusted(findings: Iterable[str]) -> None:
+    if listed := _listed(findings):
+        raise UnsupportedOption(
+            f"This Compose project reaches the host, so nothing was started:{listed}\n"
+            "Remove these, or pass Compose(..., trust=True) if you would run it as root yourself.",
+            "compose",
+        )
+
+
+def _cannot_be_honoured(table: Table, compose: Compose) -> Iterator[str]:
+    yield from (key for key in table if key not in _SECTIONS and not key.startswith("x-"))
+    for name, service in table["services"].items():
+        yield from (f"services.{name}.{key}" for key in _UNMANAGED if service.get(key))
+        if {service.get("scale", 1), service.get("deploy", {}).get("replicas", 1)} != {1}:
+            yield f"services.{name}: scale or replicas other than 1"
+    for kind in ("secrets", "configs"):
+        for name, entry in table.get(kind, {}).items():
+            if entry.get("environment") not in (None, *compose.variables):
+                yield f"{kind}.{name}.environment, which is not in `variables`"
+
+
+def choose_main(services: Table, chosen: str | None) -> str:
+    if chosen is not None:
+        if chosen not in services:
+            hint = suggestion(chosen, list(services))
+            raise ConfigError(f"The project has no service {chosen!r}. {hint}")
+        return chosen
+    marked = [name for name, s in services.items() if str(s.get("x-default")).lower() == "true"]
+    conventional = [name for name in _MAIN_NAMES if name in services][:1]
+    candidates = marked or conventional or list(services)
+    if len(candidates) > 1:
+        raise ConfigError(
+            f"Any of {', '.join(candidates)} could be the main service. "
+            "Pass Compose(..., main=...), or give just one `x-default: true`."
+        )
+    return candidates[0]

@@ -1,0 +1,101 @@
+"""Finding and running Compose."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+import signal
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from .._core.errors import ToolMissing, printable
+from .._core.tasks import uninterrupted
+
+_PLUGIN_FOLDERS = ("/usr/local/lib", "/usr/local/libexec", "/usr/lib", "/usr/libexec")
+_VERSION_TIMEOUT = 60.0
+_INSTALL = (
+    "Install Compose v2 or newer, as Docker's plugin (the package docker-compose-plugin) "
+    "or as `docker-compose` on PATH."
+)
+
+_versions: dict[tuple[Path, int], str] = {}
+
+
+class ComposeFailed(Exception):
+    """The message is the end of what the program said."""
+
+
+def docker_plugins(name: str) -> Iterator[Path]:
+    own = Path(os.environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker"))
+    folders = [own, *(Path(folder, "docker") for folder in _PLUGIN_FOLDERS)]
+    return _programs(folder / "cli-plugins" / f"docker-{name}" for folder in folders)
+
+
+def _programs(paths: Iterator[Path]) -> Iterator[Path]:
+    return (path.absolute() for path in paths if os.access(path, os.X_OK) and path.is_file())
+
+
+@dataclass(frozen=True)
+class Program:
+    path: Path
+
+    @classmethod
+    async def find(cls) -> Program:
+        """The plugin is run directly, so that it needs none of the harness's variables."""
+        on_path = _programs(Path(folder, "docker-compose") for folder in os.get_exec_path())
+        problem = "Compose was not found."
+        for path in (*docker_plugins("compose"), *on_path):
+            try:
+                version = await cls(path)._version()
+            except ComposeFailed as error:
+                problem = f"{path} does not run: {error}."
+                continue
+            # A build without a version calls itself "dev".
+            if not re.match(r"v?[01]\.", version):
+                return cls(path)
+            problem = f"{path} is Compose v1 ({printable(version, 40)}), which is too old."
+        raise ToolMissing(f"{problem} {_INSTALL}", "compose")
+
+    async def _version(self) -> str:
+        key = (self.path, self.path.stat().st_mtime_ns)
+        if key not in _versions:
+            printed = await self.run(["version", "--short"], os.environ, _VERSION_TIMEOUT)
+            _versions[key] = printed.strip()
+        return _versions[key]
+
+    async def run(
+        self, args: Sequence[str], env: Mapping[str, str], timeout: float | None, input: str = ""
+    ) -> str:
+        """Return its stdout. If the harness dies, so does Compose, at its next line of progress."""
+        pipe = asyncio.subprocess.PIPE
+        try:
+            process = await asyncio.create_subprocess_exec(
+                self.path,
+                *args,
+                stdin=pipe,
+                stdout=pipe,
+                stderr=pipe,
+                env=env,
+                cwd="/",
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise ComposeFailed(error.strerror) from None
+        talking = asyncio.ensure_future(process.communicate(input.encode()))
+        try:
+            await asyncio.wait([talking], timeout=timeout)
+            if not talking.done():
+                raise ComposeFailed(f"it took more than {timeout:g} s")
+        finally:
+            if not talking.done():
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                await uninterrupted(talking)
+        stdout, stderr = (data.decode(errors="replace") for data in talking.result())
+        if process.returncode:
+            last_lines = "\n".join((stdout + stderr).strip().splitlines()[-20:])
+            raise ComposeFailed(printable(last_lines, 4000).rstrip("."))
+        return stdout

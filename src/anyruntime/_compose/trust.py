@@ -1,0 +1,146 @@
+"""What in an interpreted project reaches the host, and so takes `trust=True`."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from ipaddress import ip_network
+from pathlib import Path
+from typing import Any
+
+from .._core.policy import is_public
+from .references import is_inside
+
+Table = dict[str, Any]
+
+_SERVICE_KEYS = (
+    *("privileged", "cap_add", "devices", "device_cgroup_rules", "gpus", "cgroup_parent"),
+    *("runtime", "use_api_socket", "external_links", "credential_spec", "oom_kill_disable"),
+    "annotations",
+)
+_BUILD_KEYS = ("privileged", "entitlements", "ssh", "cache_from", "cache_to", "tags")
+_NAMESPACES = ("network_mode", "pid", "ipc", "uts", "userns_mode", "cgroup")
+_OWN_NAMESPACE = re.compile(r"|none|private|shareable|service:.*")
+_LOCAL_LOG_DRIVERS = ("json-file", "local", "none")
+
+
+def reaching_the_host(model: Table, folder: Path) -> Iterator[str]:
+    for name, service in model["services"].items():
+        yield from (f"services.{name}.{found}" for found in _in_service(service, folder))
+    for name, network in model.get("networks", {}).items():
+        yield from (f"networks.{name}.{found}" for found in _in_network(network))
+    for kind in ("volumes", "secrets", "configs"):
+        for name, entry in model.get(kind, {}).items():
+            found = _set(entry, "external", "driver_opts")
+            found += ["driver"] * (entry.get("driver", "local") != "local")
+            found += _outside("file", entry.get("file"), folder)
+            yield from (f"{kind}.{name}.{key}" for key in found)
+    yield from _replaceable_binds(model)
+
+
+def _set(table: Table, *keys: str) -> list[str]:
+    return [key for key in keys if table.get(key)]
+
+
+def _outside(key: str, path: str | None, folder: Path) -> list[str]:
+    if path is None or (os.path.isabs(path) and is_inside(path, folder)):
+        return []
+    return [f"{key}: {path}, outside the project"]
+
+
+def _in_service(service: Table, folder: Path) -> Iterator[str]:
+    yield from _set(service, *_SERVICE_KEYS)
+    for key in _NAMESPACES:
+        if not _OWN_NAMESPACE.fullmatch(mode := service.get(key, "")):
+            yield f"{key}: {mode}"
+    for option in service.get("security_opt", ()):
+        if not re.fullmatch(r"no-new-privileges([:=]\w+)?", option):
+            yield f"security_opt: {option}"
+    for mount in service.get("volumes", ()):
+        if mount["type"] not in ("volume", "tmpfs"):
+            yield from _outside("volumes", mount.get("source", ""), folder)
+    for key in ("post_start", "pre_stop"):
+        yield from (f"{key}.privileged" for hook in service.get(key, ()) if hook.get("privileged"))
+    if any(source.startswith("container:") for source in service.get("volumes_from", ())):
+        yield "volumes_from: a container outside the project"
+    if service.get("deploy", {}).get("resources", {}).get("reservations", {}).get("devices"):
+        yield "deploy.resources.reservations.devices"
+    if service.get("logging", {}).get("driver", "none") not in _LOCAL_LOG_DRIVERS:
+        yield "logging.driver"
+    if service.get("oom_score_adj", 0) < 0:
+        yield "oom_score_adj"
+    if "host-gateway" in str(service.get("extra_hosts")):
+        yield "extra_hosts: host-gateway"
+    # With IPv6, a container could reach the host at its bridge's link-local address.
+    if any("disable_ipv6" in key for key in service.get("sysctls", ())):
+        yield "sysctls: disable_ipv6"
+    if any((own or {}).get("driver_opts") for own in service.get("networks", {}).values()):
+        yield "networks.driver_opts"
+    if build := service.get("build"):
+        yield from (f"build.{found}" for found in _in_build(build, folder))
+
+
+def _in_build(build: Table, folder: Path) -> Iterator[str]:
+    yield from _set(build, *_BUILD_KEYS)
+    if build.get("network", "default") not in ("default", "none"):
+        yield f"network: {build['network']}"
+    if outside := _outside("context", build["context"], folder):
+        yield from outside
+    else:
+        dockerfile = os.path.join(build["context"], build.get("dockerfile", "Dockerfile"))
+        for path in {dockerfile, os.path.normpath(dockerfile)}:
+            yield from _outside("dockerfile", path, folder)
+    for context in build.get("additional_contexts", {}).values():
+        if not context.startswith(("service:", "docker-image://")):
+            yield from _outside("additional_contexts", context, folder)
+
+
+def _in_network(network: Table) -> Iterator[str]:
+    yield from _set(network, "external", "driver_opts", "enable_ipv6")
+    if network.get("driver", "bridge") != "bridge":
+        yield f"driver: {network['driver']}"
+    ipam = network.get("ipam", {})
+    if ipam.get("driver", "default") != "default":
+        yield "ipam.driver"
+    for pool in ipam.get("config", ()):
+        if not _is_private_subnet(pool.get("subnet", "")):
+            yield f"ipam: {pool.get('subnet')}, not a private IPv4 subnet"
+
+
+def _is_private_subnet(text: str) -> bool:
+    try:
+        subnet = ip_network(text, strict=False)
+    except ValueError:
+        return False
+    return subnet.version == 4 and subnet.prefixlen >= 16 and not is_public(subnet.network_address)
+
+
+def _replaceable_binds(model: Table) -> Iterator[str]:
+    """A service could swap such a source for a link to the host's root before it is mounted."""
+    binds = [
+        (f"services.{name}.volumes", mount["source"], not mount.get("read_only"))
+        for name, service in model["services"].items()
+        for mount in service.get("volumes", ())
+        if mount["type"] == "bind"
+    ]
+    binds += [
+        (f"{kind}.{name}.file", entry["file"], False)
+        for kind in ("secrets", "configs")
+        for name, entry in model.get(kind, {}).items()
+        if "file" in entry
+    ]
+    writable = {os.path.realpath(source) for _, source, is_writable in binds if is_writable}
+    for where, source, _ in binds:
+        if writable.intersection(map(str, _folders_on_the_way(Path(source)))):
+            yield f"{where}: {source}, below a bind that a service can write to"
+
+
+def _folders_on_the_way(path: Path, links: int = 0) -> Iterator[Path]:
+    """Every real folder in which a name is looked up while `path` is resolved."""
+    for step in (path, *path.parents)[:-1]:
+        yield (parent := Path(os.path.realpath(step.parent)))
+        if links < 8 and step.is_symlink():
+            yield from _folders_on_the_way(parent / os.readlink(step), links + 1)
+        elif step.is_symlink():
+            yield from (Path(os.path.realpath(step)), *Path(os.path.realpath(step)).parents)

@@ -1,0 +1,1 @@
+"""Running a Compose project on a Docker engine."""

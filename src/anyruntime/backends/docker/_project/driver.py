@@ -1,0 +1,46 @@
+"""Giving Compose a finished model and an engine, and nothing else of the harness's."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ...._compose.program import Program
+from ...._compose.trust import Table
+from .._endpoint import Endpoint
+
+_PASSED_ON = ("PATH", "HOME", "TMPDIR", "DOCKER_CONFIG", "SSH_AUTH_SOCK", "XDG_RUNTIME_DIR")
+
+
+@dataclass(frozen=True)
+class Driver:
+    program: Program
+    endpoint: Endpoint
+    project: str
+    variables: Mapping[str, str]
+
+    async def run(self, table: Table, *args: str, timeout: float | None = None) -> None:
+        sources = [*table.get("secrets", {}).values(), *table.get("configs", {}).values()]
+        named = [source["environment"] for source in sources if "environment" in source]
+        env = {name: self.variables[name] for name in named}
+        env |= {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+        env["DOCKER_HOST"] = self.endpoint.host
+        if self.endpoint.tls_folder is not None:
+            env["DOCKER_CERT_PATH"] = self.endpoint.tls_folder
+            env["DOCKER_TLS_VERIFY" if self.endpoint.verify else "DOCKER_TLS"] = "1"
+        options = ["--ansi=never", f"--env-file={os.devnull}", "--file=-"]
+        text = json.dumps(_escaped(table), ensure_ascii=False)
+        await self.program.run(
+            [*options, f"--project-name={self.project}", *args], env, timeout, text
+        )
+
+
+def _escaped(value: object) -> object:
+    """Compose interpolates values, and leaves keys alone."""
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return value.replace("$", "$$") if isinstance(value, str) else value

@@ -1,0 +1,118 @@
+"""Getting each service its image, and a Python for its guest."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import json
+import tempfile
+from pathlib import Path
+
+from ...._compose.program import ComposeFailed, docker_plugins
+from ...._compose.trust import Table
+from ...._core.errors import SandboxError, StartFailed, ToolMissing
+from ...._core.tasks import gather_or_cancel
+from .._build import REPOSITORY, ensure_built
+from .._config import DockerConfig
+from .._engine import Engine
+from .._images import Image, ensure_image, progress
+from .._inquiry import lent_python_for
+from .._lending import LentPython
+from .._shared import shared
+from .driver import Driver
+from .plan import Plan, without_unset
+
+_CLASSIC_BUILD_KEYS = {"context", "dockerfile", "dockerfile_inline", "args", "target"}
+_LENT_VOLUME = "anyruntime-python"
+
+# None is the image's own. An error is why there is none, and waits until the service is used.
+GuestPython = LentPython | SandboxError | None
+
+
+class ServiceImages:
+    def __init__(self, engine: Engine, driver: Driver, plan: Plan, config: DockerConfig) -> None:
+        self._engine, self._driver, self._plan, self._config = engine, driver, plan, config
+        self.images: dict[str, Image] = {}
+        self.pythons: dict[str, GuestPython] = {}
+
+    async def prepare(self) -> None:
+        """A build never takes the tag that the file gives it, which may be another task's."""
+        services = self._plan.services
+        built = [name for name, service in services.items() if "build" in service]
+        await gather_or_cancel(self._prepare(name, None) for name in built)
+        by_tag = {services[n]["image"]: self.images[n] for n in built if "image" in services[n]}
+        others = [name for name in services if name not in built]
+        await gather_or_cancel(self._prepare(n, by_tag.get(services[n]["image"])) for n in others)
+        for name, service in services.items():
+            service.pop("build", None)
+            service.update(image=self.images[name].name, pull_policy="never")
+            if isinstance(lent := self.pythons[name], LentPython):
+                volumes = self._plan.table.setdefault("volumes", {})
+                volumes[_LENT_VOLUME] = {"name": lent.volume, "external": True}
+                mount = {"type": "volume", "source": _LENT_VOLUME, "target": lent.mount()["Target"]}
+                mount |= {"read_only": True, "volume": {"nocopy": True}}
+                service.setdefault("volumes", []).append(mount)
+
+    async def _prepare(self, name: str, image: Image | None) -> None:
+        service = self._plan.services[name]
+        try:
+            if "build" in service:
+                image = await self._build(name, service)
+            image = self.images[name] = image or await self._find_or_pull(service)
+        except StartFailed as error:
+            raise StartFailed(f"Service {name}: {error}") from None
+        try:
+            self.pythons[name] = await lent_python_for(self._engine, image, self._config)
+        except StartFailed as error:
+            self.pythons[name] = failure = StartFailed(f"Service {name}: {error}")
+            if name == self._plan.main:
+                raise failure from None
+
+    async def _find_or_pull(self, service: Table) -> Image:
+        config = self._config._for_image(service["image"])
+        if service.get("pull_policy") == "never" or service.get("x-local"):
+            config = config.model_copy(update={"pull": "never"})
+        return await ensure_image(self._engine, service["image"], config)
+
+    async def _build(self, name: str, service: Table) -> Image:
+        build = {**service["build"], "args": without_unset(service["build"].get("args", {}))}
+        if any(docker_plugins("buildx")):
+            return await self._build_with_compose(name, service, build)
+        # Compose's own fallback leaves the container of a failed step behind, with no label.
+        if needing := sorted(set(build) - _CLASSIC_BUILD_KEYS):
+            raise ToolMissing(
+                f"services.{name}.build needs Docker's buildx plugin for {', '.join(needing)}. "
+                "Install it, or remove them.",
+                "compose",
+            )
+        with tempfile.TemporaryDirectory() as folder:
+            dockerfile = Path(build["context"], build.get("dockerfile", "Dockerfile"))
+            if "dockerfile_inline" in build:
+                dockerfile = Path(folder, "Dockerfile")
+                dockerfile.write_text(build["dockerfile_inline"], encoding="utf-8")
+            sources = {"dockerfile": dockerfile, "build_context": Path(build["context"])}
+            config = self._config._for_image(None, build_args=build["args"], **sources)
+            return await ensure_built(self._engine, config, build.get("target"))
+
+    async def _build_with_compose(self, name: str, service: Table, build: Table) -> Image:
+        """BuildKit keeps the cache. The tag stands for the recipe, and moves with its content."""
+        built = {"build": build, **{key: service[key] for key in ("platform",) if key in service}}
+        digest = hashlib.sha256(json.dumps(built, sort_keys=True).encode()).hexdigest()
+        tag = f"{REPOSITORY}:{digest[:32]}"
+        table = {"services": {name: {**built, "image": tag}}}
+        table["secrets"] = self._plan.table.get("secrets", {})
+
+        async def run() -> None:
+            progress.info("Building %s", name)
+            await self._driver.run(table, "build")
+
+        try:
+            async with asyncio.timeout(self._config.build_timeout):
+                await shared((self._engine.endpoint, "build", tag), run)
+        except TimeoutError:
+            raise StartFailed("Its build took too long. Raise `build_timeout`.") from None
+        except ComposeFailed as error:
+            raise StartFailed(
+                f"Its build failed. Mend the Dockerfile. Its log ends:\n{error}"
+            ) from None
+        return await self._find_or_pull({"image": tag, "pull_policy": "never"})

@@ -1,0 +1,257 @@
+"""A Compose project as a Runtime, whose calls go to the main service."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict
+
+from ...._channel.channel import Channel
+from ...._channel.proxy import proxy_variables
+from ...._channel.runtime import RouteRequest
+from ...._compose.model import read_model
+from ...._compose.program import ComposeFailed, Program
+from ...._core.endpoint import Endpoint
+from ...._core.errors import GoneReason, SandboxError, StartFailed, UnsupportedOption, gone
+from ...._core.requests import CommandRequest, PortRequest
+from ...._core.runtime import Runtime
+from ...._core.tasks import cancel_all, gather_or_cancel, mark_retrieved
+from ...._core.watchdog import watchdog
+from .._engine import EngineError, EngineUnreachable, engine_errors
+from .._images import progress
+from .._inquiry import check_dns_closes
+from .._runtime import DockerRuntime
+from . import health
+from .driver import Driver
+from .images import ServiceImages
+from .plan import PROXY_PORT, Plan
+from .removal import remove_orphaned_project, remove_project
+from .service import Service
+
+_log = logging.getLogger("anyruntime")
+
+_CREATE_ATTEMPTS = 5
+_POLL_INTERVAL = 0.1
+# A service with no health check has started if it lasts this long, or exits with 0.
+_SETTLING_TIME = 1.0
+
+
+class ComposeRuntime(DockerRuntime):
+    _members: Mapping[str, Service] = {}
+    _creating: asyncio.Task[None] | None = None
+    _deadlines: asyncio.Task[None] | None = None
+
+    async def _start(self) -> None:
+        config = self.config
+        assert config.compose
+        program = await Program.find()
+        model = await read_model(program, config.compose, self.name, config.start_timeout)
+        self._plan = plan = Plan(model, self.name, config)
+        with engine_errors(StartFailed, f"start sandbox {self.name}"):
+            await self._prepare_engine()
+            self._driver = Driver(
+                program, self._engine.endpoint, self.name, config.compose.variables
+            )
+            images = ServiceImages(self._engine, self._driver, plan, config)
+            if config.network != "open":
+                self._check_covered()
+            await images.prepare()
+            self._image = images.images[plan.main]
+            if config.network != "open":
+                await self._check_can_close()
+            containers = await self._create()
+            self._members = {
+                key: Service(self, key, container, images.pythons[key])
+                for key, container in containers.items()
+            }
+            for service in self._members.values():
+                await service.start()
+            if config.network == "open":
+                await self._move(is_open=True)
+            await self._bring_up(sum(map(health.health_budget, containers.values())))
+        self._main = main = self._members[plan.main]
+        await main._current_channel()
+        self.id, self.workdir, self.capabilities = main.id, main.workdir, main.capabilities
+        self._watch(in_doubt=False)
+        self._deadlines = asyncio.create_task(self._keep_deadlines())
+
+    def _watch(self, in_doubt: bool) -> None:
+        at = asdict(self._engine.endpoint)
+        watchdog.watch(self.name, remove_orphaned_project, at=at, name=self.name, in_doubt=in_doubt)
+
+    async def _create(self) -> dict[str, health.Inspected]:
+        """Nothing runs yet, so that each service is under the policy from its first instruction."""
+        self._watch(in_doubt=True)
+        progress.info("Creating %d services", len(self._plan.services))
+        for attempt in range(1, _CREATE_ATTEMPTS + 1):
+            networks = await self._engine.get("/networks")
+            pools = [pool for network in networks for pool in network["IPAM"].get("Config") or ()]
+            self._plan.choose_subnets(pool["Subnet"] for pool in pools if "Subnet" in pool)
+            self._table = self._plan.with_proxy_variables()
+            # Not cancelled with us: what Compose has asked for must exist before it is removed.
+            self._creating = asyncio.create_task(
+                self._driver.run(self._table, "create", timeout=self.config.start_timeout)
+            )
+            self._creating.add_done_callback(mark_retrieved)
+            await asyncio.wait([self._creating])
+            if not (error := self._creating.exception()):
+                return await self._inspect()
+            if "overlap" not in str(error) or attempt == _CREATE_ATTEMPTS:
+                break
+            await remove_project(self._engine, self.name, self.config.start_timeout)
+        advice = "Mend the file."
+        if "overlap" in str(error):
+            advice = "A fixed subnet allows one copy at a time: take it out of the file."
+        raise StartFailed(f"Compose could not create the project: {error}. {advice}")
+
+    async def _inspect(self) -> dict[str, health.Inspected]:
+        names = list(self._plan.services)
+        paths = (f"/containers/{self._plan.container_name(name)}/json" for name in names)
+        found = dict(zip(names, await gather_or_cancel(map(self._engine.get, paths)), strict=True))
+        for name in (name for name in names if found[name] is None):
+            raise StartFailed(f"The container of service {name} was removed. Start again.")
+        return found
+
+    async def _bring_up(self, health_budget: float) -> None:
+        """Compose starts services in order. Its `--wait` would fail a one-shot's exit."""
+        now = asyncio.get_running_loop().time
+        allowed = self.config.start_timeout + health_budget
+        give_up_at, settled_at = now() + allowed, None
+        starting = asyncio.create_task(self._driver.run(self._table, "start"))
+        starting.add_done_callback(mark_retrieved)
+        try:
+            while True:
+                has_started_all = starting.done()
+                containers = await self._inspect()
+                await self._raise_failures(containers, has_started_all and starting.exception())
+                await self._serve_entrypoints(containers)
+                waiting = [name for name, found in containers.items() if not health.is_ready(found)]
+                if has_started_all and not waiting:
+                    settled_at = settled_at or now() + self._settling_time(containers)
+                    if now() >= settled_at:
+                        break
+                elif now() > give_up_at:
+                    name = min(waiting or containers, key=lambda n: _is_unstarted(containers[n]))
+                    why = f"was not ready in {allowed:g} s (`start_timeout` and the health checks)"
+                    raise await health.start_failed(self._engine, name, containers[name], why)
+                await asyncio.sleep(_POLL_INTERVAL)
+        finally:
+            await cancel_all([starting])
+        for name, container in containers.items():
+            self._members[name]._started_at = container["State"]["StartedAt"]
+
+    def _settling_time(self, containers: dict[str, health.Inspected]) -> float:
+        unproven = (
+            c["State"]["Running"] and not health.health_status(c) for c in containers.values()
+        )
+        return _SETTLING_TIME if any(unproven) else 0.0
+
+    async def _raise_failures(self, containers: dict[str, health.Inspected], error: object) -> None:
+        for name, container in containers.items():
+            if why := health.failure(container, is_main=name == self._plan.main):
+                raise await health.start_failed(self._engine, name, container, why)
+        if isinstance(error, ComposeFailed):
+            raise StartFailed(f"Compose could not start the project: {error}. Mend the file.")
+        if isinstance(error, BaseException):
+            raise error
+
+    async def _serve_entrypoints(self, containers: dict[str, health.Inspected]) -> None:
+        """Under an egress list, a service's own program needs its proxy as soon as it runs."""
+        running = (name for name in self._plan.outward if containers[name]["State"]["Running"])
+        opening = (self._members[name]._networking.variables() for name in running)
+        await asyncio.gather(*opening, return_exceptions=True)
+
+    def _without_proxy_variables(self, env: dict[str, str]) -> dict[str, str]:
+        """Commands get them according to the policy of the moment."""
+        ours = proxy_variables(PROXY_PORT, self._plan.neighbours())
+        return {name: value for name, value in env.items() if ours.get(name) != value}
+
+    async def _keep_deadlines(self) -> None:
+        loop, config = asyncio.get_running_loop(), self.config
+        began, never = loop.time(), float("inf")
+        try:
+            while True:
+                active = max(began, *(member._last_active() for member in self._members.values()))
+                ends: dict[GoneReason, float] = {
+                    "lifetime": began + (config.lifetime or never),
+                    "idle": active + (config.idle_timeout or never),
+                }
+                if (wait := min(ends.values()) - loop.time()) <= 0:
+                    return self._lifecycle.end(gone(self.name, min(ends, key=ends.__getitem__)))
+                await asyncio.sleep(min(wait, 3600))
+        except asyncio.CancelledError:
+            self._lifecycle.note_loop_closing(gone(self.name, "stopped", "its event loop ended"))
+            raise
+
+    async def _stop(self) -> None:
+        await cancel_all([self._deadlines] if self._deadlines else [])
+        for service in self._members.values():
+            service._end(self._lifecycle.why_gone())
+        await asyncio.gather(*(s._lifecycle.stop(quietly=True) for s in self._members.values()))
+        if self._creating and not self._creating.done():
+            await asyncio.wait([self._creating])
+        try:
+            if self._creating:
+                await remove_project(self._engine, self.name, self.config.start_timeout)
+        except (EngineError, EngineUnreachable) as error:
+            return _log.warning("The removal of project %s is not confirmed: %s", self.name, error)
+        if hasattr(self, "_driver"):
+            watchdog.forget(self.name)
+        return None
+
+    # The policy.
+
+    def _check_covered(self) -> None:
+        if self._plan.uncovered:
+            raise UnsupportedOption(
+                f"A network policy cannot be enforced on {', '.join(self._plan.uncovered)}, as the "
+                "network is not the project's own. Remove its network_mode, driver or external.",
+                "network",
+            )
+
+    async def _check_can_close(self) -> None:
+        self._check_covered()
+        if self._plan.table.get("networks"):
+            await check_dns_closes(self._engine, self._image, self.config)
+
+    async def _set_route(self, request: RouteRequest) -> None:
+        with engine_errors(SandboxError, f"change the network of {self.name}"):
+            if not request.is_open:
+                await self._check_can_close()
+            if request.is_open != self._has_route:
+                await self._move(request.is_open)
+
+    async def _move(self, is_open: bool) -> None:
+        if self._plan.outward:
+            network = await self._shared_network()
+            change = network.add if is_open else network.remove
+            await gather_or_cancel(change(self._members[name].id) for name in self._plan.outward)
+        self._has_route = is_open
+
+    # The main service.
+
+    def _is_default_user(self, user: str) -> bool:
+        return self._main._is_default_user(user)
+
+    async def _current_channel(self) -> Channel:
+        self._lifecycle.check_running()
+        return await self._main._current_channel()
+
+    async def _behind_proxy(self, request: CommandRequest) -> CommandRequest:
+        return await self._main._behind_proxy(request)
+
+    async def _expose(self, request: PortRequest) -> Endpoint:
+        return await self._main._expose(request)
+
+    async def _reach_host(self, request: PortRequest) -> Endpoint:
+        return await self._main._reach_host(request)
+
+    def _services(self) -> Mapping[str, Runtime]:
+        if not hasattr(self, "_main"):
+            raise SandboxError(f"Sandbox {self.name} has not started, so it has no services yet.")
+        return self._members
+
+
+def _is_unstarted(container: health.Inspected) -> bool:
+    return bool(container["State"]["Status"] == "created")

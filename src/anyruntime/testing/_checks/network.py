@@ -1,0 +1,175 @@
+"""Ports, the egress policy and Compose. Every server here is the check's own."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import random
+import re
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from ..._core.capabilities import Capability
+from ..._core.config import Compose, Network
+from ..._core.errors import SandboxGone
+from ..._core.runtime import Runtime
+from .._check import MissingProgram, Subject, check, eventually, exists, expect, raises, same
+
+_LOOPBACK = "127.0.0.1"
+# Each is given a host and a port.
+_PYTHON = {
+    "serve": "import socket, sys\n"
+    "s = socket.socket(); s.bind((sys.argv[1], int(sys.argv[2]))); s.listen()\n"
+    "while True: c = s.accept()[0]; c.sendall(c.makefile('rb').read()); c.close()",
+    "ask": "import socket, sys\n"
+    "c = socket.create_connection((sys.argv[1], int(sys.argv[2])), 20)\n"
+    "c.sendall(sys.stdin.buffer.read()); c.shutdown(1)\n"
+    "sys.stdout.buffer.write(c.makefile('rb').read())",
+}
+_BUSYBOX = {"serve": 'exec busybox nc -ll -p "$1" -e cat', "ask": 'exec busybox nc "$0" "$1"'}
+
+
+async def _program(rt: Runtime, job: str, host: str, port: int) -> list[str]:
+    """An echo server, or a client that sends its stdin and prints the answer."""
+    if (await rt.run(["python3", "-c", "import socket"])).ok:
+        return ["python3", "-c", _PYTHON[job], host, str(port)]
+    if (await rt.run(["sh", "-c", "busybox nc --help 2>&1 | grep -e -ll"])).ok:
+        return ["sh", "-c", _BUSYBOX[job], host, str(port)]
+    raise MissingProgram("the image has neither python3 nor BusyBox's nc")
+
+
+async def _ask_inside(rt: Runtime, host: str, port: int, data: bytes) -> bytes:
+    argv = await _program(rt, "ask", host, port)
+    return (await rt.run(argv, input=data, timeout=60)).stdout_bytes
+
+
+async def _ask(host: str, port: int, data: bytes) -> bytes:
+    """The answer comes only after our half of the stream has ended."""
+    with suppress(OSError):
+        reader, writer = await asyncio.open_connection(host, port)
+        try:
+            writer.write(data)
+            writer.write_eof()
+            return await reader.read()
+        finally:
+            writer.transport.abort()
+    return b""
+
+
+@asynccontextmanager
+async def _echo_on_harness() -> AsyncIterator[int]:
+    async def echo(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with suppress(OSError, asyncio.CancelledError):
+            writer.write(await reader.read())
+        writer.close()
+
+    async with await asyncio.start_server(echo, _LOOPBACK, 0) as server:
+        yield server.sockets[0].getsockname()[1]
+
+
+def _unused_port() -> int:
+    return random.SystemRandom().randrange(20_000, 30_000)  # Below the ephemeral ones.
+
+
+@check(needs=[Capability.PORT_EXPOSURE])
+async def exposed_port_reaches_a_server(s: Subject) -> None:
+    port, token = _unused_port(), os.urandom(1000)
+    argv = await _program(s.rt, "serve", _LOOPBACK, port)
+    async with await s.rt.expose(port) as endpoint, await s.rt.spawn(argv):
+
+        async def echoes() -> bool:
+            return await _ask(endpoint.host, endpoint.port, token) == token
+
+        same(endpoint.url, f"http://{_LOOPBACK}:{endpoint.port}", "the url")
+        await eventually(echoes, "the server never answered through the exposed port")
+        await endpoint.close()
+        expect(not await echoes(), "the endpoint still answers after close()")
+
+
+@check(needs=[Capability.HOST_ACCESS])
+async def sandbox_reaches_a_harness_port(s: Subject) -> None:
+    token = os.urandom(1000)
+    async with _echo_on_harness() as port, await s.rt.reach_host(port) as endpoint:
+        ask = partial(_ask_inside, s.rt, endpoint.host, endpoint.port, token)
+        expect(await ask() == token, "the harness's server did not answer")
+        await endpoint.close()
+        same(await ask(), b"", "the answer after close()")
+
+
+@check(needs=[Capability.PORT_EXPOSURE, Capability.HOST_ACCESS])
+async def ports_carry_large_half_closed_streams(s: Subject) -> None:
+    """In through one endpoint and out through the other, which takes no program."""
+    data = random.Random(0).randbytes(5_000_000)
+    async with (
+        _echo_on_harness() as port,
+        await s.rt.reach_host(port) as inside,
+        await s.rt.expose(inside.port) as outside,
+    ):
+        answers = await asyncio.gather(*(_ask(outside.host, outside.port, data) for _ in range(3)))
+    expect(answers == [data] * 3, "the echo differs")
+
+
+async def _has_route_out(rt: Runtime) -> bool:
+    """Seen in the kernel's tables, as a probe dials nobody else's address."""
+    routes = await rt.read_text("/proc/net/route")
+    return bool(re.search(r"^\S+\t0{8}\t", routes, re.M))
+
+
+@check(needs=[Capability.NETWORK_POLICY])
+async def policies_take_the_route_away_and_give_it_back(s: Subject) -> None:
+    async with s.fresh_plain(network="none") as rt:
+        expect(not await _has_route_out(rt), 'there is a route under network="none"')
+        for policy in ("none", Network(allow=("example.com",)), Network(block=("example.com",))):
+            await rt.set_network("open")
+            expect(await _has_route_out(rt), "there is no route after opening")
+            await rt.set_network(policy)
+            expect(not await _has_route_out(rt), f"there is a route under {policy!r}")
+
+
+@check("sh", needs=[Capability.NETWORK_POLICY])
+async def the_proxy_passes_only_what_is_allowed(s: Subject) -> None:
+    async with _echo_on_harness() as port:
+        target = f"{_LOOPBACK}:{port}"
+        async with s.fresh_plain(network=Network(allow=(target,)), env={}) as rt:
+            proxy = re.fullmatch(
+                r"http://(.+):(\d+)\n", (await rt.shell("echo $https_proxy")).stdout
+            )
+            expect(proxy, "commands are not told of a proxy")
+            assert proxy
+            request = f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n\r\nping".encode()
+            ask = partial(_ask_inside, rt, proxy[1], int(proxy[2]), request)
+            expect((await ask()).endswith(b"\r\n\r\nping"), "an allowed server was not reached")
+            for policy in (Network(allow=("*",)), Network(block=("example.com",)), "none"):
+                await rt.set_network(policy)
+                answer = await ask()
+                expect(b" 403 " in answer and b"ping" not in answer, f"{policy!r} let it through")
+                expect(target.encode() in answer, "the denial does not name the host")
+
+
+@check("sleep", needs=[Capability.COMPOSE])
+async def services_are_apart_and_reach_one_another(s: Subject) -> None:
+    port = _unused_port()
+    service = {"image": s.rt._image_in_use() or "none", "entrypoint": "sleep 600"}
+    # A project takes these from its file.
+    unset = {"gpu": None, "disk_gb": None, "oci_runtime": None, "cap_add": (), "cap_drop": ()}
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "compose.yaml")
+        file.write_text(json.dumps({"services": {"main": service, "side": service}}))
+        async with s.fresh_plain(image=None, compose=Compose(file), **unset) as rt:
+            same(sorted(rt.services), ["main", "side"], "the services")
+            side = rt.service("side")
+            await side.write_text("/dev/shm/side", "")
+            expect(not await exists(rt, "/dev/shm/side"), "the services share their files")
+            await side.spawn(await _program(side, "serve", "0.0.0.0", port))
+
+            async def answers() -> bool:
+                return await _ask_inside(rt, "side", port, b"ping") == b"ping"
+
+            await eventually(answers, "one service cannot reach another by its name")
+            await rt.service("main").stop()
+            await raises(SandboxGone, rt.run(["sleep", "0"]), "a command in a stopped service")
+            expect(await exists(side, "/dev/shm/side"), "stopping one service ended another")
