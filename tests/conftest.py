@@ -1,6 +1,7 @@
 import functools
 import os
 import tempfile
+from pathlib import Path
 
 import docker
 import pytest
@@ -12,18 +13,27 @@ from .support import leaks
 from .support.engine_proxy import EngineProxy
 from .support.harness import Harness
 from .support.images import DerivedImages
+from .support.internet import Internet
+from .support.servers import Outside
 from .support.specs import DOCKER
+from .support.waiting import until
+
+# Where `make` installs Compose, on a machine that has none.
+os.environ["PATH"] += f"{os.pathsep}{Path(__file__).parents[1] / '.tools/compose/bin'}"
 
 
 @functools.cache
-def _why_no_docker():
-    return _why_unavailable(ar.create(DOCKER))
+def _why_not(mark):
+    needs = frozenset({ar.Capability.COMPOSE}) if mark == "compose" else None
+    return _why_unavailable(ar.create(DOCKER), needs)
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("docker") and (reason := _why_no_docker()):
-            item.add_marker(pytest.mark.skip(reason=f"docker: {reason}"))
+        marks = {mark.name for mark in item.iter_markers()}
+        for mark in ("docker", "compose") if "subprocess" not in marks else ():
+            if mark in marks and (reason := _why_not(mark)):
+                item.add_marker(pytest.mark.skip(reason=f"{mark}: {reason}"))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -59,6 +69,22 @@ def leaves_nothing(request, scratch_root):
 async def proxy():
     async with EngineProxy() as proxy:
         yield proxy
+
+
+@pytest.fixture
+def internet(monkeypatch):
+    return Internet(monkeypatch)
+
+
+@pytest.fixture
+async def outside(engine):
+    async with ar.create(DOCKER):  # It makes the network that the server is beyond.
+        server = Outside(engine)
+    try:
+        await until(server.lines)
+        yield server
+    finally:
+        server.remove()
 
 
 @pytest.fixture

@@ -141,6 +141,13 @@ async def test_a_tree_cannot_write_through_its_own_link(tmp_path):
     assert (tmp_path / "target/d/planted").read_text() == "planted"
 
 
+@pytest.mark.parametrize("port", [0, 2**16, "80/x", None])
+async def test_an_impossible_port_is_not_passed_on(port):
+    guest = ScriptedGuest(result(port=port))
+    guest.capabilities = frozenset({ar.Capability.HOST_ACCESS})
+    await expect_own_end(guest, lambda rt: rt.reach_host(1))
+
+
 async def test_a_guest_cannot_outwait_a_timeout():
     async with ScriptedGuest(b"", response_timeout=0.5) as rt:
         with pytest.raises(ar.SandboxUnreachable, match="did not end a command"):

@@ -26,8 +26,8 @@ asyncio.run(main())
 
 @pytest.fixture
 def growth(spec, harness):
-    async def measure(work):
-        program = harness(MEASURE.format(spec=source_of(spec), work=work))
+    async def measure(work, helpers=""):
+        program = harness(helpers + MEASURE.format(spec=source_of(spec), work=work))
         outcome = await program.line(), float(await program.line())
         assert await program.wait() == 0
         return outcome
@@ -70,3 +70,30 @@ async def test_1_gib_up_and_down(growth, tmp_path):
     finally:
         copy.unlink(missing_ok=True)
     assert mib < 100
+
+
+SLOW_READERS = """
+import socket
+from contextlib import closing, suppress
+clients = []
+async def flood(reader, writer):
+    with suppress(OSError, asyncio.CancelledError), closing(writer):
+        while True:
+            writer.write(bytes(65536))
+            await writer.drain()
+            await asyncio.sleep(0)
+async def slow_readers(rt):
+    server = await asyncio.start_server(flood, "127.0.0.1", 0)
+    inside = await rt.reach_host(server.sockets[0].getsockname()[1])
+    outside = await rt.expose(inside.port)
+    clients[:] = [socket.create_connection((outside.host, outside.port)) for _ in range(10)]
+    await asyncio.sleep(3)
+    server.close()
+    return all(client.recv(1) for client in clients) and (await rt.run(["true"])).ok
+"""
+
+
+async def test_slow_readers_of_a_port(growth):
+    all_served, mib = await growth("await slow_readers(rt)", SLOW_READERS)
+    assert all_served == "True"
+    assert mib < 30

@@ -28,8 +28,22 @@ def still_running(pids):
 
 
 def containers_of(engine, pid):
-    listed = engine.api.containers(all=True, filters={"label": "anyruntime.owner"})
-    return [c["Id"] for c in listed if json.loads(c["Labels"]["anyruntime.owner"])["pid"] == pid]
+    return [name for kind, name in engine_resources(engine, pid) if kind == "container"]
+
+
+def engine_resources(engine, pid):
+    filters = {"label": "anyruntime.owner"}
+    listed = {
+        "container": engine.api.containers(all=True, filters=filters),
+        "network": engine.api.networks(filters=filters),
+        "volume": engine.api.volumes(filters=filters)["Volumes"] or [],
+    }
+    return [
+        (kind, found.get("Id") or found["Name"])
+        for kind in listed
+        for found in listed[kind]
+        if json.loads(found["Labels"]["anyruntime.owner"])["pid"] == pid
+    ]
 
 
 def scratch_folders(root):
@@ -47,12 +61,12 @@ def descriptors():
 
 
 def snapshot(scratch_root, engine):
-    containers = containers_of(engine, os.getpid()) if engine else []
+    resources = engine_resources(engine, os.getpid()) if engine else []
     if engine:
         for adapter in engine.api.adapters.values():  # The witness's own connections.
             adapter.close()
     return {
-        *(("container", container) for container in containers),
+        *resources,
         *(("process", *process) for process in descendants(os.getpid()).items()),
         *(("folder", folder) for folder in scratch_folders(scratch_root)),
         *(("descriptor", *descriptor) for descriptor in descriptors()),

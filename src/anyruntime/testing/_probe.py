@@ -129,7 +129,7 @@ async def _run_check(check: Check, rt: Runtime) -> CheckResult:
         failure = _failure(check.name, error, began)
         # This machine lacks what the capability takes, and the backend says so.
         is_absent = check.needs and isinstance(error, MachineLacks)
-        return replace(failure, status="skipped") if is_absent else failure
+        return replace(failure, status="skipped", detail=str(error)) if is_absent else failure
     return CheckResult(check.name, "passed", None, _since(began))
 
 

@@ -24,8 +24,11 @@ _FIRST_SEALED_API = (1, 45)
 _RESOLVER = {"op": "connect", "hosts": ["127.0.0.11"], "port": 53}
 # Over TCP: the length, a header with one question, and the name servers of the root.
 _QUESTION = bytes.fromhex("0011  0001 0100 0001 0000 0000 0000  00 0002 0001")
-_SERVER_FAILURE = 2
-_ANSWER_TIMEOUT = 5.0
+# Engine 20.10 fails in silence. It answers in order, and rejects this at once: it asks nothing.
+_MALFORMED = bytes.fromhex("000c  0002 0100 0000 0000 0000 0000")
+_FORMAT_ERROR, _SERVER_FAILURE = 1, 2
+# Less than the engine waits for another resolver.
+_ANSWER_TIMEOUT = 3.5
 
 _having_python: set[str] = set()
 _dns_leaks: dict[Endpoint, bool] = {}
@@ -82,8 +85,8 @@ async def resolves_outside_names(rt: ChannelRuntime) -> bool:
     with closing(resolver):
         try:
             async with asyncio.timeout(_ANSWER_TIMEOUT):
-                await resolver.write(_QUESTION)
+                await resolver.write(_QUESTION + _MALFORMED)
                 answer = await resolver.read()
         except OSError:
             return True
-    return len(answer) < 6 or answer[5] & 0x0F != _SERVER_FAILURE
+    return len(answer) < 6 or answer[5] & 0x0F not in (_FORMAT_ERROR, _SERVER_FAILURE)

@@ -1,0 +1,106 @@
+"""A policy covers every service."""
+
+import pytest
+
+import anyruntime as ar
+
+from ..support.servers import serving_files
+from ..support.specs import DEBIAN
+from ..support.waiting import exists, until
+
+pytestmark = [pytest.mark.docker, pytest.mark.compose, pytest.mark.network_policy]
+
+ALLOW = ar.Network(allow=["good.test"])
+
+
+def services(outside):
+    return f"""
+    services:
+      main: {{dns: [{outside.address}], dns_opt: ["timeout:1", "attempts:1"]}}
+      web:
+        command: python3 -m http.server 80
+        networks: {{default: {{aliases: [site]}}, back: }}
+        healthcheck: {{test: "curl -sf localhost", interval: 0.5s, retries: 60}}
+      sharing: {{network_mode: "service:web"}}
+      bridged: {{network_mode: bridge}}
+      inner: {{networks: [back]}}
+    networks: {{back: {{internal: true}}}}
+    """
+
+
+async def ways_out(rt, outside):
+    found = {name for name, service in rt.services.items() if await outside.reached_from(service)}
+    heard = outside.lines()
+    if (await rt.run(["getent", "ahostsv4", "leak.test"])).ok:
+        return found | {"dns"}
+    assert outside.lines() == heard
+    return found
+
+
+async def services_reach_one_another(rt):
+    asks = ((rt, "web"), (rt, "site"), (rt.service("inner"), "web"))
+    return all([(await asker.run(["curl", "-sf", host])).ok for asker, host in asks])
+
+
+@pytest.mark.parametrize("policy", ["none", ALLOW], ids=["none", "allow"])
+async def test_closed_at_start_then_open_then_closed(project, outside, policy):
+    async with project(services(outside), network=policy) as rt:
+        assert (await ways_out(rt, outside), await services_reach_one_another(rt)) == (set(), True)
+        await rt.set_network("open")
+        assert await ways_out(rt, outside) == {"main", "web", "sharing", "bridged", "dns"}
+        assert await services_reach_one_another(rt)
+        await rt.service("web").set_network(policy)
+        assert (await ways_out(rt, outside), await services_reach_one_another(rt)) == (set(), True)
+
+
+async def test_an_entrypoint_is_covered_from_its_first_instruction(project, outside):
+    dial = (
+        f"import socket; socket.create_connection(('{outside.address}', {outside.lines()[0]}), 1)"
+    )
+    text = (
+        f"""services: {{main: , early: {{command: [sh, -c, "python3 -c \\"{dial}\\"; true"]}}}}"""
+    )
+    for policy, heard in (("none", []), ("open", ["tcp"])):
+        async with project(text, network=policy):
+            assert outside.lines()[1:] == heard
+
+
+async def test_allowed_hosts_are_reached_by_commands_and_entrypoints(project, internet, tmp_path):
+    (tmp_path / "f").write_text("content")
+    with serving_files(tmp_path) as port:
+        fetch = f"curl -sf --retry 20 --retry-connrefused good.test:{port}/f -o /fetched"
+        text = f"""services: {{main: , side: {{command: "sh -c '{fetch}; sleep 600'"}}}}"""
+        async with project(text, network=ALLOW) as rt:
+            side = rt.service("side")
+            await until(lambda: exists(side, "/fetched"))
+            for service in (rt, side):
+                assert (await service.shell(f"curl -s good.test:{port}/f")).stdout == "content"
+                assert "denies bad.test" in (await service.shell(f"curl -s bad.test:{port}")).stdout
+            await rt.set_network("open")
+            assert (await side.shell("env | grep -i _proxy")).stdout == ""
+
+
+async def test_the_host_has_no_address_on_a_projects_network(project, engine):
+    async with project("services: {main: }", network="none") as rt:
+        (network,) = engine.api.networks(filters={"label": f"anyruntime.project={rt.name}"})
+        prefix = network["IPAM"]["Config"][0]["Subnet"].rsplit(".", 2)[0] + "."
+        assert prefix in (await rt.shell("hostname -I")).stdout
+        on_host = engine.containers.run(DEBIAN, "hostname -I", network_mode="host", remove=True)
+        assert prefix not in on_host.decode()
+
+
+async def test_projects_cannot_reach_one_another(project):
+    text = "services: {main: {command: python3 -m http.server 80}}"
+    async with project(text) as one, project(text) as other:
+        for address in (await one.shell("hostname -I")).stdout.split():
+            assert (await one.run(["curl", "-sfm1", address])).ok
+            assert not (await other.run(["curl", "-sfm1", address])).ok
+
+
+async def test_a_policy_that_cannot_cover_a_service_is_refused(project):
+    text = "services: {main: , loose: {network_mode: host}}"
+    with pytest.raises(ar.Unsupported, match="cannot be enforced on loose"):
+        await project(text, trust=True, network="none").start()
+    async with project(text, trust=True) as rt:
+        with pytest.raises(ar.Unsupported, match="cannot be enforced on loose"):
+            await rt.set_network("none")

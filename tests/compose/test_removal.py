@@ -1,0 +1,98 @@
+"""No container, network or volume outlives a project."""
+
+import asyncio
+import os
+import time
+
+import pytest
+
+import anyruntime as ar
+
+from ..support import leaks
+from ..support.specs import DOCKER, source_of
+from ..support.waiting import until
+
+pytestmark = [pytest.mark.docker, pytest.mark.compose]
+
+PROJECT = """
+services:
+  main: {volumes: ["data:/data", "/anonymous"], depends_on: [side]}
+  side: {restart: always}
+volumes: {data: }
+"""
+
+
+def kinds(engine, pid):
+    return {kind for kind, _ in leaks.engine_resources(engine, pid)}
+
+
+@pytest.fixture
+def owner(harness, write):
+    def start(**options):
+        options = {"image": None, "compose": str(write(PROJECT)), **options}
+        return harness(
+            f"ar.sync.create({source_of(DOCKER)}, **{options}).start(); print(1); input()"
+        )
+
+    return start
+
+
+async def test_stop_removes_everything(project, engine):
+    volumes = {volume.name for volume in engine.volumes.list()}
+    async with project(PROJECT) as rt:
+        assert kinds(engine, os.getpid()) == {"container", "network", "volume"}
+        assert [
+            found.name for found in await ar.list_sandboxes(DOCKER) if rt.name in found.name
+        ] == [rt.name]
+    assert {volume.name for volume in engine.volumes.list()} == volumes
+
+
+async def test_cancelling_at_any_moment_of_start(project, engine):
+    began = time.monotonic()
+    async with project(PROJECT):
+        whole = time.monotonic() - began
+    for step in range(1, 13):
+        task = asyncio.create_task(project(PROJECT).start())
+        await asyncio.sleep(whole * (step / 13) ** 2)
+        while task.cancel():
+            await asyncio.sleep(0.01)
+        if not task.cancelled():
+            await task.result().stop()
+        assert (kinds(engine, os.getpid()), leaks.descendants(os.getpid())) == (set(), {}), step
+
+
+async def test_a_killed_harness(owner, engine):
+    program = owner()
+    await program.line()
+    assert kinds(engine, program.pid) == {"container", "network", "volume"}
+    await program.kill()
+    await until(lambda: not kinds(engine, program.pid), seconds=5)
+
+
+@pytest.mark.parametrize("kind", ["network", "container"])
+async def test_a_harness_killed_while_compose_is_at_work(owner, engine, kind):
+    program = owner()
+    await until(lambda: {"network", kind} <= kinds(engine, program.pid))
+    await program.kill()
+    await program.close()
+    assert kinds(engine, program.pid) == set()
+
+
+async def test_gc_takes_a_project_whose_watchdog_died_too(owner, project, engine):
+    program = owner()
+    await program.line()
+    await program.kill(helpers_too=True)
+    async with project(PROJECT) as living:
+        for container in leaks.containers_of(engine, program.pid):
+            engine.api.remove_container(container, force=True, v=True)
+        assert kinds(engine, program.pid) == {"network", "volume"}
+        assert living.name not in [found.name for found in await ar.gc(DOCKER)]
+        assert kinds(engine, program.pid) == set()
+        assert await living.alive()
+
+
+def test_a_project_is_removed_after_its_event_loop_has_ended(project):
+    rt = asyncio.run(project(PROJECT).start())
+    with pytest.raises(ar.SandboxGone, match="event loop ended"):
+        asyncio.run(rt.run(["true"]))
+    asyncio.run(rt.stop())

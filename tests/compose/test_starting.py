@@ -1,0 +1,218 @@
+"""Bringing a project up."""
+
+import asyncio
+import os
+from pathlib import Path
+
+import pytest
+
+import anyruntime as ar
+from anyruntime.backends.docker._project import images, plan
+
+from ..support.specs import BUSYBOX, DEBIAN
+
+pytestmark = [pytest.mark.docker, pytest.mark.compose]
+
+
+async def output(rt, script):
+    return (await rt.shell(script, check=True)).stdout.split()
+
+
+async def test_one_shots_health_checks_and_entrypoints(project):
+    text = """
+    services:
+      setup: {command: "sh -c 'echo seeded > /shared/seed'", volumes: ["shared:/shared"]}
+      aside: {command: "true"}
+      db:
+        entrypoint: [sh, -c, "sleep 4; : > /ready; exec sleep 600"]
+        healthcheck: {test: "test -e /ready", interval: 1.5s, retries: 1, start_period: 10m}
+      main:
+        volumes: [{type: volume, source: shared, target: /shared, read_only: true}]
+        depends_on: {setup: {condition: service_completed_successfully}}
+        pids_limit: 50
+        cpus: 0.5
+    volumes: {shared: }
+    """
+    async with project(text) as rt:
+        assert await output(rt, "cat /shared/seed; tr '\\0' ' ' < /proc/1/cmdline") == [
+            *("seeded", "sleep", "600")
+        ]
+        assert await output(rt, "cd /sys/fs/cgroup; cat pids.max || cat pids/pids.max") == ["50"]
+        assert await rt.service("db").read_bytes("/ready") == b""
+        assert sorted(rt.services) == ["aside", "db", "main", "setup"]
+        with pytest.raises(ar.SandboxGone, match="exited with code 0"):
+            await rt.service("setup").run(["true"])
+
+
+async def test_a_long_start_period_outlasts_the_start_timeout(project):
+    check = "{test: 'test -e /ready', interval: 1.5s, timeout: 1s, retries: 1, start_period: 1m}"
+    command = "sh -c 'sleep 14; : > /ready; sleep 600'"
+    text = f"""services: {{main: {{command: "{command}", healthcheck: {check}}}}}"""
+    async with project(text, start_timeout=8) as rt:
+        assert await rt.read_bytes("/ready") == b""
+
+
+FAILING = """command: [sh, -c, 'echo reason-$$((6 * 7)); printf "\\\\033[2J" >&2; exit 1']"""
+UNHEALTHY = "healthcheck: {test: 'echo no-answer; exit 1', interval: 0.2s, retries: 2}"
+AWAITS = "depends_on: {bad: {condition: service_completed_successfully}}"
+
+
+@pytest.mark.parametrize(
+    ("services", "message"),
+    [
+        (f"main: , bad: {{{FAILING}}}", "bad exited with code 1.*reason-42"),
+        (f"main: {{{AWAITS}}}, bad: {{{FAILING}}}", "bad exited with code 1.*reason-42"),
+        (f"main: , bad: {{{UNHEALTHY}}}", r"bad is unhealthy \(no-answer\)"),
+        ("main: , bad: {command: no-such-program}", "bad .*no-such-program"),
+        ("main: , bad: {image: 'anyruntime-test:missing'}", "bad: .*not on this engine"),
+        ("main: {command: 'true'}", "main exited with code 0, and the main service must keep"),
+    ],
+    ids=["exits", "awaited", "unhealthy", "no_program", "no_image", "main_exits"],
+)
+async def test_a_failed_start_names_the_service_and_quotes_its_log(project, services, message):
+    with pytest.raises(ar.StartFailed, match=f"(?s)Service {message}") as caught:
+        await project(f"services: {{{services}}}").start()
+    assert "\x1b" not in str(caught.value)
+
+
+async def test_a_service_that_never_finishes_is_named(project):
+    with pytest.raises(ar.StartFailed, match="not ready in 8 s"):
+        await project(f"services: {{main: {{{AWAITS}}}, bad: }}", start_timeout=8).start()
+
+
+async def test_copies_with_fixed_names_and_ports_are_kept_apart(project, caplog):
+    text = """
+    name: fixed
+    services:
+      main: {ports: ["127.0.0.1:18080:80"], volumes: ["data:/data"]}
+      db: {container_name: fixed-db}
+    volumes: {data: {name: fixed-data}}
+    networks: {default: {name: fixed-network}}
+    """
+    copies = [project(text) for _ in range(3)]
+    try:
+        await asyncio.gather(*(rt.start() for rt in copies))
+        for rt in copies:
+            await rt.write_text(f"/data/{rt.name}", "")
+        for rt in copies:
+            assert await output(rt, "ls /data") == [rt.name]
+            address = (await output(rt, "getent hosts fixed-db"))[0]
+            assert address in await output(rt.service("db"), "hostname -I")
+    finally:
+        await asyncio.gather(*(rt.stop() for rt in copies))
+    assert "services.main.ports is not published" in caplog.text
+
+
+async def test_more_networks_than_the_engines_pools_hold(project, engine):
+    names = [f"n{number}" for number in range(34)]
+    networks = ", ".join(f"{name}: " for name in names)
+    async with project(
+        f"services: {{main: {{networks: {names}}}}}\nnetworks: {{{networks}}}"
+    ) as rt:
+        assert len(engine.api.networks(filters={"label": f"anyruntime.project={rt.name}"})) == 34
+
+
+async def test_a_subnet_that_another_harness_takes_first_is_chosen_again(
+    project, monkeypatch, engine
+):
+    async with project("services: {main: }") as first:
+        (network,) = engine.api.networks(filters={"label": f"anyruntime.project={first.name}"})
+        clashes, free_subnets = [[network["IPAM"]["Config"][0]["Subnet"]]], plan.free_subnets
+        monkeypatch.setattr(
+            plan,
+            "free_subnets",
+            lambda *args: iter(clashes.pop()) if clashes else free_subnets(*args),
+        )
+        async with project("services: {main: }") as second:
+            assert (await second.alive(), clashes) == (True, [])
+
+
+async def test_text_stays_text_and_the_harnesss_variables_stay_out(project):
+    text = """
+    services:
+      main: {environment: {GIVEN: $GIVEN, ESCAPED: $$HOME, DOCKER_HOST: }, secrets: [token]}
+    secrets: {token: {environment: GIVEN}}
+    """
+    value = "$HOME ${X} $$ 'é😀'\n"
+    async with project(text, variables={"GIVEN": value}, labels={"a": "$b"}) as rt:
+        result = await rt.shell('printf %s "$GIVEN" "$ESCAPED" "$DOCKER_HOST"')
+        assert result.stdout == f"{value}$HOME"
+        assert await rt.read_text("/run/secrets/token") == value
+
+
+async def test_options_apply_to_the_main_service(project, engine, tmp_path):
+    (tmp_path / "given").write_text("mounted")
+    text = "services: {main: {deploy: {resources: {limits: {memory: 1G}}}}, side: }"
+    options = {
+        "user": "nobody",
+        "workdir": "/w",
+        "env": {"A": "a"},
+        "mounts": f"{tmp_path}/given:/m",
+    }
+    async with project(text, memory_gb=0.25, cpus=1, **options) as rt:
+        script = "id -un; pwd; echo ${A-unset}; cat /m || echo none"
+        for main in (rt, rt.service("main")):
+            assert await output(main, script) == ["nobody", "/w", "a", "mounted"]
+        assert await output(rt.service("side"), script) == ["root", "/app", "unset", "none"]
+        assert engine.api.inspect_container(rt.id)["HostConfig"]["Memory"] == 2**28
+
+
+async def test_trust_allows_what_was_refused(project, tmp_path):
+    (tmp_path / "outside").write_text("host")
+    text = "services: {main: {volumes: ['../outside:/outside:ro']}}"
+    with pytest.raises(ar.Unsupported, match="outside the project"):
+        await project(text).start()
+    async with project(text, trust=True) as rt:
+        assert await rt.read_text("/outside") == "host"
+
+
+@pytest.fixture(params=["classic", "buildx"])
+def builder(request, monkeypatch, tmp_path, engine):
+    if request.param == "classic":
+        monkeypatch.setattr(images, "docker_plugins", lambda name: [])
+    elif buildx := os.environ.get("ANYRUNTIME_TEST_BUILDX"):
+        monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+        (tmp_path / "cli-plugins").mkdir()
+        (tmp_path / "cli-plugins" / "docker-buildx").symlink_to(Path(buildx))
+    elif not any(images.docker_plugins("buildx")):
+        pytest.skip("there is no buildx plugin, and ANYRUNTIME_TEST_BUILDX is unset")
+    before = {tag for image in engine.images.list("anyruntime-build") for tag in image.tags}
+    yield
+    for tag in {
+        tag for image in engine.images.list("anyruntime-build") for tag in image.tags
+    } - before:
+        engine.images.remove(tag)
+
+
+async def test_builds_take_no_tag_from_another_task(project, folder, engine, builder):
+    (folder / "f").write_text("copied")
+    stages = (
+        f"FROM {BUSYBOX} AS first\nARG WORD\nENV WORD=$WORD\nCOPY f /f\nFROM first\nENV WORD=late"
+    )
+    (folder / "Dockerfile").write_text(stages)
+    text = f"""
+    services:
+      main: {{image: "{DEBIAN}", build: {{context: ., target: first, args: {{WORD: given}}}}}}
+      twin: {{image: "{DEBIAN}"}}
+      inline: {{build: {{dockerfile_inline: "FROM {BUSYBOX}\\nENV WORD=inline"}}}}
+    """
+    debian = engine.images.get(DEBIAN).id
+    async with project(text) as rt:
+        for service in (rt, rt.service("twin")):
+            assert await output(service, "echo $WORD; cat /f") == ["given", "copied"]
+        assert await output(rt.service("inline"), "echo $WORD") == ["inline"]
+    assert engine.images.get(DEBIAN).id == debian
+
+
+async def test_a_failed_build_names_the_service(project, folder, builder):
+    (folder / "Dockerfile").write_text(f"FROM {BUSYBOX}\nRUN echo reason-$((6 * 7)); exit 3\n")
+    with pytest.raises(ar.StartFailed, match=r"(?s)Service main: .*reason-42"):
+        await project("services: {main: {build: {context: .}}}").start()
+
+
+async def test_a_sidecar_with_no_python_to_borrow_fails_only_when_used(project):
+    text = f"services: {{main: , side: {{image: '{BUSYBOX}'}}}}"
+    async with project(text, guest_image="anyruntime-test:missing") as rt:
+        assert (await rt.run(["true"])).ok
+        with pytest.raises(ar.StartFailed, match=r"Service side: .*guest_image"):
+            await rt.service("side").run(["true"])

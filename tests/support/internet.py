@@ -1,0 +1,27 @@
+from ipaddress import ip_address
+
+from anyruntime._channel import egress
+from anyruntime._channel.sockets import HostSocket
+
+PUBLIC = "93.184.216.34"
+
+
+class Internet:
+    """Stands in for DNS and for public addresses. Every call goes to loopback."""
+
+    def __init__(self, monkeypatch):
+        self.names = {}
+        self.looked_up, self.dialled = [], []
+        self._dial = HostSocket.dial
+        monkeypatch.setattr(egress, "resolve", self.resolve)
+        monkeypatch.setattr(HostSocket, "dial", self.dial)
+
+    async def dial(self, address, port):
+        self.dialled.append(address)
+        return await self._dial("127.0.0.1", port)
+
+    async def resolve(self, name):
+        self.looked_up.append(name)
+        if not (addresses := self.names.get(name, [PUBLIC])):
+            raise OSError
+        return [ip_address(address) for address in addresses]
