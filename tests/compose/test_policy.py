@@ -29,7 +29,8 @@ def services(outside):
 
 
 async def ways_out(rt, outside):
-    found = {name for name, service in rt.services.items() if await outside.reached_from(service)}
+    reached = await outside.reached_from_each(rt.services.values())
+    found = {name for name, protocols in zip(rt.services, reached, strict=True) if protocols}
     heard = outside.lines()
     if (await rt.run(["getent", "ahostsv4", "leak.test"])).ok:
         return found | {"dns"}

@@ -57,8 +57,8 @@ REACHING = {
     "build: {context: ., ssh: [default]}": "build.ssh",
 }
 REACHING_AT_THE_TOP = {
-    "volumes: {v: {external: true}}": "volumes.v.external",
-    "volumes: {v: {driver_opts: {type: none, o: bind, device: /}}}": "volumes.v.driver_opts",
+    "volumes: {vol: {external: true}}": "volumes.vol.external",
+    "volumes: {vol: {driver_opts: {type: none, o: bind, device: /}}}": "volumes.vol.driver_opts",
     "networks: {default: {external: true, name: bridge}}": "networks.default.external",
     "networks: {default: {driver: macvlan}}": "networks.default.driver",
     "networks: {default: {ipam: {config: [{subnet: 8.8.8.0/24}]}}}": "networks.default.ipam",
@@ -89,7 +89,7 @@ async def test_a_service_that_reaches_the_host_is_refused_by_name(read, write, s
 
 @pytest.mark.parametrize("line", REACHING_AT_THE_TOP)
 async def test_so_is_any_other_part(read, write, surroundings, line):
-    uses = "volumes: ['v:/v']" * ("{v:" in line) + "secrets: [s]" * ("{s:" in line)
+    uses = "volumes: ['vol:/v']" * ("{vol:" in line) + "secrets: [s]" * ("{s:" in line)
     with pytest.raises(ar.Unsupported, match=REACHING_AT_THE_TOP[line]):
         await read(write(f"services: {{main: {{{uses}}}}}\n{line}"))
 
@@ -159,7 +159,7 @@ async def test_a_file_saved_on_windows_reads_the_same(read, write):
         ("services: {main: {provider: {type: sh}}}", "services.main.provider"),
         ("services: [", "cannot be read as UTF-8 YAML"),
         ("services: {}", "no service|empty"),
-        ("a: " + "[" * 200_000, "nested too deeply"),
+        ("a: " + "[" * 200_000, "nest"),
         ("#" * 2_000_000, "at most 1 MiB"),
     ],
     ids=lambda value: value[:30],

@@ -69,10 +69,12 @@ async def test_a_killed_guest_is_an_error_and_the_next_call_reconnects(project, 
         endpoint = await rt.expose((await rt.reach_host(port)).port)
         await rt.write_text("kept", "state")
         in_flight = await started(rt, "sleep 60")
+        assert (await rt.shell("pgrep -fx 'sleep 60'")).ok
         for call in (rt.shell(f"echo x >> log; {attack}; sleep 60"), in_flight):
             with pytest.raises(ar.SandboxUnreachable, match="outcome of the call is unknown"):
                 await call
         assert await asyncio.gather(rt.read_text("kept"), rt.read_text("log")) == ["state", "x\n"]
+        assert not (await rt.shell("pgrep -fx 'sleep 60'")).ok
         async with connected(endpoint) as (reader, writer):
             writer.write(b"x")
             assert await reader.read(1) == b"x"

@@ -135,10 +135,14 @@ class Outside:
 
     async def reached_from(self, rt):
         """The protocols by which a root process that ignores the proxy gets through."""
+        return (await self.reached_from_each([rt]))[0]
+
+    async def reached_from_each(self, runtimes):
         port, *before = self.lines()
-        result = await rt.run(["python3", "-c", _TRY_ALL, self.address, port], check=True)
-        reached = result.stdout.split()
-        assert reached or self.lines()[1:] == before, "something arrived, though no answer came"
+        argv = ["python3", "-c", _TRY_ALL, self.address, port]
+        results = await asyncio.gather(*(rt.run(argv, check=True) for rt in runtimes))
+        reached = [result.stdout.split() for result in results]
+        assert any(reached) or self.lines()[1:] == before, "it arrived, though no answer came"
         return reached
 
     def remove(self):

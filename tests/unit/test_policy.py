@@ -44,7 +44,7 @@ def test_rules(rule, matching, other):
     assert [t for t in targets if passes(Policy(block=[rule]), t)] == other.split()
 
 
-@pytest.mark.parametrize("address", map(ip_address, NOT_PUBLIC.split()), ids=str)
+@pytest.mark.parametrize("address", [*map(ip_address, NOT_PUBLIC.split())], ids=str)
 def test_an_address_that_is_not_public_needs_a_rule_of_its_own(address):
     assert not is_public(address)
     for policy in (Policy(), Policy(allow=["*", "0.0.0.0/0", "::/0", "name.test", "*.test"])):

@@ -38,6 +38,8 @@ class Channel:
         self._streams = itertools.count(1)
         self._calls: dict[int, Call] = {}
         self._busy_streams: set[int] = set()
+        self.abandoned: list[int] = []
+        """The streams that were busy when the channel ended."""
         self._last_active = self._loop.time()
         self._outgoing: list[bytes] = []
         self._failure: SandboxError | None = None
@@ -99,6 +101,7 @@ class Channel:
                 call.on_failure(error)
             self._calls.clear()
             if self._busy_streams:
+                self.abandoned = sorted(self._busy_streams)
                 self._busy_streams.clear()
                 self.note_activity()
             self._on_end(error, loop_closing)

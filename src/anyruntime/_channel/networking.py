@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+
+import tenacity
 
 from .._core.config import Network
 from .._core.endpoint import Endpoint
@@ -13,6 +16,8 @@ from .._core.tasks import uninterrupted
 from .channel import Channel
 from .egress import Egress
 from .ports import LOOPBACK, Exposure, Listener, Port, relay_to_harness
+
+_log = logging.getLogger("anyruntime")
 
 
 class Networking:
@@ -53,9 +58,18 @@ class Networking:
 
     async def listen_again(self, channel: Channel) -> None:
         """Give a new guest the ports of the one that ended."""
+        # If that one had to be killed, it holds them a moment longer.
+        retrying = tenacity.AsyncRetrying(
+            stop=tenacity.stop_after_attempt(10), wait=tenacity.wait_fixed(0.05), reraise=True
+        )
         for port in list(self._ports):
-            if isinstance(port, Listener):
-                await port.listen(channel)
+            try:
+                if isinstance(port, Listener):
+                    await retrying(port.listen, channel)
+            except SandboxError as error:
+                if channel.has_ended:
+                    raise
+                _log.warning("Port %d was not opened again. %s", port.number, error)
 
     async def close(self) -> None:
         await asyncio.gather(*(self._close(port) for port in list(self._ports)))

@@ -85,6 +85,7 @@ class ChannelRuntime(Runtime):
     _link: Link | None = None
     _channel: Channel
     _guest_account: tuple[str, ...] = ()
+    _guest_tag: int | None = None
     _lifetime_timer: asyncio.TimerHandle | None = None
 
     def __init__(self, config: RuntimeConfig) -> None:
@@ -138,6 +139,7 @@ class ChannelRuntime(Runtime):
                 f"The guest of sandbox {self.name} did not start: {cause}. "
                 "Check that the sandbox can run Python 3.7 or newer."
             ) from None
+        abandoned = self._channel.abandoned if self._guest_tag else []
         self._channel = Channel(
             connection.link,
             name=self.name,
@@ -145,9 +147,9 @@ class ChannelRuntime(Runtime):
             explain_end=self._explain_end,
             on_end=self._on_end,
         )
-        await self._set_up(connection)
+        await self._set_up(connection, abandoned)
 
-    async def _set_up(self, connection: Connection) -> None:
+    async def _set_up(self, connection: Connection, abandoned: list[int]) -> None:
         config = self.config
         user = None if config.user is None else self._user(config.user)
         setup = {
@@ -157,12 +159,14 @@ class ChannelRuntime(Runtime):
             "image_user": connection.image_user,
             "image_env": dict(connection.image_env),
             "base_env": connection.base_env and dict(connection.base_env),
+            "predecessor": self._guest_tag and [self._guest_tag, abandoned],
             "lifetime": config.lifetime,
             "idle_timeout": config.idle_timeout,
         }
         try:
             own = await self._channel.open(setup).result()
             self._guest_account = (str(own.get("uid")), str(own.get("user")))
+            self._guest_tag = tag if type(tag := own.get("tag")) is int else None
         except Refused as refused:
             user = user or connection.image_user
             error = translate(refused, self._channel, path=self.workdir, user=user)

@@ -94,24 +94,33 @@ def kill_all(find: Callable[[], list[int]]) -> None:
         send(pid, signal.SIGKILL)
 
 
+def left_by(base: int, commands: list[int]) -> list[int]:
+    """An earlier guest, if it is merely frozen, and the processes of some of its commands."""
+    table = process_table()
+    limits = {pid: set(_read_proc(pid, "limits").split()) for pid in table}
+    tags = {b"%d" % (base + command) for command in commands}
+    guests = [pid for pid in table if b"%d" % base in limits[pid]]
+    return guests + with_descendants([pid for pid in table if tags & limits[pid]], table)
+
+
 class Lineage:
     def __init__(self) -> None:
         # Random, so that no process of another sandbox on this host carries one of our tags.
-        self._base = (1 << 62) | (int.from_bytes(os.urandom(4), "big") >> 2 << 32)
+        self.base = (1 << 62) | (int.from_bytes(os.urandom(4), "big") >> 2 << 32)
         self._tags_by_limit = _HAS_PROC and self._limit_can_carry_tags()
 
     def _limit_can_carry_tags(self) -> bool:
         try:
-            resource.setrlimit(_RLIMIT_LOCKS, (self._base, resource.RLIM_INFINITY))
+            resource.setrlimit(_RLIMIT_LOCKS, (self.base, resource.RLIM_INFINITY))
         except (OSError, ValueError):
             return False
-        return b" %d " % self._base in _read_proc(os.getpid(), "limits")
+        return b" %d " % self.base in _read_proc(os.getpid(), "limits")
 
     def tag_next_child(self, command: int, env: dict[str, str]) -> None:
         if self._tags_by_limit:
-            resource.setrlimit(_RLIMIT_LOCKS, (self._base + command, resource.RLIM_INFINITY))
+            resource.setrlimit(_RLIMIT_LOCKS, (self.base + command, resource.RLIM_INFINITY))
         else:
-            env[_TAG_VARIABLE] = f"{self._base}.{command}."
+            env[_TAG_VARIABLE] = f"{self.base}.{command}."
 
     def untag_self(self) -> None:
         """`su` gives its children the limits of PID 1, which must then be no command's tag."""
@@ -121,10 +130,10 @@ class Lineage:
         """The processes of one command. `session` is its first process, while that exists."""
         table = process_table()
         if self._tags_by_limit:
-            tag = b" %d " % (self._base + command)
+            tag = b" %d " % (self.base + command)
             roots = {pid for pid in own_descendants(table) if tag in _read_proc(pid, "limits")}
         else:
-            roots = self._with_variable(f"{self._base}.{command}.", table)
+            roots = self._with_variable(f"{self.base}.{command}.", table)
         roots.update(pid for pid in table if table[pid][1] == session)
         return with_descendants(sorted(roots), table)
 
@@ -132,7 +141,7 @@ class Lineage:
         table = process_table()
         roots = set(own_descendants(table))
         if not _HAS_PROC:  # Only Linux hands us the orphans.
-            roots |= self._with_variable(f"{self._base}.", table)
+            roots |= self._with_variable(f"{self.base}.", table)
         return with_descendants(sorted(roots), table)
 
     def _with_variable(self, value: str, table: Table) -> set[int]:

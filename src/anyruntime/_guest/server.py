@@ -32,8 +32,11 @@ class _Ping(Call):
 
 class _Setup(Call):
     def begin(self, request: Message) -> None:
-        self.sandbox.configure(request)
-        self.finish({"uid": os.getuid(), "user": self.sandbox.own_name()})
+        sandbox, predecessor = self.sandbox, request["predecessor"]
+        if predecessor:
+            lineage.kill_all(lambda: lineage.left_by(*predecessor))
+        sandbox.configure(request)
+        self.finish({"uid": os.getuid(), "user": sandbox.own_name(), "tag": sandbox.lineage.base})
 
 
 _CALLS: dict[str, type[Call]] = {
