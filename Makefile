@@ -11,7 +11,7 @@ probe: images compose
 
 # For example: make test ARGS="-m docker"
 test: images compose
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

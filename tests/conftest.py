@@ -1,3 +1,4 @@
+import fcntl
 import functools
 import os
 import tempfile
@@ -28,7 +29,12 @@ def _why_not(mark):
     return _why_unavailable(ar.create(DOCKER), needs)
 
 
+def _runs_alone(item):
+    return bool(item.get_closest_marker("alone") or {"outside", "builder"} & {*item.fixturenames})
+
+
 def pytest_collection_modifyitems(items):
+    items.sort(key=_runs_alone)
     for item in items:
         marks = {mark.name for mark in item.iter_markers()}
         for mark in ("docker", "compose") if "subprocess" not in marks else ():
@@ -53,6 +59,16 @@ def engine():
     client = docker.from_env(timeout=120)
     yield client
     client.close()
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    """A readers-writer lock between workers. The turnstile keeps a writer from starving."""
+    with open(__file__) as lock, Path(__file__).with_name("__init__.py").open() as turnstile:
+        fcntl.flock(turnstile, fcntl.LOCK_EX)
+        fcntl.flock(lock, fcntl.LOCK_EX if _runs_alone(item) else fcntl.LOCK_SH)
+        fcntl.flock(turnstile, fcntl.LOCK_UN)
+        return (yield)
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import docker
 
@@ -15,6 +16,7 @@ import anyruntime as ar
 
 IMAGE = "anyruntime-test:debian"
 CONFIG = ar.DockerConfig(image=IMAGE, pull="never")
+HTTP_PEER = Path(__file__).with_name("http_peer.py")
 BULK = os.urandom(64 * 1024 * 1024)
 
 
@@ -143,6 +145,34 @@ async def bulk(engine, rounds):
     ]
 
 
+async def ports(engine, rounds):
+    serve = ["python3", "-c", HTTP_PEER.read_text()]
+
+    def fetch(port, mebibytes, repeat):
+        async def sample():
+            argv = [sys.executable, HTTP_PEER, *map(str, (port, mebibytes, repeat))]
+            return float(await asyncio.to_thread(subprocess.check_output, argv))
+
+        return sample
+
+    published = engine.containers.run(IMAGE, serve, ports={8000: ("127.0.0.1", None)}, detach=True)
+    try:
+        async with ar.create(CONFIG) as rt, await rt.spawn(serve) as server:
+            await anext(server.stdout)
+            while not published.logs():
+                await asyncio.sleep(0.05)
+            both = (await rt.expose(8000)).port, engine.api.port(published.id, 8000)[0]["HostPort"]
+            ours, theirs = await medians(rounds, *(fetch(port, 0, 200) for port in both))
+            downloads = await medians(rounds, *(fetch(port, 64, 1) for port in both))
+    finally:
+        published.remove(force=True)
+    one_ms_more = round(1 + 0.001 / theirs, 1)
+    return [
+        Row("HTTP through expose", "a published port (target: +1 ms)", ours, theirs, one_ms_more),
+        Row("64 MiB through expose", "a published port", *downloads, None),
+    ]
+
+
 async def imports(engine, rounds):
     def in_new_python(statement):
         program = (
@@ -166,7 +196,7 @@ async def imports(engine, rounds):
     ]
 
 
-BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (command, start, bulk, imports)}
+BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (command, start, bulk, ports, imports)}
 
 
 async def main():

@@ -37,6 +37,7 @@ def owner(harness, write):
     return start
 
 
+@pytest.mark.alone
 async def test_stop_removes_everything(project, engine):
     volumes = {volume.name for volume in engine.volumes.list()}
     async with project(PROJECT) as rt:
@@ -61,6 +62,7 @@ async def test_cancelling_at_any_moment_of_start(project, engine):
         assert (kinds(engine, os.getpid()), leaks.descendants(os.getpid())) == (set(), {}), step
 
 
+@pytest.mark.alone
 async def test_a_killed_harness(owner, engine):
     program = owner()
     await program.line()
@@ -78,6 +80,7 @@ async def test_a_harness_killed_while_compose_is_at_work(owner, engine, kind):
     assert kinds(engine, program.pid) == set()
 
 
+@pytest.mark.alone
 async def test_gc_takes_a_project_whose_watchdog_died_too(owner, project, engine):
     program = owner()
     await program.line()

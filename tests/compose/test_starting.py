@@ -48,7 +48,7 @@ async def test_a_long_start_period_outlasts_the_start_timeout(project):
     check = "{test: 'test -e /ready', interval: 1.5s, timeout: 1s, retries: 1, start_period: 1m}"
     command = "sh -c 'sleep 14; : > /ready; sleep 600'"
     text = f"""services: {{main: {{command: "{command}", healthcheck: {check}}}}}"""
-    async with project(text, start_timeout=8) as rt:
+    async with project(text, start_timeout=10) as rt:
         assert await rt.read_bytes("/ready") == b""
 
 
@@ -103,6 +103,7 @@ async def test_copies_with_fixed_names_and_ports_are_kept_apart(project, caplog)
     assert "services.main.ports is not published" in caplog.text
 
 
+@pytest.mark.alone
 async def test_more_networks_than_the_engines_pools_hold(project, engine):
     names = [f"n{number}" for number in range(34)]
     networks = ", ".join(f"{name}: " for name in names)
@@ -216,3 +217,10 @@ async def test_a_sidecar_with_no_python_to_borrow_fails_only_when_used(project):
         assert (await rt.run(["true"])).ok
         with pytest.raises(ar.StartFailed, match=r"Service side: .*guest_image"):
             await rt.service("side").run(["true"])
+
+
+async def test_the_ready_made_profile():
+    profile = Path(__file__).parents[2] / "runtimes" / "compose.toml"
+    compose = ar.create(profile).config.compose.model_copy(update={"variables": {"IMAGE": DEBIAN}})
+    async with ar.create(profile, compose=compose, pull="never") as rt:
+        assert (await rt.run(["curl", "-sf", "web"])).ok

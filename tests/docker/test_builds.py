@@ -58,6 +58,7 @@ async def test_a_dockerfile_may_be_outside_its_context(build, tmp_path):
     assert files == ["/ctx/f"]
 
 
+@pytest.mark.alone
 async def test_a_failed_build_quotes_its_log_and_leaves_no_container(build, engine):
     before = {container["Id"] for container in engine.api.containers(all=True)}
     with pytest.raises(ar.StartFailed, match=r"(?s)non-zero code: 3.*reason-42"):

@@ -158,6 +158,7 @@ async def test_one_slow_start_or_stop_holds_up_no_other(proxy, pattern):
     assert await held == "hi\n"
 
 
+@pytest.mark.alone
 async def test_a_harness_killed_between_create_and_start_leaves_nothing(proxy, harness, engine):
     proxy.on("POST .*/attach", lambda request: request.hang())
     program = harness(f"ar.sync.create({source_of(DOCKER)}, docker_host='{proxy.host}').start()")
@@ -168,6 +169,7 @@ async def test_a_harness_killed_between_create_and_start_leaves_nothing(proxy, h
     await program.close()
 
 
+@pytest.mark.alone
 async def test_a_create_that_lands_after_the_harness_died_is_removed(proxy, harness, engine):
     died, landed = asyncio.Event(), asyncio.Event()
 

@@ -16,6 +16,7 @@ from ..support.waiting import until
 pytestmark = pytest.mark.docker
 
 
+@pytest.mark.alone
 async def test_gc(rt, engine, proxy, harness):
     # Killed before it attaches, and with its watchdog, a harness leaves a container behind.
     proxy.on("POST .*/attach", lambda request: request.hang())

@@ -71,6 +71,7 @@ async def test_with_no_python_to_be_had_the_error_names_both_remedies():
         await ar.create(BARE_DOCKER, guest_image="anyruntime-test:missing").start()
 
 
+@pytest.mark.alone
 async def test_a_guest_image_without_python_leaves_no_volume(engine):
     before = {volume.name for volume in engine.volumes.list()}
     with pytest.raises(ar.StartFailed, match="none could be lent"):

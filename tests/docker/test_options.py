@@ -60,6 +60,7 @@ async def test_a_sandbox_has_its_network_from_the_first_command():
             assert "nameserver" in await rt.read_text("/etc/resolv.conf")
 
 
+@pytest.mark.alone
 async def test_40_sandboxes_share_one_network(engine):
     runtimes = [ar.create(DOCKER, response_timeout=120) for _ in range(40)]
     try:

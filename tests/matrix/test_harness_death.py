@@ -43,6 +43,7 @@ async def ready(harness, spec, then="pass"):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT], ids=str)
+@pytest.mark.alone
 async def test_nothing_remains_within_five_seconds(spec, harness, boxes_of, number):
     program = await ready(harness, spec)
     helpers = leaks.descendants(program.pid)
@@ -52,6 +53,7 @@ async def test_nothing_remains_within_five_seconds(spec, harness, boxes_of, numb
     await until(lambda: not boxes_of(program.pid) and not leaks.still_running(helpers), seconds=5)
 
 
+@pytest.mark.alone
 async def test_a_forked_child_does_not_keep_them_alive(spec, harness, boxes_of):
     fork = "import warnings; warnings.simplefilter('ignore'); os.fork() or os._exit(len(input()))"
     program = await ready(harness, spec, then=fork)
@@ -62,6 +64,7 @@ async def test_a_forked_child_does_not_keep_them_alive(spec, harness, boxes_of):
     program.process.stdin.flush()
 
 
+@pytest.mark.alone
 async def test_a_harness_that_forgets_to_stop_leaks_nothing(spec, harness, boxes_of):
     program = harness(f"ar.sync.create({source_of(spec)}).start(); print('ready'); input()")
     await program.line()

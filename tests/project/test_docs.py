@@ -59,6 +59,7 @@ def examples(language, split=lambda block: [block]):
         blocks = re.findall(rf"^```{language}\n(.*?)^```", text_of(page), re.M | re.S)
         for number, example in enumerate(part for block in blocks for part in split(block)):
             marks = [pytest.mark.docker] if "docker" in example.lower() else []
+            marks += [pytest.mark.compose] if "compose=" in example else []
             local = example.replace("python:3.12-slim", DEBIAN)  # Tests pull nothing.
             yield pytest.param(local, id=f"{page}-{number}", marks=marks)
 
