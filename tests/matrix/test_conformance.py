@@ -33,6 +33,7 @@ def test_cells_are_marked_by_backend_and_capability():
     assert len(by_id) == len(CHECKS)
     cell = by_id["subprocess-commands_run_as_the_user"]
     assert [mark.name for mark in cell.marks] == ["subprocess", "user_switching", "skip"]
+    assert {type(mark.name) for mark in cell.marks} == {str}  # pytest-xdist cannot send an enum.
     assert skip_reasons(cell) == ["subprocess: user_switching is not declared"]
     assert skip_reasons(by_id["subprocess-other_users_are_refused"]) == []
 

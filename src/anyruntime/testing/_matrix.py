@@ -62,7 +62,7 @@ def _param(
 ) -> Any:
     import pytest
 
-    axes = [declare_backend_mark(rt.config.type), *sorted(flags)]
+    axes = [declare_backend_mark(rt.config.type), *sorted(flag.value for flag in flags)]
     marks = [getattr(pytest.mark, axis) for axis in axes]
     if skip:
         marks.append(pytest.mark.skip(reason=f"{rt.config.type}: {skip}"))
