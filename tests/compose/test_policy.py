@@ -1,11 +1,13 @@
 """A policy covers every service."""
 
+from ipaddress import ip_address, ip_network
+
 import pytest
 
 import anyruntime as ar
 
 from ..support.servers import serving_files
-from ..support.specs import DEBIAN
+from ..support.specs import BUSYBOX, DEBIAN
 from ..support.waiting import exists, until
 
 pytestmark = [pytest.mark.docker, pytest.mark.compose, pytest.mark.network_policy]
@@ -84,10 +86,10 @@ async def test_allowed_hosts_are_reached_by_commands_and_entrypoints(project, in
 async def test_the_host_has_no_address_on_a_projects_network(project, engine):
     async with project("services: {main: }", network="none") as rt:
         (network,) = engine.api.networks(filters={"label": f"anyruntime.project={rt.name}"})
-        prefix = network["IPAM"]["Config"][0]["Subnet"].rsplit(".", 2)[0] + "."
-        assert prefix in (await rt.shell("hostname -I")).stdout
+        subnet = ip_network(network["IPAM"]["Config"][0]["Subnet"])
+        assert ip_address((await rt.shell("hostname -I")).stdout.strip()) in subnet
         on_host = engine.containers.run(DEBIAN, "hostname -I", network_mode="host", remove=True)
-        assert prefix not in on_host.decode()
+        assert not [at for at in on_host.decode().split() if ip_address(at) in subnet]
 
 
 async def test_projects_cannot_reach_one_another(project):
@@ -105,3 +107,32 @@ async def test_a_policy_that_cannot_cover_a_service_is_refused(project):
     async with project(text, trust=True) as rt:
         with pytest.raises(ar.Unsupported, match="cannot be enforced on loose"):
             await rt.set_network("none")
+
+
+async def test_a_hostname_is_the_projects_own(project):
+    web = "{hostname: db.invalid, command: python3 -m http.server 80}"
+    # Its resolver is on its own loopback, so that no name is asked of anyone else.
+    async with (
+        project(f"services: {{main: , web: {web}}}") as rt,
+        project(
+            "services: {main: {dns: [127.0.0.1], dns_opt: ['timeout:1', 'attempts:1']}}"
+        ) as other,
+    ):
+        assert not (await other.run(["getent", "ahostsv4", "db.invalid"])).ok
+        for policy in ("open", "none"):
+            await rt.set_network(policy)
+            assert (await rt.run(["curl", "-sfm20", "db.invalid"])).ok
+
+
+async def test_a_client_that_ignores_no_proxy_still_reaches_its_neighbours(project):
+    text = f"""
+    services:
+      main: {{image: "{BUSYBOX}"}}
+      web:
+        image: "{BUSYBOX}"
+        command: httpd -f -h /etc
+        healthcheck: {{test: "wget -qO- 127.0.0.1/passwd", interval: 0.5s, retries: 60}}
+    """
+    async with project(text, network=ALLOW) as rt:
+        assert "root" in (await rt.shell("wget -qO- web/passwd")).stdout
+        assert "web:81 refused" in (await rt.shell("wget -qO- web:81")).stderr

@@ -27,6 +27,8 @@ REACHING = {
     "deploy: {resources: {reservations: {devices: [{capabilities: [gpu]}]}}}": "deploy.resources",
     "network_mode: host": "network_mode: host",
     "network_mode: 'container:other'": "network_mode: container:other",
+    "network_mode: private": "network_mode: private",
+    "build: {context: ., extra_hosts: ['h:host-gateway']}": "build.extra_hosts",
     "pid: host": "pid: host",
     "ipc: host": "ipc: host",
     "uts: host": "uts: host",
@@ -66,6 +68,7 @@ REACHING_AT_THE_TOP = {
     "include: [../other.yaml]": "include",
     "include: ['oci://registry.invalid/a']": "include",
     "include: [{path: inner.yaml, env_file: ../secret.env}]": "include.env_file",
+    "include: [sub/includes.yaml]": "env_file or project_directory of an include",
     "include: [nested.yaml]": "services.nested.env_file",
 }
 
@@ -76,6 +79,8 @@ def surroundings(folder, write):
     (folder / "link").symlink_to(folder.parent)
     write("services: {base: }", "../other.yaml")
     write("services: {inner: }", "inner.yaml")
+    (folder / "sub").mkdir()
+    write("include: [{path: ../inner.yaml, env_file: a.env}]", "sub/includes.yaml")
     write("services: {nested: {env_file: ../secret.env}}", "nested.yaml")
 
 
@@ -204,3 +209,13 @@ async def test_v1_is_passed_over_or_refused_with_the_fix(monkeypatch, tmp_path):
     (plugin := tmp_path / "cli-plugins" / "docker-compose").parent.mkdir()
     plugin.symlink_to(real)
     assert (await program.Program.find()).path == plugin
+
+
+async def test_x_default_is_seen_through_compose(write):
+    compose = ar.Compose(write("services: {default: , agent: {x-default: true}}"))
+    assert (await read_model(await program.Program.find(), compose, "test", 60)).main == "agent"
+
+
+async def test_an_unset_variable_is_logged(read, write, caplog):
+    await read(write("services: {main: {user: '${PWD}${WHO}'}}"))
+    assert "takes PWD, WHO as blank" in caplog.text

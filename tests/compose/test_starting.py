@@ -1,13 +1,14 @@
 """Bringing a project up."""
 
 import asyncio
+import json
 import os
 from pathlib import Path
 
 import pytest
 
 import anyruntime as ar
-from anyruntime.backends.docker._project import images, plan
+from anyruntime.backends.docker._project import health, images, plan
 
 from ..support.specs import BUSYBOX, DEBIAN
 
@@ -108,7 +109,7 @@ async def test_more_networks_than_the_engines_pools_hold(project, engine):
     names = [f"n{number}" for number in range(34)]
     networks = ", ".join(f"{name}: " for name in names)
     async with project(
-        f"services: {{main: {{networks: {names}}}}}\nnetworks: {{{networks}}}"
+        f"services: {{main: {{networks: {names}}}}}\nnetworks: {{{networks}}}", network="none"
     ) as rt:
         assert len(engine.api.networks(filters={"label": f"anyruntime.project={rt.name}"})) == 34
 
@@ -117,7 +118,7 @@ async def test_a_subnet_that_another_harness_takes_first_is_chosen_again(
     project, monkeypatch, engine
 ):
     async with project("services: {main: }") as first:
-        (network,) = engine.api.networks(filters={"label": f"anyruntime.project={first.name}"})
+        network = engine.api.inspect_network(f"{first.name}_default")
         clashes, free_subnets = [[network["IPAM"]["Config"][0]["Subnet"]]], plan.free_subnets
         monkeypatch.setattr(
             plan,
@@ -224,3 +225,35 @@ async def test_the_ready_made_profile():
     compose = ar.create(profile).config.compose.model_copy(update={"variables": {"IMAGE": DEBIAN}})
     async with ar.create(profile, compose=compose, pull="never") as rt:
         assert (await rt.run(["curl", "-sf", "web"])).ok
+
+
+async def test_values_survive_the_trip_through_compose(project):
+    texts = ["yes", "null", "", "1e3", "1e+3", "010", "1.50", "2026-01-01", "1:30", "=", "<<", "~"]
+    texts += ["a\x85b", "\u2028", " x ", "a\n b\n", "true", "-0", "0x1f", "1_000", "#"]
+    environment = {f"V{number}": f"${{V{number}}}" for number in range(len(texts))}
+    main = {"environment": environment, "ulimits": {"core": 0}, "mem_limit": "1g", "cpus": 1}
+    main["depends_on"] = {"off": {"condition": "service_started", "required": False}}
+    text = json.dumps({"services": {"main": main, "off": {"profiles": ["debug"]}}})
+    async with project(text, variables=dict(zip(environment, texts, strict=True))) as rt:
+        printed = await rt.run(["printenv", "-0", *environment])
+        assert printed.stdout.split("\0")[:-1] == texts
+        assert await output(rt, "ulimit -Hc") == ["0"]
+
+
+async def test_a_service_that_keeps_restarting_fails_the_start(project, monkeypatch):
+    monkeypatch.setattr(health, "_TOO_MANY_RESTARTS", 3)
+    bad = "{command: sh -c 'echo bad-config; sleep 0.3; exit 1', restart: always}"
+    with pytest.raises(ar.StartFailed, match=r"(?s)Service bad keeps restarting.*bad-config"):
+        await project(f"services: {{main: , bad: {bad}}}").start()
+
+
+async def test_a_file_cannot_mount_the_lent_python(project):
+    main = f"{{image: '{BUSYBOX}', volumes: ['anyruntime-python:/x']}}"
+    async with project(f"services: {{main: {main}}}\nvolumes: {{anyruntime-python: }}") as rt:
+        assert await output(rt, "ls /x; ls /.anyruntime/loader") == ["/.anyruntime/loader"]
+
+
+async def test_x_local_prevents_a_pull(project, proxy):
+    text = "services: {main: {image: 'anyruntime-test:missing', x-local: true}}"
+    with pytest.raises(ar.StartFailed, match="not on this engine"):
+        await project(text, pull="missing", docker_host=proxy.host).start()

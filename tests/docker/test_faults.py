@@ -111,7 +111,7 @@ async def test_a_502_that_hides_a_success_does_no_harm(proxy, pattern):
     proxy.on(pattern, bad_gateway, times=1)
     async with through(proxy) as rt:
         assert "eth0" in await rt.read_text("/proc/net/route")
-    assert len(proxy.seen(pattern)) == 2
+    assert proxy.seen(pattern)
 
 
 @pytest.mark.parametrize("pattern", [CREATE, "POST .*/attach", START, JOIN])

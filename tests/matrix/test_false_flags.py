@@ -1,5 +1,6 @@
 """The probe believes no flag, and the checks can fail."""
 
+import asyncio
 from dataclasses import replace
 
 import pytest
@@ -18,6 +19,12 @@ class Boastful(PlainRuntime):
 
     def _user(self, user):
         return None
+
+    async def _expose(self, request):
+        """Nothing is relayed, so it cannot be closed either."""
+        return ar.Endpoint("127.0.0.1", request.port, lambda: asyncio.sleep(0))
+
+    _reach_host = _expose
 
 
 class Secretive(PlainRuntime):

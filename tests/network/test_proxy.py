@@ -205,3 +205,15 @@ async def test_damaged_requests_dial_only_what_is_allowed(rt, http, internet, ca
     assert all(record.name == "anyruntime.network" for record in caplog.records)
     assert all(message.isprintable() for message in caplog.messages)
     assert (await asyncio.wait_for(rt.run(["true"]), 60)).ok
+
+
+async def test_a_client_that_gives_up_is_not_waited_for(rt):
+    left = asyncio.Event()
+
+    async def silent(reader, writer):
+        await reader.read()
+        left.set()
+
+    async with serving(silent) as port:
+        assert (await rt.run(["curl", "-m1", f"good.test:{port}"])).exit_code == 28
+        await asyncio.wait_for(left.wait(), 30)

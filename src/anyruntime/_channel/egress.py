@@ -54,6 +54,9 @@ class Egress:
         else:  # A process that began under a list goes on using the proxy.
             self._policy = Policy(allow=None if network == "open" else ())
 
+    def allows(self, host: str | Address, port: int, address: Address) -> bool:
+        return not self._policy.refusal(host, port, address)
+
     async def change(self, network: NetworkPolicy) -> None:
         """Returns once the connections that are no longer allowed are closed."""
         earlier = self._policy
@@ -70,7 +73,7 @@ class Egress:
         assert task
         cause = ""
         for address in await self._addresses(host, port):
-            if self._policy.refusal(host, port, address):
+            if not self.allows(host, port, address):
                 continue
             self._connections[task] = (host, port, address)
             try:

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
+from ipaddress import ip_address
 
 import tenacity
 
 from .._core.config import Network
 from .._core.endpoint import Endpoint
 from .._core.errors import SandboxError
+from .._core.policy import Address
 from .._core.tasks import uninterrupted
 from .channel import Channel
-from .egress import Egress
-from .ports import LOOPBACK, Exposure, Listener, Port, relay_to_harness
+from .egress import Egress, Unreachable
+from .ports import LOOPBACK, LOOPBACKS, Exposure, Listener, Port, relay_to_harness
+from .sockets import GuestSocket, Socket
 
 _log = logging.getLogger("anyruntime")
 
@@ -27,8 +31,12 @@ class Networking:
         egress: Egress | None,
         proxy_port: int = 0,
         neighbours: Sequence[str] = (),
+        locate: Callable[[str], Awaitable[list[str]]] | None = None,
     ) -> None:
-        """Without `egress` there is no proxy. `neighbours` are reached without it."""
+        """Without `egress` there is no proxy. It is not needed for `neighbours`, whose
+        addresses `locate` gives.
+        """
+        self._locate = locate
         self._channel, self._egress = channel, egress
         self._proxy_port, self._neighbours = proxy_port, neighbours
         self._ports: list[Port] = []
@@ -51,10 +59,32 @@ class Networking:
             if not self._proxy_variables:
                 from . import proxy
 
-                listener = Listener(partial(proxy.serve, self._egress), self._proxy_port)
+                listener = Listener(partial(proxy.serve, self._dial), self._proxy_port)
                 port = (await self._listen(listener)).number
                 self._proxy_variables = proxy.proxy_variables(port, self._neighbours)
         return self._proxy_variables
+
+    @asynccontextmanager
+    async def _dial(self, host: str | Address, port: int) -> AsyncIterator[Socket]:
+        """Some clients, such as BusyBox's wget, ignore no_proxy. Their calls are sent back in."""
+        assert self._egress
+        own = await self._locate(str(host)) if self._locate else []
+        loopback = ip_address(LOOPBACK) if host == "localhost" else host
+        if str(loopback) in LOOPBACKS and not isinstance(loopback, str):
+            own = [] if self._egress.allows(host, port, loopback) else [*LOOPBACKS]
+        inside = None
+        with suppress(OSError, SandboxError):
+            if own:
+                request = {"op": "connect", "hosts": own, "port": port}
+                inside = await GuestSocket.open(await self._channel(), request)
+        if inside:
+            with closing(inside):
+                yield inside
+        elif own and LOOPBACK not in own:
+            raise Unreachable(f"{host}:{port} refused the connection")
+        else:
+            async with self._egress.connect(host, port) as outside:
+                yield outside
 
     async def listen_again(self, channel: Channel) -> None:
         """Give a new guest the ports of the one that ended."""

@@ -19,7 +19,7 @@ from .failures import translate
 from .sockets import GuestSocket, HostSocket, splice
 
 LOOPBACK = "127.0.0.1"
-_LOOPBACKS = (LOOPBACK, "::1")
+LOOPBACKS = (LOOPBACK, "::1")
 _BACKLOG = 1024
 # Each takes one of the harness's descriptors, so a sandbox may have only so many. The rest wait.
 MAX_OUTBOUND = 256
@@ -83,7 +83,7 @@ class Exposure(Port):
         self._run(self._relay(client)).add_done_callback(lambda _: client.close())
 
     async def _relay(self, client: HostSocket) -> None:
-        request = {"op": "connect", "hosts": _LOOPBACKS, "port": self._target}
+        request = {"op": "connect", "hosts": LOOPBACKS, "port": self._target, "keeps_awake": True}
         with suppress(OSError, SandboxError):
             channel = await self._channel()
             with closing(await GuestSocket.open(channel, request)) as server:
@@ -155,7 +155,7 @@ class Listener(Port):
 
 
 async def relay_to_harness(port: int, client: GuestSocket) -> None:
-    for address in _LOOPBACKS:
+    for address in LOOPBACKS:
         try:
             server = await HostSocket.dial(address, port)
         except OSError:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractAsyncContextManager, suppress
 
 import h11
 
 from .._core.policy import Address, parse_host, split_port
 from .._core.tasks import cancel_all
-from .egress import Denied, Egress, Unreachable
+from .egress import Denied, Unreachable
 from .ports import LOOPBACK
 from .sockets import GuestSocket, Socket, splice
+
+Dial = Callable[[str | Address, int], AbstractAsyncContextManager[Socket]]
 
 _URL = re.compile(rb"http://(?:[^/?#@]*@)?([^/?#@]+)([^#]*)", re.IGNORECASE)
 _HOP_BY_HOP = (
@@ -50,15 +52,15 @@ class _Peer:
         await self.send(h11.EndOfMessage())
 
 
-async def serve(egress: Egress, socket: GuestSocket) -> None:
+async def serve(dial: Dial, socket: GuestSocket) -> None:
     """Each request is checked and dialled afresh, as one connection may name many hosts."""
     client = _Peer(socket, h11.Connection(h11.SERVER))
     with suppress(OSError, h11.ProtocolError):
         try:
             while isinstance(request := await client.receive(), h11.Request):
                 if request.method == b"CONNECT":
-                    return await _tunnel(egress, client, socket, request)
-                await _forward(egress, client, request)
+                    return await _tunnel(dial, client, socket, request)
+                await _forward(dial, client, request)
                 if set(client.http.states.values()) != {h11.DONE}:
                     break
                 client.http.start_next_cycle()
@@ -89,11 +91,11 @@ def _destination(authority: bytes, default_port: int) -> tuple[str | Address, in
     return parse_host(host), port or default_port
 
 
-async def _tunnel(egress: Egress, client: _Peer, socket: GuestSocket, request: h11.Request) -> None:
+async def _tunnel(dial: Dial, client: _Peer, socket: GuestSocket, request: h11.Request) -> None:
     destination = _destination(request.target, 443)
     if not isinstance(await client.receive(), h11.EndOfMessage):
         raise ValueError
-    async with egress.connect(*destination) as server:
+    async with dial(*destination) as server:
         await client.send(h11.Response(status_code=200, reason=b"Connected", headers=[]))
         await server.write(client.http.trailing_data[0])
         await splice(socket, server)
@@ -107,13 +109,13 @@ def _end_to_end(message: h11.Request | h11.Response, *dropped: bytes) -> list[tu
     return [(name, value) for name, value in fields if name.lower() not in dropped]
 
 
-async def _forward(egress: Egress, client: _Peer, request: h11.Request) -> None:
+async def _forward(dial: Dial, client: _Peer, request: h11.Request) -> None:
     if not (url := _URL.fullmatch(request.target)):
         raise ValueError
     authority, path = url[1], url[2] if url[2].startswith(b"/") else b"/" + url[2]
     # The Host is the one that was checked, whatever the client's header says.
     headers = [(b"Host", authority), *_end_to_end(request, b"host"), (b"Connection", b"close")]
-    async with egress.connect(*_destination(authority, 80)) as socket:
+    async with dial(*_destination(authority, 80)) as socket:
         server = _Peer(socket, h11.Connection(h11.CLIENT))
         await server.send(h11.Request(method=request.method, target=path, headers=headers))
         # Both at once, as a server may answer early, or say "100 Continue".
@@ -134,6 +136,12 @@ async def _forward(egress: Egress, client: _Peer, request: h11.Request) -> None:
 async def _send_request_body(client: _Peer, server: _Peer) -> None:
     with suppress(BrokenPipeError):  # The server's answer says why it stopped reading.
         await server.send_body_of(client)
+        # A client that gives up must not leave the server, and its slot, waiting.
+        unread, has_ended = client.http.trailing_data
+        if not unread and not has_ended:
+            client.http.receive_data(await client.socket.read())
+        if client.http.trailing_data == (b"", True):
+            await server.socket.write_end()
 
 
 async def _relay_response(server: _Peer, client: _Peer, authority: str) -> None:

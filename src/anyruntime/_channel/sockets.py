@@ -48,7 +48,7 @@ class GuestSocket(Socket):
         except asyncio.CancelledError:
             call.cancel()
             raise
-        return cls(call, is_activity=request["op"] == "connect")
+        return cls(call, is_activity=request.get("keeps_awake", False))
 
     async def read(self) -> bytes:
         try:
@@ -118,7 +118,8 @@ class HostSocket(Socket):
             raise
 
     async def write_end(self) -> None:
-        self._socket.shutdown(socket.SHUT_WR)
+        with suppress(OSError):  # The peer has left, which a read will tell.
+            self._socket.shutdown(socket.SHUT_WR)
         self._has_written_all = True
 
     def close(self) -> None:
@@ -138,7 +139,9 @@ async def splice(inside: GuestSocket, outside: Socket) -> None:
     copies = [asyncio.create_task(_copy(*pair)) for pair in ((inside, outside), (outside, inside))]
     try:
         if all(await asyncio.gather(*copies)):
-            await inside.wait_closed()
+            for end in (inside, outside):
+                if isinstance(end, GuestSocket):
+                    await end.wait_closed()
     except OSError:
         pass
     finally:
@@ -152,6 +155,5 @@ async def _copy(source: Socket, sink: Socket) -> bool:
             await sink.write(data)
         except OSError:
             return False  # Its last words may still be on their way in the other direction.
-    with suppress(OSError):
-        await sink.write_end()
+    await sink.write_end()
     return True

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import asyncio
-import json
+import logging
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import yaml
+
 from .._core.config import Compose
 from .._core.errors import ConfigError, UnsupportedOption, printable, suggestion
+from .output import parse_config
 from .program import ComposeFailed, Program
 from .references import References, is_inside
 from .trust import Table, reaching_the_host
+
+_log = logging.getLogger("anyruntime")
 
 _FILE_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
 _MAIN_NAMES = ("main", "default", "client")
@@ -39,14 +45,18 @@ async def read_model(program: Program, compose: Compose, name: str, timeout: flo
     args += [f"--file={file}" for file in files]
     try:
         # Its whole environment is `variables`, so there is nothing else to interpolate.
-        text = await program.run([*args, "config", "--format=json"], compose.variables, timeout)
-        # Its output escapes each dollar sign, to be fit for reading again.
-        table = json.loads(text.replace("$$", "$"))
-    except (ComposeFailed, ValueError) as error:
+        text, said = await program.run([*args, "config"], compose.variables, timeout, cwd=folder)
+        table = parse_config(text)
+    except (ComposeFailed, yaml.YAMLError) as error:
         raise ConfigError(f"Compose could not read {files[0]}: {error}. Mend the file.") from None
     if not table.get("services"):
         raise ConfigError(f"{files[0]} has no services. Add one, or enable its profile.")
+    if unset := sorted(set(re.findall(r'(\w+)\\?" variable is not set', said))):
+        _log.warning("%s takes %s as blank. Set them in `variables`.", files[0], ", ".join(unset))
     for service in table["services"].values():
+        # An optional dependency may be in a profile that is off.
+        for absent in service.get("depends_on", {}).keys() - table["services"].keys():
+            del service["depends_on"][absent]
         # The engine's default bridge would let in other tools' containers.
         if service.get("network_mode") in ("bridge", "default"):
             del service["network_mode"]

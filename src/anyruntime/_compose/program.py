@@ -62,14 +62,19 @@ class Program:
     async def _version(self) -> str:
         key = (self.path, self.path.stat().st_mtime_ns)
         if key not in _versions:
-            printed = await self.run(["version", "--short"], os.environ, _VERSION_TIMEOUT)
+            printed, _ = await self.run(["version", "--short"], os.environ, _VERSION_TIMEOUT)
             _versions[key] = printed.strip()
         return _versions[key]
 
     async def run(
-        self, args: Sequence[str], env: Mapping[str, str], timeout: float | None, input: str = ""
-    ) -> str:
-        """Return its stdout. If the harness dies, so does Compose, at its next line of progress."""
+        self,
+        args: Sequence[str],
+        env: Mapping[str, str],
+        timeout: float | None,
+        input: str = "",
+        cwd: Path = Path("/"),
+    ) -> tuple[str, str]:
+        """Return stdout and stderr. If the harness dies, Compose does at its next line of them."""
         pipe = asyncio.subprocess.PIPE
         try:
             process = await asyncio.create_subprocess_exec(
@@ -79,7 +84,7 @@ class Program:
                 stdout=pipe,
                 stderr=pipe,
                 env=env,
-                cwd="/",
+                cwd=cwd,
                 start_new_session=True,
             )
         except OSError as error:
@@ -98,4 +103,4 @@ class Program:
         if process.returncode:
             last_lines = "\n".join((stdout + stderr).strip().splitlines()[-20:])
             raise ComposeFailed(printable(last_lines, 4000).rstrip("."))
-        return stdout
+        return stdout, stderr

@@ -58,23 +58,26 @@ class References:
 
     def __init__(self, root: Path, variables: Mapping[str, str]) -> None:
         self._root, self._variables = root, variables
-        self._seen: set[tuple[str, str]] = set()
+        self._seen: set[tuple[str, str, bool]] = set()
         self.outside: list[str] = []
 
-    def scan_project(self, files: Sequence[Path], folder: Path) -> None:
+    def scan_project(self, files: Sequence[Path], folder: Path, is_nested: bool = False) -> None:
         if not is_inside(folder / ".env", self._root):
             self.outside.append(f"{folder / '.env'}, a link that leads outside the project")
         for file in files:
-            self._scan(file, folder)
+            self._scan(file, folder, is_nested)
 
-    def _scan(self, file: Path, folder: Path) -> None:
-        key = (os.path.realpath(file), os.path.realpath(folder))
+    def _scan(self, file: Path, folder: Path, is_nested: bool) -> None:
+        key = (os.path.realpath(file), os.path.realpath(folder), is_nested)
         if key in self._seen or not file.exists():  # Compose reports what is missing.
             return
         self._seen.add(key)
         for document in _parse(file):
             for includes in _values(document, "include"):
                 for include in _items(includes):
+                    # Compose starts those from its own folder, and not from the file's.
+                    if is_nested and _values(include, "env_file", "project_directory"):
+                        self.outside.append(f"{file}: env_file or project_directory of an include")
                     self._scan_include(include, folder)
             for services in _values(document, "services"):
                 for name, service in _entries(services):
@@ -85,7 +88,7 @@ class References:
             self._paths(f"{where}.{key}", _values(service, key), folder)
         for extends in _values(service, "extends"):
             for file in self._paths(f"{where}.extends", _values(extends, "file"), folder):
-                self._scan(file, file.parent)
+                self._scan(file, file.parent, is_nested=True)
 
     def _scan_include(self, include: yaml.Node, folder: Path) -> None:
         files = self._paths("include", [include], folder)
@@ -93,7 +96,7 @@ class References:
         chosen = _values(include, "project_directory")
         folders = self._paths("include.project_directory", chosen, folder)
         for own_folder in folders or [file.parent for file in files[:1]]:
-            self.scan_project(files, own_folder)
+            self.scan_project(files, own_folder, is_nested=True)
 
     def _paths(
         self, where: str, nodes: list[yaml.Node], folder: Path, depth: int = 0

@@ -20,8 +20,12 @@ _SERVICE_KEYS = (
     "annotations",
 )
 _BUILD_KEYS = ("privileged", "entitlements", "ssh", "cache_from", "cache_to", "tags")
-_NAMESPACES = ("network_mode", "pid", "ipc", "uts", "userns_mode", "cgroup")
-_OWN_NAMESPACE = re.compile(r"|none|private|shareable|service:.*")
+_OWN_NAMESPACES = {
+    "network_mode": "|none|service:.*",
+    **dict.fromkeys(
+        ("pid", "ipc", "uts", "userns_mode", "cgroup"), "|none|private|shareable|service:.*"
+    ),
+}
 _LOCAL_LOG_DRIVERS = ("json-file", "local", "none")
 
 
@@ -51,8 +55,8 @@ def _outside(key: str, path: str | None, folder: Path) -> list[str]:
 
 def _in_service(service: Table, folder: Path) -> Iterator[str]:
     yield from _set(service, *_SERVICE_KEYS)
-    for key in _NAMESPACES:
-        if not _OWN_NAMESPACE.fullmatch(mode := service.get(key, "")):
+    for key, own in _OWN_NAMESPACES.items():
+        if not re.fullmatch(own, mode := service.get(key, "")):
             yield f"{key}: {mode}"
     for option in service.get("security_opt", ()):
         if not re.fullmatch(r"no-new-privileges([:=]\w+)?", option):
@@ -68,7 +72,7 @@ def _in_service(service: Table, folder: Path) -> Iterator[str]:
         yield "deploy.resources.reservations.devices"
     if service.get("logging", {}).get("driver", "none") not in _LOCAL_LOG_DRIVERS:
         yield "logging.driver"
-    if service.get("oom_score_adj", 0) < 0:
+    if str(service.get("oom_score_adj")).startswith("-"):
         yield "oom_score_adj"
     if "host-gateway" in str(service.get("extra_hosts")):
         yield "extra_hosts: host-gateway"
@@ -83,6 +87,8 @@ def _in_service(service: Table, folder: Path) -> Iterator[str]:
 
 def _in_build(build: Table, folder: Path) -> Iterator[str]:
     yield from _set(build, *_BUILD_KEYS)
+    if "host-gateway" in str(build.get("extra_hosts")):
+        yield "extra_hosts: host-gateway"
     if build.get("network", "default") not in ("default", "none"):
         yield f"network: {build['network']}"
     if outside := _outside("context", build["context"], folder):

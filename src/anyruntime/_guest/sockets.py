@@ -145,6 +145,7 @@ class Connect(_Connection):
     def begin(self, request: Message) -> None:
         self._hosts: list[str] = request["hosts"]
         self._port: int = request["port"]
+        self._keeps_awake = request.get("keeps_awake")
         self._dial()
 
     def _dial(self) -> None:
@@ -172,7 +173,8 @@ class Connect(_Connection):
 
     def _note_traffic(self) -> None:
         """The harness is using the sandbox. What a sandbox dials itself does not keep it up."""
-        self.sandbox.note_activity()
+        if self._keeps_awake:
+            self.sandbox.note_activity()
 
 
 class Listen(Call):

@@ -1,4 +1,4 @@
-"""One bridge for every sandbox, on which containers cannot reach one another.
+"""One bridge for every plain sandbox, on which containers cannot reach one another.
 
 A network for each sandbox would use up a stock engine's address pools at about thirty.
 """
@@ -60,12 +60,21 @@ async def _find(engine: Engine, name: str = _NAME) -> dict[str, Any] | None:
     return min(named, key=lambda network: network["Created"], default=None)
 
 
-async def _make(engine: Engine) -> dict[str, Any]:
-    options = {_ISOLATION: "false"}
-    # The engine applies its --mtu to the default bridge alone.
+async def bridge_options(engine: Engine) -> dict[str, str]:
+    """The engine applies its --mtu to the default bridge alone."""
     default = await _find(engine, "bridge") or {}
-    if mtu := (default.get("Options") or {}).get(_MTU):
-        options[_MTU] = mtu
+    mtu = (default.get("Options") or {}).get(_MTU)
+    return {_MTU: mtu} if mtu else {}
+
+
+async def taken_subnets(engine: Engine) -> list[str]:
+    networks = await engine.get("/networks")
+    pools = [pool for network in networks for pool in network["IPAM"].get("Config") or ()]
+    return [pool["Subnet"] for pool in pools if "Subnet" in pool]
+
+
+async def _make(engine: Engine) -> dict[str, Any]:
+    options = {_ISOLATION: "false", **await bridge_options(engine)}
     body = {"Name": _NAME, "Driver": "bridge", "CheckDuplicate": True, "Options": options}
     cause = "it vanished"
     try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -11,6 +12,8 @@ from ...._compose.program import Program
 from ...._compose.trust import Table
 from .._endpoint import Endpoint
 
+# Compose reads JSON as YAML, which takes neither these characters nor escaped surrogate pairs.
+_NOT_PLAIN_IN_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 _PASSED_ON = ("PATH", "HOME", "TMPDIR", "DOCKER_CONFIG", "SSH_AUTH_SOCK", "XDG_RUNTIME_DIR")
 
 
@@ -32,6 +35,7 @@ class Driver:
             env["DOCKER_TLS_VERIFY" if self.endpoint.verify else "DOCKER_TLS"] = "1"
         options = ["--ansi=never", f"--env-file={os.devnull}", "--file=-"]
         text = json.dumps(_escaped(table), ensure_ascii=False)
+        text = _NOT_PLAIN_IN_YAML.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
         await self.program.run(
             [*options, f"--project-name={self.project}", *args], env, timeout, text
         )

@@ -12,6 +12,8 @@ Inspected = dict[str, Any]
 
 _DEFAULT_CHECK_NS = 30 * 10**9
 _DEFAULT_RETRIES = 3
+# With the engine's back-off, that leaves some 25 s for a service that waits for another.
+_TOO_MANY_RESTARTS = 9
 _QUOTED_LINES = 30
 
 
@@ -37,6 +39,8 @@ def failure(container: Inspected, is_main: bool) -> str | None:
             cause = "ran out of memory" if state.get("OOMKilled") else "exited"
             advice = "" if state["ExitCode"] else ", and the main service must keep running"
             return f"{cause} with code {state['ExitCode']}{advice}"
+    elif container["RestartCount"] >= _TOO_MANY_RESTARTS:
+        return "keeps restarting"
     elif state.get("Error"):
         return f"could not start: {printable(state['Error'])}"
     elif health_status(container) == "unhealthy" and state["Status"] == "running":

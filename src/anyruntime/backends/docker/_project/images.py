@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import json
+import os
 import tempfile
 from pathlib import Path
 
@@ -23,7 +24,6 @@ from .driver import Driver
 from .plan import Plan, without_unset
 
 _CLASSIC_BUILD_KEYS = {"context", "dockerfile", "dockerfile_inline", "args", "target"}
-_LENT_VOLUME = "anyruntime-python"
 
 # None is the image's own. An error is why there is none, and waits until the service is used.
 GuestPython = LentPython | SandboxError | None
@@ -43,13 +43,15 @@ class ServiceImages:
         by_tag = {services[n]["image"]: self.images[n] for n in built if "image" in services[n]}
         others = [name for name in services if name not in built]
         await gather_or_cancel(self._prepare(n, by_tag.get(services[n]["image"])) for n in others)
+        # The file must not be able to name it, or it could mount the volume writable.
+        volume_key = os.urandom(16).hex()
         for name, service in services.items():
             service.pop("build", None)
             service.update(image=self.images[name].name, pull_policy="never")
             if isinstance(lent := self.pythons[name], LentPython):
                 volumes = self._plan.table.setdefault("volumes", {})
-                volumes[_LENT_VOLUME] = {"name": lent.volume, "external": True}
-                mount = {"type": "volume", "source": _LENT_VOLUME, "target": lent.mount()["Target"]}
+                volumes[volume_key] = {"name": lent.volume, "external": True}
+                mount = {"type": "volume", "source": volume_key, "target": lent.mount()["Target"]}
                 mount |= {"read_only": True, "volume": {"nocopy": True}}
                 service.setdefault("volumes", []).append(mount)
 

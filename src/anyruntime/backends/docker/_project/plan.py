@@ -29,7 +29,7 @@ _BOUNDED_LOG = {"driver": "json-file", "options": {"max-size": "1m", "max-file":
 
 
 class Plan:
-    """The project's networks lead nowhere. A service's way out is the shared network."""
+    """The project's networks lead nowhere. `Exits` gives services their way out."""
 
     def __init__(self, model: Model, name: str, config: DockerConfig) -> None:
         self.name, self.main, self._config = name, model.main, config
@@ -38,6 +38,7 @@ class Plan:
         networks = self.table.get("networks", {})
         self._own_networks = {key: n for key, n in networks.items() if _is_own_bridge(n)}
         outward = {key for key, n in self._own_networks.items() if not n.get("internal")}
+        self.outward_networks = sorted(outward)
         self.outward = {n for n, s in self.services.items() if outward & {*s.get("networks", ())}}
         """The services that have a way out while the policy is open."""
         self.uncovered = sorted(
@@ -54,13 +55,15 @@ class Plan:
             for key, resource in self.table.get(kind, {}).items():
                 if not resource.get("external"):
                     resource["name"] = f"{name}_{key}"
-                    resource["labels"] = self._labels(resource, name)
+                    resource["labels"] = self.labels(resource, name)
         for network in self._own_networks.values():
             network["internal"] = True
             network["driver_opts"] = {**network.get("driver_opts", {}), **_NO_HOST_ADDRESS}
         for key, service in self.services.items():
             self._adapt(key, service)
         self._limit_main()
+        if isinstance(config.network, Network) and not self.outward:
+            _log.warning("Sandbox %s: its file gives no service a way out, and no list does.", name)
 
     def container_name(self, service: str) -> str:
         return f"{self.name}-{service}"
@@ -70,30 +73,35 @@ class Plan:
         kind, _, other = self.services[service].get("network_mode", "").partition(":")
         return self.network_owner(other) if kind == "service" else service
 
+    def names(self) -> dict[str, str]:
+        """Each name at which a service is known to the others, and that service."""
+        names = {}
+        for key, service in self.services.items():
+            known = [key, service.get("hostname")]
+            for attachment in service.get("networks", {}).values():
+                known += [*attachment.get("aliases", ()), attachment.get("ipv4_address")]
+            names.update({name.lower(): key for name in known if name})
+            for target, _, alias in (link.partition(":") for link in service.get("links", ())):
+                names[(alias or target).lower()] = target
+        return names
+
     def neighbours(self) -> list[str]:
         """Every name and subnet at which services reach one another."""
-        names = []
-        for key, service in self.services.items():
-            names += [key, service.get("hostname")]
-            names += [link.rpartition(":")[2] for link in service.get("links", ())]
-            for attachment in service.get("networks", {}).values():
-                names += [*attachment.get("aliases", ()), attachment.get("ipv4_address")]
-        for network in self._own_networks.values():
-            names += [pool.get("subnet") for pool in network.get("ipam", {}).get("config", ())]
-        return list(dict.fromkeys(filter(None, names)))
+        return [*self.names(), *_subnets_of(self._own_networks.values())]
 
     def choose_subnets(self, taken: Iterable[str]) -> None:
-        bits = max(_SMALLEST_SUBNET_BITS, (len(self.services) + 3).bit_length())
         given = [n for n in self._own_networks.values() if n not in self._unaddressed]
-        fixed = [pool.get("subnet") for network in given for pool in network["ipam"]["config"]]
-        free = free_subnets(filter(None, [*taken, *fixed]), 32 - bits)
+        free = self.free_subnets([*taken, *_subnets_of(given)])
         for network in self._unaddressed:
-            if (subnet := next(free, None)) is None:
-                raise StartFailed(
-                    f"The address pools {' and '.join(map(str, _SUBNET_POOLS))} are used up. "
-                    "Stop some projects, or run `runtime gc`."
-                )
-            network["ipam"] = {"config": [{"subnet": str(subnet)}]}
+            network["ipam"] = {"config": [{"subnet": next(free)}]}
+
+    def free_subnets(self, taken: Iterable[str]) -> Iterator[str]:
+        bits = max(_SMALLEST_SUBNET_BITS, (len(self.services) + 3).bit_length())
+        yield from map(str, free_subnets(taken, 32 - bits))
+        raise StartFailed(
+            f"The address pools {' and '.join(map(str, _SUBNET_POOLS))} are used up. "
+            "Stop some projects, or run `runtime gc`."
+        )
 
     def with_proxy_variables(self) -> Table:
         table = copy.deepcopy(self.table)
@@ -104,14 +112,14 @@ class Plan:
                     service["environment"] = variables | service["environment"]
         return table
 
-    def _labels(self, resource: Mapping[str, Table], name: str) -> dict[str, str]:
+    def labels(self, resource: Mapping[str, Table], name: str) -> dict[str, str]:
         ours = {**owner_labels(name), PROJECT_LABEL: self.name}
         return {**resource.get("labels", {}), **self._config.labels, **ours}
 
     def _adapt(self, key: str, service: Table) -> None:
         old_name = service.get("container_name")
         service["container_name"] = self.container_name(key)
-        service["labels"] = self._labels(service, self.container_name(key))
+        service["labels"] = self.labels(service, self.container_name(key))
         for network, attachment in service.get("networks", {}).items():
             attachment = service["networks"][network] = attachment or {}
             if old_name:
@@ -153,6 +161,11 @@ class Plan:
 def without_unset(variables: Mapping[str, str | None]) -> dict[str, str]:
     """Compose would fill those in from its own environment."""
     return {name: value for name, value in variables.items() if value is not None}
+
+
+def _subnets_of(networks: Iterable[Table]) -> list[str]:
+    pools = [pool for network in networks for pool in network.get("ipam", {}).get("config", ())]
+    return [pool["subnet"] for pool in pools if "subnet" in pool]
 
 
 def _is_own_bridge(network: Table) -> bool:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
 from dataclasses import asdict
+from typing import Any
 
 from ...._channel.channel import Channel
 from ...._channel.proxy import proxy_variables
@@ -21,9 +22,11 @@ from ...._core.watchdog import watchdog
 from .._engine import EngineError, EngineUnreachable, engine_errors
 from .._images import progress
 from .._inquiry import check_dns_closes
+from .._network import taken_subnets
 from .._runtime import DockerRuntime
 from . import health
 from .driver import Driver
+from .exits import Exits
 from .images import ServiceImages
 from .plan import PROXY_PORT, Plan
 from .removal import remove_orphaned_project, remove_project
@@ -53,6 +56,7 @@ class ComposeRuntime(DockerRuntime):
             self._driver = Driver(
                 program, self._engine.endpoint, self.name, config.compose.variables
             )
+            self._exits = Exits(self._engine, plan, config.start_timeout)
             images = ServiceImages(self._engine, self._driver, plan, config)
             if config.network != "open":
                 self._check_covered()
@@ -80,23 +84,26 @@ class ComposeRuntime(DockerRuntime):
         at = asdict(self._engine.endpoint)
         watchdog.watch(self.name, remove_orphaned_project, at=at, name=self.name, in_doubt=in_doubt)
 
+    async def _make(self, work: Coroutine[Any, Any, None]) -> None:
+        """It is not cancelled with us: what has been asked for must exist before it is removed."""
+        self._creating = creating = asyncio.create_task(work)
+        creating.add_done_callback(mark_retrieved)
+        self._watch(in_doubt=True)
+        await asyncio.wait([creating])
+        creating.result()
+
     async def _create(self) -> dict[str, health.Inspected]:
         """Nothing runs yet, so that each service is under the policy from its first instruction."""
-        self._watch(in_doubt=True)
+        timeout = self.config.start_timeout
         progress.info("Creating %d services", len(self._plan.services))
         for attempt in range(1, _CREATE_ATTEMPTS + 1):
-            networks = await self._engine.get("/networks")
-            pools = [pool for network in networks for pool in network["IPAM"].get("Config") or ()]
-            self._plan.choose_subnets(pool["Subnet"] for pool in pools if "Subnet" in pool)
+            self._plan.choose_subnets(await taken_subnets(self._engine))
             self._table = self._plan.with_proxy_variables()
-            # Not cancelled with us: what Compose has asked for must exist before it is removed.
-            self._creating = asyncio.create_task(
-                self._driver.run(self._table, "create", timeout=self.config.start_timeout)
-            )
-            self._creating.add_done_callback(mark_retrieved)
-            await asyncio.wait([self._creating])
-            if not (error := self._creating.exception()):
+            try:
+                await self._make(self._driver.run(self._table, "create", timeout=timeout))
                 return await self._inspect()
+            except ComposeFailed as failure:
+                error = failure
             if "overlap" not in str(error) or attempt == _CREATE_ATTEMPTS:
                 break
             await remove_project(self._engine, self.name, self.config.start_timeout)
@@ -117,7 +124,8 @@ class ComposeRuntime(DockerRuntime):
         """Compose starts services in order. Its `--wait` would fail a one-shot's exit."""
         now = asyncio.get_running_loop().time
         allowed = self.config.start_timeout + health_budget
-        give_up_at, settled_at = now() + allowed, None
+        give_up_at = settled_at = now() + allowed
+        settling: dict[str, str] = {}
         starting = asyncio.create_task(self._driver.run(self._table, "start"))
         starting.add_done_callback(mark_retrieved)
         try:
@@ -127,11 +135,13 @@ class ComposeRuntime(DockerRuntime):
                 await self._raise_failures(containers, has_started_all and starting.exception())
                 await self._serve_entrypoints(containers)
                 waiting = [name for name, found in containers.items() if not health.is_ready(found)]
-                if has_started_all and not waiting:
-                    settled_at = settled_at or now() + self._settling_time(containers)
-                    if now() >= settled_at:
-                        break
-                elif now() > give_up_at:
+                # A service that has restarted must settle afresh.
+                starts = {name: found["State"]["StartedAt"] for name, found in containers.items()}
+                if waiting or not has_started_all or starts != settling:
+                    settling, settled_at = starts, now() + self._settling_time(containers)
+                if has_started_all and not waiting and now() >= settled_at:
+                    break
+                if now() > give_up_at:
                     name = min(waiting or containers, key=lambda n: _is_unstarted(containers[n]))
                     why = f"was not ready in {allowed:g} s (`start_timeout` and the health checks)"
                     raise await health.start_failed(self._engine, name, containers[name], why)
@@ -220,13 +230,15 @@ class ComposeRuntime(DockerRuntime):
             if not request.is_open:
                 await self._check_can_close()
             if request.is_open != self._has_route:
+                self._lifecycle.check_running()
                 await self._move(request.is_open)
+                self._lifecycle.check_running()
+                self._watch(in_doubt=False)
 
     async def _move(self, is_open: bool) -> None:
-        if self._plan.outward:
-            network = await self._shared_network()
-            change = network.add if is_open else network.remove
-            await gather_or_cancel(change(self._members[name].id) for name in self._plan.outward)
+        if is_open:
+            await self._make(self._exits.create())
+        await self._exits.set_open(is_open)
         self._has_route = is_open
 
     # The main service.

@@ -63,7 +63,9 @@ class Service(ChannelRuntime):
             project._egress if owner in plan.outward else None,
             PROXY_PORT if owner == key else 0,
             plan.neighbours(),
+            self._locate,
         )
+        self._names, self._own_networks = plan.names(), {*plan.services[owner].get("networks", ())}
         self._connecting: asyncio.Task[None] | None = None
         self._started_at: str | None = None
         """Set once the project is up. A later start has lost the service's processes."""
@@ -85,6 +87,21 @@ class Service(ChannelRuntime):
             self._lifecycle.check_running()
             connecting.result()
         return self._channel
+
+    async def _locate(self, name: str) -> list[str]:
+        """The addresses of the service of that name, on the networks that we share with it."""
+        if name not in self._names:
+            return []
+        plan = self._project._plan
+        container = plan.container_name(plan.network_owner(self._names[name]))
+        shared = {plan.table["networks"][key]["name"] for key in self._own_networks}
+        with suppress(EngineError, EngineUnreachable):
+            if found := await self._engine.get(f"/containers/{container}/json"):
+                joined = found["NetworkSettings"]["Networks"]
+                return [
+                    joined[n]["IPAddress"] for n in shared & {*joined} if joined[n]["IPAddress"]
+                ]
+        return []
 
     def _is_connected(self) -> bool:
         return hasattr(self, "_channel") and not self._channel.has_ended
