@@ -1,9 +1,12 @@
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from subprocess import PIPE
 
 import pytest
+
+from anyruntime._cli.options import configure, parse_overrides
 
 from ..support.specs import DEBIAN
 
@@ -51,3 +54,9 @@ def test_a_closed_pipe_ends_the_command():
 def test_a_closed_stdout_is_no_hang():
     command = ["sh", "-c", '"$@" >&- <&-', "sh", *RUN, "sh", "-c", "echo hi; exit 3"]
     assert subprocess.run(command).returncode == 3
+
+
+def test_set_changes_one_entry_and_keeps_the_rest():
+    profile = str(Path(__file__).parents[2] / "runtimes" / "compose.toml")
+    compose = configure(profile, parse_overrides(None, ["compose.main=web"])).compose
+    assert (compose.main, compose.files[0].name) == ("web", "compose.yaml")

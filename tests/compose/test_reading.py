@@ -217,5 +217,5 @@ async def test_x_default_is_seen_through_compose(write):
 
 
 async def test_an_unset_variable_is_logged(read, write, caplog):
-    await read(write("services: {main: {user: '${PWD}${WHO}'}}"))
-    assert "takes PWD, WHO as blank" in caplog.text
+    await read(write("services: {main: {user: '${HOME}${WHO}'}}"))
+    assert "takes HOME, WHO as blank" in caplog.text

@@ -175,11 +175,16 @@ def builder(request, monkeypatch, tmp_path, engine):
     elif buildx := os.environ.get("ANYRUNTIME_TEST_BUILDX"):
         monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
         (tmp_path / "cli-plugins").mkdir()
-        (tmp_path / "cli-plugins" / "docker-buildx").symlink_to(Path(buildx))
+        # conda-forge's build does not know its own version, and Compose asks for it.
+        (plugin := tmp_path / "cli-plugins" / "docker-buildx").write_text(
+            f'#!/bin/sh\n[ "$1" = docker-cli-plugin-metadata ] || exec {buildx} "$@"\n'
+            f'{buildx} "$1" | sed s/v0.0.0+unknown/v0.17.0/'
+        )
+        plugin.chmod(0o755)
     elif not any(images.docker_plugins("buildx")):
         pytest.skip("there is no buildx plugin, and ANYRUNTIME_TEST_BUILDX is unset")
     before = {tag for image in engine.images.list("anyruntime-build") for tag in image.tags}
-    yield
+    yield request.param
     for tag in {
         tag for image in engine.images.list("anyruntime-build") for tag in image.tags
     } - before:
@@ -204,6 +209,17 @@ async def test_builds_take_no_tag_from_another_task(project, folder, engine, bui
             assert await output(service, "echo $WORD; cat /f") == ["given", "copied"]
         assert await output(rt.service("inline"), "echo $WORD") == ["inline"]
     assert engine.images.get(DEBIAN).id == debian
+
+
+async def test_other_build_keys_need_buildx(project, folder, engine, builder):
+    (folder / "Dockerfile").write_text(f"FROM {BUSYBOX}\n")
+    rt = project("services: {main: {build: {context: ., labels: {built: by-buildx}}}}")
+    if builder == "classic":
+        with pytest.raises(ar.Unsupported, match="buildx plugin for labels"):
+            await rt.start()
+    else:
+        async with rt:
+            assert engine.containers.get(rt.id).labels["built"] == "by-buildx"
 
 
 async def test_a_failed_build_names_the_service(project, folder, builder):

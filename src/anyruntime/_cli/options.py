@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import tomllib
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from .._core.config import Model, RuntimeConfig
 from .._core.errors import ConfigError, UnsupportedOption, suggestion
 from .._core.factory import create, resolve_config
 from .._core.profiles import option_name
 from .._core.registry import backend_class
-
-if TYPE_CHECKING:
-    from .._core.config import RuntimeConfig
 
 SPEC_HELP = "A backend's name, or the path of a TOML profile."
 
@@ -53,7 +51,7 @@ def configure(spec: str, overrides: Overrides) -> RuntimeConfig:
     for option, entry, value in overrides:
         if entry is not None:
             table = options.get(option, getattr(base, option, None))
-            value = {**(table if isinstance(table, dict) else {}), entry: value}
+            value = {**(dict(table) if isinstance(table, dict | Model) else {}), entry: value}
         options[option] = value
     return create(resolve_config(base, options)).config
 

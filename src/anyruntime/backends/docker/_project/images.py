@@ -79,11 +79,15 @@ class ServiceImages:
     async def _build(self, name: str, service: Table) -> Image:
         build = {**service["build"], "args": without_unset(service["build"].get("args", {}))}
         if any(docker_plugins("buildx")):
-            return await self._build_with_compose(name, service, build)
+            try:
+                return await self._build_with_compose(name, service, build)
+            except StartFailed as error:
+                if "compose build requires buildx" not in str(error):  # It is too old.
+                    raise
         # Compose's own fallback leaves the container of a failed step behind, with no label.
         if needing := sorted(set(build) - _CLASSIC_BUILD_KEYS):
             raise ToolMissing(
-                f"services.{name}.build needs Docker's buildx plugin for {', '.join(needing)}. "
+                f"services.{name}.build needs a current buildx plugin for {', '.join(needing)}. "
                 "Install it, or remove them.",
                 "compose",
             )
