@@ -9,6 +9,7 @@ import struct
 import sys
 from contextlib import AsyncExitStack, asynccontextmanager
 
+import mcp
 import pytest
 import websockets
 
@@ -285,3 +286,23 @@ async def test_several_harnesses_expose_at_one_moment(spec, harness):
             program.process.stdin.flush()
     assert len(set(" ".join(lines).split())) == 90
     assert [await program.wait() for program in programs] == [0] * 3
+
+
+MCP_SERVER = """
+import socket, uvicorn, mcp.server
+server = mcp.server.MCPServer("test", log_level="ERROR")
+server.add_tool(lambda: "pong", name="ping")
+listener = socket.create_server(("127.0.0.1", 0))
+print(listener.getsockname()[1])
+uvicorn.Server(uvicorn.Config(server.streamable_http_app(), log_level="error")).run([listener])
+"""
+
+
+async def test_an_mcp_servers_host_check_accepts_the_address(rt, harness):
+    async with round_trip(rt, int(await harness(MCP_SERVER).line())) as at:
+        async with mcp.Client(f"{at.url}/mcp") as client:
+            assert (await client.call_tool("ping")).content[0].text == "pong"
+        async with connected(at) as (reader, writer):
+            head = "POST /mcp HTTP/1.1\r\nHost: other.test\r\nContent-Type: application/json"
+            writer.write(f"{head}\r\nContent-Length: 2\r\n\r\n{{}}".encode())
+            assert b" 421 " in await reader.readline()

@@ -17,27 +17,25 @@ from ...._core.endpoint import Endpoint
 from ...._core.errors import GoneReason, SandboxError, StartFailed, UnsupportedOption, gone
 from ...._core.requests import CommandRequest, PortRequest
 from ...._core.runtime import Runtime
-from ...._core.tasks import cancel_all, gather_or_cancel, mark_retrieved
+from ...._core.tasks import cancel_all, mark_retrieved
 from ...._core.watchdog import watchdog
 from .._engine import EngineError, EngineUnreachable, engine_errors
 from .._images import progress
 from .._inquiry import check_dns_closes
 from .._network import taken_subnets
 from .._runtime import DockerRuntime
-from . import health
 from .driver import Driver
 from .exits import Exits
+from .health import health_budget
 from .images import ServiceImages
 from .plan import PROXY_PORT, Plan
 from .removal import remove_orphaned_project, remove_project
 from .service import Service
+from .startup import Containers, bring_up, inspect_services
 
 _log = logging.getLogger("anyruntime")
 
 _CREATE_ATTEMPTS = 5
-_POLL_INTERVAL = 0.1
-# A service with no health check has started if it lasts this long, or exits with 0.
-_SETTLING_TIME = 1.0
 
 
 class ComposeRuntime(DockerRuntime):
@@ -73,7 +71,7 @@ class ComposeRuntime(DockerRuntime):
                 await service.start()
             if config.network == "open":
                 await self._move(is_open=True)
-            await self._bring_up(sum(map(health.health_budget, containers.values())))
+            await self._bring_up(containers)
         self._main = main = self._members[plan.main]
         await main._current_channel()
         self.id, self.workdir, self.capabilities = main.id, main.workdir, main.capabilities
@@ -92,7 +90,7 @@ class ComposeRuntime(DockerRuntime):
         await asyncio.wait([creating])
         creating.result()
 
-    async def _create(self) -> dict[str, health.Inspected]:
+    async def _create(self) -> Containers:
         """Nothing runs yet, so that each service is under the policy from its first instruction."""
         timeout = self.config.start_timeout
         progress.info("Creating %d services", len(self._plan.services))
@@ -101,7 +99,7 @@ class ComposeRuntime(DockerRuntime):
             self._table = self._plan.with_proxy_variables()
             try:
                 await self._make(self._driver.run(self._table, "create", timeout=timeout))
-                return await self._inspect()
+                return await inspect_services(self._engine, self._plan)
             except ComposeFailed as failure:
                 error = failure
             if "overlap" not in str(error) or attempt == _CREATE_ATTEMPTS:
@@ -112,61 +110,14 @@ class ComposeRuntime(DockerRuntime):
             advice = "A fixed subnet allows one copy at a time: take it out of the file."
         raise StartFailed(f"Compose could not create the project: {error}. {advice}")
 
-    async def _inspect(self) -> dict[str, health.Inspected]:
-        names = list(self._plan.services)
-        paths = (f"/containers/{self._plan.container_name(name)}/json" for name in names)
-        found = dict(zip(names, await gather_or_cancel(map(self._engine.get, paths)), strict=True))
-        for name in (name for name in names if found[name] is None):
-            raise StartFailed(f"The container of service {name} was removed. Start again.")
-        return found
-
-    async def _bring_up(self, health_budget: float) -> None:
-        """Compose starts services in order. Its `--wait` would fail a one-shot's exit."""
-        now = asyncio.get_running_loop().time
-        allowed = self.config.start_timeout + health_budget
-        give_up_at = settled_at = now() + allowed
-        settling: dict[str, str] = {}
-        starting = asyncio.create_task(self._driver.run(self._table, "start"))
-        starting.add_done_callback(mark_retrieved)
-        try:
-            while True:
-                has_started_all = starting.done()
-                containers = await self._inspect()
-                await self._raise_failures(containers, has_started_all and starting.exception())
-                await self._serve_entrypoints(containers)
-                waiting = [name for name, found in containers.items() if not health.is_ready(found)]
-                # A service that has restarted must settle afresh.
-                starts = {name: found["State"]["StartedAt"] for name, found in containers.items()}
-                if waiting or not has_started_all or starts != settling:
-                    settling, settled_at = starts, now() + self._settling_time(containers)
-                if has_started_all and not waiting and now() >= settled_at:
-                    break
-                if now() > give_up_at:
-                    name = min(waiting or containers, key=lambda n: _is_unstarted(containers[n]))
-                    why = f"was not ready in {allowed:g} s (`start_timeout` and the health checks)"
-                    raise await health.start_failed(self._engine, name, containers[name], why)
-                await asyncio.sleep(_POLL_INTERVAL)
-        finally:
-            await cancel_all([starting])
-        for name, container in containers.items():
+    async def _bring_up(self, created: Containers) -> None:
+        allowed = self.config.start_timeout + sum(map(health_budget, created.values()))
+        start = self._driver.run(self._table, "start")
+        started = await bring_up(self._engine, self._plan, start, self._serve_entrypoints, allowed)
+        for name, container in started.items():
             self._members[name]._started_at = container["State"]["StartedAt"]
 
-    def _settling_time(self, containers: dict[str, health.Inspected]) -> float:
-        unproven = (
-            c["State"]["Running"] and not health.health_status(c) for c in containers.values()
-        )
-        return _SETTLING_TIME if any(unproven) else 0.0
-
-    async def _raise_failures(self, containers: dict[str, health.Inspected], error: object) -> None:
-        for name, container in containers.items():
-            if why := health.failure(container, is_main=name == self._plan.main):
-                raise await health.start_failed(self._engine, name, container, why)
-        if isinstance(error, ComposeFailed):
-            raise StartFailed(f"Compose could not start the project: {error}. Mend the file.")
-        if isinstance(error, BaseException):
-            raise error
-
-    async def _serve_entrypoints(self, containers: dict[str, health.Inspected]) -> None:
+    async def _serve_entrypoints(self, containers: Containers) -> None:
         """Under an egress list, a service's own program needs its proxy as soon as it runs."""
         running = (name for name in self._plan.outward if containers[name]["State"]["Running"])
         opening = (self._members[name]._networking.variables() for name in running)
@@ -263,7 +214,3 @@ class ComposeRuntime(DockerRuntime):
         if not hasattr(self, "_main"):
             raise SandboxError(f"Sandbox {self.name} has not started, so it has no services yet.")
         return self._members
-
-
-def _is_unstarted(container: health.Inspected) -> bool:
-    return bool(container["State"]["Status"] == "created")
