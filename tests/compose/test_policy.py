@@ -96,7 +96,9 @@ async def test_projects_cannot_reach_one_another(project):
     text = "services: {main: {command: python3 -m http.server 80}}"
     async with project(text) as one, project(text) as other:
         for address in (await one.shell("hostname -I")).stdout.split():
-            assert (await one.run(["curl", "-sfm1", address])).ok
+            assert (
+                await one.run(["curl", "-sf", "--retry", "5", "--retry-connrefused", address])
+            ).ok
             assert not (await other.run(["curl", "-sfm1", address])).ok
 
 

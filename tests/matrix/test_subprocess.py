@@ -60,7 +60,7 @@ async def test_stop_ends_its_descendants_and_no_other_process():
     with subprocess.Popen(["sleep", "60"]) as bystander:
         async with ar.create() as rt:
             daemon = "import os, time; os.setsid(); print(os.getpid(), flush=True); time.sleep(60)"
-            await rt.run(["sh", "-c", '("$0" -c "$1" > pid &)', sys.executable, daemon])
+            await rt.run(["sh", "-c", '("$0" -c "$1" &) > pid', sys.executable, daemon])
             pid = int(await until(lambda: rt.read_text("pid")))
             assert leaks.still_running([pid])
         survivors = leaks.still_running([pid, bystander.pid])

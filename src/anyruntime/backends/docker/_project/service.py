@@ -107,6 +107,8 @@ class Service(ChannelRuntime):
         return hasattr(self, "_channel") and not self._channel.has_ended
 
     def _last_active(self) -> float:
+        if self._connecting and not self._connecting.done():  # A call is waiting for its guest.
+            return asyncio.get_running_loop().time()
         return self._channel.last_active() if hasattr(self, "_channel") else 0.0
 
     async def _reconnect(self) -> None:
