@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager, closing
 from ipaddress import ip_address
 
 from .._core.config import Network, NetworkPolicy
+from .._core.endpoint import authority
 from .._core.policy import Address, Policy
 from .._core.tasks import cancel_all
 from .sockets import HostSocket
@@ -35,15 +36,12 @@ async def resolve(name: str) -> list[Address]:
     return list(dict.fromkeys(ip_address(entry[4][0]) for entry in found))
 
 
-def _shown(host: str | Address, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in str(host) else f"{host}:{port}"
-
-
 class Egress:
     def __init__(self, sandbox: str, network: NetworkPolicy) -> None:
         self._sandbox = sandbox
         self._lookups = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
         self._connections: dict[asyncio.Task[object], tuple[str | Address, int, Address]] = {}
+        self._policy = Policy(allow=())
         self._adopt(network)
 
     def _adopt(self, network: NetworkPolicy) -> None:
@@ -51,18 +49,17 @@ class Egress:
         self._logged: set[str] = set()
         if isinstance(network, Network):
             self._policy = Policy(network.allow, network.block or ())
-        else:  # A process that began under a list goes on using the proxy.
-            self._policy = Policy(allow=None if network == "open" else ())
+        elif network == "open":  # A process that began under a list goes on using the proxy.
+            self._policy = self._policy.opened()
+        else:
+            self._policy = Policy(allow=())
 
     def allows(self, host: str | Address, port: int, address: Address) -> bool:
         return not self._policy.refusal(host, port, address)
 
     async def change(self, network: NetworkPolicy) -> None:
         """Returns once the connections that are no longer allowed are closed."""
-        earlier = self._policy
         self._adopt(network)
-        if network == "open":
-            self._policy = earlier.opened()
         refusal = self._policy.refusal
         await cancel_all([task for task, target in self._connections.items() if refusal(*target)])
 
@@ -88,7 +85,7 @@ class Egress:
                 return
             finally:
                 del self._connections[task]
-        raise Unreachable(f"{_shown(host, port)} could not be reached: {cause}")
+        raise Unreachable(f"{authority(host, port)} could not be reached: {cause}")
 
     async def _addresses(self, host: str | Address, port: int) -> list[Address]:
         self._check(host, port, [None])
@@ -103,7 +100,7 @@ class Egress:
     def _check(self, host: str | Address, port: int, addresses: list[Address | None]) -> None:
         refusals = [self._policy.refusal(host, port, address) for address in addresses]
         if all(refusals):
-            denial = f"The network policy denies {_shown(host, port)}: {refusals[0]}"
+            denial = f"The network policy denies {authority(host, port)}: {refusals[0]}"
             if denial not in self._logged and len(self._logged) < _MAX_LOGGED_DENIALS:
                 self._logged.add(denial)
                 _log.warning("Sandbox %s: %s", self._sandbox, denial)

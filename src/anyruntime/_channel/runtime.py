@@ -254,5 +254,5 @@ class ChannelRuntime(Runtime):
         except SandboxError as error:
             cause = f"its network could not be changed, so it was stopped ({error})"
             self._lifecycle.end(gone(self.name, "lost", cause))
-            self._lifecycle.check_running()
+            raise self._lifecycle.why_gone() from error
         await self._egress.change(request.policy)

@@ -27,6 +27,9 @@ class Socket(Protocol):
 
     async def write_end(self) -> None: ...
 
+    async def wait_closed(self) -> None:
+        """Wait until closing would lose nothing that was written."""
+
     def close(self) -> None:
         """Unless both halves have ended, this resets the peer, so that it sees no false end."""
 
@@ -71,7 +74,6 @@ class GuestSocket(Socket):
         await self._call.send(STDIN, b"", end=True)
 
     async def wait_closed(self) -> None:
-        """Wait until the guest has delivered all that it was given."""
         with suppress(Refused, SandboxError):
             await self._call.result()
 
@@ -122,6 +124,9 @@ class HostSocket(Socket):
             self._socket.shutdown(socket.SHUT_WR)
         self._has_written_all = True
 
+    async def wait_closed(self) -> None:
+        """The kernel has it all already."""
+
     def close(self) -> None:
         if self._socket.fileno() < 0:
             return
@@ -134,14 +139,13 @@ class HostSocket(Socket):
         self._socket.close()
 
 
-async def splice(inside: GuestSocket, outside: Socket) -> None:
+async def splice(inside: Socket, outside: Socket) -> None:
     """Copy both ways until both have ended, or until one side breaks."""
     copies = [asyncio.create_task(_copy(*pair)) for pair in ((inside, outside), (outside, inside))]
     try:
         if all(await asyncio.gather(*copies)):
-            for end in (inside, outside):
-                if isinstance(end, GuestSocket):
-                    await end.wait_closed()
+            await inside.wait_closed()
+            await outside.wait_closed()
     except OSError:
         pass
     finally:

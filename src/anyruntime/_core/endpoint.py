@@ -6,12 +6,16 @@ from typing import Self
 from .tasks import uninterrupted
 
 
+def authority(host: object, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in str(host) else f"{host}:{port}"
+
+
 class Endpoint:
     """An address that leads to a port on the other side, until it is closed or the sandbox ends."""
 
     def __init__(self, host: str, port: int, close: Callable[[], Awaitable[None]]) -> None:
         self.host, self.port = host, port
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        self.url = f"http://{authority(host, port)}"
         self._close = close
 
     def __repr__(self) -> str:

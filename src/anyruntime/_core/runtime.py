@@ -413,12 +413,11 @@ class Runtime(ABC):
         )
 
     def _refuse(self, capability: Capability, feature: str) -> NoReturn:
-        if capability in self.capabilities:
-            raise SandboxError(
-                f"The {self.config.type} backend declares {capability} but does not implement "
-                f"{feature}. Report this to its maintainers."
-            )
-        raise Unsupported(self._lacks(capability, feature))
+        self._require(capability, feature)
+        raise SandboxError(
+            f"The {self.config.type} backend declares {capability} but does not implement "
+            f"{feature}. Report this to its maintainers."
+        )
 
     def _require(self, capability: Capability, feature: str) -> None:
         if capability not in self.capabilities:

@@ -9,12 +9,15 @@ import sys
 _PR_SET_DUMPABLE = 4
 _PR_SET_CHILD_SUBREAPER = 36
 
+# `ctypes` itself is slow to import.
+_PRCTL = 0
+if sys.platform.startswith("linux"):
+    _PRCTL = _ctypes.dlsym(_ctypes.dlopen(None), "prctl")  # type: ignore[arg-type]
+
 
 def _prctl(option: int, value: int) -> None:
-    if sys.platform.startswith("linux"):
-        # `ctypes` itself is slow to import.
-        prctl = _ctypes.dlsym(_ctypes.dlopen(None), "prctl")  # type: ignore[arg-type]
-        _ctypes.call_function(prctl, (option, value, 0, 0, 0))
+    if _PRCTL:
+        _ctypes.call_function(_PRCTL, (option, value, 0, 0, 0))
 
 
 def hide_from_commands() -> None:

@@ -39,11 +39,11 @@ _SET_IN_COMPOSE_FILES = (
 )
 
 
-def _capability_name(name: str) -> str:
+def capability_name(name: str) -> str:
     return name.upper().removeprefix("CAP_")
 
 
-_LinuxCapability = Annotated[Text, AfterValidator(_capability_name)]
+_LinuxCapability = Annotated[Text, AfterValidator(capability_name)]
 
 
 class DockerConfig(RuntimeConfig):
@@ -96,7 +96,7 @@ class DockerConfig(RuntimeConfig):
 
 
 def can_switch_users(cap_add: Iterable[str], cap_drop: Iterable[str]) -> bool:
-    added, dropped = ({*map(_capability_name, names)} for names in (cap_add, cap_drop))
+    added, dropped = ({*map(capability_name, names)} for names in (cap_add, cap_drop))
     # Without KILL, root could start another user's command but not end it.
     needed = {"SETUID", "SETGID", "KILL", "CHOWN"} - added
     return "ALL" in added or not (needed and (needed | {"ALL"}) & dropped)

@@ -14,7 +14,7 @@ import tenacity
 
 from ..._channel.runtime import GuestExit
 from ..._core.owner import NAME_LABEL, PROJECT_LABEL, owner_labels
-from ..._core.tasks import mark_retrieved
+from ..._core.tasks import cancel_all, mark_retrieved
 from ..._core.watchdog import watchdog
 from ._attach import AttachLink
 from ._endpoint import Endpoint
@@ -99,8 +99,7 @@ class Container:
         """If the engine does not confirm it, the watchdog tries again when this process ends."""
         if self._change and not self._change.done():
             await asyncio.wait([self._change], timeout=self._engine.timeout)
-            self._change.cancel()
-            await asyncio.wait([self._change])
+            await cancel_all([self._change])
         if self._link:
             self._link.close()
         try:
@@ -160,7 +159,9 @@ async def remove_container(engine: Engine, container: str, timeout: float) -> No
     """Return once it is gone. The engine says 409 while its own removal is under way."""
     retrying = tenacity.AsyncRetrying(
         retry=tenacity.retry_if_exception(
-            lambda error: isinstance(error, EngineError) and error.status in (409, 502, 503, 504)
+            lambda error: (
+                is_gateway_error(error) or (isinstance(error, EngineError) and error.status == 409)
+            )
         ),
         wait=tenacity.wait_exponential(multiplier=0.005, exp_base=1.3, max=0.5),
         stop=tenacity.stop_after_delay(timeout),

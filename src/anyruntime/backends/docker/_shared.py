@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine, Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ..._core.tasks import mark_retrieved, uninterrupted
+from ..._core.tasks import cancel_all, mark_retrieved
 
 T = TypeVar("T")
 
@@ -37,5 +37,4 @@ async def shared(key: Hashable, work: Callable[[], Coroutine[Any, Any, T]]) -> T
         flight.waiters -= 1
         if not flight.waiters:
             del _flights[key]
-            if flight.task.cancel():
-                await uninterrupted(asyncio.wait([flight.task]))
+            await cancel_all([flight.task])

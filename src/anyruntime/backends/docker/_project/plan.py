@@ -14,7 +14,7 @@ from ...._compose.trust import Table
 from ...._core.config import Network
 from ...._core.errors import StartFailed
 from ...._core.owner import PROJECT_LABEL, owner_labels
-from .._config import GIB, DockerConfig
+from .._config import GIB, DockerConfig, capability_name
 
 _log = logging.getLogger("anyruntime")
 
@@ -126,7 +126,7 @@ class Plan:
                 attachment.setdefault("aliases", []).append(old_name)
         service["environment"] = without_unset(service.get("environment", {}))
         service.setdefault("logging", _BOUNDED_LOG)
-        added = {name.upper().removeprefix("CAP_") for name in service.get("cap_add", ())}
+        added = set(map(capability_name, service.get("cap_add", ())))
         if not added & {"NET_RAW", "ALL"} and not service.get("privileged"):
             service["cap_drop"] = list(dict.fromkeys([*service.get("cap_drop", ()), "NET_RAW"]))
         service.pop("profiles", None)  # It is in the model, so one of them is enabled.

@@ -150,16 +150,16 @@ class ComposeRuntime(DockerRuntime):
         for service in self._members.values():
             service._end(self._lifecycle.why_gone())
         await asyncio.gather(*(s._lifecycle.stop(quietly=True) for s in self._members.values()))
-        if self._creating and not self._creating.done():
+        if not self._creating:  # Nothing was made, and nothing is watched.
+            return
+        if not self._creating.done():
             await asyncio.wait([self._creating])
         try:
-            if self._creating:
-                await remove_project(self._engine, self.name, self.config.start_timeout)
+            await remove_project(self._engine, self.name, self.config.start_timeout)
         except (EngineError, EngineUnreachable) as error:
-            return _log.warning("The removal of project %s is not confirmed: %s", self.name, error)
-        if hasattr(self, "_driver"):
+            _log.warning("The removal of project %s is not confirmed: %s", self.name, error)
+        else:
             watchdog.forget(self.name)
-        return None
 
     # The policy.
 
