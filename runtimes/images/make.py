@@ -21,11 +21,31 @@ from anyruntime.backends.docker._images import find_image, raise_if_error
 HERE = Path(__file__).resolve().parent
 REPOSITORY = "anyruntime-test"
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# Each image, and the one that its script adds to.
+BASES = {"debian": None, "busybox": None, "bash": "busybox", "engine": "debian"}
+
+
+async def unpack(engine, image, root):
+    config = {"Image": image, "Cmd": ["true"]}
+    created = await engine.call("POST", "/containers/create", config, timeout=60)
+    container = f"/containers/{created['Id']}"
+    try:
+        with tempfile.TemporaryFile() as archive:
+            async with engine.exchange("GET", f"{container}/export", {}) as response:
+                async for chunk in response.chunks():
+                    archive.write(chunk)
+            archive.seek(0)
+            os.mkdir(root)
+            subprocess.run(["tar", "--numeric-owner", "-C", root, "-x"], stdin=archive, check=True)
+    finally:
+        await engine.call("DELETE", container, timeout=60)
 
 
 async def import_from_packages(engine, name, tag):
     with tempfile.TemporaryDirectory() as folder:
         root, archive = f"{folder}/root", f"{folder}/root.tar"
+        if BASES[name]:
+            await unpack(engine, f"{REPOSITORY}:{BASES[name]}", root)
         for command in (
             ["sh", HERE / f"{name}.sh", root, f"{folder}/scratch"],
             ["tar", "--numeric-owner", "-C", root, "-cf", archive, "."],
@@ -60,8 +80,9 @@ async def main():
         return print(f"Skipped the test images, and with them all that needs Docker. {error}")
     has_debian_tools = os.geteuid() == 0 and all(map(shutil.which, ("apt-get", "dpkg-deb")))
     make = import_from_packages if has_debian_tools else build_from_public_base
-    for name in ("debian", "busybox"):
-        recipes = b"".join(path.read_bytes() for path in sorted(HERE.glob(f"{name}.*")))
+    for name, base in BASES.items():
+        paths = sorted([*HERE.glob(f"{name}.*"), *(HERE.glob(f"{base}.*") if base else ())])
+        recipes = b"".join(path.read_bytes() for path in paths)
         version = f"{name}-{hashlib.sha256(recipes).hexdigest()[:12]}"
         if not await find_image(engine, f"{REPOSITORY}:{version}"):
             print(f"Making {REPOSITORY}:{name}. This happens once.", flush=True)
