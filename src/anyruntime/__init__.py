@@ -14,6 +14,7 @@ from ._core.errors import (
     ConfigError,
     FileTooLarge,
     InstallFailed,
+    PaymentRequired,
     SandboxError,
     SandboxGone,
     SandboxUnreachable,
@@ -44,6 +45,10 @@ __all__ = [
     "Job",
     "Mount",
     "Network",
+    "PaymentRequired",
+    "PrimeConfig",
+    "PrimeRuntime",
+    "PrimeVolume",
     "Process",
     "Result",
     "Runtime",
@@ -73,6 +78,7 @@ if _TYPE_CHECKING:
     from ._core.inventory import gc, list_sandboxes
     from ._core.owner import SandboxInfo
     from .backends.docker import DockerConfig, DockerRuntime
+    from .backends.prime import PrimeConfig, PrimeRuntime, PrimeVolume
     from .backends.subprocess import SubprocessConfig, SubprocessRuntime
 else:
     # Loaded on first use, as pydantic takes longer to import than all of the above.
@@ -82,6 +88,7 @@ else:
         "._core.inventory": ("gc", "list_sandboxes"),
         "._core.owner": ("SandboxInfo",),
         ".backends.docker": ("DockerConfig", "DockerRuntime"),
+        ".backends.prime": ("PrimeConfig", "PrimeRuntime", "PrimeVolume"),
         ".backends.subprocess": ("SubprocessConfig", "SubprocessRuntime"),
     }
 

@@ -165,8 +165,8 @@ class Runtime(_Facade[_ar.Runtime]):
     def service(self, name: str) -> Runtime:
         return Runtime(self._inner.service(name))
 
-    def expose(self, port: int) -> Endpoint:
-        return Endpoint(_call(self._inner.expose(port)))
+    def expose(self, port: int, *, public: bool = False) -> Endpoint:
+        return Endpoint(_call(self._inner.expose(port, public=public)))
 
     def reach_host(self, port: int) -> Endpoint:
         return Endpoint(_call(self._inner.reach_host(port)))

@@ -24,6 +24,23 @@ def too_large(path: str, max_bytes: int | None) -> FileTooLarge:
     )
 
 
+def _who(user: str | None) -> str:
+    return "its default user" if user is None else f"the user or group {user!r}"
+
+
+def unknown_user(sandbox: str, user: str | None) -> UnknownUser:
+    return UnknownUser(
+        f"Sandbox {sandbox} does not have {_who(user)}, so nothing was done. "
+        "Add it to the image, or pass a numeric id."
+    )
+
+
+def cannot_switch(sandbox: str, user: str | None, advice: str) -> Unsupported:
+    return Unsupported(
+        f"Sandbox {sandbox} is not allowed to act as {_who(user)}, so nothing was done. {advice}"
+    )
+
+
 def translate(
     refused: Refused,
     channel: Channel,
@@ -36,22 +53,16 @@ def translate(
     message = refused.message
     code = message.get("code")
     number = _ERRNO_BY_NAME.get(str(message.get("errno")), errno.EIO)
-    who = "its default user" if user is None else f"the user or group {user!r}"
     if code == "os":
         # In a tree, the entry at fault says more than the root does.
         entry = str(message.get("path"))
         culprit = entry if entry.startswith(path.rstrip("/") + "/") else path
         return OSError(number, _DESCRIPTIONS.get(number) or os.strerror(number), culprit)
     if code == "unknown_user":
-        return UnknownUser(
-            f"Sandbox {channel.name} does not have {who}, so nothing was done. "
-            "Add it to the image, or pass a numeric id."
-        )
+        return unknown_user(channel.name, user)
     if code == "cannot_switch":
-        return Unsupported(
-            f"Sandbox {channel.name} is not allowed to act as {who}, so nothing was done. "
-            "user_switching needs a guest that is root, with the id mapped in its namespace."
-        )
+        advice = "user_switching needs a guest that is root, with the id mapped in its namespace."
+        return cannot_switch(channel.name, user, advice)
     if code == "too_large":
         return too_large(path, max_bytes)
     if code == "arguments_too_long" and command:

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import asyncio
 import io
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing
-from typing import TypeVar
 
 from .._core.requests import ReadRequest, TransferRequest, WriteRequest
-from .._core.tasks import uninterrupted
+from .._core.tasks import in_thread, uninterrupted
 from .._guest import tree
 from .._guest.framing import BULK_WINDOW, CHUNK, STDIN, STDOUT, ProtocolError
 from .call import Call, Receiver, Refused
 from .channel import Channel
 from .failures import too_large, translate
-
-T = TypeVar("T")
 
 _BATCH = 8 * CHUNK
 
@@ -70,10 +66,10 @@ async def write(channel: Channel, request: WriteRequest) -> None:
 
 async def upload(channel: Channel, request: TransferRequest) -> None:
     with closing(tree.pack(request.local)) as records:
-        batch = await _in_thread(_next_batch, records)
+        batch = await in_thread(_next_batch, records)
         async with _file_call(channel, "upload", request.remote, request.user) as call:
             while await call.send(STDIN, batch, end=not batch) and batch:
-                batch = await _in_thread(_next_batch, records)
+                batch = await in_thread(_next_batch, records)
 
 
 async def download(channel: Channel, request: TransferRequest) -> None:
@@ -83,7 +79,7 @@ async def download(channel: Channel, request: TransferRequest) -> None:
             channel, "download", request.remote, request.user, receiver, request.max_bytes
         ) as call:
             while data := await call.read(STDOUT):
-                await _in_thread(unpacker.feed, data)
+                await in_thread(unpacker.feed, data)
             unpacker.finish()
 
 
@@ -92,8 +88,3 @@ def _next_batch(records: Iterator[bytes]) -> bytes:
     while len(batch) < _BATCH and (record := next(records, None)):
         batch += record
     return bytes(batch)
-
-
-async def _in_thread(work: Callable[..., T], *args: object) -> T:
-    """A thread cannot be cancelled, and what it works on must not be closed under it."""
-    return await uninterrupted(asyncio.get_running_loop().run_in_executor(None, work, *args))

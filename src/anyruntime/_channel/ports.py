@@ -47,13 +47,21 @@ class Port:
 
 
 class Exposure(Port):
-    """On the harness's loopback, and leads to the sandbox's."""
+    """On the harness's loopback, and leads to the sandbox's. Or, between two paths of sockets."""
 
-    def __init__(self, target: int, channel: Callable[[], Awaitable[Channel]]) -> None:
+    def __init__(
+        self, target: int | str, channel: Callable[[], Awaitable[Channel]], path: str | None = None
+    ) -> None:
         super().__init__()
-        self._target, self._channel = target, channel
+        self._channel = channel
+        hosts, port = ((target,), 0) if isinstance(target, str) else (LOOPBACKS, target)
+        self._request = {"op": "connect", "hosts": hosts, "port": port, "keeps_awake": not path}
         try:
-            self._listener = socket.create_server((LOOPBACK, 0), backlog=_BACKLOG)
+            self._listener = socket.create_server(
+                path or (LOOPBACK, 0),
+                family=socket.AF_UNIX if path else socket.AF_INET,
+                backlog=_BACKLOG,
+            )
         except OSError as error:
             raise SandboxError(
                 f"No port could be opened on the harness: {error.strerror}. "
@@ -61,7 +69,7 @@ class Exposure(Port):
             ) from None
         self._listener.setblocking(False)
         keep_from_forks(self._listener.fileno())
-        self.number = self._listener.getsockname()[1]
+        self.number = 0 if path else self._listener.getsockname()[1]
         self._loop = asyncio.get_running_loop()
         self._resume: asyncio.TimerHandle | None = None
         self._watch()
@@ -83,10 +91,9 @@ class Exposure(Port):
         self._run(self._relay(client)).add_done_callback(lambda _: client.close())
 
     async def _relay(self, client: HostSocket) -> None:
-        request = {"op": "connect", "hosts": LOOPBACKS, "port": self._target, "keeps_awake": True}
         with suppress(OSError, SandboxError):
             channel = await self._channel()
-            with closing(await GuestSocket.open(channel, request)) as server:
+            with closing(await GuestSocket.open(channel, self._request)) as server:
                 await splice(server, client)
 
     async def close(self) -> None:

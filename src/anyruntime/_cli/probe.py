@@ -110,6 +110,8 @@ def _print_reports(reports: list[tuple[str, Report]]) -> None:
     rows.append(["checks", *map(_tally, columns)])
     print_table(["", *(name for name, _ in reports)], rows)
     for name, report in reports:
+        if report.endpoint:
+            say(f"{name}: probed {report.endpoint}")
         if not report.available:
             say(f"{name} is unavailable. {report.reason}", "yellow")
         for check in report.checks:

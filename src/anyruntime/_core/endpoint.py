@@ -13,9 +13,11 @@ def authority(host: object, port: int) -> str:
 class Endpoint:
     """An address that leads to a port on the other side, until it is closed or the sandbox ends."""
 
-    def __init__(self, host: str, port: int, close: Callable[[], Awaitable[None]]) -> None:
+    def __init__(
+        self, host: str, port: int, close: Callable[[], Awaitable[None]], url: str | None = None
+    ) -> None:
         self.host, self.port = host, port
-        self.url = f"http://{authority(host, port)}"
+        self.url = url or f"http://{authority(host, port)}"
         self._close = close
 
     def __repr__(self) -> str:

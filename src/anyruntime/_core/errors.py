@@ -30,6 +30,10 @@ class AuthError(BackendUnavailable):
     """Credentials are missing or were rejected."""
 
 
+class PaymentRequired(AuthError):
+    """The credentials are good, but their account is unpaid."""
+
+
 class StartFailed(SandboxError):
     """The sandbox did not start. Whatever had been made for it is removed."""
 

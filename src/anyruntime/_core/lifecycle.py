@@ -8,12 +8,28 @@ import logging
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from .errors import SandboxError, SandboxGone, gone
+from .errors import GoneReason, SandboxError, SandboxGone, gone
 from .tasks import mark_retrieved, uninterrupted
 
 _log = logging.getLogger("anyruntime")
 
 Hook = Callable[[], Coroutine[Any, Any, None]]
+
+
+async def expiry(
+    lifetime: float | None, idle_timeout: float | None, last_active: Callable[[], float]
+) -> GoneReason:
+    """Return once one of the two has run out, for a sandbox with no guest to keep them."""
+    now, never = asyncio.get_running_loop().time, float("inf")
+    began = now()
+    while True:
+        ends: dict[GoneReason, float] = {
+            "lifetime": began + (lifetime or never),
+            "idle": max(began, last_active()) + (idle_timeout or never),
+        }
+        if (wait := min(ends.values()) - now()) <= 0:
+            return min(ends, key=ends.__getitem__)
+        await asyncio.sleep(min(wait, 3600))
 
 
 class Lifecycle:

@@ -15,6 +15,7 @@ ENTRY_POINT_GROUP = "anyruntime.backends"
 _BUILT_IN = {
     "subprocess": "anyruntime.backends.subprocess:SubprocessRuntime",
     "docker": "anyruntime.backends.docker:DockerRuntime",
+    "prime": "anyruntime.backends.prime:PrimeRuntime",
 }
 _registered: dict[str, type[Runtime]] = {}
 

@@ -134,6 +134,12 @@ class Runtime(ABC):
     async def _expose(self, request: PortRequest) -> Endpoint:
         self._refuse(Capability.PORT_EXPOSURE, "expose()")
 
+    async def _expose_publicly(self, request: PortRequest) -> Endpoint:
+        raise Unsupported(
+            f"The {self.config.type} backend has no public addresses, which prime has. "
+            "Leave `public` out."
+        )
+
     async def _reach_host(self, request: PortRequest) -> Endpoint:
         self._refuse(Capability.HOST_ACCESS, "reach_host()")
 
@@ -147,6 +153,12 @@ class Runtime(ABC):
     def _image_in_use(self) -> str | None:
         """Once started: also where it was built, or is a Compose service's."""
         return self.config.image
+
+    def _platform_url(self) -> str | None:
+        """Of a hosted service that keeps the network policy itself, once it is known. The probe
+        shows it, and proves the policy by calling it from the sandbox.
+        """
+        return None
 
     async def _check_tools(self, capability: Capability) -> None:
         """Raise BackendUnavailable if this machine lacks a program that the capability takes."""
@@ -353,10 +365,15 @@ class Runtime(ABC):
 
     # Networking.
 
-    async def expose(self, port: int) -> Endpoint:
-        """An address on the harness's loopback that leads to this port of the sandbox's."""
+    async def expose(self, port: int, *, public: bool = False) -> Endpoint:
+        """An address on the harness's loopback that leads to this port of the sandbox's.
+
+        With `public`, an HTTPS address on the internet instead, open to anyone who knows it.
+        """
         self._require(Capability.PORT_EXPOSURE, "expose()")
-        return await self._expose(self._port(port))
+        if not isinstance(public, bool):
+            raise WrongType(f"public must be True or False, not {public!r}.")
+        return await (self._expose_publicly if public else self._expose)(self._port(port))
 
     async def reach_host(self, port: int) -> Endpoint:
         """An address inside the sandbox that leads to this port of the harness's loopback."""

@@ -37,6 +37,11 @@ async def uninterrupted(work: Awaitable[T]) -> T:
     return future.result()
 
 
+async def in_thread(work: Callable[..., T], *args: object) -> T:
+    """A thread cannot be cancelled, and what it works on must not be closed under it."""
+    return await uninterrupted(asyncio.get_running_loop().run_in_executor(None, work, *args))
+
+
 async def cancel_all(tasks: Sequence[asyncio.Future[Any]]) -> None:
     """Return once they have ended."""
     if running := [task for task in tasks if task.cancel()]:

@@ -30,9 +30,11 @@ _BACKLOG = 1024
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
-def _tcp_socket(host: str = "", fd: int | None = None) -> _socket.socket:
+def _stream_socket(host: str = "", fd: int | None = None) -> _socket.socket:
     family = _socket.AF_INET6 if ":" in host else _socket.AF_INET
-    made = _socket.socket(family, _socket.SOCK_STREAM, 0, fd)
+    made = _socket.socket(
+        _socket.AF_UNIX if host[:1] == "/" else family, _socket.SOCK_STREAM, 0, fd
+    )
     made.setblocking(False)
     return made
 
@@ -48,7 +50,8 @@ class _Connection(Call):
 
     def _relay(self) -> None:
         assert self._peer
-        self._peer.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
+        if self._peer.family != _socket.AF_UNIX:
+            self._peer.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
         self._write_fd = os.dup(self._peer.fileno())
         self._window, self._pending, self._host_ended = Window(), bytearray(), False
         self._credit = 0
@@ -140,7 +143,7 @@ class _Connection(Call):
 
 
 class Connect(_Connection):
-    """Connects to the first of some numeric addresses that answers."""
+    """Connects to the first of some numeric addresses, or paths of sockets, that answers."""
 
     def begin(self, request: Message) -> None:
         self._hosts: list[str] = request["hosts"]
@@ -150,9 +153,11 @@ class Connect(_Connection):
 
     def _dial(self) -> None:
         host = self._hosts.pop(0)
-        self._peer = _tcp_socket(host)
+        self._peer = _stream_socket(host)
         # As bytes, because text would make Python import a codec.
-        code = self._peer.connect_ex((host.encode(), self._port))
+        code = self._peer.connect_ex(
+            host.encode() if host[0] == "/" else (host.encode(), self._port)
+        )
         if code == errno.EINPROGRESS:
             self.sandbox.loop.watch(self._peer.fileno(), WRITABLE, lambda: self.attempt(self._ask))
         else:
@@ -181,7 +186,7 @@ class Listen(Call):
     """Opens a port on the sandbox's loopback, which stays open until `Unlisten`."""
 
     def begin(self, request: Message) -> None:
-        listener = _tcp_socket()
+        listener = _stream_socket()
         try:
             listener.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)
             listener.bind((b"127.0.0.1", request["port"]))
@@ -220,7 +225,7 @@ class Accept(_Connection):
         except (BlockingIOError, ConnectionAbortedError):
             return
         self._stop_waiting()
-        self._peer = _tcp_socket(fd=fd)
+        self._peer = _stream_socket(fd=fd)
         self._relay()
 
     def _stop_waiting(self) -> None:

@@ -70,12 +70,16 @@ class _Table:
             if version != self._version:
                 with open(open_regular(self._path, os.O_RDONLY), "rb") as file:
                     text = os.fsdecode(file.read(min(status.st_size, _MAX_TABLE_BYTES)))
-                rows = (line.strip().split(":") for line in text.split("\n"))
-                self._rows = [r for r in rows if len(r) >= self._columns and _is_id(r[2])]
+                self._rows = parse_table(text, self._columns)
                 self._version = version
         except (FileNotFoundError, IsADirectoryError, PermissionError):
             return []
         return self._rows
+
+
+def parse_table(text: str, columns: int) -> list[list[str]]:
+    rows = (line.strip().split(":") for line in text.split("\n"))
+    return [row for row in rows if len(row) >= columns and _is_id(row[2])]
 
 
 def _is_id(text: str) -> bool:
@@ -98,27 +102,35 @@ class Accounts:
         """Look up `user` or `user:group`, each a name or a number. None is the guest's own."""
         if spec is None:
             return self._own
-        user, _, group = spec.partition(":")
-        account = _find(self._passwd.rows(), user)
-        if account and _is_id(account[3]):
-            name, uid, gid = account[0], int(account[2]), int(account[3])
-            env = {"HOME": account[5] or "/", "USER": name, "LOGNAME": name}
-            groups = [int(row[2]) for row in self._group.rows() if name in row[3].split(",")]
-        elif user == "root" or _is_id(user):
-            uid = 0 if user == "root" else int(user)
-            # Images rely on Docker's group 0 for a bare uid. Nobody else gets it by accident.
-            gid = 0 if spec == self._image_user else uid
-            env, groups = {"HOME": "/"}, []
-        else:
-            raise NoSuchUser
-        if group:
-            gid, groups = self._group_id(group), []
-        return Identity(uid, gid, sorted({gid, *groups}), env)
+        is_images = spec == self._image_user
+        return look_up(spec, self._passwd.rows(), self._group.rows(), is_images)
 
-    def _group_id(self, group: str) -> int:
-        if _is_id(group):
-            return int(group)
-        row = _find(self._group.rows(), group)
-        if row is None:
-            raise NoSuchUser
-        return int(row[2])
+
+def look_up(
+    spec: str, passwd: list[list[str]], group_rows: list[list[str]], is_images: bool = False
+) -> Identity:
+    user, _, group = spec.partition(":")
+    account = _find(passwd, user)
+    if account and _is_id(account[3]):
+        name, uid, gid = account[0], int(account[2]), int(account[3])
+        env = {"HOME": account[5] or "/", "USER": name, "LOGNAME": name}
+        groups = [int(row[2]) for row in group_rows if name in row[3].split(",")]
+    elif user == "root" or _is_id(user):
+        uid = 0 if user == "root" else int(user)
+        # Images rely on Docker's group 0 for a bare uid. Nobody else gets it by accident.
+        gid = 0 if is_images else uid
+        env, groups = {"HOME": "/"}, []
+    else:
+        raise NoSuchUser
+    if group:
+        gid, groups = _group_id(group, group_rows), []
+    return Identity(uid, gid, sorted({gid, *groups}), env)
+
+
+def _group_id(group: str, rows: list[list[str]]) -> int:
+    if _is_id(group):
+        return int(group)
+    row = _find(rows, group)
+    if row is None:
+        raise NoSuchUser
+    return int(row[2])

@@ -39,6 +39,8 @@ class Report:
     checks: list[CheckResult] = field(default_factory=list)
     start_seconds: float | None = None
     command_seconds: float | None = None
+    endpoint: str | None = None
+    """Of a hosted service."""
 
     @property
     def ok(self) -> bool:
@@ -52,6 +54,11 @@ async def probe(
     rt = create(spec, **options)
     if not rt.billed:  # A short limit would end the sandbox under the checks.
         rt = create(rt.config, lifetime=None, idle_timeout=None)
+    report = await _probe(rt, on_result)
+    return replace(report, endpoint=rt._platform_url())
+
+
+async def _probe(rt: Runtime, on_result: Callable[[CheckResult], object] | None) -> Report:
     began = time.monotonic()
     try:
         await rt._check_available()

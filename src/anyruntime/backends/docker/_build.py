@@ -9,12 +9,12 @@ import tempfile
 from collections import deque
 
 from ..._core.errors import StartFailed, printable
+from ..._core.shared import shared
 from ..._core.tasks import uninterrupted
 from ._build_context import BuildContext
 from ._config import DockerConfig
 from ._engine import Engine, EngineError
 from ._images import Image, ensure_image, find_image, progress, raise_if_error
-from ._shared import shared
 
 REPOSITORY = "anyruntime-build"
 _QUOTED_LINES = 20

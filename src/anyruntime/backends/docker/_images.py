@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..._core.errors import AuthError, StartFailed, printable
+from ..._core.shared import shared
 from ._config import DockerConfig
 from ._engine import Engine, EngineError
-from ._shared import shared
 
 progress = logging.getLogger("anyruntime.progress")
 

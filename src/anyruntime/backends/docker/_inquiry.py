@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from ..._channel.runtime import ChannelRuntime
 from ..._channel.sockets import GuestSocket
 from ..._core.errors import MachineLacks
+from ..._core.shared import shared
 from ._config import DockerConfig
 from ._endpoint import Endpoint
 from ._engine import Engine
 from ._images import Image
 from ._lending import LentPython
-from ._shared import shared
 
 if TYPE_CHECKING:
     from ._runtime import DockerRuntime

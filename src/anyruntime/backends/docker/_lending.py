@@ -18,11 +18,11 @@ from ..._channel.boot import (
     loader_input,
 )
 from ..._core.errors import printable
+from ..._core.shared import shared
 from ..._core.tasks import uninterrupted
 from ._container import Container
 from ._engine import Engine, EngineError, EngineUnreachable
 from ._images import Image, progress
-from ._shared import shared
 from ._spec import guest_container
 
 VOLUME_LABEL = "anyruntime.guest-python"

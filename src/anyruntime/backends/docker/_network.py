@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..._core.errors import StartFailed
+from ..._core.shared import shared
 from ._engine import Engine, EngineError, repeated_on_gateway_errors
-from ._shared import shared
 
 _NAME = "anyruntime"
 _ISOLATION = "com.docker.network.bridge.enable_icc"

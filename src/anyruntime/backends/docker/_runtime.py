@@ -21,6 +21,7 @@ from ..._core.errors import (
 )
 from ..._core.owner import NAME_LABEL, SandboxInfo
 from ..._core.requests import CommandRequest
+from ..._core.shared import shared
 from ._config import DEFAULT_IMAGE, DockerConfig
 from ._container import Container, list_ours, project_of, remove_container
 from ._endpoint import Endpoint, find_endpoint
@@ -29,7 +30,6 @@ from ._images import Image, account_variables, ensure_image, find_image, not_loc
 from ._inquiry import check_dns_closes
 from ._lending import LENT_PYTHON, LentPython
 from ._network import EngineNetwork, shared_network
-from ._shared import shared
 from ._spec import check_engine_can_honour, gpus_match, guest_container, host_settings
 
 # Finding out costs a failed start, so it is remembered by image id.
@@ -281,6 +281,10 @@ async def _checked_info(engine: Engine, config: DockerConfig) -> dict[str, Any]:
     _engine_info[engine.endpoint] = info
     check_engine_can_honour(config, info)
     return info
+
+
+def forget_engine(host: str) -> None:
+    _engine_info.pop(Endpoint(host), None)
 
 
 class _NoLender(Exception):

@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from ..._core.capabilities import Capability
 from ..._core.config import Compose, Network
@@ -20,7 +21,7 @@ from ..._core.runtime import Runtime
 from .._check import MissingProgram, Subject, check, eventually, exists, expect, raises, same
 
 _LOOPBACK = "127.0.0.1"
-# Each is given a host and a port.
+# Each is given a host and a port, or a URL.
 _PYTHON = {
     "serve": "import socket, sys\n"
     "s = socket.socket(); s.bind((sys.argv[1], int(sys.argv[2]))); s.listen()\n"
@@ -29,6 +30,13 @@ _PYTHON = {
     "c = socket.create_connection((sys.argv[1], int(sys.argv[2])), 20)\n"
     "c.sendall(sys.stdin.buffer.read()); c.shutdown(1)\n"
     "sys.stdout.buffer.write(c.makefile('rb').read())",
+    # Any answer will do, and a bare image has no certificates to check.
+    "fetch": "import http.client as h, ssl, sys, urllib.parse as u\n"
+    "url = u.urlsplit(sys.argv[1]); tls = {'context': ssl._create_unverified_context()}\n"
+    "c = h.HTTPSConnection(url.netloc, timeout=10, **tls) if url.scheme == 'https' "
+    "else h.HTTPConnection(url.netloc, timeout=10)\n"
+    "try: c.request('HEAD', '/'); c.getresponse(); print('answered')\n"
+    "except (OSError, h.HTTPException): pass",
 }
 _BUSYBOX = {"serve": 'exec busybox nc -ll -p "$1" -e cat', "ask": 'exec busybox nc "$0" "$1"'}
 
@@ -113,8 +121,18 @@ async def ports_carry_large_half_closed_streams(s: Subject) -> None:
     expect(answers == [data] * 3, "the echo differs")
 
 
+async def _reaches(rt: Runtime, url: str) -> bool:
+    result = await rt.run(["python3", "-c", _PYTHON["fetch"], url], timeout=60)
+    if result.exit_code == 127:
+        raise MissingProgram("the image has no python3")
+    expect(result.ok, "the client failed")
+    return result.stdout == "answered\n"
+
+
 async def _has_route_out(rt: Runtime) -> bool:
-    """Seen in the kernel's tables, as a probe dials nobody else's address."""
+    """A probe dials nobody else's address: it asks the platform, or the kernel's tables."""
+    if url := rt._platform_url():
+        return await _reaches(rt, url)
     routes = await rt.read_text("/proc/net/route")
     return bool(re.search(r"^\S+\t0{8}\t", routes, re.M))
 
@@ -123,15 +141,28 @@ async def _has_route_out(rt: Runtime) -> bool:
 async def policies_take_the_route_away_and_give_it_back(s: Subject) -> None:
     async with s.fresh_plain(network="none") as rt:
         expect(not await _has_route_out(rt), 'there is a route under network="none"')
-        for policy in ("none", Network(allow=("example.com",)), Network(block=("example.com",))):
+        blocked = urlsplit(rt._platform_url() or "").hostname or "example.com"
+        for policy in ("none", Network(allow=("example.com",)), Network(block=(blocked,))):
             await rt.set_network("open")
             expect(await _has_route_out(rt), "there is no route after opening")
             await rt.set_network(policy)
             expect(not await _has_route_out(rt), f"there is a route under {policy!r}")
 
 
+async def _platform_passes_only_what_is_allowed(s: Subject, url: str) -> None:
+    async with s.fresh_plain(network=Network(allow=(urlsplit(url).hostname or "",))) as rt:
+        expect(await _reaches(rt, url), "an allowed server was not reached")
+        await rt.set_network(Network(allow=("example.com",)))
+        expect(not await _reaches(rt, url), "an allowlist let another server through")
+        await rt.set_network(Network(block=("example.com",)))
+        expect(await _reaches(rt, url), "a blocklist kept out a server that it does not name")
+
+
 @check("sh", needs=[Capability.NETWORK_POLICY])
 async def the_proxy_passes_only_what_is_allowed(s: Subject) -> None:
+    if url := s.rt._platform_url():
+        await _platform_passes_only_what_is_allowed(s, url)
+        return
     async with _echo_on_harness() as port:
         target = f"{_LOOPBACK}:{port}"
         async with s.fresh_plain(network=Network(allow=(target,)), env={}) as rt:

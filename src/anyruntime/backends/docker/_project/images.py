@@ -12,6 +12,7 @@ from pathlib import Path
 from ...._compose.program import ComposeFailed, docker_plugins
 from ...._compose.trust import Table
 from ...._core.errors import SandboxError, StartFailed, ToolMissing
+from ...._core.shared import shared
 from ...._core.tasks import gather_or_cancel
 from .._build import REPOSITORY, ensure_built
 from .._config import DockerConfig
@@ -19,7 +20,6 @@ from .._engine import Engine
 from .._images import Image, ensure_image, progress
 from .._inquiry import lent_python_for
 from .._lending import LentPython
-from .._shared import shared
 from .driver import Driver
 from .plan import Plan, without_unset
 

@@ -14,7 +14,8 @@ from ...._channel.runtime import RouteRequest
 from ...._compose.model import read_model
 from ...._compose.program import ComposeFailed, Program
 from ...._core.endpoint import Endpoint
-from ...._core.errors import GoneReason, SandboxError, StartFailed, UnsupportedOption, gone
+from ...._core.errors import SandboxError, SandboxGone, StartFailed, UnsupportedOption, gone
+from ...._core.lifecycle import expiry
 from ...._core.requests import CommandRequest, PortRequest
 from ...._core.runtime import Runtime
 from ...._core.tasks import cancel_all, mark_retrieved
@@ -128,32 +129,34 @@ class ComposeRuntime(DockerRuntime):
         ours = proxy_variables(PROXY_PORT, self._plan.neighbours())
         return {name: value for name, value in env.items() if ours.get(name) != value}
 
+    def _last_active(self) -> float:
+        return max(member._last_active() for member in self._members.values())
+
     async def _keep_deadlines(self) -> None:
-        loop, config = asyncio.get_running_loop(), self.config
-        began, never = loop.time(), float("inf")
         try:
-            while True:
-                active = max(began, *(member._last_active() for member in self._members.values()))
-                ends: dict[GoneReason, float] = {
-                    "lifetime": began + (config.lifetime or never),
-                    "idle": active + (config.idle_timeout or never),
-                }
-                if (wait := min(ends.values()) - loop.time()) <= 0:
-                    return self._lifecycle.end(gone(self.name, min(ends, key=ends.__getitem__)))
-                await asyncio.sleep(min(wait, 3600))
+            reason = await expiry(self.config.lifetime, self.config.idle_timeout, self._last_active)
         except asyncio.CancelledError:
             self._lifecycle.note_loop_closing(gone(self.name, "stopped", "its event loop ended"))
             raise
+        self._lifecycle.end(gone(self.name, reason))
+
+    def _end(self, why: SandboxGone) -> None:
+        """Fail the calls in flight with this reason."""
+        self._lifecycle.end(why)
+        for service in self._members.values():
+            service._end(why)
 
     async def _stop(self) -> None:
         await cancel_all([self._deadlines] if self._deadlines else [])
-        for service in self._members.values():
-            service._end(self._lifecycle.why_gone())
+        self._end(self._lifecycle.why_gone())
         await asyncio.gather(*(s._lifecycle.stop(quietly=True) for s in self._members.values()))
         if not self._creating:  # Nothing was made, and nothing is watched.
             return
         if not self._creating.done():
             await asyncio.wait([self._creating])
+        await self._remove_project()
+
+    async def _remove_project(self) -> None:
         try:
             await remove_project(self._engine, self.name, self.config.start_timeout)
         except (EngineError, EngineUnreachable) as error:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine, Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ..._core.tasks import cancel_all, mark_retrieved
+from .tasks import cancel_all, mark_retrieved
 
 T = TypeVar("T")
 

@@ -1,0 +1,170 @@
+"""Credentials, and the one SDK client that all of an event loop's sandboxes share."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from prime_sandboxes import (
+    APIError,
+    AsyncSandboxClient,
+    PaymentRequiredError,
+    UnauthorizedError,
+)
+from prime_sandboxes.core import Config
+
+from ..._core.errors import AuthError, BackendUnavailable, PaymentRequired, printable
+from ..._core.tasks import in_thread, uninterrupted
+from ._config import PrimeConfig
+from ._pacing import Pacer
+from ._poller import Poller
+
+T = TypeVar("T")
+
+# The SDK has two roots, and lets pydantic's and json's errors through for a reply it cannot read.
+SDK_ERRORS = (APIError, RuntimeError, ValueError)
+_LOG_IN = "Run `prime login`, or set PRIME_API_KEY"
+
+
+@dataclass(frozen=True)
+class Credentials:
+    url: str
+    key: str = field(repr=False)
+    team: str | None
+
+    @classmethod
+    def resolve(cls, config: PrimeConfig) -> Credentials:
+        try:
+            settings = Config()
+            key = (config.api_key or settings.api_key or "").strip()
+            found = cls(settings.base_url, key, config.team_id or settings.team_id)
+        except (ValueError, OSError, AttributeError) as error:
+            raise AuthError(
+                f"Prime's settings cannot be read: {printable(str(error), 300)}. "
+                "Check PRIME_CONTEXT and the files in ~/.prime, or run `prime login`."
+            ) from None
+        if not key:
+            is_unread = not settings.config and settings.config_file.exists()
+            cause = (
+                f": {settings.config_file} is empty, or is not plain JSON with no byte-order mark"
+            )
+            raise AuthError(f"There is no Prime API key{cause if is_unread else ''}. {_LOG_IN}.")
+        if not re.fullmatch(r"[!-~]+", key):
+            raise AuthError(f"The Prime API key holds a space or a stray character. {_LOG_IN}.")
+        return found
+
+    @property
+    def endpoint(self) -> str:
+        return printable(re.sub(r"//[^/]*@", "//", self.url), 300)
+
+
+class PlatformError(BackendUnavailable):
+    """`status` is that of the platform's refusal, or None if no answer came."""
+
+    def __init__(self, message: str, status: int | None = None, reason: str = "") -> None:
+        super().__init__(message)
+        self.status, self.reason = status, reason
+
+
+class Account:
+    _shared: dict[tuple[asyncio.AbstractEventLoop, Credentials], Account] = {}  # noqa: RUF012
+
+    client: AsyncSandboxClient
+    poller: Poller
+
+    def __init__(self, credentials: Credentials) -> None:
+        self.credentials = credentials
+        self.pacer = Pacer(f"{credentials.url} {credentials.key}")
+        self._key = (asyncio.get_running_loop(), credentials)
+        self._users = 0
+        self._opening = asyncio.create_task(self._open())
+
+    @classmethod
+    async def acquire(cls, credentials: Credentials) -> Account:
+        account = cls._shared.get((asyncio.get_running_loop(), credentials)) or cls(credentials)
+        cls._shared[account._key] = account
+        account._users += 1
+        try:
+            await uninterrupted(account._opening)
+        except BaseException:
+            await account.release()
+            raise
+        return account
+
+    async def release(self) -> None:
+        self._users -= 1
+        if not self._users:
+            del self._shared[self._key]
+            if hasattr(self, "poller"):
+                await uninterrupted(self._close())
+
+    async def _open(self) -> None:
+        try:
+            self.client = await in_thread(AsyncSandboxClient, self.credentials.key)
+        except (ValueError, OSError, ImportError) as error:
+            raise BackendUnavailable(
+                f"Prime's SDK could not make a client: {self.redact(error)}. "
+                "Check the proxy and certificate variables."
+            ) from None
+        self.client.client.base_url = self.credentials.url
+        self.poller = Poller(self.client)
+
+    async def _close(self) -> None:
+        await self.poller.close()
+        await self.client.aclose()
+
+    async def call(self, action: str, request: Awaitable[T], seconds: float) -> T:
+        """Give a platform call the deadline that the SDK does not. It is never repeated here."""
+        try:
+            async with asyncio.timeout(seconds):
+                return await request
+        except TimeoutError:
+            raise self._failure(action, f"no answer came in {seconds:g} s", None) from None
+        except SDK_ERRORS as error:
+            self.raise_if_denied(error)
+            status = re.match(r"HTTP (\d{3})", reason := self.redact(error))
+            raise self._failure(action, reason, int(status[1]) if status else None) from None
+
+    def raise_if_denied(self, error: BaseException) -> None:
+        endpoint = self.credentials.endpoint
+        if isinstance(error, UnauthorizedError):
+            raise AuthError(f"Prime at {endpoint} rejected the API key. {_LOG_IN}.") from None
+        if isinstance(error, PaymentRequiredError):
+            raise PaymentRequired(
+                f"Prime at {endpoint} took the API key, but the account is unpaid. "
+                "Add credit in its billing settings."
+            ) from None
+        if str(error).startswith("HTTP 403"):
+            raise AuthError(
+                f"Prime at {endpoint} does not let this key do that ({self.redact(error)}). "
+                "Check its `sandbox` scope, and the team in `team_id` or PRIME_TEAM_ID."
+            ) from None
+
+    def redact(self, error: object) -> str:
+        text = str(error).replace(self.credentials.key, "<key>")
+        text = text.replace(self.credentials.url, self.credentials.endpoint)
+        return printable(text[:500] or type(error).__name__).rstrip(".")
+
+    def _failure(self, action: str, reason: str, status: int | None) -> PlatformError:
+        advice = "Try again later."
+        if status is None:
+            advice = "It is unreachable: check the network, and PRIME_API_BASE_URL if you set it."
+        elif status == 429:
+            advice = "Slow down, with `creates_per_min` if you start many sandboxes."
+        elif status < 500:
+            advice = "Check the config against its reason."
+        message = f"Prime at {self.credentials.endpoint} could not {action}: {reason}. {advice}"
+        return PlatformError(message, status, reason)
+
+
+@asynccontextmanager
+async def account_of(credentials: Credentials) -> AsyncIterator[Account]:
+    account = await Account.acquire(credentials)
+    try:
+        yield account
+    finally:
+        await account.release()

@@ -1,0 +1,114 @@
+"""Trees travel to and from Prime as tar. One that comes back is untrusted, so it is never
+extracted: it is turned into the records that the channel's Unpacker takes.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import posixpath
+import stat
+import tarfile
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+from ..._guest.framing import CHUNK, DATA, END, OPEN, ProtocolError, frame, message_frame
+
+_END = frame(0, END)
+_LARGEST_READ = 1024 * 1024
+
+
+def walk(root: str) -> list[tuple[str, bool]]:
+    """Each entry's path from `root`, parents first, and whether it is a folder."""
+    found = [(".", True)]
+    for name, is_folder in found:
+        if is_folder:
+            with os.scandir(os.path.join(root, name)) as entries:
+                found += sorted(
+                    (f"{name}/{entry.name}", entry.is_dir(follow_symlinks=False))
+                    for entry in entries
+                )
+    # Depth first, as tar gives a folder its time once it has left it.
+    return sorted(found, key=lambda entry: entry[0].split("/"))
+
+
+def pack(root: str, names: Iterable[str], target: IO[bytes]) -> None:
+    with tarfile.open(fileobj=target, mode="w", format=tarfile.GNU_FORMAT) as archive:
+        for name in names:
+            path = os.path.join(root, name)
+            status, member = os.lstat(path), tarfile.TarInfo(name)
+            member.mode, member.mtime = stat.S_IMODE(status.st_mode), max(0, int(status.st_mtime))
+            if stat.S_ISREG(status.st_mode):
+                member.size = status.st_size
+                with open(path, "rb") as file:
+                    archive.addfile(member, file)
+            elif stat.S_ISDIR(status.st_mode):
+                member.type = tarfile.DIRTYPE
+                archive.addfile(member)
+            elif stat.S_ISLNK(status.st_mode):
+                member.type, member.linkname = tarfile.SYMTYPE, os.readlink(path)
+                archive.addfile(member)
+
+
+def records(spool: IO[bytes], header: list[str]) -> Iterator[bytes]:
+    """`header` is "folder" for an archive, or "file" with a mode and a time."""
+    try:
+        spool.seek(0)
+        if header == ["folder"]:
+            yield from _tree(_Bounded(spool))
+        else:
+            _, mode, mtime = header
+            yield _entry("file", "file", int(mode, 8), int(mtime))
+            yield from _content(spool)
+    except (tarfile.TarError, ValueError, KeyError, OverflowError, RecursionError):
+        raise ProtocolError("a file tree that cannot be read") from None
+
+
+def _tree(source: _Bounded) -> Iterator[bytes]:
+    folders: list[str] = []
+    with tarfile.open(fileobj=source, mode="r:") as archive:
+        for member in archive:
+            parent, name = posixpath.split(path := posixpath.normpath(member.name))
+            while folders and folders[-1] != (parent or "."):
+                folders.pop()
+                yield _END
+            if member.issparse() or (path == ".") == bool(folders):
+                raise ValueError
+            if member.isdir():
+                folders.append(path)
+                yield _entry("folder", name, member.mode, member.mtime)
+            elif member.issym():
+                yield _entry("link", name, member.mode, member.mtime, member.linkname)
+            elif (member.isreg() or member.islnk()) and (file := archive.extractfile(member)):
+                yield _entry("file", name, member.mode, member.mtime)
+                yield from _content(file)
+    yield _END * len(folders)
+
+
+def _entry(kind: str, name: str, mode: int, mtime: float, target: str = "") -> bytes:
+    entry = {"kind": kind, "name": name, "mode": mode, "mtime": int(mtime) * 10**9}
+    return message_frame(0, OPEN, {**entry, "target": target})
+
+
+def _content(file: IO[bytes]) -> Iterator[bytes]:
+    while chunk := file.read(CHUNK):
+        yield frame(0, DATA, 0, chunk)
+    yield _END
+
+
+class _Bounded(io.RawIOBase):
+    """tarfile reads a long name whole, however long its header says that it is."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def read(self, size: int = -1) -> bytes:
+        if not 0 <= size <= _LARGEST_READ:
+            raise ValueError
+        return self._file.read(size)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return self._file.seek(offset, whence)
+
+    def seekable(self) -> bool:
+        return True

@@ -1,0 +1,49 @@
+identify() { begin "$EUID" "$(id -g)" "$(id -G)"; }
+
+survey() {
+    local able=()
+    env --default-signal true && able+=(reset_signals)
+    env -S 'true' && able+=(split_strings)
+    (ulimit -S -x 1234567 && grep -q ' 1234567 ' /proc/self/limits) && able+=(tag)
+    ((BASH_VERSINFO >= 4)) && able+=(bash4)
+    begin "$EUID" "$(id -g)" "${able[@]}"
+    [[ $PWD == / || $PWD == "$HOME" ]] || printf %s "$PWD"
+}
+
+# Not in /tmp, which is small, and which commands like to empty.
+install() {
+    local parent
+    for parent in /var/lib /var/tmp /tmp; do
+        base=$parent/$name
+        mkdir -m 711 "$base" "$base/killed" && break
+    done || finish os
+    begin "$parent"
+    printf %s "$BASH_EXECUTION_STRING" >"$base/helper" || finish os
+    mkdir -m 700 "$base/$EUID" || finish os
+}
+
+accounts() {
+    begin
+    head -c 16777216 /etc/passwd 2>/dev/null
+    head -c 16777216 /etc/group >&2 2>/dev/null
+}
+
+# Gives a user the private folder for their calls.
+admit() {
+    begin
+    [[ -d $base/$owner ]] || mkdir -m 700 "$base/$owner" || finish os
+    chown "$owner" "$base/$owner" || finish os
+}
+
+make_workdir() {
+    begin
+    [[ -d $path ]] && return
+    mkdir -p "$path" || finish os
+    ((EUID != 0)) || chown "$owner" "$path" || finish os
+}
+
+# Removes what a call or a job has left.
+forget() {
+    rm -rf "$base/$owner/$subject".* ${job_id:+"/tmp/job_$job_id".*}
+    [[ -z $job_id ]] || rm -f "$base/killed/$subject" # Its launch is over.
+}

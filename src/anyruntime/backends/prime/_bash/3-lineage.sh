@@ -1,0 +1,65 @@
+# A command's processes carry `tag` as their limit on file locks, which Linux hands down and does
+# not enforce. Those that serve the command carry tag + 1.
+
+carrying() { grep -ls " $1 " /proc/[0-9]*/limits; }
+
+# Sets `members`, an array whose indices are process ids.
+find_members() {
+    local file line pid fields parent=() group=() serving=() has_grown=1
+    for file in /proc/[0-9]*/stat; do
+        line=
+        read -r -d '' line <"$file"
+        read_fields ${line##*) }
+        pid=${line%% *}
+        [[ -z $pid || ${fields[0]} == Z ]] || parent[pid]=${fields[1]} group[pid]=${fields[2]}
+    done 2>/dev/null
+    members=()
+    for file in $(carrying $((tag + 1))); do serving[${file//[^0-9]/}]=1; done
+    for file in $(carrying "$tag"); do members[${file//[^0-9]/}]=1; done
+    # `su` resets its limits, so a command may have lost its tag.
+    for pid in "${!parent[@]}"; do
+        [[ ${serving[${parent[pid]}]} && -z ${serving[pid]} ]] && members[pid]=1
+    done
+    while [[ $has_grown ]]; do
+        has_grown=
+        for pid in "${!parent[@]}"; do
+            if [[ -z ${members[pid]} && ${members[${parent[pid]}]}${members[${group[pid]}]} ]]; then
+                members[pid]=1 has_grown=1
+            fi
+        done
+    done
+}
+
+read_fields() { fields=("$@"); }
+
+# Freeze, then kill: no victim gets to fork, or to react to the death of another.
+kill_members() {
+    local round pid fresh frozen=()
+    for ((round = 0; round < 100; round++)); do
+        find_members
+        fresh=()
+        for pid in "${!members[@]}"; do [[ ${frozen[pid]} ]] || fresh+=("$pid") frozen[pid]=1; done
+        ((${#fresh[@]})) || break
+        kill -STOP "${fresh[@]}"
+    done
+    ((${#frozen[@]} == 0)) || kill -KILL "${!frozen[@]}"
+} 2>/dev/null
+
+terminate() {
+    find_members
+    ((${#members[@]} == 0)) || kill -TERM "${!members[@]}" 2>/dev/null
+}
+
+# The note keeps a launch that is still on its way from running the command.
+kill_command() {
+    : >"$base/killed/$subject"
+    kill_members
+}
+
+# A job that ended in time keeps what it left in the background.
+time_out() {
+    local job=$base/$owner/$subject
+    [[ -e $job.ended && ! -e $job.late ]] && return
+    begin late
+    kill_command
+}

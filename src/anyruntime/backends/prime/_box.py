@@ -1,0 +1,175 @@
+"""A running sandbox: deadlines for calls into it, and what a failed one means."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any
+
+from prime_sandboxes import (
+    CommandTimeoutError,
+    Sandbox,
+    SandboxDiskFullError,
+    SandboxNotRunningError,
+)
+
+from ..._core.errors import (
+    BackendUnavailable,
+    GoneReason,
+    SandboxError,
+    SandboxGone,
+    SandboxUnreachable,
+    gone,
+)
+from ..._core.shared import shared
+from ..._core.tasks import cancel_all, mark_retrieved
+from ._account import SDK_ERRORS, Account, PlatformError
+from ._config import PrimeConfig
+
+_LONGEST_INQUIRY = 10.0
+_ENDED = ("TERMINATING", "TERMINATED", "TIMEOUT", "ERROR")
+
+
+class Box:
+    def __init__(
+        self,
+        account: Account,
+        sandbox_id: str,
+        name: str,
+        config: PrimeConfig,
+        on_end: Callable[[SandboxGone], None],
+    ) -> None:
+        self.account, self.client = account, account.client
+        self.id, self.name, self.config = sandbox_id, name, config
+        self.ended: SandboxGone | None = None
+        self._on_end, self._now = on_end, asyncio.get_running_loop().time
+        self._interrupts: set[asyncio.Timeout] = set()
+        self._settled = asyncio.Event()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._busy, self._last_active = 0, self._now()
+
+    def last_active(self) -> float:
+        return self._now() if self._busy else self._last_active
+
+    @contextmanager
+    def activity(self) -> Iterator[None]:
+        self._busy += 1
+        try:
+            yield
+        finally:
+            self._busy, self._last_active = self._busy - 1, self._now()
+
+    def end(self, why: SandboxGone) -> SandboxGone:
+        """Fail every call in flight. Returns the error, to raise."""
+        if self.ended is None:
+            self.ended = why
+            for interrupt in self._interrupts:
+                interrupt.reschedule(0)
+            self._on_end(why)
+        return copy.copy(self.ended)
+
+    async def close(self) -> None:
+        """After `end`. The SDK's handles must be closed before its client is."""
+        while self._interrupts:
+            self._settled.clear()
+            await self._settled.wait()
+        while self._tasks:
+            await cancel_all(list(self._tasks))
+            await asyncio.sleep(0)
+
+    def in_background(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """Tidying up, whose failure nobody waits to hear of."""
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(mark_retrieved)
+        return task
+
+    @asynccontextmanager
+    async def while_running(self) -> AsyncIterator[None]:
+        """Raises SandboxGone as soon as the sandbox is known to have ended."""
+        if self.ended:
+            raise copy.copy(self.ended)
+        try:
+            async with asyncio.timeout(None) as interrupt:
+                self._interrupts.add(interrupt)
+                try:
+                    yield
+                finally:
+                    self._interrupts.remove(interrupt)
+                    self._settled.set()
+        except TimeoutError:
+            if self.ended and interrupt.expired():
+                raise copy.copy(self.ended) from None
+            raise
+
+    @asynccontextmanager
+    async def calling(self, seconds: float | None) -> AsyncIterator[asyncio.Timeout]:
+        """Around SDK calls into the sandbox."""
+        async with self.while_running():
+            try:
+                async with asyncio.timeout(seconds) as deadline:
+                    yield deadline
+            except SandboxError:
+                raise
+            except SandboxDiskFullError:
+                raise self.no_room("the call did not take effect") from None
+            except (TimeoutError, CommandTimeoutError):  # The SDK's quotes the command.
+                raise await self.explain("no answer came in time (`response_timeout`)") from None
+            except SandboxNotRunningError:
+                raise await self.explain("its gateway does not know it") from None
+            except SDK_ERRORS as error:
+                self.account.raise_if_denied(error)
+                raise await self.explain(self.account.redact(error)) from None
+
+    async def explain(
+        self, cause: str, kind: type[SandboxUnreachable] = SandboxUnreachable
+    ) -> SandboxError:
+        """The platform knows whether the sandbox has ended, or only our call has failed."""
+        with suppress(BackendUnavailable):
+            await self.inquire()
+        if self.ended:
+            return copy.copy(self.ended)
+        return kind(
+            f"A call to sandbox {self.name} failed: {cause}. Its outcome is unknown, and it was "
+            "not repeated. Do not score this attempt; alive() says whether the sandbox is there."
+        )
+
+    def no_room(self, outcome: str) -> SandboxError:
+        return SandboxError(
+            f"Sandbox {self.name} has a full disk, or has lost anyruntime's files, so {outcome}. "
+            "Do not score this attempt. Create a new one, with a larger `disk_gb` if needed."
+        )
+
+    async def inquire(self) -> bool:
+        """Whether the platform says that the sandbox runs. If it has ended, so do we."""
+        seconds = min(self.config.response_timeout, _LONGEST_INQUIRY)
+        try:
+            found = await shared(
+                self, lambda: self.account.call("show a sandbox", self.client.get(self.id), seconds)
+            )
+        except PlatformError as error:
+            if error.status != 404:
+                raise
+            self.end(gone(self.name, "lost", "it was deleted from outside"))
+            return False
+        if found.status in _ENDED:
+            said = found.error_message or found.termination_reason or found.error_type
+            cause = self.account.redact(f"Prime reports {said or found.status}")
+            self.end(gone(self.name, _reason(found), cause))
+        return found.status == "RUNNING"
+
+
+def _reason(found: Sandbox) -> GoneReason:
+    said = f"{found.termination_reason} {found.error_type} {found.error_message}".lower()
+    if found.error_type == "OOM_KILLED":
+        return "out_of_memory"
+    if "idle" in said:
+        return "idle"
+    if "TIMEOUT" not in (found.status, found.error_type) and "timeout" not in said:
+        return "lost"
+    # It does not always say which of the two it was.
+    age = ((found.terminated_at or found.updated_at) - found.created_at).total_seconds()
+    is_early = found.timeout_minutes < 0 or age < found.timeout_minutes * 60
+    return "idle" if found.idle_timeout_minutes and is_early else "lifetime"

@@ -1,0 +1,112 @@
+from __future__ import annotations
+
+import math
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from ..._core.config import (
+    Amount,
+    Duration,
+    Image,
+    Listed,
+    Lowered,
+    Model,
+    OptionalDuration,
+    RuntimeConfig,
+    SandboxPath,
+    Text,
+)
+
+DEFAULT_IMAGE = "python:3.12-slim"
+_LONGEST_IDLE_MINUTES = 1440
+
+
+class PrimeVolume(Model):
+    """A volume of the account's. In a config, "name:target[:ro|rw]" also works."""
+
+    name: Text
+    target: SandboxPath
+    read_only: bool = False
+
+
+def _volume(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    if not (match := re.fullmatch(r"([^:]+):([^:]+)(?::\s*(ro|rw)\s*)?", value, re.IGNORECASE)):
+        raise ValueError(f"{value!r} must be name:target, with an optional :ro or :rw")
+    return {"name": match[1], "target": match[2], "read_only": (match[3] or "").lower() == "ro"}
+
+
+def _domain(value: str) -> str:
+    if not re.fullmatch(r"[a-z0-9-]+(\.[a-z0-9-]+)*", value):
+        raise ValueError(f"{value!r} is not a domain name")
+    return value
+
+
+def _minutes(seconds: float) -> int:
+    return math.ceil(seconds / 60)
+
+
+class PrimeConfig(RuntimeConfig):
+    """Options of the Prime backend."""
+
+    type: Annotated[str, Lowered] = "prime"
+    idle_timeout: OptionalDuration = 3600.0
+    start_timeout: Duration = 300.0
+    # The SDK waits 40 s in all when it is told to slow down.
+    response_timeout: Duration = 60.0
+    api_key: Text | None = Field(default=None, repr=False, exclude=True)
+    team_id: Text | None = None
+    region: Text | None = None
+    arch: Annotated[Literal["amd64", "arm64"] | None, Lowered] = None
+    volumes: Annotated[tuple[Annotated[PrimeVolume, BeforeValidator(_volume)], ...], Listed] = ()
+    build_timeout: Duration = 3600.0
+    creates_per_min: Amount | None = None
+    host_image: Image = "python:3.12-slim-trixie"
+    guest_image: Image = DEFAULT_IMAGE
+    public_domain: Annotated[str, Lowered, AfterValidator(_domain)] = "sandbox-v2-prod.pinfra.io"
+    vm: bool = True
+    guaranteed: None = None
+
+    @field_validator("vm")
+    @classmethod
+    def _only_vms(cls, vm: bool) -> bool:
+        if not vm:
+            raise ValueError("Prime has retired containers, so every sandbox is a VM; leave it out")
+        return vm
+
+    @field_validator("guaranteed", mode="before")
+    @classmethod
+    def _no_guarantee(cls, value: object) -> None:
+        if value is not None:
+            raise ValueError("it applied to containers, which Prime has retired; leave it out")
+
+    @model_validator(mode="after")
+    def _platform_can_take_it(self) -> Self:
+        if self.compose and self.image:
+            raise ValueError("with compose, image belongs in the Compose file; see host_image")
+        if self.cpus is not None and not self.cpus.is_integer():
+            raise ValueError(f"cpus must be a whole number on Prime, not {self.cpus:g}")
+        if self.gpu and not self._gpu_request()[0]:
+            raise ValueError('gpu must name a type on Prime, as in "H100_80GB:2"')
+        if any("=" in key for key in self.labels):
+            raise ValueError("a label's name cannot hold '=', as Prime stores it as name=value")
+        idle = _minutes(self.idle_timeout or 0)
+        if idle > _LONGEST_IDLE_MINUTES:
+            raise ValueError("idle_timeout can be at most 24 hours on Prime; None turns it off")
+        if "idle_timeout" in self.model_fields_set and 0 < self._lifetime_minutes() < idle:
+            raise ValueError("idle_timeout cannot be longer than lifetime on Prime")
+        return self
+
+    def _lifetime_minutes(self) -> int:
+        return -1 if self.lifetime is None else _minutes(self.lifetime)
+
+    def _idle_minutes(self) -> int | None:
+        """None also where the lifetime comes before the default."""
+        idle = self.idle_timeout and _minutes(self.idle_timeout)
+        return None if not idle or 0 < self._lifetime_minutes() < idle else int(idle)
+
+    def _vm_image(self) -> str:
+        return self.host_image if self.compose else self.image or DEFAULT_IMAGE

@@ -1,0 +1,143 @@
+"""Files and trees, as any user. Reads go through the helper, as the SDK's act as root and buffer
+a file of any size.
+"""
+
+from __future__ import annotations
+
+import base64
+import errno
+import io
+import os
+import stat
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from typing import IO
+
+from ..._channel.failures import too_large
+from ..._core.requests import ReadRequest, TransferRequest, WriteRequest
+from ..._core.tasks import in_thread
+from ..._guest import tree
+from ..._guest.framing import ProtocolError
+from ..._guest.regular import open_regular
+from . import _archives
+from ._helper import Helper, Identity, Reply, new_token
+from ._lanes import Value, size_limit
+
+_LONGEST_INLINE = 64 * 1024
+# The helper is silent while it moves staged bytes into place.
+_SLOWEST_DISK = 5 * 1024 * 1024
+# An archive is larger than the files in it. They are counted exactly when it is unpacked.
+_ARCHIVE_OVERHEAD = 256 * 1024 * 1024
+
+
+def _check(reply: Reply, path: str, max_bytes: int | None = None) -> None:
+    if reply.trailer == ["too_large"]:
+        raise too_large(path, max_bytes)
+    if not reply.is_whole:
+        raise reply.os_error(path)
+
+
+async def read(helper: Helper, identity: Identity, request: ReadRequest) -> bytes:
+    content, limit = io.BytesIO(), request.max_bytes
+
+    def keep(data: bytes) -> None:
+        content.write(data)
+        if limit is not None and content.tell() > limit:
+            raise too_large(request.path, limit)
+
+    arguments = {"path": request.path, "limit": size_limit(limit)}
+    _check(
+        await helper.ask(identity, "read_file", arguments, sinks=(keep, None)), request.path, limit
+    )
+    return content.getvalue()
+
+
+async def write(helper: Helper, identity: Identity, request: WriteRequest) -> None:
+    await _write(helper, identity, request.path, io.BytesIO(request.data), request.mode)
+
+
+async def _write(
+    helper: Helper,
+    identity: Identity,
+    path: str,
+    source: IO[bytes],
+    mode: int | None,
+    mtime: int | None = None,
+) -> None:
+    arguments = {"path": path, "mode": None if mode is None else f"{mode:o}", "mtime": mtime}
+    beginning = await in_thread(source.read, _LONGEST_INLINE + 1)
+    if len(beginning) > _LONGEST_INLINE:
+        return await _deliver(helper, identity, "write_file", {**arguments, "inline": None}, source)
+    inline = "=" + base64.b64encode(beginning).decode()  # Never empty.
+    return _check(await helper.ask(identity, "write_file", {**arguments, "inline": inline}), path)
+
+
+async def _deliver(
+    helper: Helper, identity: Identity, verb: str, arguments: Mapping[str, Value], source: IO[bytes]
+) -> None:
+    token = new_token()
+    try:
+        await helper.put(identity, token, "input", source)
+        seconds = source.tell() / _SLOWEST_DISK
+        reply = await helper.ask(identity, verb, arguments, token=token, extra_seconds=seconds)
+        _check(reply, str(arguments["path"]))
+    except BaseException:
+        helper.forget(identity, token)
+        raise
+
+
+async def upload(helper: Helper, identity: Identity, request: TransferRequest) -> None:
+    local, remote = request.local, request.remote
+    status = await in_thread(os.stat, local)
+    if not stat.S_ISDIR(status.st_mode):
+        with open(open_regular(local, os.O_RDONLY), "rb") as file:
+            mode = stat.S_IMODE(status.st_mode)
+            return await _write(helper, identity, remote, file, mode, int(status.st_mtime))
+    entries = await in_thread(_archives.walk, local)
+    folders = [name for name, is_folder in entries if is_folder]
+    found = await helper.ask(identity, "find_folders", {"path": remote, "folders": folders})
+    _check(found, remote)
+    present = {name for name, flag in zip(folders, found.stdout, strict=False) if flag == ord("1")}
+    with tempfile.TemporaryFile() as archive:
+        names = [name for name, _ in entries if name not in present]
+        await in_thread(_archives.pack, local, names, archive)
+        return (
+            await _deliver(helper, identity, "unpack", {"path": remote}, archive) if names else None
+        )
+
+
+async def download(helper: Helper, identity: Identity, request: TransferRequest) -> None:
+    remote, limit = request.remote, request.max_bytes
+    with tempfile.TemporaryFile() as spool:
+
+        async def keep(data: bytes) -> None:
+            await in_thread(spool.write, data)
+            if limit is not None and spool.tell() > 2 * limit + _ARCHIVE_OVERHEAD:
+                raise too_large(remote, limit)
+
+        arguments = {"path": remote, "limit": size_limit(limit)}
+        reply = await helper.ask(identity, "download", arguments, sinks=(keep, None))
+        # GNU tar exits with 1 for a file that changed or went away while it was at work.
+        has_changed = reply.trailer == ["os", "1"] and reply.os_error(remote).errno == errno.EIO
+        if not has_changed:
+            _check(reply, remote, limit)
+        records = _archives.records(spool, reply.header)
+        try:
+            with closing(tree.Unpacker(request.local, False, limit)) as unpacker:
+                while await in_thread(_unpack_some, records, unpacker):
+                    pass
+                unpacker.finish()
+        except tree.TooLarge:
+            raise too_large(remote, limit) from None
+        except ProtocolError as violation:
+            raise await helper.box.explain(f"it sent {violation}") from None
+
+
+def _unpack_some(records: Iterator[bytes], unpacker: tree.Unpacker) -> bool:
+    """A little at a time, as a thread cannot be cancelled. Returns whether there may be more."""
+    for _ in range(64):
+        if (record := next(records, None)) is None:
+            return False
+        unpacker.feed(record)
+    return True

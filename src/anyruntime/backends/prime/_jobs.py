@@ -1,0 +1,218 @@
+"""`run` and `start_job`: a background job of the SDK's, in which the helper runs the command."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import io
+import shlex
+from collections.abc import Mapping
+from contextlib import suppress
+
+import tenacity
+from prime_sandboxes import BackgroundJob
+
+from ..._core.arguments import Seconds
+from ..._core.errors import CommandTimeout, SandboxError, SandboxUnreachable
+from ..._core.process import Capture, Job
+from ..._core.results import OutputBuffer, Result
+from ..._core.tasks import cancel_all, gather_or_cancel, mark_retrieved
+from ._command import Command
+from ._helper import OutputLost, Reply, os_error
+from ._lanes import Value, size_limit
+
+# Arguments are escaped and quoted into the SDK's command line, which is one argument itself.
+_LONGEST_INLINE = 32 * 1024
+_LONGEST_UNSEEN = 60.0
+_PAUSE_AFTER_DOUBT = 2.0
+# How many times the helper looks, 20 ms apart, for the result of a command that has been killed.
+_PATIENCE_AFTER_KILL = 250
+
+
+class PrimeJob(Job):
+    def __init__(self, command: Command) -> None:
+        self._command, self._box, self._request = command, command.box, command.request
+        self._capture = Capture(command.request)
+        self._now = asyncio.get_running_loop().time
+        self._was_killed = self._is_late = False
+        self._woken = asyncio.Event()
+
+    async def launch(self) -> PrimeJob:
+        command, box = self._command, self._box
+        arguments = command.arguments()
+        try:
+            with box.activity():
+                self._job = await self._launch(await self._stage(arguments))
+        except BaseException:
+            await self._abandon("")
+            raise
+        self._began = self._now()
+        self._task = asyncio.create_task(self._follow())
+        self._task.add_done_callback(mark_retrieved)
+        return self
+
+    async def _stage(self, arguments: Mapping[str, Value]) -> str:
+        command, request = self._command, self._request
+        helper, identity, token = command.helper, command.identity, command.token
+        parts = {"input": request.input, "script": request.script}
+        arguments = {
+            **arguments,
+            **{f"has_{part}": bool(data) for part, data in parts.items()},
+            "limit": size_limit(request.max_output),
+            "timeout": None if request.timeout is None else f"{request.timeout:.3f}",
+        }
+        longest = 0 if request.env else _LONGEST_INLINE  # A command line is no place for a secret.
+        call, *_ = await gather_or_cancel(
+            [
+                helper.prepare(identity, "job", token, arguments, longest),
+                *(helper.put(identity, token, p, io.BytesIO(d)) for p, d in parts.items() if d),
+            ]
+        )
+        return str(call)
+
+    async def _launch(self, call: str) -> BackgroundJob:
+        command, box = self._command, self._box
+        line = (
+            f"ANYRUNTIME_CALL={shlex.quote(call)} {command.helper.command_line(command.identity)}"
+        )
+        async with box.calling(box.config.response_timeout):
+            return await box.client.start_background_job(
+                box.id, line, working_dir="/", user=command.identity.account
+            )
+
+    async def finish(self) -> Result:
+        """For `run`: the job does not outlive this call."""
+        try:
+            await asyncio.wait([self._task])
+        except asyncio.CancelledError:
+            await cancel_all([self._task])
+            await self._abandon(self._job.job_id)
+            raise
+        return self._task.result()
+
+    async def _abandon(self, job_id: str) -> None:
+        await self._command.abandon()
+        self._command.helper.forget(self._command.identity, self._command.token, job_id)
+
+    async def wait(self, timeout: Seconds | None = None) -> Result:
+        try:
+            return await super().wait(timeout)
+        except CommandTimeout as error:
+            if not self._task.done():
+                with suppress(SandboxUnreachable):
+                    error.result = (await self._look(with_output=True))[1].result(-1)
+            raise
+
+    async def kill(self) -> None:
+        try:
+            await self._command.signal("kill_command")
+        except SandboxError:
+            if not self._task.done() or self._task.exception():
+                raise
+        self._was_killed = True
+        self._woken.set()
+        await asyncio.wait([self._task])
+
+    async def _follow(self) -> Result:
+        command = self._command
+        try:
+            with self._box.activity():
+                async with self._box.while_running():
+                    reply, capture = await self._await_end()
+        except SandboxError:
+            await self._abandon(self._job.job_id)
+            raise
+        command.helper.forget(command.identity, command.token, self._job.job_id)
+        if reply.word(0) == "refused":
+            raise os_error(capture.stderr.value(), self._request.cwd)
+        code = command.exit_code(reply.word(1))
+        if code is None or not reply.is_whole:
+            raise self._box.no_room("the output of a command was lost")
+        if self._request.timeout is not None and (self._is_late or reply.word(2) == "late"):
+            raise capture.timed_out(code)
+        return capture.result(code)
+
+    async def _await_end(self) -> tuple[Reply, Capture]:
+        """The platform's word is only a hint, as a command can forge or remove the SDK's files."""
+        config, timeout = self._box.config, self._request.timeout
+        never = float("inf")
+        deadline = never if timeout is None else self._began + timeout
+        # A look is activity, which a poll may not be. It also finds a job that died unseen.
+        unseen = min(_LONGEST_UNSEEN, (config.idle_timeout or never) / 3)
+        pause, give_up_at = 0.0, never
+        while True:
+            completed = await self._poll(pause, min(self._now() + unseen, deadline))
+            if not completed and self._now() >= deadline:
+                self._is_late = (await self._command.signal("time_out")).word(0) == "late"
+                self._was_killed, deadline = True, never
+            try:
+                reply, capture = await self._look(patient=self._was_killed)
+            except SandboxUnreachable:
+                if completed is None and not self._was_killed:  # The platform says that it runs.
+                    continue
+                raise
+            state = reply.word(0)
+            if state in ("exited", "refused"):
+                if reply.word(2) == "late" and not self._was_killed:
+                    await self._command.signal("time_out")  # Root reaches further than its user.
+                return reply, capture
+            if self._was_killed or state == "unlaunched":
+                give_up_at = min(give_up_at, self._now() + config.response_timeout)
+            else:
+                give_up_at = never
+            if state == "unlaunched" and completed:
+                raise self._box.no_room("a command could not be started")
+            if state not in ("running", "unlaunched") or self._now() >= give_up_at:
+                raise await self._box.explain(
+                    "a command left no result, as happens when its supervisor is killed or the "
+                    "disk is full"
+                )
+            pause = 0.0 if completed is None else _PAUSE_AFTER_DOUBT
+
+    async def _poll(self, pause: float, until: float) -> bool | None:
+        """What the poller says. None if `until` comes first, or a kill."""
+        box = self._box
+
+        async def poll() -> bool:
+            await asyncio.sleep(pause)
+            return await box.account.poller.wait(
+                self._job, self._began, box.config.response_timeout
+            )
+
+        if self._was_killed:
+            return None
+        polling, woken = asyncio.create_task(poll()), asyncio.create_task(self._woken.wait())
+        try:
+            await asyncio.wait(
+                [polling, woken], timeout=until - self._now(), return_when=asyncio.FIRST_COMPLETED
+            )
+            return polling.result() if polling.done() else None
+        finally:
+            await cancel_all([polling, woken])
+
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception_type(OutputLost),
+        stop=tenacity.stop_after_attempt(3),
+        reraise=True,
+    )
+    async def _look(
+        self, with_output: bool = False, patient: bool = False
+    ) -> tuple[Reply, Capture]:
+        """It changes nothing, so it may be repeated."""
+        command, capture = self._command, copy.copy(self._capture)
+        capture.stdout, capture.stderr = (OutputBuffer(self._request.max_output) for _ in range(2))
+        arguments = {
+            "tag": command.tag,
+            "limit": size_limit(self._request.max_output),
+            "with_output": with_output,
+            "patience": _PATIENCE_AFTER_KILL if patient else 0,
+        }
+        reply = await command.helper.ask(
+            command.identity,
+            "look",
+            arguments,
+            token=command.token,
+            sinks=(capture.stdout.append, capture.stderr.append),
+            extra_seconds=10 if patient else 0,
+        )
+        return reply, capture

@@ -1,0 +1,137 @@
+"""One VM and all that talks to it. Importing this imports the SDK, which takes half a second."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from datetime import UTC
+from typing import TypeVar
+
+from ..._core.config import NetworkPolicy
+from ..._core.errors import SandboxGone, SandboxUnreachable, StartFailed
+from ..._core.owner import SandboxInfo
+from ..._core.requests import CommandRequest, ReadRequest, TransferRequest, WriteRequest
+from ..._core.results import Result
+from . import _files as files
+from ._account import Account, Credentials, account_of
+from ._box import Box
+from ._command import Command
+from ._config import PrimeConfig
+from ._helper import Helper, Identity
+from ._jobs import PrimeJob
+from ._labels import OURS, from_labels
+from ._lease import Lease
+from ._network import PublicPorts, await_policy, set_policy
+from ._process import PrimeProcess
+from ._provision import wait_until_running
+from ._relay import Relay
+from ._removal import delete_networks, delete_sandbox, list_labelled
+from ._setup import set_up
+
+T = TypeVar("T")
+R = TypeVar("R", ReadRequest, WriteRequest, TransferRequest)
+
+
+class Machine:
+    def __init__(self, config: PrimeConfig, name: str) -> None:
+        self._config, self._name = config, name
+        self.credentials = Credentials.resolve(config)
+        self._lease = Lease(self.credentials, name, config)
+        self._account: Account | None = None
+
+    async def start(self, on_end: Callable[[SandboxGone], None]) -> None:
+        config, self._loop = self._config, asyncio.get_running_loop()
+        self._account = account = await Account.acquire(self.credentials)
+        created = await self._lease.create(account)
+        await wait_until_running(account, created, config)
+        self.box = box = Box(account, created.id, self._name, config, on_end)
+        self.helper = Helper(box)
+        self.relay, self.public_ports = Relay(self.helper), PublicPorts(box, self._lease)
+        # With Compose, the user and the workdir are the main service's.
+        user, workdir = (None, "/") if config.compose else (config.user, config.workdir)
+        try:
+            self._users, self.workdir = await set_up(self.helper, user, workdir)
+            if config.network != "open" and not config.compose:
+                await await_policy(box)
+        except (SandboxGone, SandboxUnreachable) as error:
+            raise StartFailed(f"Sandbox {self._name} could not be set up. {error}") from None
+        self._default_user = user
+
+    async def stop(self, why: SandboxGone) -> None:
+        if hasattr(self, "box"):
+            self.box.end(why)
+        try:
+            await self._lease.end()
+        finally:
+            account, self._account = self._account, None
+            if account and self._loop is asyncio.get_running_loop():
+                if hasattr(self, "box"):
+                    await self.relay.close()
+                    await self.box.close()
+                await account.release()
+
+    async def _identity(self, user: str | None) -> Identity:
+        return await self._users.identity(user or self._default_user)
+
+    async def _command(self, request: CommandRequest) -> Command:
+        with self.box.activity():
+            return Command(self.helper, await self._identity(request.user), request)
+
+    async def run(self, request: CommandRequest) -> Result:
+        return await (await self.start_job(request)).finish()
+
+    async def start_job(self, request: CommandRequest) -> PrimeJob:
+        return await PrimeJob(await self._command(request)).launch()
+
+    async def spawn(self, request: CommandRequest) -> PrimeProcess:
+        return await PrimeProcess(await self._command(request)).launch()
+
+    async def _file_call(
+        self, call: Callable[[Helper, Identity, R], Awaitable[T]], request: R
+    ) -> T:
+        with self.box.activity():
+            return await call(self.helper, await self._identity(request.user), request)
+
+    async def read(self, request: ReadRequest) -> bytes:
+        return await self._file_call(files.read, request)
+
+    async def write(self, request: WriteRequest) -> None:
+        await self._file_call(files.write, request)
+
+    async def upload(self, request: TransferRequest) -> None:
+        await self._file_call(files.upload, request)
+
+    async def download(self, request: TransferRequest) -> None:
+        await self._file_call(files.download, request)
+
+    async def set_network(self, policy: NetworkPolicy) -> None:
+        with self.box.activity():
+            await set_policy(self.box, policy)
+
+    # These start nothing.
+
+    async def check_key(self) -> None:
+        async with account_of(self.credentials) as account:
+            request = account.client.list(team_id=self.credentials.team, per_page=1)
+            await account.call("check the key", request, self._config.response_timeout)
+
+    async def list_ours(self) -> list[SandboxInfo]:
+        async with account_of(self.credentials) as account:
+            listed = await list_labelled(account, OURS, self._config.response_timeout)
+        return [
+            SandboxInfo(
+                type=self._config.type,
+                id=sandbox.id,
+                name=sandbox.name,
+                created=sandbox.created_at.replace(
+                    tzinfo=sandbox.created_at.tzinfo or UTC
+                ).timestamp(),
+                labels=from_labels(sandbox.labels),
+            )
+            for sandbox in listed
+        ]
+
+    async def remove(self, sandbox: SandboxInfo) -> None:
+        async with account_of(self.credentials) as account:
+            await delete_sandbox(account, sandbox.id, self._config.response_timeout)
+            await delete_networks(account, sandbox.name, self._config.response_timeout)

@@ -1,0 +1,153 @@
+"""Ports, through the channel's guest on a live process. It starts on first use, and again if it
+is killed.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import shlex
+from contextlib import suppress
+
+from prime_sandboxes import AsyncSandboxProcess
+
+from ..._channel.boot import LOADER, PYTHON_OPTIONS, NoUsablePython, boot
+from ..._channel.channel import Channel
+from ..._channel.link import Link
+from ..._channel.networking import Networking
+from ..._core.endpoint import Endpoint
+from ..._core.errors import MachineLacks, SandboxError
+from ..._core.tasks import gather_or_cancel
+from ._account import SDK_ERRORS
+from ._helper import STDIN_PIECE, Helper
+
+_KEPT_DIAGNOSTICS = 4096
+_PAUSE_BEFORE_RESTART = 0.5
+
+
+class _ProcessLink(Link):
+    """Each write to stdin is a request, and two at once would have no order."""
+
+    def __init__(self, helper: Helper, process: AsyncSandboxProcess) -> None:
+        self._helper, self._process = helper, process
+        self._queued, self._stderr = bytearray(), b""
+        self._has_data, self._has_room = asyncio.Event(), asyncio.Event()
+        self._is_closed = False
+        self.serving = helper.box.in_background(self._serve())
+
+    async def _serve(self) -> None:
+        try:
+            async with self._helper.closing(self._process):
+                await gather_or_cancel((self._send_all(), self._keep_stderr()))
+        except (*SDK_ERRORS, OSError):
+            pass
+        finally:
+            self.close()
+
+    async def _send_all(self) -> None:
+        while not self._is_closed:
+            await self._has_data.wait()
+            piece = bytes(self._queued[:STDIN_PIECE])
+            del self._queued[:STDIN_PIECE]
+            if not self._queued:
+                self._has_data.clear()
+            self._has_room.set()
+            await self._process.write_stdin(piece)
+        raise BrokenPipeError
+
+    async def _keep_stderr(self) -> None:
+        async for chunk in self._process.stderr:
+            self._stderr = (self._stderr + chunk)[-_KEPT_DIAGNOSTICS:]
+
+    async def read(self) -> bytes:
+        with suppress(*SDK_ERRORS):
+            return await anext(self._process.stdout, b"")
+        return b""
+
+    def write(self, data: bytes) -> None:
+        if not self._is_closed:
+            self._queued += data
+            self._has_data.set()
+
+    async def drain(self) -> None:
+        while len(self._queued) > STDIN_PIECE:
+            self._has_room.clear()
+            await self._has_room.wait()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._queued.clear()
+        self._has_data.set()
+        self._has_room.set()
+
+    def diagnostics(self) -> str:
+        return self._stderr.decode(errors="replace")
+
+
+class Relay:
+    def __init__(self, helper: Helper) -> None:
+        self._helper, self._box = helper, helper.box
+        self._networking = Networking(self.channel, None)
+        self.expose = self._networking.expose
+        self._connecting = asyncio.Lock()
+        self._link: _ProcessLink | None = None
+        self._channel: Channel | None = None
+        self._is_listening = False
+
+    def last_active(self) -> float:
+        return self._channel.last_active() if self._channel else 0.0
+
+    async def reach_host(self, port: int) -> Endpoint:
+        endpoint = await self._networking.reach_host(port)
+        self._is_listening = True
+        return endpoint
+
+    async def channel(self) -> Channel:
+        async with self._box.while_running(), self._connecting:
+            if self._channel is None or self._channel.has_ended:
+                with self._box.activity():
+                    self._channel = await self._connect()
+                    await self._networking.listen_again(self._channel)
+            return self._channel
+
+    async def _connect(self) -> Channel:
+        box = self._box
+        if self._link:  # Its guest holds the ports.
+            await asyncio.wait([self._link.serving])
+        command = shlex.join(("exec", "python3", *PYTHON_OPTIONS, "-c", LOADER))
+        async with box.calling(box.config.response_timeout):
+            process = await box.client.open_process(
+                box.id, command, working_dir="/", user=self._helper.controller.account
+            )
+            self._link = link = _ProcessLink(self._helper, process)
+            try:
+                await boot(link)
+            except NoUsablePython as error:
+                if process.returncode is None:
+                    raise await box.explain(f"its relay did not start ({error})") from None
+                raise MachineLacks(
+                    f"Sandbox {box.name} has no usable Python ({error}), which ports and Compose "
+                    "take on Prime. Use an image with Python 3.7 or newer as python3."
+                ) from None
+            finally:
+                if not link._booted:
+                    link.close()
+        return Channel(
+            link,
+            name=box.name,
+            response_timeout=box.config.response_timeout,
+            explain_end=lambda: box.explain("its relay for ports ended"),
+            on_end=self._on_end,
+        )
+
+    def _on_end(self, error: SandboxError, loop_closing: bool) -> None:
+        if self._is_listening and not loop_closing and not self._box.ended:
+            self._box.in_background(self._restart())
+
+    async def _restart(self) -> None:
+        await asyncio.sleep(_PAUSE_BEFORE_RESTART)
+        await self.channel()
+
+    async def close(self) -> None:
+        if self._channel:
+            await self._channel.close()
+        await self._networking.close()
