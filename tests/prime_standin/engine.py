@@ -21,6 +21,19 @@ ALIASES = {"python:3.12-slim": DEBIAN, "python:3.12-slim-trixie": ENGINE}
 # Under /dev, so that nothing which walks or archives the root file system meets it.
 MOUNT = "/dev/.standin"
 HERE = Path(__file__).parent
+# What an inner engine needs. `Privileged` asks for every capability, and a host may lack one.
+NESTING = {
+    "CapAdd": ["SYS_ADMIN", "NET_ADMIN", "SYS_PTRACE"],
+    "SecurityOpt": ["seccomp=unconfined", "apparmor=unconfined"],
+    "MaskedPaths": [],
+    "ReadonlyPaths": [],
+}
+LOAD_ARCHIVES = """
+dockerd --bridge=none --iptables=false &
+timeout 60 sh -c 'until docker version; do sleep 0.1; done'
+for archive in /opt/anyruntime/images/*.tar; do docker load -i "$archive"; done
+kill $! && wait
+"""
 
 
 class Engine:
@@ -29,7 +42,7 @@ class Engine:
         self._api = self._client.api
         self._labels = {LABEL: str(os.getpid())}
         self._cpus = self._api.info()["NCPU"]
-        self._saving = threading.Lock()
+        self._seeding, self._seed_binds = threading.Lock(), None
         self.folder = Path(tempfile.mkdtemp(prefix="standin-"))
         try:
             self._pack_python()
@@ -46,28 +59,41 @@ class Engine:
 
     def _pack_python(self):
         (python := self.folder / "python").mkdir()
-        shutil.copy(HERE / "daemon.py", python)
+        for name in ("daemon.py", "nest.sh"):
+            shutil.copy(HERE / name, python)
+        command = ["python3", "-ISc", (HERE / "pack_python.py").read_text()]
+        user = f"{os.getuid()}:{os.getgid()}"
+        self.remove(self._run(DEBIAN, command, {"Binds": [f"{python}:/out"]}, user=user))
+
+    def _run(self, image, command, host_config, **options):
+        host_config = host_config | {"NetworkMode": "none"}
         container = self._api.create_container(
-            DEBIAN,
-            ["python3", "-ISc", (HERE / "pack_python.py").read_text()],
-            user=f"{os.getuid()}:{os.getgid()}",
-            labels=self._labels,
-            host_config=self._api.create_host_config(binds=[f"{python}:/out"], network_mode="none"),
+            image, command, labels=self._labels, host_config=host_config, **options
         )["Id"]
         self._api.start(container)
         if self._api.wait(container)["StatusCode"]:
-            raise RuntimeError(self._api.logs(container).decode())
-        self.remove(container)
+            raise BootFailure("NODE_FAILURE", self._api.logs(container, tail=20).decode())
+        return container
 
-    def _archives(self):
-        """A folder of images for an inner engine to load."""
-        folder = self.folder / "images"
-        with self._saving:
-            if not folder.exists():
-                folder.mkdir()
+    def _seed(self):
+        """Binds for an inner engine: archives to load, and a store that has their layers."""
+        with self._seeding:
+            if not self._seed_binds:
+                (folder := self.folder / "images").mkdir(exist_ok=True)
                 self._save(DEBIAN, folder / "debian.tar")
                 self._save(BUSYBOX, folder / "busybox.tar")
-        return folder
+                archives = f"{folder}:/opt/anyruntime/images:ro"
+                # It stays, stopped, until `close`, which removes its volume with it.
+                container = self._run(
+                    ENGINE,
+                    ["sh", f"{MOUNT}/nest.sh", "sh", "-ec", LOAD_ARCHIVES],
+                    NESTING | {"Binds": [archives, f"{self.folder}/python:{MOUNT}:ro"]},
+                    volumes=["/var/lib/docker"],
+                )
+                mounts = self._api.inspect_container(container)["Mounts"]
+                (volume,) = (mount["Name"] for mount in mounts if mount["Type"] == "volume")
+                self._seed_binds = [archives, f"{volume}:{MOUNT}-seed:ro"]
+        return self._seed_binds
 
     def _save(self, image, path):
         with path.open("wb") as file:
@@ -90,10 +116,21 @@ class Engine:
             raise BootFailure("IMAGE_PULL_FAILED", f"Could not pull the image {name}") from None
         has_engine = ENGINE in image["RepoTags"]
         binds = [f"{self.folder}/python:{MOUNT}:ro", f"{socket_path}:{MOUNT}.sock:ro"]
-        if has_engine:
-            binds.append(f"{self._archives()}:/opt/anyruntime/images:ro")
-        memory = int(request.get("memory_gb", 1) * 2**30)
         python = [f"{MOUNT}/loader", "--library-path", f"{MOUNT}/lib", f"{MOUNT}/bin/daemon"]
+        if has_engine:
+            binds += self._seed()
+            python = ["sh", f"{MOUNT}/nest.sh", *python]
+        memory = int(request.get("memory_gb", 1) * 2**30)
+        host_config = self._api.create_host_config(
+            auto_remove=True,  # The daemon ends with the server, however that ends.
+            binds=binds,
+            network_mode="none",
+            nano_cpus=int(min(request.get("cpu_cores", 1), self._cpus) * 10**9),
+            mem_limit=memory,
+            memswap_limit=memory,
+            pids_limit=2048 if has_engine else 1024,
+            tmpfs={"/tmp": "size=64m,exec,mode=1777"},
+        )
         container = None
         try:
             container = self._api.create_container(
@@ -104,17 +141,7 @@ class Engine:
                 labels=self._labels,
                 healthcheck={"test": ["NONE"]},
                 volumes=["/var/lib/docker"] if has_engine else None,
-                host_config=self._api.create_host_config(
-                    auto_remove=True,  # The daemon ends with the server, however that ends.
-                    binds=binds,
-                    network_mode="none",
-                    privileged=has_engine,
-                    nano_cpus=int(min(request.get("cpu_cores", 1), self._cpus) * 10**9),
-                    mem_limit=memory,
-                    memswap_limit=memory,
-                    pids_limit=2048 if has_engine else 1024,
-                    tmpfs={"/tmp": "size=64m,exec,mode=1777"},
-                ),
+                host_config=host_config | (NESTING if has_engine else {}),
             )["Id"]
             self._api.start(container)
         except docker.errors.APIError as error:
