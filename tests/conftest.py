@@ -10,6 +10,12 @@ import pytest
 import anyruntime as ar
 from anyruntime.testing._matrix import _why_unavailable
 
+from .prime_standin.fixtures import (  # noqa: F401
+    prime,
+    prime_server,
+    simulated_prime,
+    simulated_prime_server,
+)
 from .support import leaks
 from .support.engine_proxy import EngineProxy
 from .support.harness import Harness
@@ -36,6 +42,8 @@ def _runs_alone(item):
 def pytest_collection_modifyitems(items):
     items.sort(key=_runs_alone)
     for item in items:
+        if "prime" in item.fixturenames:  # The stand-in's sandboxes are containers.
+            item.add_marker(pytest.mark.docker)
         marks = {mark.name for mark in item.iter_markers()}
         for mark in ("docker", "compose") if "subprocess" not in marks else ():
             if mark in marks and (reason := _why_not(mark)):
@@ -76,6 +84,8 @@ def leaves_nothing(request, scratch_root):
     engine = (
         request.getfixturevalue("engine") if request.node.get_closest_marker("docker") else None
     )
+    if request.node.get_closest_marker("prime_standin"):
+        request.getfixturevalue("prime")
     before = leaks.snapshot(scratch_root, engine)
     yield
     assert leaks.snapshot(scratch_root, engine) - before == set()

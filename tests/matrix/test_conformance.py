@@ -5,12 +5,12 @@ import pytest
 import anyruntime as ar
 from anyruntime.testing import CHECKS, cells, matrix
 
-from ..support.specs import BARE_DOCKER, DOCKER
+from ..support.specs import BARE_DOCKER, DOCKER, PRIME, on_standin
 
 SPECS = {"subprocess": "subprocess", "docker": DOCKER, "docker_bare": BARE_DOCKER}
 
 
-@pytest.mark.parametrize(("check", "spec"), cells(SPECS))
+@pytest.mark.parametrize(("check", "spec"), [*cells(SPECS), *on_standin(cells, [PRIME])])
 async def test_cell(check, spec):
     await check.run(spec)
 

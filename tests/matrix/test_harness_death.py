@@ -8,10 +8,10 @@ import pytest
 import anyruntime as ar
 
 from ..support import leaks
-from ..support.specs import on_every_backend, source_of
+from ..support.specs import on_channel_backends, source_of
 from ..support.waiting import until
 
-pytestmark = on_every_backend()
+pytestmark = on_channel_backends()
 
 BUSY_SANDBOXES = """
 async def main():

@@ -8,9 +8,9 @@ import pytest
 import anyruntime as ar
 
 from ..support import leaks
-from ..support.specs import on_every_backend, source_of
+from ..support.specs import on_channel_backends, source_of
 
-pytestmark = on_every_backend()
+pytestmark = on_channel_backends()
 
 
 @pytest.fixture

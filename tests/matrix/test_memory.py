@@ -2,9 +2,9 @@
 
 import pytest
 
-from ..support.specs import on_every_backend, source_of
+from ..support.specs import on_channel_backends, source_of
 
-pytestmark = on_every_backend()
+pytestmark = on_channel_backends()
 
 GIB = 1024**3
 MEASURE = """

@@ -1,5 +1,8 @@
 """What the tests run on. `make images` makes the images."""
 
+import os
+from unittest import mock
+
 import pytest
 
 import anyruntime as ar
@@ -10,11 +13,26 @@ BUSYBOX = "anyruntime-test:busybox"
 
 DOCKER = ar.DockerConfig(image=DEBIAN, guest_image=DEBIAN, pull="never")
 BARE_DOCKER = ar.DockerConfig(image=BUSYBOX, guest_image=DEBIAN, pull="never", network="none")
+PRIME = ar.PrimeConfig(image=DEBIAN)
+BARE_PRIME = ar.PrimeConfig(image="anyruntime-test:bash")
 SPECS = [ar.SubprocessConfig(), DOCKER]
 
 
-def on_every_backend(needs=()):
+def on_standin(make_params, *args, **kwargs):
+    """`matrix` or `cells`, with the stand-in for each test."""
+    with mock.patch.dict(os.environ, CI="true"):  # Or they would ask the real service first.
+        params = make_params(*args, **kwargs)
+    marks = (pytest.mark.prime_standin, pytest.mark.docker)
+    return [pytest.param(*p.values, id=p.id, marks=[*p.marks, *marks]) for p in params]
+
+
+def on_channel_backends(needs=()):
     return pytest.mark.parametrize("spec", matrix(needs, specs=SPECS))
+
+
+def on_every_backend(needs=()):
+    params = [*matrix(needs, specs=SPECS), *on_standin(matrix, needs, specs=[PRIME])]
+    return pytest.mark.parametrize("spec", params)
 
 
 def source_of(spec):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import re
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
@@ -22,8 +23,12 @@ from ..._core.tasks import in_thread, uninterrupted
 from ._config import PrimeConfig
 from ._pacing import Pacer
 from ._poller import Poller
+from ._silence import silent_at_most
 
 T = TypeVar("T")
+
+# Or Python would print its warnings, in a program that has not set up logging.
+logging.getLogger("prime_sandboxes").addHandler(logging.NullHandler())
 
 # The SDK has two roots, and lets pydantic's and json's errors through for a reply it cannot read.
 SDK_ERRORS = (APIError, RuntimeError, ValueError)
@@ -120,7 +125,7 @@ class Account:
     async def call(self, action: str, request: Awaitable[T], seconds: float) -> T:
         """Give a platform call the deadline that the SDK does not. It is never repeated here."""
         try:
-            async with asyncio.timeout(seconds):
+            async with silent_at_most(seconds):
                 return await request
         except TimeoutError:
             raise self._failure(action, f"no answer came in {seconds:g} s", None) from None

@@ -4,6 +4,7 @@ extracted: it is turned into the records that the channel's Unpacker takes.
 
 from __future__ import annotations
 
+import errno
 import io
 import os
 import posixpath
@@ -13,8 +14,9 @@ from collections.abc import Iterable, Iterator
 from typing import IO
 
 from ..._guest.framing import CHUNK, DATA, END, OPEN, ProtocolError, frame, message_frame
+from ..._guest.tree import MAX_DEPTH
 
-_END = frame(0, END)
+END_OF_ENTRY = frame(0, END)
 _LARGEST_READ = 1024 * 1024
 
 
@@ -23,6 +25,7 @@ def walk(root: str) -> list[tuple[str, bool]]:
     found = [(".", True)]
     for name, is_folder in found:
         if is_folder:
+            _check_depth(name.count("/"), root)
             with os.scandir(os.path.join(root, name)) as entries:
                 found += sorted(
                     (f"{name}/{entry.name}", entry.is_dir(follow_symlinks=False))
@@ -50,50 +53,58 @@ def pack(root: str, names: Iterable[str], target: IO[bytes]) -> None:
                 archive.addfile(member)
 
 
-def records(spool: IO[bytes], header: list[str]) -> Iterator[bytes]:
-    """`header` is "folder" for an archive, or "file" with a mode and a time."""
+def file_entry(header: list[str]) -> bytes:
+    try:
+        _, mode, mtime = header
+        return _entry("file", "file", int(mode, 8), int(mtime))
+    except ValueError:
+        raise ProtocolError("a file with no mode or time") from None
+
+
+def content(data: bytes) -> Iterator[bytes]:
+    return (frame(0, DATA, 0, data[at : at + CHUNK]) for at in range(0, len(data), CHUNK))
+
+
+def records(spool: IO[bytes], root: str) -> Iterator[bytes]:
     try:
         spool.seek(0)
-        if header == ["folder"]:
-            yield from _tree(_Bounded(spool))
-        else:
-            _, mode, mtime = header
-            yield _entry("file", "file", int(mode, 8), int(mtime))
-            yield from _content(spool)
+        yield from _tree(_Bounded(spool), root)
     except (tarfile.TarError, ValueError, KeyError, OverflowError, RecursionError):
         raise ProtocolError("a file tree that cannot be read") from None
 
 
-def _tree(source: _Bounded) -> Iterator[bytes]:
+def _check_depth(depth: int, root: str) -> None:
+    if depth >= MAX_DEPTH:
+        raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG), root)
+
+
+def _tree(source: _Bounded, root: str) -> Iterator[bytes]:
     folders: list[str] = []
     with tarfile.open(fileobj=source, mode="r:") as archive:
         for member in archive:
             parent, name = posixpath.split(path := posixpath.normpath(member.name))
             while folders and folders[-1] != (parent or "."):
                 folders.pop()
-                yield _END
+                yield END_OF_ENTRY
             if member.issparse() or (path == ".") == bool(folders):
                 raise ValueError
             if member.isdir():
+                _check_depth(len(folders), root)
                 folders.append(path)
                 yield _entry("folder", name, member.mode, member.mtime)
             elif member.issym():
                 yield _entry("link", name, member.mode, member.mtime, member.linkname)
             elif (member.isreg() or member.islnk()) and (file := archive.extractfile(member)):
                 yield _entry("file", name, member.mode, member.mtime)
-                yield from _content(file)
-    yield _END * len(folders)
+                while chunk := file.read(CHUNK):
+                    yield from content(chunk)
+                yield END_OF_ENTRY
+    yield END_OF_ENTRY * len(folders)
 
 
 def _entry(kind: str, name: str, mode: int, mtime: float, target: str = "") -> bytes:
     entry = {"kind": kind, "name": name, "mode": mode, "mtime": int(mtime) * 10**9}
     return message_frame(0, OPEN, {**entry, "target": target})
-
-
-def _content(file: IO[bytes]) -> Iterator[bytes]:
-    while chunk := file.read(CHUNK):
-        yield frame(0, DATA, 0, chunk)
-    yield _END
 
 
 class _Bounded(io.RawIOBase):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import copy
+import math
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
@@ -27,6 +28,7 @@ from ..._core.shared import shared
 from ..._core.tasks import cancel_all, mark_retrieved
 from ._account import SDK_ERRORS, Account, PlatformError
 from ._config import PrimeConfig
+from ._silence import silent_at_most
 
 _LONGEST_INQUIRY = 10.0
 _ENDED = ("TERMINATING", "TERMINATED", "TIMEOUT", "ERROR")
@@ -105,12 +107,12 @@ class Box:
             raise
 
     @asynccontextmanager
-    async def calling(self, seconds: float | None) -> AsyncIterator[asyncio.Timeout]:
-        """Around SDK calls into the sandbox."""
+    async def calling(self, seconds: float = math.inf) -> AsyncIterator[Callable[[], None]]:
+        """Around SDK calls into the sandbox, which may be silent for this long."""
         async with self.while_running():
             try:
-                async with asyncio.timeout(seconds) as deadline:
-                    yield deadline
+                async with silent_at_most(seconds) as heard:
+                    yield heard
             except SandboxError:
                 raise
             except SandboxDiskFullError:

@@ -108,30 +108,51 @@ async def upload(helper: Helper, identity: Identity, request: TransferRequest) -
 
 
 async def download(helper: Helper, identity: Identity, request: TransferRequest) -> None:
+    """A file goes straight to its place. A folder's archive is spooled, to resolve hard links."""
     remote, limit = request.remote, request.max_bytes
-    with tempfile.TemporaryFile() as spool:
+    header: list[str] = []
+    opening: list[bytes] = []
 
-        async def keep(data: bytes) -> None:
+    def begin(words: list[str]) -> None:
+        header[:] = words
+        if words[:1] == ["file"] and len(words) > 1:
+            opening.append(_archives.file_entry(words))
+
+    async def keep(data: bytes) -> None:
+        if header == ["folder"]:
             await in_thread(spool.write, data)
             if limit is not None and spool.tell() > 2 * limit + _ARCHIVE_OVERHEAD:
-                raise too_large(remote, limit)
+                raise tree.TooLarge
+        else:
+            await in_thread(unpacker.feed, b"".join((*opening, *_archives.content(data))))
+            opening.clear()
 
-        arguments = {"path": remote, "limit": size_limit(limit)}
-        reply = await helper.ask(identity, "download", arguments, sinks=(keep, None))
-        # GNU tar exits with 1 for a file that changed or went away while it was at work.
-        has_changed = reply.trailer == ["os", "1"] and reply.os_error(remote).errno == errno.EIO
-        if not has_changed:
-            _check(reply, remote, limit)
-        records = _archives.records(spool, reply.header)
-        try:
-            with closing(tree.Unpacker(request.local, False, limit)) as unpacker:
-                while await in_thread(_unpack_some, records, unpacker):
-                    pass
-                unpacker.finish()
-        except tree.TooLarge:
-            raise too_large(remote, limit) from None
-        except ProtocolError as violation:
-            raise await helper.box.explain(f"it sent {violation}") from None
+    arguments = {"path": remote, "limit": size_limit(limit)}
+    try:
+        with (
+            tempfile.TemporaryFile() as spool,
+            closing(tree.Unpacker(request.local, False, limit)) as unpacker,
+        ):
+            reply = await helper.ask(
+                identity, "download", arguments, sinks=(keep, None), on_header=begin
+            )
+            # GNU tar exits with 1 for a file that changed or went away while it was at work.
+            has_changed = reply.trailer == ["os", "1"] and reply.os_error("").errno == errno.EIO
+            if not has_changed:
+                _check(reply, remote, limit)
+            is_folder = header == ["folder"]
+            records = (
+                _archives.records(spool, remote)
+                if is_folder
+                else iter([*opening, _archives.END_OF_ENTRY])
+            )
+            while await in_thread(_unpack_some, records, unpacker):
+                pass
+            unpacker.finish()
+    except tree.TooLarge:
+        raise too_large(remote, limit) from None
+    except ProtocolError as violation:
+        raise await helper.box.explain(f"it sent {violation}") from None
 
 
 def _unpack_some(records: Iterator[bytes], unpacker: tree.Unpacker) -> bool:

@@ -159,6 +159,7 @@ class Helper:
         *,
         token: str | None = None,
         sinks: tuple[Sink | None, Sink | None] = (None, None),
+        on_header: Callable[[list[str]], None] | None = None,
         stdin: IO[bytes] | None = None,
         extra_seconds: float = 0.0,
     ) -> Reply:
@@ -168,18 +169,16 @@ class Helper:
         lanes = Lane(token), Lane(token)
         kept = OutputBuffer(_LONGEST_REPLY), OutputBuffer(_LONGEST_REPLY)
         noise = OutputBuffer(2000)
-        seconds, now = box.config.response_timeout + extra_seconds, asyncio.get_running_loop().time
-
-        def heard() -> None:
-            if not deadline.expired():
-                deadline.reschedule(now() + seconds)
 
         async def read(chunks: AsyncIterator[bytes], lane: Lane, sink: Sink) -> None:
             async for chunk in chunks:
                 heard()
+                had_header, payload = lane.header is not None, lane.feed(chunk)
                 if lane.header is None:
                     noise.append(chunk)
-                if (payload := lane.feed(chunk)) and (writing := sink(payload)):
+                elif on_header and not had_header and lane is lanes[0]:
+                    on_header(lane.header)
+                if payload and (writing := sink(payload)):
                     await writing
 
         async def write(process: AsyncSandboxProcess) -> None:
@@ -188,7 +187,7 @@ class Helper:
                     await process.write_stdin(piece)
                     heard()
 
-        async with box.calling(seconds) as deadline:
+        async with box.calling(box.config.response_timeout + extra_seconds) as heard:
             try:
                 async with self.closing(await self.open(identity, call)) as process:
                     await gather_or_cancel(

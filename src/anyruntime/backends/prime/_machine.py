@@ -31,6 +31,8 @@ from ._setup import set_up
 T = TypeVar("T")
 R = TypeVar("R", ReadRequest, WriteRequest, TransferRequest)
 
+_WAIT_FOR_STREAMS = 0.5
+
 
 class Machine:
     def __init__(self, config: PrimeConfig, name: str) -> None:
@@ -40,7 +42,7 @@ class Machine:
         self._account: Account | None = None
 
     async def start(self, on_end: Callable[[SandboxGone], None]) -> None:
-        config, self._loop = self._config, asyncio.get_running_loop()
+        config = self._config
         self._account = account = await Account.acquire(self.credentials)
         created = await self._lease.create(account)
         await wait_until_running(account, created, config)
@@ -58,17 +60,22 @@ class Machine:
         self._default_user = user
 
     async def stop(self, why: SandboxGone) -> None:
-        if hasattr(self, "box"):
-            self.box.end(why)
+        letting_go = asyncio.create_task(self._let_go(why))
+        account, self._account = self._account, None
         try:
+            # A stream that is still attached would take the delete for a fault, and reconnect.
+            await asyncio.wait([letting_go], timeout=_WAIT_FOR_STREAMS)
             await self._lease.end()
         finally:
-            account, self._account = self._account, None
-            if account and self._loop is asyncio.get_running_loop():
-                if hasattr(self, "box"):
-                    await self.relay.close()
-                    await self.box.close()
+            await letting_go
+            if account:
                 await account.release()
+
+    async def _let_go(self, why: SandboxGone) -> None:
+        if hasattr(self, "box"):
+            self.box.end(why)
+            await self.relay.close()
+            await self.box.close()
 
     async def _identity(self, user: str | None) -> Identity:
         return await self._users.identity(user or self._default_user)

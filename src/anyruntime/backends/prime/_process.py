@@ -117,7 +117,7 @@ class PrimeProcess(Process):
         command, (stdout, stderr) = self._command, self._outputs
         try:
             with self._box.activity():
-                async with self._box.calling(None):
+                async with self._box.calling():
                     await self._collect()
         except SandboxUnreachable:
             await command.abandon()
@@ -233,7 +233,7 @@ class PrimeProcess(Process):
 
     async def _write_stdin(self, piece: bytes) -> None:
         try:
-            async with self._box.calling(None):  # The SDK gives up after three tries of 30 s.
+            async with self._box.calling():  # The SDK gives up after three tries of 30 s.
                 await self._live.write_stdin(b"%d\n%b" % (len(piece), piece))
         except SandboxError:
             self._stdin_open = False  # More input would follow a gap.

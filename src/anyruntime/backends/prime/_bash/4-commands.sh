@@ -26,7 +26,7 @@ become_command() {
     { echo 1000 >/proc/self/oom_score_adj; } 2>/dev/null
     set -- "$inherited" "${#variables[@]}" "${variables[@]}" "${argv[@]}"
     PATH=$standard_path
-    unset -v LC_ALL argv variables copiers
+    unset -v LC_ALL OLDPWD argv variables copiers
     {
         eval "$1"
         unset OLDPWD SHLVL

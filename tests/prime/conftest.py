@@ -1,0 +1,17 @@
+import pytest
+
+import anyruntime as ar
+
+from ..support.specs import PRIME
+
+
+@pytest.fixture
+async def rt(prime):
+    async with ar.create(PRIME) as rt:
+        yield rt
+
+
+@pytest.fixture
+def cloud(simulated_prime):
+    """Its sandboxes run nothing, so it needs no engine."""
+    return simulated_prime

@@ -1,0 +1,52 @@
+"""The checks again, with all that Prime leaves unknown reversed, and on the real service."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import anyruntime as ar
+from anyruntime.testing import CHECKS
+
+from ..prime_standin.client import CONTRARY
+from ..support.specs import BARE_PRIME
+
+
+def failures(checks):
+    return [(check["name"], check["detail"]) for check in checks if check["status"] == "failed"]
+
+
+@pytest.mark.compose
+@pytest.mark.timeout(600)
+def test_the_probe_verifies_every_flag_with_the_unknowns_reversed(prime):
+    prime.configure(**CONTRARY)
+    command = [sys.executable, "-m", "anyruntime", "probe", "prime", "--json"]
+    done = subprocess.run(command, capture_output=True)
+    (report,) = json.loads(done.stdout)["runtimes"]
+    assert (failures(report["checks"]), done.returncode, done.stderr) == ([], 0, b"")
+    verified = {flag for flag, status in report["capabilities"].items() if status == "verified"}
+    assert (verified, report["endpoint"]) == (ar.PrimeRuntime.capabilities, prime.url)
+
+
+@pytest.mark.timeout(600)
+async def test_bash_and_busybox_are_enough_for_commands_files_and_users(prime):
+    needs_python = {"port_exposure", "host_access", "network_policy", "compose"}
+    async with ar.create(BARE_PRIME) as rt:
+        for check in CHECKS:
+            if not (check.refuses or check.needs & needs_python or check.name in SLOW):
+                await check._run_in(rt)
+
+
+# These do not depend on the image's programs.
+SLOW = ("parallel_commands_lose_nothing", "idle_timeout_spares_commands_and_jobs")
+
+
+@pytest.mark.prime_live
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.name)
+async def test_on_the_real_service(check):
+    if reason := check.skip_reason(ar.PrimeRuntime.capabilities):
+        pytest.skip(reason)
+    await check.run(ar.PrimeConfig(image=os.environ.get("ANYRUNTIME_TEST_IMAGE")))

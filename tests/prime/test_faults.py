@@ -1,0 +1,147 @@
+"""Under each fault no command runs twice, no sandbox leaks, and an error is typed."""
+
+import asyncio
+
+import pytest
+
+import anyruntime as ar
+
+from ..support.specs import PRIME
+from ..support.waiting import exists, until
+
+FAULTS = [401, 402, 429, 502, "cut", "stall", "stall_after"]
+LOOK = "verb=look"
+PATIENCE = {"response_timeout": 0.7, "start_timeout": 1.5}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("route", ["create", "status_batch", "start"])
+async def test_a_lasting_fault_at_start_leaks_nothing(cloud, route, fault):
+    cloud.inject(route, fault, times=None)
+    with pytest.raises((ar.BackendUnavailable, ar.StartFailed)) as caught:
+        await ar.create("prime", **PATIENCE).start()
+    if route != "start":
+        assert isinstance(caught.value, ar.AuthError) == (fault in (401, 402))
+    assert len(cloud.requests("create")) <= 3  # The SDK's own tries.
+    assert len(cloud.sandboxes(active=False)) <= 1
+    assert cloud.sandboxes() == []
+
+
+@pytest.mark.parametrize("fault", [502, "cut"])
+@pytest.mark.parametrize("route", ["create", "status_batch", "launch", "job_batch", "delete"])
+async def test_one_blip_goes_unnoticed(cloud, route, fault):
+    cloud.inject(route, fault)
+    async with ar.create("prime") as rt:
+        assert (await rt.run(["true"])).ok
+    assert [sandbox["launches"] for sandbox in cloud.sandboxes(active=False)] == [1]
+    assert any(request["fault"] for request in cloud.requests(route))
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(("route", "match"), [("launch", None), ("start", LOOK)])
+async def test_a_lasting_fault_in_a_command_is_never_an_exit_code(cloud, route, match, fault):
+    async with ar.create("prime", **PATIENCE) as rt:
+        cloud.inject(route, fault, times=None, match=match)
+        with pytest.raises(ar.SandboxUnreachable, match="outcome is unknown"):
+            await rt.run(["true"], env={"TOKEN": "s3cret"})
+        assert await rt.alive()
+        assert cloud.sandboxes()[0]["launches"] <= 1
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+async def test_a_job_outlasts_an_outage_of_the_platform(cloud, fault):
+    cloud.configure(job_seconds=0.3)
+    async with ar.create("prime", **PATIENCE) as rt:
+        cloud.inject("job_batch", fault, times=None)
+        assert (await rt.run(["true"])).ok
+
+
+@pytest.mark.parametrize(
+    ("error_type", "reason"), [("NODE_FAILURE", "lost"), ("OOM_KILLED", "out_of_memory")]
+)
+async def test_a_node_lost_mid_job(cloud, error_type, reason):
+    cloud.configure(job_seconds=100)
+    async with ar.create("prime") as rt:
+        running = asyncio.create_task(rt.run(["true"]))
+        await until(lambda: cloud.requests("job_batch"))
+        cloud.lose_node(rt.id, error_type)
+        with pytest.raises(ar.SandboxGone) as caught:
+            await running
+        assert caught.value.reason == reason
+        assert not await rt.alive()
+    assert cloud.requests("delete")
+
+
+async def test_missing_output_is_fetched_again_and_never_taken_for_none(rt, prime):
+    prime.inject("start", "missing_output", match=LOOK)
+    assert (await rt.shell("echo x >> log; cat log")).stdout == "x\n"
+    prime.inject("start", "missing_output", times=3, match=LOOK)
+    with pytest.raises(ar.SandboxUnreachable):
+        await rt.shell("echo x >> log; cat log")
+    assert await rt.read_text("log") == "x\nx\n"
+    prime.inject("start", "missing_output", match="verb=read_file")
+    with pytest.raises(ar.SandboxUnreachable):
+        await rt.read_text("log")
+
+
+async def test_a_launch_that_arrives_after_its_caller_gave_up_runs_nothing(prime):
+    async with ar.create(PRIME, response_timeout=2) as rt:
+        prime.inject("launch", "late")
+        with pytest.raises(ar.SandboxUnreachable):
+            await rt.shell(": > ran")
+        prime.release()
+        await until(lambda: prime.sandboxes()[0]["launches"] == 1)
+        await rt.shell("sleep 0.5")
+        assert not await exists(rt, "ran")
+
+
+async def test_a_launch_that_is_replayed_after_the_tidying_up_runs_nothing(rt, prime):
+    await rt.shell("echo x >> log")
+    launch = prime.requests("launch")[0]["command"]
+    client = rt._machine.box.client
+    guard = launch.split()[1]
+
+    async def is_tidied():
+        return (await client.execute_command(rt.id, f"test -e {guard}")).exit_code
+
+    await until(is_tidied)
+    assert (await client.execute_command(rt.id, launch)).exit_code == 0
+    await rt.shell("sleep 0.3")
+    assert await rt.read_text("log") == "x\n"
+
+
+@pytest.mark.parametrize("has_replay", [True, False])
+async def test_a_cut_stream_loses_nothing_or_says_so(prime, has_replay):
+    prime.configure(output_replay=has_replay)
+    script = "echo one; read go; echo two"
+    async with ar.create(PRIME) as rt:
+        process = await rt.spawn(["sh", "-c", script])
+        assert await anext(process.stdout) == b"one\n"
+        prime.cut_streams(rt.id)
+        if has_replay:
+            await process.write("\n")
+            assert (await anext(process.stdout), await process.wait()) == (b"two\n", 0)
+        else:
+            with pytest.raises(ar.SandboxUnreachable):
+                await process.wait()
+            assert "read go" not in (await rt.run(["ps", "ax"])).stdout
+
+
+async def test_a_node_lost_under_a_live_process_and_a_port(rt, prime):
+    process = await rt.spawn(["cat"])
+    await rt.reach_host(80)
+    prime.lose_node(rt.id)
+    for attempt in (process.wait, lambda: process.write("x"), lambda: rt.expose(80)):
+        with pytest.raises(ar.SandboxGone, match="was lost"):
+            await attempt()
+
+
+@pytest.mark.parametrize("is_noticed", [True, False])
+async def test_a_command_that_kills_its_supervisor_gives_no_exit_code(prime, is_noticed):
+    prime.configure(batch_notices_lost_jobs=is_noticed)
+    async with ar.create(PRIME, idle_timeout=3) as rt:
+        with pytest.raises(ar.SandboxUnreachable, match="left no result"):
+            await rt.shell("kill -9 -1")
+        with pytest.raises(ar.SandboxUnreachable, match="supervisor"):
+            await (await rt.spawn(["sh", "-c", "sleep 0.1; kill -9 -1"])).wait()
+        assert (await rt.shell("echo fine")).stdout == "fine\n"

@@ -1,0 +1,164 @@
+"""No sandbox is left to be paid for, and none of anyone else's is deleted."""
+
+import asyncio
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from prime_sandboxes import APIClient, CreateSandboxRequest, SandboxClient
+
+import anyruntime as ar
+from anyruntime._core.watchdog import watchdog
+
+from ..support import leaks
+from ..support.waiting import until
+
+HARNESS = """
+async def main():
+    async with ar.create("prime") as first, ar.create("prime") as second:
+        await first.expose(80, public=True)
+        print("ready")
+        await asyncio.sleep(600)
+try:
+    asyncio.run(main())
+except KeyboardInterrupt:
+    pass
+"""
+
+
+async def test_cancelling_at_any_moment_of_start(cloud):
+    cloud.configure(provision_seconds=0.02)
+    async with ar.create("prime"):  # It keeps the client open.
+        for step in range(25):
+            task = asyncio.create_task(ar.create("prime").start())
+            await asyncio.sleep(step**2 / 5000)
+            while task.cancel():
+                await asyncio.sleep(0.002)
+            if not task.cancelled():
+                await task.result().stop()
+            assert len(cloud.sandboxes()) == 1, step
+    assert len(cloud.sandboxes(active=False)) > 10
+
+
+async def test_a_create_that_lands_after_its_deadline_is_found_by_its_label(cloud):
+    cloud.inject("create", "late")
+    starting = asyncio.create_task(ar.create("prime", response_timeout=0.3).start())
+    await until(lambda: cloud.requests("list"))
+    cloud.release()
+    with pytest.raises(ar.BackendUnavailable):
+        await starting
+    assert [sandbox["status"] for sandbox in cloud.sandboxes(active=False)] == ["TERMINATED"]
+
+
+async def test_a_failed_stop_says_so_and_can_be_repeated(cloud):
+    rt = await ar.create("prime").start()
+    cloud.inject("delete", 500)
+    with pytest.raises(ar.BackendUnavailable, match="could not delete"):
+        await rt.stop()
+    assert cloud.sandboxes() and rt.name in watchdog._lines
+    await rt.stop()
+
+
+def test_a_sandbox_is_deleted_when_its_event_loop_ends(cloud):
+    rt = asyncio.run(ar.create("prime").start())
+    assert [sandbox["status"] for sandbox in cloud.sandboxes(active=False)] == ["TERMINATED"]
+    with pytest.raises(ar.SandboxGone, match="its event loop ended"):
+        asyncio.run(rt.run(["true"]))
+    asyncio.run(rt.stop())
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT], ids=str)
+async def test_a_dead_harness_leaves_only_the_sandboxes_of_others(cloud, harness, number):
+    async with ar.create("prime") as other:
+        program = harness(HARNESS, PRIME_TEAM_ID="team")
+        assert await program.line() == "ready"
+        program.helpers = leaks.descendants(program.pid)
+        assert (len(cloud.sandboxes()), len(cloud.networks())) == (3, 1)
+        os.killpg(program.pid, number)
+        await until(lambda: [s["id"] for s in cloud.sandboxes()] == [other.id])
+        await until(lambda: not cloud.networks())
+        await program.wait()
+
+
+async def test_a_harness_killed_before_its_create_is_answered(cloud, harness):
+    cloud.inject("create", "late")
+    program = harness(HARNESS)
+    await until(lambda: cloud.requests("create"))
+    await program.kill()
+    await until(lambda: cloud.requests("list"))
+    cloud.release()
+    assert len(cloud.sandboxes(active=False)) == 1
+    await until(lambda: not cloud.sandboxes())
+
+
+def cli(*args):
+    command = [sys.executable, "-m", "anyruntime", *args, "--json"]
+    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["sandboxes"]
+
+
+async def test_ls_and_gc_follow_every_page_and_go_by_owner(cloud, harness):
+    cloud.configure(max_per_page=1)
+    sdk = SandboxClient(APIClient())
+    with closing(sdk.client.client):
+        foreign = sdk.create(CreateSandboxRequest(name="theirs", docker_image="x"))
+        async with ar.create("prime", labels={"run": "7"}) as alive:
+            program = harness(HARNESS)
+            await program.line()
+            await program.kill(helpers_too=True)
+            listed = cli("ls", "prime")
+            assert sorted(s["owner_state"] for s in listed) == ["alive", "dead", "dead"]
+            assert (listed[0]["id"], listed[0]["labels"]["run"]) == (alive.id, "7")
+            assert len(cli("gc", "prime")) == 2
+            assert {sandbox["id"] for sandbox in cloud.sandboxes()} == {foreign.id, alive.id}
+        sdk.delete(foreign.id)
+    assert cloud.requests("bulk_delete") == []
+
+
+async def test_nothing_can_reach_the_route_that_deletes_everything(cloud):
+    source = Path(ar.__file__).parent
+    assert not [path for path in source.rglob("*.py") if "bulk_delete" in path.read_text()]
+    async with ar.create("prime") as rt:
+        for bad in ("", "/", ".", "x/..", "?", "#"):
+            nameless = ar.SandboxInfo(type="prime", id=bad, name="", created=0, labels={})
+            with pytest.raises(ar.BackendUnavailable, match="no usable id"):
+                await rt._remove(nameless)
+        assert await rt.alive()
+
+
+async def test_creates_are_paced_across_processes(cloud, harness):
+    program = """
+        async def one():
+            async with ar.create("prime", creates_per_min=120):
+                pass
+        async def main():
+            await asyncio.gather(one(), one(), one())
+        asyncio.run(main())
+    """
+    for started in [harness(program), harness(program)]:
+        assert await started.wait() == 0
+    times = [request["time"] for request in cloud.requests("create")]
+    assert len(times) == 6
+    assert all(later - earlier > 0.75 for earlier, later in zip(times, times[2:], strict=False))
+
+
+async def test_a_forked_child_is_told_why_it_cannot_use_prime(cloud, harness):
+    program = harness("""
+        import warnings; warnings.simplefilter("ignore", DeprecationWarning)
+        with ar.sync.create("prime") as rt:
+            if (child := os.fork()) == 0:
+                try:
+                    with ar.sync.create("prime", response_timeout=3, start_timeout=5) as own:
+                        print(own.run(["true"]).ok)
+                except ar.SandboxError as error:
+                    print(repr(error))
+                os._exit(0)
+            os.waitpid(child, 0)
+            print(rt.run(["true"]).ok)
+    """)
+    assert '"spawn"' in await program.line()
+    assert (await program.line(), await program.wait()) == ("True", 0)
