@@ -39,11 +39,14 @@ def _runs_alone(item):
     return bool(item.get_closest_marker("alone") or {"outside", "builder"} & {*item.fixturenames})
 
 
+@pytest.hookimpl(tryfirst=True)  # Before -m is applied.
 def pytest_collection_modifyitems(items):
     items.sort(key=_runs_alone)
     for item in items:
         if "prime" in item.fixturenames:  # The stand-in's sandboxes are containers.
             item.add_marker(pytest.mark.docker)
+        if {"prime", "simulated_prime"} & {*item.fixturenames}:
+            item.add_marker(pytest.mark.prime)
         marks = {mark.name for mark in item.iter_markers()}
         for mark in ("docker", "compose") if "subprocess" not in marks else ():
             if mark in marks and (reason := _why_not(mark)):

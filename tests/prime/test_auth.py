@@ -73,7 +73,9 @@ async def test_rejected_unpaid_and_unreachable_are_told_apart(cloud, monkeypatch
         not_listening.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{not_listening.getsockname()[1]}"
         monkeypatch.setenv("PRIME_API_BASE_URL", url)
-        unreachable = await start_error()
+        with pytest.raises(ar.BackendUnavailable) as caught:
+            await ar.list_sandboxes("prime")
+    unreachable = caught.value
     assert type(rejected) is ar.AuthError and "rejected the API key" in str(rejected)
     assert type(unpaid) is ar.PaymentRequired and "unpaid" in str(unpaid)
     assert not isinstance(unreachable, ar.AuthError)

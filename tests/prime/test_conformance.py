@@ -45,6 +45,7 @@ SLOW = ("parallel_commands_lose_nothing", "idle_timeout_spares_commands_and_jobs
 
 @pytest.mark.prime_live
 @pytest.mark.timeout(3600)
+@pytest.mark.skipif("config.option.markexpr != 'prime_live'", reason="billed: pass -m prime_live")
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.name)
 async def test_on_the_real_service(check):
     if reason := check.skip_reason(ar.PrimeRuntime.capabilities):

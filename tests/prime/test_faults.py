@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 import anyruntime as ar
+from anyruntime._core.watchdog import watchdog
 
 from ..support.specs import PRIME
 from ..support.waiting import exists, until
@@ -18,8 +19,13 @@ PATIENCE = {"response_timeout": 0.7, "start_timeout": 1.5}
 @pytest.mark.parametrize("route", ["create", "status_batch", "start"])
 async def test_a_lasting_fault_at_start_leaks_nothing(cloud, route, fault):
     cloud.inject(route, fault, times=None)
+    rt = ar.create("prime", **PATIENCE)
     with pytest.raises((ar.BackendUnavailable, ar.StartFailed)) as caught:
-        await ar.create("prime", **PATIENCE).start()
+        await rt.start()
+    # A create that was neither refused nor found may still land.
+    is_in_doubt = route == "create" and fault in (429, 502, "stall")
+    assert (rt.name in watchdog._lines) == is_in_doubt
+    watchdog.forget(rt.name)
     if route != "start":
         assert isinstance(caught.value, ar.AuthError) == (fault in (401, 402))
     assert len(cloud.requests("create")) <= 3  # The SDK's own tries.

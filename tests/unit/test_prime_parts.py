@@ -16,7 +16,7 @@ from anyruntime.backends.prime import _archives
 from anyruntime.backends.prime._labels import from_labels, to_labels
 from anyruntime.backends.prime._lanes import Lane, assignments
 
-from ..support.pieces import in_pieces
+from ..support.pieces import pieces
 
 TOKEN = "abcdef0123"
 MARK = b"\xf5" + TOKEN.encode()
@@ -36,7 +36,7 @@ def test_a_lane_gives_the_payload_however_it_is_cut(seed):
         payload = near_misses(rng) + MARK[: rng.randrange(len(MARK))]
         stream = near_misses(rng) + MARK + b"a b\n" + payload + MARK + b"ok 3\n" + MARK + b"more\n"
         lane = Lane(TOKEN)
-        assert b"".join(map(lane.feed, in_pieces(stream, rng))) == payload
+        assert b"".join(map(lane.feed, pieces(rng, stream))) == payload
         assert (lane.header, lane.trailer) == (["a", "b"], ["ok", "3"])
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 import re
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
@@ -77,6 +78,7 @@ class PlatformError(BackendUnavailable):
 
 class Account:
     _shared: dict[tuple[asyncio.AbstractEventLoop, Credentials], Account] = {}  # noqa: RUF012
+    _first_process: int | None = None
 
     client: AsyncSandboxClient
     poller: Poller
@@ -90,6 +92,12 @@ class Account:
 
     @classmethod
     async def acquire(cls, credentials: Credentials) -> Account:
+        cls._first_process = cls._first_process or os.getpid()
+        if cls._first_process != os.getpid():
+            raise BackendUnavailable(
+                "Prime's SDK hangs in a fork of a process that has used it, as its threads are "
+                'not copied. Start workers with multiprocessing\'s "spawn" or "forkserver".'
+            )
         account = cls._shared.get((asyncio.get_running_loop(), credentials)) or cls(credentials)
         cls._shared[account._key] = account
         account._users += 1

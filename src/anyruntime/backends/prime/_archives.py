@@ -99,6 +99,9 @@ def _tree(source: _Bounded, root: str) -> Iterator[bytes]:
                 while chunk := file.read(CHUNK):
                     yield from content(chunk)
                 yield END_OF_ENTRY
+        source.seek(archive.offset)  # tarfile takes a cut between two entries for the end.
+        if source.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise ValueError
     yield END_OF_ENTRY * len(folders)
 
 

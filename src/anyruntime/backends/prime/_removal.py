@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import re
 import time
 from collections.abc import Awaitable
 from contextlib import suppress
@@ -53,9 +54,10 @@ async def _unless_missing(call: Awaitable[object]) -> None:
 
 
 async def delete_sandbox(account: Account, sandbox_id: str, seconds: float) -> None:
-    if not sandbox_id.strip("/. "):  # The route would then be the one that deletes them all.
+    # The SDK pastes it into a path, which could then be the route that deletes them all.
+    if not re.fullmatch(r"\w[\w.-]*", sandbox_id):
         raise BackendUnavailable(
-            "Prime gave a sandbox no id, so it cannot be deleted. Report this."
+            "Prime gave a sandbox no usable id, so it cannot be deleted. Report this."
         )
     await account.poller.release(sandbox_id)
     request = account.client.delete(sandbox_id)

@@ -14,6 +14,8 @@ async def silent_at_most(seconds: float) -> AsyncIterator[Callable[[], None]]:
     """Raises TimeoutError. Call what it yields on each sign of life."""
     loop, ticks = asyncio.get_running_loop(), 0
 
+    timer: asyncio.TimerHandle
+
     def heard() -> None:
         nonlocal ticks
         ticks = 0
