@@ -19,7 +19,7 @@ lint: $(INSTALLED)
 	$(BIN)/mypy --strict src
 
 bench: images
-	$(BIN)/python tests/benchmarks/bench.py $(ARGS)
+	$(BIN)/python -m tests.benchmarks.bench $(ARGS)
 
 images: $(INSTALLED)
 	@$(BIN)/python runtimes/images/make.py

@@ -3,70 +3,21 @@
 import argparse
 import asyncio
 import os
-import statistics
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
 import docker
 
 import anyruntime as ar
 
-IMAGE = "anyruntime-test:debian"
+from .measuring import IMAGE, Row, medians, sampler
+from .prime import prime_command, prime_polls
+
 CONFIG = ar.DockerConfig(image=IMAGE, pull="never")
 HTTP_PEER = Path(__file__).with_name("http_peer.py")
 BULK = os.urandom(64 * 1024 * 1024)
-
-
-@dataclass
-class Row:
-    name: str
-    baseline_name: str
-    ours: float
-    baseline: float
-    target: float | None
-    """The largest ratio of our time to the baseline's that meets the target."""
-
-    @property
-    def missed(self):
-        return self.target is not None and self.ours / self.baseline > self.target
-
-    def __str__(self):
-        verdict = (
-            "" if self.target is None else f"{self.target:g}, {'MISSED' * self.missed or 'met'}"
-        )
-        times = f"{self.ours * 1000:9.2f} {self.baseline * 1000:9.2f}"
-        ratio = self.ours / self.baseline
-        return f"{self.name:26} {self.baseline_name:34} {times} {ratio:7.3f}  {verdict}"
-
-
-async def timed(action):
-    began = time.perf_counter()
-    outcome = action()
-    if asyncio.iscoroutine(outcome):
-        outcome = await outcome
-    return time.perf_counter() - began, outcome
-
-
-async def medians(rounds, *samplers):
-    """Each sampler returns seconds. They take turns in rotating order, after a warm-up round."""
-    samples = {sampler: [] for sampler in samplers}
-    for number in range(rounds + 1):
-        first = number % len(samplers)
-        for sampler in samplers[first:] + samplers[:first]:
-            samples[sampler].append(await sampler())
-    return [statistics.median(seconds[1:]) for seconds in samples.values()]
-
-
-def sampler(action, is_right, repeat=1):
-    async def sample():
-        runs = [await timed(action) for _ in range(repeat)]
-        assert all(is_right(outcome) for _, outcome in runs)
-        return statistics.median(seconds for seconds, _ in runs)
-
-    return sample
 
 
 async def command(engine, rounds):
@@ -196,7 +147,10 @@ async def imports(engine, rounds):
     ]
 
 
-BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (command, start, bulk, ports, imports)}
+BENCHMARKS = {
+    benchmark.__name__: benchmark
+    for benchmark in (command, start, bulk, ports, imports, prime_command, prime_polls)
+}
 
 
 async def main():

@@ -14,7 +14,8 @@ from ..support.waiting import exists, until
 async def test_env_values_are_on_no_command_line(rt, prime):
     env = {"TOKEN": "s3cret", "odd.name": "s3cret"}
     script = "cat /proc/[0-9]*/cmdline; sleep 0.1"
-    assert "cmdline" in (seen := (await rt.shell(script, env=env)).stdout)
+    seen = (await rt.shell(script, env=env)).stdout
+    assert "cmdline" in seen
     async with await rt.spawn(["sh", "-c", script], env=env) as process:
         seen += "".join([text async for text in process.stdout_text()])
     seen += str([request.get("command") for request in prime.requests()])

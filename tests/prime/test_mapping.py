@@ -70,8 +70,15 @@ async def test_resources_and_placement(cloud):
         env={"TOKEN": "s3cret"},
     )
     expected = {
-        **{"docker_image": "org/task:1", "cpu_cores": 4, "memory_gb": 8, "disk_size_gb": 20},
-        **{"gpu_type": "H100_80GB", "gpu_count": 2, "region": "eu", "arch": "arm64", "vm": True},
+        "docker_image": "org/task:1",
+        "cpu_cores": 4,
+        "memory_gb": 8,
+        "disk_size_gb": 20,
+        "gpu_type": "H100_80GB",
+        "gpu_count": 2,
+        "region": "eu",
+        "arch": "arm64",
+        "vm": True,
         "idempotency_key": request["name"],
         "volumes": [
             {"name": "data", "mount_path": "/data", "read_only": True},
@@ -167,7 +174,7 @@ async def test_a_long_silent_command_does_not_idle_out(cloud, is_generous):
 async def test_a_first_use_image_build_is_reported_and_has_its_own_deadline(cloud, caplog):
     caplog.set_level(logging.INFO, "anyruntime.progress")
     cloud.configure(image_build_seconds=600)
-    with pytest.raises(ar.StartFailed, match="build a VM image of big:1 .* `build_timeout`"):
+    with pytest.raises(ar.StartFailed, match=r"build a VM image of big:1 .* `build_timeout`"):
         await ar.create("prime", image="big:1", start_timeout=0.2, build_timeout=1).start()
     assert len([text for text in caplog.messages if "building a VM image of big:1" in text]) > 2
 

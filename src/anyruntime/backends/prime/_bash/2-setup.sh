@@ -15,7 +15,7 @@ install() {
     local parent
     for parent in /var/lib /var/tmp /tmp; do
         base=$parent/$name
-        mkdir -m 711 "$base" "$base/killed" && break
+        mkdir -p "$parent" && mkdir -m 711 "$base" "$base/killed" && break
     done || finish os
     begin "$parent"
     printf %s "$BASH_EXECUTION_STRING" >"$base/helper" || finish os

@@ -1,0 +1,62 @@
+"""Prime's polling and latency. The SDK is real, and the service is the stand-in."""
+
+import asyncio
+import os
+import tempfile
+from contextlib import AsyncExitStack, contextmanager
+from unittest import mock
+
+from prime_sandboxes import AsyncSandboxClient
+
+import anyruntime as ar
+
+from ..prime_standin.client import StandIn
+from .measuring import IMAGE, Row, medians, sampler
+
+SANDBOXES, JOB_SECONDS = 1000, 30
+# The SDK's own takes 3 s a round.
+MOST_ROUNDS = 7
+
+
+@contextmanager
+def standin(simulated):
+    with (
+        tempfile.TemporaryDirectory() as home,
+        StandIn(simulated) as server,
+        mock.patch.dict(os.environ, server.env(home), PRIME_CONTEXT="", PRIME_TEAM_ID=""),
+    ):
+        yield server
+
+
+async def prime_polls(engine, rounds):
+    with standin(simulated=True) as server:
+        server.configure(job_seconds=JOB_SECONDS)
+        async with AsyncExitStack() as stack:
+            runtimes = [ar.create("prime") for _ in range(SANDBOXES)]
+            stack.push_async_callback(lambda: asyncio.gather(*(rt.stop() for rt in runtimes)))
+            await asyncio.gather(*(rt.start() for rt in runtimes))
+            before = len(server.requests())
+            results = await asyncio.gather(*(rt.run(["true"]) for rt in runtimes))
+            assert all(result.ok and result.duration >= JOB_SECONDS for result in results)
+            routes = [request["route"] for request in server.requests()[before:]]
+    # Each job also has its result fetched, and its files removed. Any more would be polls.
+    polls = routes.count("job_batch") + max(0, routes.count("start") - 2 * SANDBOXES)
+    baseline = "one poll a job a second"
+    return [Row("status requests, 1000 jobs", baseline, polls, SANDBOXES * JOB_SECONDS, 1 / 20, 1)]
+
+
+async def prime_command(engine, rounds):
+    with standin(simulated=False):
+        async with ar.create("prime", image=IMAGE) as rt, AsyncSandboxClient() as sdk:
+            rows = []
+            for script, target in (("sleep 0.2", 1 / 3), ("true", None)):
+                times = await medians(
+                    min(rounds, MOST_ROUNDS),
+                    sampler(lambda s=script: rt.shell(s), lambda result: result.ok),
+                    sampler(
+                        lambda s=script: sdk.run_background_job(rt.id, s),
+                        lambda status: status.exit_code == 0,
+                    ),
+                )
+                rows.append(Row(f"`{script}` on Prime", "run_background_job", *times, target))
+    return rows
