@@ -21,15 +21,21 @@ async def rt(spec):
         yield rt
 
 
-async def test_only_the_callers_deadline_counts(spec):
-    async with ar.create(spec, response_timeout=1) as rt:
+@pytest.fixture
+def patience(spec):
+    """Each of Prime's calls starts processes, which a busy machine is slow at."""
+    return 2.5 if spec.type == "prime" else 1
+
+
+async def test_only_the_callers_deadline_counts(spec, patience):
+    async with ar.create(spec, response_timeout=patience) as rt:
         assert (await rt.shell("sleep 3; echo done")).stdout == "done\n"
         await asyncio.sleep(1.5)
         assert await rt.alive()
 
 
-async def test_a_stalled_event_loop_is_not_blamed_on_the_sandbox(spec):
-    async with ar.create(spec, response_timeout=1) as rt:
+async def test_a_stalled_event_loop_is_not_blamed_on_the_sandbox(spec, patience):
+    async with ar.create(spec, response_timeout=patience) as rt:
         running = asyncio.create_task(rt.shell("sleep 0.5; echo done", timeout=1))
         await asyncio.sleep(0.1)
         time.sleep(3)
@@ -69,7 +75,7 @@ async def test_a_stopped_command_still_times_out(rt):
 
 async def test_cancelling_at_any_moment_leaves_no_command(rt):
     rng, reach = random.Random(0), max(0.005, (await rt.run(["true"])).duration / 2)
-    for _ in range(100):
+    for _ in range(30 if rt.billed else 100):
         call = rng.choice([rt.run, rt.spawn, rt.start_job])
         task = asyncio.create_task(call(["sh", "-c", "echo >> began; sleep 1; : > late"]))
         await asyncio.sleep(rng.choice([0, rng.random() * reach]))

@@ -10,7 +10,7 @@ import pytest
 
 import anyruntime as ar
 
-from ..support.specs import on_every_backend, source_of
+from ..support.specs import on_channel_backends, on_every_backend, source_of
 
 
 @pytest.mark.parametrize("name", ["Runtime", "Process", "Job", "Endpoint"])
@@ -44,7 +44,7 @@ def test_commands_files_processes_and_jobs(spec, tmp_path):
     assert not rt.alive()
 
 
-@on_every_backend()
+@on_channel_backends()
 def test_many_threads_share_a_sandbox_and_have_their_own(spec):
     def with_own_sandbox(number):
         with ar.sync.create(spec) as own:

@@ -47,7 +47,7 @@ async def test_cancelling_at_any_moment_of_start(cloud):
 
 async def test_a_create_that_lands_after_its_deadline_is_found_by_its_label(cloud):
     cloud.inject("create", "late")
-    starting = asyncio.create_task(ar.create("prime", response_timeout=0.3).start())
+    starting = asyncio.create_task(ar.create("prime", start_timeout=0.3).start())
     await until(lambda: cloud.requests("list"))
     cloud.release()
     with pytest.raises(ar.BackendUnavailable):

@@ -1,12 +1,12 @@
 """`prime` and `simulated_prime`: a stand-in with the SDK aimed at it. Import all four fixtures."""
 
-import asyncio
-import concurrent.futures
 import contextlib
 import os
 from pathlib import Path
 
 import pytest
+
+from anyruntime._core.background_loop import background_loop
 
 from .client import StandIn
 
@@ -34,10 +34,9 @@ async def _run_a_command():
 
 def _serve(simulated, home):
     with StandIn(simulated) as standin:
-        # The SDK's HTTP library opens lasting descriptors at first use: not a test's leak.
-        # A thread keeps this loop apart from pytest's.
-        with _aimed_at(standin, home), concurrent.futures.ThreadPoolExecutor() as thread:
-            thread.submit(asyncio.run, _run_a_command()).result()
+        # The SDK's HTTP library keeps descriptors for the process, and for each living loop.
+        with _aimed_at(standin, home):
+            background_loop.call(_run_a_command())
         standin.reset()
         yield standin
 

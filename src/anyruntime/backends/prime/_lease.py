@@ -40,7 +40,7 @@ class Lease:
 
     async def _create(self, account: Account) -> Sandbox:
         request = create_request(self._config, self._name, self._credentials.team)
-        seconds = self._config.response_timeout
+        seconds = self._config.start_timeout
         try:
             created = await account.call(
                 "create a sandbox", account.client.create(request), seconds
@@ -77,7 +77,7 @@ class Lease:
             return
         if not self._creating.done():
             await asyncio.wait([self._creating])
-        seconds = self._config.response_timeout
+        seconds = self._config.start_timeout
         async with account_of(self._credentials) as account:
             if self._id:
                 await delete_sandbox(account, self._id, seconds)
@@ -94,7 +94,7 @@ class Lease:
         for pause in _PAUSES_BETWEEN_LOOKS:
             await asyncio.sleep(pause)
             try:
-                found = await delete_named(account, self._name, self._config.response_timeout)
+                found = await delete_named(account, self._name, self._config.start_timeout)
             except BackendUnavailable:
                 break
             if found or self._was_refused:
