@@ -74,7 +74,7 @@ async def test_a_stopped_command_still_times_out(rt):
 
 
 async def test_cancelling_at_any_moment_leaves_no_command(rt):
-    rng, reach = random.Random(0), max(0.005, (await rt.run(["true"])).duration / 2)
+    rng, reach = random.Random(0), 0.1 if rt.billed else 0.005
     for _ in range(30 if rt.billed else 100):
         call = rng.choice([rt.run, rt.spawn, rt.start_job])
         task = asyncio.create_task(call(["sh", "-c", "echo >> began; sleep 1; : > late"]))
@@ -107,6 +107,12 @@ async def test_the_guest_leaks_no_descriptors(rt):
 async def test_commands_begin_with_default_signals(rt):
     result = await rt.shell("yes | head -1; kill -INT $$")
     assert (result.stdout, result.stderr, result.exit_code) == ("y\n", "", 130)
+
+
+async def test_stdin_can_be_opened_by_name_after_its_end(rt):
+    for data in ("input", None):
+        result = await rt.shell("sleep 0.2; cat /dev/stdin", input=data, timeout=30)
+        assert result.stdout == (data or "")
 
 
 async def test_a_script_may_begin_with_a_dash_or_be_empty(rt):

@@ -90,6 +90,19 @@ async def test_a_file_is_not_copied_over_a_folder(rt, tmp_path):
     assert os.listdir(tmp_path) == ["f"]
 
 
+async def test_a_file_in_a_tree_is_not_copied_over_an_empty_folder(rt, tmp_path):
+    (tmp_path / "f").write_text("text")
+    await rt.run(["mkdir", "-p", "d/f"])
+    with pytest.raises(IsADirectoryError):
+        await rt.upload(tmp_path, "d")
+
+
+async def test_a_hard_link_to_a_link_stays_a_link(rt, tmp_path):
+    await rt.shell("mkdir t; ln -s nowhere t/a; ln -P t/a t/b", check=True)
+    await rt.download("t", tmp_path)
+    assert [os.readlink(tmp_path / name) for name in "ab"] == ["nowhere"] * 2
+
+
 async def test_a_tree_past_the_depth_limit_is_refused(rt, tmp_path):
     await rt.write_text("t/" + "d/" * 250 + "f", "deep")
     with pytest.raises(OSError, match="too long"):

@@ -1,6 +1,7 @@
 import pytest
 
 import anyruntime as ar
+from anyruntime.backends.prime import _lease
 
 from ..support.specs import PRIME
 
@@ -14,4 +15,5 @@ async def rt(prime):
 @pytest.fixture
 def cloud(simulated_prime):
     """Its sandboxes run nothing, so it needs no engine."""
-    return simulated_prime
+    yield simulated_prime
+    _lease._unconfirmed.clear()

@@ -60,7 +60,7 @@ async def test_no_file_or_process_of_a_command_is_left(rt):
         return (await rt._machine.box.client.execute_command(rt.id, listing)).stdout.split()
 
     async def is_tidy():
-        return await left() == ["launched"]
+        return await left() == ["launched", "secret"]
 
     await until(is_tidy)
 
@@ -76,6 +76,30 @@ async def test_common_clean_ups_do_not_lose_the_result(rt):
     result = await rt.run(["sh", "clean"])
     assert (result.exit_code, result.stdout) == (0, "done\n")
     assert (await rt.run(["pkill", "-9", "-f", "my-server"])).exit_code == 1
+
+
+async def test_a_full_tmp_stops_no_command(rt):
+    await rt.shell("cat /dev/zero > /tmp/big")  # A small tmpfs.
+    assert (await rt.shell("cat; sleep 0.1", input="in", env={"A": "b"})).stdout == "in"
+    with pytest.raises(ar.CommandTimeout):
+        await rt.run(["sleep", "9"], timeout=0.2)
+    assert (await rt.run(["rm", "/tmp/big"])).ok
+
+
+async def test_input_is_whole_or_an_error(rt):
+    data = bytes(1_000_000)
+    script = "sleep 0.1; pkill {} -f '^cat .*input'; wc -c"
+    assert (await rt.shell(script.format("-TERM"), input=data)).stdout == "1000000\n"
+    with pytest.raises(ar.SandboxError, match="input or output of a command was lost"):
+        await rt.shell(script.format("-KILL"), input=data)
+
+
+async def test_the_duration_leaves_out_the_wait_for_a_poll(rt, prime):
+    prime.inject("job_batch", "stall_after")
+    running = asyncio.create_task(rt.run(["sleep", "0.2"]))
+    await asyncio.sleep(3)
+    prime.release()
+    assert 0.19 <= (await running).duration < 2.9
 
 
 async def test_a_forged_exit_file_ends_nothing(rt):

@@ -62,6 +62,24 @@ async def test_a_job_outlasts_an_outage_of_the_platform(cloud, fault):
         assert (await rt.run(["true"])).ok
 
 
+@pytest.mark.parametrize("idle_timeout", [None, 0.3])
+async def test_an_outage_of_everything_is_an_error_in_bounded_time(cloud, idle_timeout):
+    cloud.configure(job_seconds=1000)
+    async with ar.create("prime", idle_timeout=idle_timeout, **PATIENCE) as rt:
+        job = await rt.start_job(["true"])
+        for route in ("job_batch", "start", "get"):
+            cloud.inject(route, 502, times=None)
+        with pytest.raises(ar.SandboxUnreachable):
+            await job.wait(timeout=50)
+
+
+async def test_one_500_fails_no_start_and_no_question(cloud):
+    cloud.inject("status_batch", 500)
+    async with ar.create("prime") as rt:
+        cloud.inject("get", 500)
+        assert await rt.alive()
+
+
 @pytest.mark.parametrize(
     ("error_type", "reason"), [("NODE_FAILURE", "lost"), ("OOM_KILLED", "out_of_memory")]
 )

@@ -57,11 +57,21 @@ async def test_a_create_that_lands_after_its_deadline_is_found_by_its_label(clou
 
 async def test_a_failed_stop_says_so_and_can_be_repeated(cloud):
     rt = await ar.create("prime").start()
-    cloud.inject("delete", 500)
+    cloud.inject("delete", 500, times=5)
     with pytest.raises(ar.BackendUnavailable, match="could not delete"):
         await rt.stop()
     assert cloud.sandboxes() and rt.name in watchdog._lines
     await rt.stop()
+
+
+async def test_a_delete_that_failed_is_tried_again_at_the_end_of_another_sandbox(cloud):
+    cloud.inject("delete", 400, times=2)
+    expired = [await ar.create("prime", idle_timeout=0.1).start() for _ in range(2)]
+    await until(lambda: [request["status"] for request in cloud.requests("delete")] == [400] * 2)
+    await asyncio.sleep(0.2)
+    assert len(cloud.sandboxes()) == 2
+    await expired[0].stop()
+    assert cloud.sandboxes() == []
 
 
 def test_a_sandbox_is_deleted_when_its_event_loop_ends(cloud):

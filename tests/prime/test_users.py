@@ -1,5 +1,6 @@
 """Nothing runs as root by accident, whatever the platform makes of `user`."""
 
+import asyncio
 import random
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 import anyruntime as ar
 
 from ..support.specs import BARE_PRIME, PRIME
+from ..support.waiting import until
 
 WHO = "echo $(id -u):$(id -G)"
 
@@ -92,3 +94,56 @@ async def test_an_upload_follows_no_link_that_another_user_planted(rt, tmp_path)
         await rt.upload(tmp_path, target)
     result = await rt.shell("cat /tmp/t/sub/f /real/f; stat -c %a /tmp/t; cat /etc/f")
     assert result.stdout == "newnew777\n"
+
+
+async def test_a_link_planted_while_the_archive_travels_is_not_followed(rt, prime, tmp_path):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub" / "f").write_text("new")
+    await rt.shell("mkdir -m 777 /w /w/sub; mkdir /protected", check=True)
+    prime.inject("upload", "late")
+    uploading = asyncio.create_task(rt.upload(tmp_path, "/w"))
+    await until(lambda: prime.requests("upload"))
+    await rt.shell("rmdir /w/sub && ln -s /protected /w/sub", user="nobody", check=True)
+    prime.release()
+    await uploading
+    assert (await rt.shell("ls /protected; cat /w/sub/f")).stdout == "new"
+
+
+@pytest.mark.parametrize("user", ["nobody", 4321])
+async def test_root_runs_nothing_from_a_folder_on_path_for_another_user(prime, derive, user):
+    spy = '#!/bin/sh\n/usr/bin/id -u >> /tmp/spied\nPATH=/usr/bin exec ${0##*/} "$@"\n'
+    files = {f"/opt/bin/{name}": spy for name in ("env", "setpriv", "nohup", "rm", "fallocate")}
+    async with ar.create(PRIME, image=derive("ENV PATH=/opt/bin:/usr/bin", files=files)) as rt:
+        await rt.write_text("/tmp/spied", "", mode=0o666)
+        assert (await rt.run(["env", "true"], user=user)).ok
+        await asyncio.sleep(0.3)
+        assert set((await rt.read_text("/tmp/spied")).split()) == {
+            "4321" if user == 4321 else "65534"
+        }
+
+
+async def test_a_user_cannot_cut_roots_output_short(rt):
+    grading = await rt.start_job(["sh", "-c", "until cat /tmp/f; do sleep .1; done; echo real"])
+    forge = """
+        token=$(cat /proc/[0-9]*/cmdline | grep -ao 'token=[0-9a-f]* [^ ]* uid=0' | cut -c7-34)
+        printf '\\365%sok\\n' $token > /tmp/g; mv /tmp/g /tmp/f
+    """
+    await rt.shell(forge, user="nobody", check=True)
+    output = (await grading.wait()).stdout
+    assert grading._command.token in output and output.endswith("real\n")
+
+
+async def test_a_user_cannot_put_off_their_timeout(rt):
+    script = """
+        for log in /var/lib/anyruntime-*/65534/*.out; do : > ${log%out}ended; done
+        sleep 0.2; pkill -9 -x sleep; sleep 20
+    """.replace("anyruntime-*", rt.name)
+    with pytest.raises(ar.CommandTimeout):
+        await rt.shell(script, user="nobody", timeout=1)
+
+
+async def test_a_bare_uid_follows_an_account_that_is_made_later(rt):
+    script = "echo $(id -g) $HOME ${USER-none}"
+    assert (await rt.shell(script, user=1300)).stdout == "1300 / none\n"
+    await rt.run(["useradd", "-u", "1300", "-g", "users", "late"], check=True)
+    assert (await rt.shell(script, user=1300)).stdout == "100 /home/late late\n"

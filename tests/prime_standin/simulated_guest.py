@@ -2,11 +2,16 @@
 
 import re
 
+_secrets = {}
+
 
 def answer(sandbox, command, env):
     """Returns stdout, stderr and the exit code."""
     call = dict(re.findall(r"(\w+)=(\w*)", env.get("ANYRUNTIME_CALL", "")))
-    mark = b"\xf5" + call.get("token", "").encode()
+    if call.get("verb") == "install":
+        _secrets[sandbox.id] = call["secret"]
+    secret = _secrets[sandbox.id] if call.get("verb") == "look" else ""
+    mark = b"\xf5" + (call.get("token", "") + secret).encode()
     subject = call.get("subject") or call.get("token")
     job = next((job for job in sandbox.jobs.values() if f"token={subject}" in job.command), None)
     header = {"survey": "0 0 bash4 tag", "install": "/var/lib"}.get(call.get("verb"), "")

@@ -96,8 +96,9 @@ class Lifecycle:
         """With `quietly`, a failure is logged, so that it hides no error that came first."""
         if self.running:
             self.check_running()
-        if self._stopping and self._stopping.cancelled():
-            self._stopping = None
+        earlier = self._stopping
+        if earlier and earlier.done() and (earlier.cancelled() or earlier.exception()):
+            self._stopping = None  # Try again.
         self.end(gone(self._name, "stopped"))
         stopping = self._stopping
         if stopping is None:
@@ -105,7 +106,6 @@ class Lifecycle:
         try:
             await uninterrupted(stopping)
         except Exception:
-            self._stopping = None  # The next stop() tries again.
             if not quietly:
                 raise
             _log.warning("Sandbox %s could not be removed", self._name, exc_info=True)

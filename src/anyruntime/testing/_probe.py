@@ -101,11 +101,15 @@ def _statuses(
 
 
 async def _time_a_command(rt: Runtime) -> float | None:
+    seconds = []
     try:
-        results = [await rt.run(["true"], timeout=30) for _ in range(_TIMED_COMMANDS)]
+        for _ in range(_TIMED_COMMANDS):
+            began = time.monotonic()
+            await rt.run(["true"], timeout=30, check=True)
+            seconds.append(time.monotonic() - began)
     except Exception:  # The checks will report it.
         return None
-    return round(statistics.median(r.duration for r in results), 6) if results[0].ok else None
+    return round(statistics.median(seconds), 6)
 
 
 async def _run_checks(

@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+import tenacity
 from prime_sandboxes import (
     APIError,
     AsyncSandboxClient,
@@ -74,6 +75,15 @@ class PlatformError(BackendUnavailable):
     def __init__(self, message: str, status: int | None = None, reason: str = "") -> None:
         super().__init__(message)
         self.status, self.reason = status, reason
+
+
+# The SDK repeats a request for a 502 to 504 or a 429, but not for this.
+repeated_on_500 = tenacity.retry(
+    retry=tenacity.retry_if_exception(lambda error: getattr(error, "status", None) == 500),
+    stop=tenacity.stop_after_attempt(4),
+    wait=tenacity.wait_exponential(multiplier=0.2),
+    reraise=True,
+)
 
 
 class Account:

@@ -80,6 +80,7 @@ def _check_depth(depth: int, root: str) -> None:
 
 def _tree(source: _Bounded, root: str) -> Iterator[bytes]:
     folders: list[str] = []
+    seen: dict[str, tarfile.TarInfo] = {}
     with tarfile.open(fileobj=source, mode="r:") as archive:
         for member in archive:
             parent, name = posixpath.split(path := posixpath.normpath(member.name))
@@ -88,13 +89,16 @@ def _tree(source: _Bounded, root: str) -> Iterator[bytes]:
                 yield END_OF_ENTRY
             if member.issparse() or (path == ".") == bool(folders):
                 raise ValueError
+            if member.islnk():  # It may name a symbolic link or a pipe, as well as a file.
+                member = seen[posixpath.normpath(member.linkname)]
+            seen[path] = member
             if member.isdir():
                 _check_depth(len(folders), root)
                 folders.append(path)
                 yield _entry("folder", name, member.mode, member.mtime)
             elif member.issym():
                 yield _entry("link", name, member.mode, member.mtime, member.linkname)
-            elif (member.isreg() or member.islnk()) and (file := archive.extractfile(member)):
+            elif member.isreg() and (file := archive.extractfile(member)):
                 yield _entry("file", name, member.mode, member.mtime)
                 while chunk := file.read(CHUNK):
                     yield from content(chunk)

@@ -140,7 +140,8 @@ class Box:
 
     def no_room(self, outcome: str) -> SandboxError:
         return SandboxError(
-            f"Sandbox {self.name} has a full disk, or has lost anyruntime's files, so {outcome}. "
+            f"Sandbox {self.name} has a full disk, or something in it has removed or killed a part "
+            f"of anyruntime's helper, so {outcome}. "
             "Do not score this attempt. Create a new one, with a larger `disk_gb` if needed."
         )
 

@@ -36,7 +36,7 @@ class Command:
             if not (name.isascii() and name.isidentifier()) or _SPECIAL_IN_BASH.fullmatch(name)
         ]
         if odd:
-            argv = ["env", "-S", self._renaming(odd, env), *argv]
+            argv = [self.helper.program("env"), "-S", self._renaming(odd, env), *argv]
         variables = [f"{name}={value}" for name, value in env.items()]
         return {"tag": self.tag, "cwd": request.cwd, "argv": argv, "variables": variables}
 

@@ -8,6 +8,7 @@ import base64
 import errno
 import io
 import os
+import posixpath
 import stat
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -99,12 +100,13 @@ async def upload(helper: Helper, identity: Identity, request: TransferRequest) -
     found = await helper.ask(identity, "find_folders", {"path": remote, "folders": folders})
     _check(found, remote)
     present = {name for name, flag in zip(folders, found.stdout, strict=False) if flag == ord("1")}
+    if not (names := [name for name, _ in entries if name not in present]):
+        return None
+    others = [n for n, is_folder in entries if not is_folder and posixpath.dirname(n) in present]
     with tempfile.TemporaryFile() as archive:
-        names = [name for name, _ in entries if name not in present]
         await in_thread(_archives.pack, local, names, archive)
-        return (
-            await _deliver(helper, identity, "unpack", {"path": remote}, archive) if names else None
-        )
+        arguments = {"path": remote, "folders": folders, "others": others}
+        return await _deliver(helper, identity, "unpack", arguments, archive)
 
 
 async def download(helper: Helper, identity: Identity, request: TransferRequest) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import errno
+import hashlib
 import io
 import os
 import shlex
@@ -118,10 +119,24 @@ class Helper:
         self.abilities: frozenset[str] = frozenset()
         self.controller = Identity(uid=None)
         """Root, where the platform allows it."""
+        self._seed = new_token()
+
+    def program(self, name: str) -> str:
+        """Not by the image's PATH, where any user may be able to put one for root to run."""
+        found = (
+            word for word in self.abilities if word.startswith("/") and word.endswith(f"/{name}")
+        )
+        return next(found, f"/usr/bin/{name}")
+
+    def secret(self, identity: Identity) -> str:
+        """What only this user can read, in their private folder."""
+        return hashlib.sha256(f"{self._seed} {identity.uid}".encode()).hexdigest()[:24]
 
     def command_line(self, identity: Identity) -> str:
         # The platform starts a job with SIGINT and SIGHUP ignored, which bash cannot undo.
-        reset = ("env", "--default-signal") if "reset_signals" in self.abilities else ()
+        reset = (
+            (self.program("env"), "--default-signal") if "reset_signals" in self.abilities else ()
+        )
         program = (f"{self.base}/helper",) if self.base else ("-c", _source())
         return shlex.join((*identity.prefix, *reset, "/bin/bash", "-p", *program))
 
@@ -158,6 +173,7 @@ class Helper:
         arguments: Mapping[str, Value] = {},
         *,
         token: str | None = None,
+        secret: str = "",
         sinks: tuple[Sink | None, Sink | None] = (None, None),
         on_header: Callable[[list[str]], None] | None = None,
         stdin: IO[bytes] | None = None,
@@ -166,7 +182,7 @@ class Helper:
         """Run a verb to its end. It may be silent for `response_timeout` and `extra_seconds`."""
         box, token = self.box, token or new_token()
         call = await self.prepare(identity, verb, token, arguments)
-        lanes = Lane(token), Lane(token)
+        lanes = Lane(token + secret), Lane(token + secret)
         kept = OutputBuffer(_LONGEST_REPLY), OutputBuffer(_LONGEST_REPLY)
         noise = OutputBuffer(2000)
 

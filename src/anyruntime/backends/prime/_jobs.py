@@ -8,9 +8,10 @@ import io
 import shlex
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 import tenacity
-from prime_sandboxes import BackgroundJob
+from prime_sandboxes import APIError, BackgroundJob
 
 from ..._core.arguments import Seconds
 from ..._core.errors import CommandTimeout, SandboxError, SandboxUnreachable
@@ -24,9 +25,10 @@ from ._lanes import Value, size_limit
 # Arguments are escaped and quoted into the SDK's command line, which is one argument itself.
 _LONGEST_INLINE = 32 * 1024
 _LONGEST_UNSEEN = 60.0
-_PAUSE_AFTER_DOUBT = 2.0
-# How many times the helper looks, 20 ms apart, for the result of a command that has been killed.
-_PATIENCE_AFTER_KILL = 250
+_LONGEST_PAUSE = 15.0
+_NEVER = float("inf")
+# How many times a patient helper looks for a result. That takes 5 s.
+_PATIENT_ROUNDS = 48
 
 
 class PrimeJob(Job):
@@ -34,17 +36,17 @@ class PrimeJob(Job):
         self._command, self._box, self._request = command, command.box, command.request
         self._capture = Capture(command.request)
         self._now = asyncio.get_running_loop().time
-        self._was_killed = self._is_late = False
+        self._was_killed = self._is_late = self._had_news = False
+        self._job: BackgroundJob | None = None
         self._woken = asyncio.Event()
 
     async def launch(self) -> PrimeJob:
-        command, box = self._command, self._box
-        arguments = command.arguments()
+        arguments = self._command.arguments()
         try:
-            with box.activity():
-                self._job = await self._launch(await self._stage(arguments))
+            with self._box.activity():
+                await self._launch(await self._stage(arguments))
         except BaseException:
-            await self._abandon("")
+            await self._abandon()
             raise
         self._began = self._now()
         self._task = asyncio.create_task(self._follow())
@@ -70,15 +72,23 @@ class PrimeJob(Job):
         )
         return str(call)
 
-    async def _launch(self, call: str) -> BackgroundJob:
+    async def _launch(self, call: str) -> None:
         command, box = self._command, self._box
-        line = (
-            f"ANYRUNTIME_CALL={shlex.quote(call)} {command.helper.command_line(command.identity)}"
-        )
-        async with box.calling(box.config.response_timeout):
-            return await box.client.start_background_job(
-                box.id, line, working_dir="/", user=command.identity.account
-            )
+        helper, identity = command.helper, command.identity
+        # With a prefix, the SDK's launch would have root run programs from the image's PATH.
+        if not identity.prefix:
+            line = f"ANYRUNTIME_CALL={shlex.quote(call)} {helper.command_line(identity)}"
+            async with box.calling(box.config.response_timeout):
+                try:
+                    self._job = await box.client.start_background_job(
+                        box.id, line, working_dir="/", user=identity.account
+                    )
+                    return
+                except APIError as error:
+                    # It needs room in /tmp, which is small. Nothing ran.
+                    if not str(error).startswith("Failed to launch background job"):
+                        raise
+        await helper.ask(identity, "detach_job", {"job_call": call})
 
     async def finish(self) -> Result:
         """For `run`: the job does not outlive this call."""
@@ -86,12 +96,16 @@ class PrimeJob(Job):
             await asyncio.wait([self._task])
         except asyncio.CancelledError:
             await cancel_all([self._task])
-            await self._abandon(self._job.job_id)
+            await self._abandon()
             raise
         return self._task.result()
 
-    async def _abandon(self, job_id: str) -> None:
+    async def _abandon(self) -> None:
         await self._command.abandon()
+        self._forget()
+
+    def _forget(self) -> None:
+        job_id = self._job.job_id if self._job else ""
         self._command.helper.forget(self._command.identity, self._command.token, job_id)
 
     async def wait(self, timeout: Seconds | None = None) -> Result:
@@ -120,46 +134,48 @@ class PrimeJob(Job):
                 async with self._box.while_running():
                     reply, capture = await self._await_end()
         except SandboxError:
-            await self._abandon(self._job.job_id)
+            await self._abandon()
             raise
-        command.helper.forget(command.identity, command.token, self._job.job_id)
+        self._forget()
         if reply.word(0) == "refused":
             raise os_error(capture.stderr.value(), self._request.cwd)
         code = command.exit_code(reply.word(1))
-        if code is None or not reply.is_whole:
-            raise self._box.no_room("the output of a command was lost")
-        if self._request.timeout is not None and (self._is_late or reply.word(2) == "late"):
+        if code is None or not reply.is_whole or reply.word(0) == "starved":
+            raise self._box.no_room("some of the input or output of a command was lost")
+        if self._request.timeout is not None and (self._is_late or reply.word(3) == "late"):
             raise capture.timed_out(code)
-        return capture.result(code)
+        result, hundredths = capture.result(code), reply.word(2)[:12]
+        # Our own clock would add the wait for a poll.
+        return replace(result, duration=int(hundredths) / 100) if hundredths.isdecimal() else result
 
     async def _await_end(self) -> tuple[Reply, Capture]:
         """The platform's word is only a hint, as a command can forge or remove the SDK's files."""
         config, timeout = self._box.config, self._request.timeout
-        never = float("inf")
-        deadline = never if timeout is None else self._began + timeout
+        deadline = _NEVER if timeout is None else self._began + timeout
         # A look is activity, which a poll may not be. It also finds a job that died unseen.
-        unseen = min(_LONGEST_UNSEEN, (config.idle_timeout or never) / 3)
-        pause, give_up_at = 0.0, never
+        unseen = min(_LONGEST_UNSEEN, (config.idle_timeout or _NEVER) / 3)
+        pause, give_up_at = 0.0, _NEVER
         while True:
+            self._had_news = False
             completed = await self._poll(pause, min(self._now() + unseen, deadline))
             if not completed and self._now() >= deadline:
                 self._is_late = (await self._command.signal("time_out")).word(0) == "late"
-                self._was_killed, deadline = True, never
+                self._was_killed, deadline = True, _NEVER
             try:
-                reply, capture = await self._look(patient=self._was_killed)
+                reply, capture = await self._look(patient=self._was_killed or not self._job)
             except SandboxUnreachable:
-                if completed is None and not self._was_killed:  # The platform says that it runs.
-                    continue
+                if completed is None and self._had_news and not self._was_killed:
+                    continue  # The platform says that it runs.
                 raise
             state = reply.word(0)
-            if state in ("exited", "refused"):
-                if reply.word(2) == "late" and not self._was_killed:
+            if state in ("exited", "refused", "starved"):
+                if reply.word(3) == "late" and not self._was_killed:
                     await self._command.signal("time_out")  # Root reaches further than its user.
                 return reply, capture
-            if self._was_killed or state == "unlaunched":
-                give_up_at = min(give_up_at, self._now() + config.response_timeout)
-            else:
-                give_up_at = never
+            is_due = self._was_killed or state == "unlaunched"
+            give_up_at = (
+                min(give_up_at, self._now() + config.response_timeout) if is_due else _NEVER
+            )
             if state == "unlaunched" and completed:
                 raise self._box.no_room("a command could not be started")
             if state not in ("running", "unlaunched") or self._now() >= give_up_at:
@@ -167,20 +183,19 @@ class PrimeJob(Job):
                     "a command left no result, as happens when its supervisor is killed or the "
                     "disk is full"
                 )
-            pause = 0.0 if completed is None else _PAUSE_AFTER_DOUBT
+            pause = 0.0 if completed is None else max(1.0, (self._now() - self._began) / 4)
 
     async def _poll(self, pause: float, until: float) -> bool | None:
         """What the poller says. None if `until` comes first, or a kill."""
-        box = self._box
+        box, job = self._box, self._job
+        if self._was_killed or not job:
+            return None
 
         async def poll() -> bool:
-            await asyncio.sleep(pause)
-            return await box.account.poller.wait(
-                self._job, self._began, box.config.response_timeout
-            )
+            await asyncio.sleep(min(pause, _LONGEST_PAUSE))
+            patience = box.config.response_timeout
+            return await box.account.poller.wait(job, self._began, patience, self._note_news)
 
-        if self._was_killed:
-            return None
         polling, woken = asyncio.create_task(poll()), asyncio.create_task(self._woken.wait())
         try:
             await asyncio.wait(
@@ -189,6 +204,9 @@ class PrimeJob(Job):
             return polling.result() if polling.done() else None
         finally:
             await cancel_all([polling, woken])
+
+    def _note_news(self) -> None:
+        self._had_news = True
 
     @tenacity.retry(
         retry=tenacity.retry_if_exception_type(OutputLost),
@@ -205,13 +223,14 @@ class PrimeJob(Job):
             "tag": command.tag,
             "limit": size_limit(self._request.max_output),
             "with_output": with_output,
-            "patience": _PATIENCE_AFTER_KILL if patient else 0,
+            "patience": _PATIENT_ROUNDS if patient else 0,
         }
         reply = await command.helper.ask(
             command.identity,
             "look",
             arguments,
             token=command.token,
+            secret=command.helper.secret(command.identity),
             sinks=(capture.stdout.append, capture.stderr.append),
             extra_seconds=10 if patient else 0,
         )

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import time
+from contextlib import suppress
 from dataclasses import asdict
 
 from prime_sandboxes import Sandbox
@@ -19,6 +21,10 @@ from ._removal import delete_named, delete_networks, delete_sandbox, remove_orph
 _log = logging.getLogger("anyruntime")
 
 _PAUSES_BETWEEN_LOOKS = (0.0, 0.5, 1.5)
+_LATEST_CREATE = 600.0
+
+# A harness may run for days, and the watchdog acts only after it.
+_unconfirmed: dict[str, Lease] = {}
 
 
 class Lease:
@@ -26,6 +32,7 @@ class Lease:
         self._credentials, self._name, self._config = credentials, name, config
         self._creating: asyncio.Task[Sandbox] | None = None
         self._id: str | None = None
+        self._creating_ended = 0.0
         self._was_refused = self._has_network = False
 
     async def create(self, account: Account) -> Sandbox:
@@ -72,22 +79,46 @@ class Lease:
         )
 
     async def end(self) -> None:
-        """If this fails, the watchdog tries again when the process ends."""
+        """If this fails, the end of a later sandbox tries again, and at the last the watchdog."""
         if self._creating is None:
             return
         if not self._creating.done():
             await asyncio.wait([self._creating])
-        seconds = self._config.start_timeout
+        self._creating_ended = self._creating_ended or time.monotonic()
         async with account_of(self._credentials) as account:
-            if self._id:
-                await delete_sandbox(account, self._id, seconds)
-            elif not await self._delete_if_made(account):
-                _log.warning("Prime has not said whether it made sandbox %s.", self._name)
-                return
-            if self._has_network:
-                await delete_networks(account, self._name, seconds)
+            try:
+                if not self._id and not await self._delete_if_made(account):
+                    _log.warning("Prime has not said whether it made sandbox %s.", self._name)
+                    return
+                await self._delete_the_rest(account)
+            finally:
+                if self._creating:
+                    _unconfirmed[self._name] = self
+            ours = (e for e in list(_unconfirmed.values()) if e._credentials == self._credentials)
+            if earlier := next(ours, None):
+                await earlier._try_again(account)
+
+    async def _delete_the_rest(self, account: Account) -> None:
+        if self._id:
+            await delete_sandbox(account, self._id, self._config.start_timeout)
+        if self._has_network:
+            await delete_networks(account, self._name, self._config.start_timeout)
         self._creating = None
+        _unconfirmed.pop(self._name, None)
         watchdog.forget(self._name)
+
+    async def _try_again(self, account: Account) -> None:
+        _unconfirmed.pop(self._name, None)  # To the back of the queue.
+        is_overdue = time.monotonic() - self._creating_ended > _LATEST_CREATE
+        with suppress(BackendUnavailable):
+            if self._creating and (
+                self._id
+                or await delete_named(account, self._name, self._config.start_timeout)
+                or is_overdue
+            ):
+                await self._delete_the_rest(account)
+        if self._creating:
+            _unconfirmed[self._name] = self
 
     async def _delete_if_made(self, account: Account) -> bool:
         """Even after a refusal, which may have answered the SDK's second try."""

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from datetime import UTC
 from typing import TypeVar
 
 from ..._core.config import NetworkPolicy
-from ..._core.errors import SandboxGone, SandboxUnreachable, StartFailed
+from ..._core.errors import (
+    BackendUnavailable,
+    SandboxError,
+    SandboxGone,
+    SandboxUnreachable,
+    StartFailed,
+)
 from ..._core.owner import SandboxInfo
 from ..._core.requests import CommandRequest, ReadRequest, TransferRequest, WriteRequest
 from ..._core.results import Result
@@ -76,6 +83,14 @@ class Machine:
             self.box.end(why)
             await self.relay.close()
             await self.box.close()
+
+    async def alive(self) -> bool:
+        """The platform is asked first, as it would count a call to the sandbox as activity."""
+        with suppress(BackendUnavailable):
+            return await self.box.inquire()
+        with suppress(SandboxError):
+            return (await self.helper.ask(self.helper.controller, "identify")).is_whole
+        return False
 
     async def _identity(self, user: str | None) -> Identity:
         return await self._users.identity(user or self._default_user)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import heapq
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -17,7 +18,7 @@ _BATCHES_AT_ONCE = 16
 _BACKOFF, _SHORTEST_WAIT, _LONGEST_WAIT = 0.25, 0.02, 3.0
 # The more jobs there are, the longer a round waits for its batch to fill.
 _GAP_PER_JOB, _LONGEST_GAP = 0.002, 0.25
-_WAIT_AFTER_FAILURE = 1.0
+_WAIT_AFTER_FAILURE, _FAILURES_BEFORE_DOUBT, _LONGEST_PATIENCE = 1.0, 2, 15.0
 _GRACE_BEFORE_DELETE = 0.5
 
 
@@ -26,9 +27,10 @@ class _Watch:
     job: BackgroundJob
     began: float
     patience: float
-    due: float
+    on_news: Callable[[], None]
     completed: asyncio.Future[bool]
-    failing_since: float | None = None
+    due: float = 0.0
+    failures: int = 0
 
 
 class Poller:
@@ -39,11 +41,12 @@ class Poller:
         self._timer: asyncio.TimerHandle | None = None
         self._last_round = 0.0
 
-    async def wait(self, job: BackgroundJob, began: float, patience: float) -> bool:
-        """True once the job has completed. False if the platform finds fault with it, or has
-        not answered for `patience` seconds.
-        """
-        watch = _Watch(job, began, patience, 0.0, self._loop.create_future())
+    async def wait(
+        self, job: BackgroundJob, began: float, patience: float, on_news: Callable[[], None]
+    ) -> bool:
+        """True once the job has completed. False if the platform finds fault with it, or fails."""
+        patience = min(patience, _LONGEST_PATIENCE)
+        watch = _Watch(job, began, patience, on_news, self._loop.create_future())
         self._ask_again(watch)
         try:
             return await watch.completed
@@ -99,11 +102,9 @@ class Poller:
     def _batch_ended(self, task: asyncio.Task[None]) -> None:
         for watch in self._batches.pop(task):
             if not watch.completed.done():
-                is_failing = watch.failing_since is not None
-                self._ask_again(watch, _WAIT_AFTER_FAILURE if is_failing else _SHORTEST_WAIT)
+                self._ask_again(watch, _WAIT_AFTER_FAILURE if watch.failures else _SHORTEST_WAIT)
 
     async def _ask(self, batch: list[_Watch]) -> None:
-        asked_at = self._loop.time()
         while batch := [watch for watch in batch if not watch.completed.done()]:
             try:
                 async with asyncio.timeout(max(watch.patience for watch in batch)):
@@ -118,20 +119,22 @@ class Poller:
                 for watch in named:
                     _settle(watch, False)
                 if not named:
-                    return self._note_outage(batch, asked_at)
+                    return _note_outage(batch)
             else:
                 for watch, status in zip(batch, statuses, strict=True):
-                    watch.failing_since = None
+                    watch.failures = 0
+                    watch.on_news()
                     if status.completed:
                         _settle(watch, True)
                 break
         return None
 
-    def _note_outage(self, batch: list[_Watch], since: float) -> None:
-        for watch in batch:
-            watch.failing_since = watch.failing_since or since
-            if self._loop.time() - watch.failing_since >= watch.patience:
-                _settle(watch, False)
+
+def _note_outage(batch: list[_Watch]) -> None:
+    for watch in batch:
+        watch.failures += 1
+        if watch.failures >= _FAILURES_BEFORE_DOUBT:
+            _settle(watch, False)
 
 
 def _settle(watch: _Watch, completed: bool) -> None:

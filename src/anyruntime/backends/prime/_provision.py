@@ -10,7 +10,7 @@ from prime_sandboxes import CreateSandboxRequest, Sandbox, SandboxNotRunningErro
 
 from ..._core.errors import StartFailed
 from ..._core.tasks import cancel_all, mark_retrieved
-from ._account import Account, PlatformError
+from ._account import Account, PlatformError, repeated_on_500
 from ._config import PrimeConfig
 from ._egress import create_fields
 from ._labels import to_labels
@@ -65,7 +65,12 @@ async def wait_until_running(account: Account, created: Sandbox, config: PrimeCo
                 "Check that the image exists, that Prime may pull it, and that it has /bin/bash."
             ) from None
 
-    waiting = asyncio.create_task(account.call("start the sandbox", wait(), longest))
+    # One failed request for a status would otherwise fail all the starts in its batch.
+    @repeated_on_500
+    async def wait_despite_blips() -> None:
+        await account.call("start the sandbox", wait(), longest)
+
+    waiting = asyncio.create_task(wait_despite_blips())
     waiting.add_done_callback(mark_retrieved)
     began = counted_from = now()
     latest, pause = created, _FIRST_LOOK

@@ -13,7 +13,7 @@ from typing import Any
 from prime_sandboxes import Sandbox
 
 from ..._core.errors import BackendUnavailable
-from ._account import Account, Credentials, PlatformError, account_of
+from ._account import Account, Credentials, PlatformError, account_of, repeated_on_500
 from ._labels import name_label
 
 _PAGE_SIZE = 100
@@ -22,6 +22,7 @@ _WATCHDOG_PATIENCE = 300.0
 _LATE_CREATES = 60.0
 
 
+@repeated_on_500
 async def list_labelled(account: Account, label: str, seconds: float) -> list[Sandbox]:
     found: dict[str, Sandbox] = {}
     cursors: list[str | None] = [None]
@@ -53,6 +54,7 @@ async def _unless_missing(call: Awaitable[object]) -> None:
             raise
 
 
+@repeated_on_500
 async def delete_sandbox(account: Account, sandbox_id: str, seconds: float) -> None:
     # The SDK pastes it into a path, which could then be the route that deletes them all.
     if not re.fullmatch(r"\w[\w.-]*", sandbox_id):

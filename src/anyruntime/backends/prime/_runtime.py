@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import asyncio
-from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -115,9 +114,7 @@ class PrimeRuntime(Runtime):
             await self._machine.stop(self._lifecycle.why_gone())
 
     async def _alive(self) -> bool:
-        with suppress(BackendUnavailable):
-            return await self._machine.box.inquire()
-        return False
+        return await self._machine.alive()
 
     async def _run(self, request: CommandRequest) -> Result:
         return await self._machine.run(request)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ..._core.errors import SandboxUnreachable, StartFailed, printable
 from ._helper import Helper, Identity, Reply
+from ._lanes import Value
 from ._users import Users
 
 _PARENTS = ("/var/lib", "/var/tmp", "/tmp")
@@ -27,7 +28,11 @@ async def set_up(helper: Helper, user: str | None, workdir: str | None) -> tuple
         with suppress(SandboxUnreachable):  # The image may have no such account.
             root = _identity(await helper.ask(Identity(uid=None, account="root"), "survey"))
             helper.controller = replace(root, account="root") if root.uid == 0 else default
-    installed = await helper.ask(helper.controller, "install", {"name": box.name})
+    admission: dict[str, Value] = {
+        "owner": helper.controller.uid,
+        "secret": helper.secret(helper.controller),
+    }
+    installed = await helper.ask(helper.controller, "install", {"name": box.name, **admission})
     if not installed.is_whole or installed.word(0) not in _PARENTS:
         raise StartFailed(
             f"Sandbox {box.name} cannot be written to under any of {', '.join(_PARENTS)}. "

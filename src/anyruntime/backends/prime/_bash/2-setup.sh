@@ -6,6 +6,7 @@ survey() {
     env -S 'true' && able+=(split_strings)
     (ulimit -S -x 1234567 && grep -q ' 1234567 ' /proc/self/limits) && able+=(tag)
     ((BASH_VERSINFO >= 4)) && able+=(bash4)
+    able+=($(type -P env setpriv))
     begin "$EUID" "$(id -g)" "${able[@]}"
     [[ $PWD == / || $PWD == "$HOME" ]] || printf %s "$PWD"
 }
@@ -19,7 +20,8 @@ install() {
     done || finish os
     begin "$parent"
     printf %s "$BASH_EXECUTION_STRING" >"$base/helper" || finish os
-    mkdir -m 700 "$base/$EUID" || finish os
+    [[ -e /dev/fd ]] || ln -s /proc/self/fd /dev/fd
+    make_private_folder
 }
 
 accounts() {
@@ -28,11 +30,16 @@ accounts() {
     head -c 16777216 /etc/group >&2 2>/dev/null
 }
 
-# Gives a user the private folder for their calls.
+# For one user's calls. Once it is theirs, root writes nothing in it.
+make_private_folder() {
+    [[ -d $base/$owner ]] && return
+    mkdir -m 700 "$base/$owner" && echo "$secret" >"$base/$owner/secret" || finish os
+    chown -R "$owner" "$base/$owner" || finish os
+}
+
 admit() {
     begin
-    [[ -d $base/$owner ]] || mkdir -m 700 "$base/$owner" || finish os
-    chown "$owner" "$base/$owner" || finish os
+    make_private_folder
 }
 
 make_workdir() {

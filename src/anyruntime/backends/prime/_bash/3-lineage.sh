@@ -3,7 +3,7 @@
 
 carrying() { grep -ls " $1 " /proc/[0-9]*/limits; }
 
-# Sets `members`, an array whose indices are process ids.
+# Sets `members`, an array whose indices are process ids, and `has_leader`.
 find_members() {
     local file line pid fields parent=() group=() serving=() has_grown=1
     for file in /proc/[0-9]*/stat; do
@@ -13,12 +13,12 @@ find_members() {
         pid=${line%% *}
         [[ -z $pid || ${fields[0]} == Z ]] || parent[pid]=${fields[1]} group[pid]=${fields[2]}
     done 2>/dev/null
-    members=()
+    members=() has_leader=
     for file in $(carrying $((tag + 1))); do serving[${file//[^0-9]/}]=1; done
     for file in $(carrying "$tag"); do members[${file//[^0-9]/}]=1; done
     # `su` resets its limits, so a command may have lost its tag.
     for pid in "${!parent[@]}"; do
-        [[ ${serving[${parent[pid]}]} && -z ${serving[pid]} ]] && members[pid]=1
+        [[ ${serving[${parent[pid]}]} && -z ${serving[pid]} ]] && members[pid]=1 has_leader=1
     done
     while [[ $has_grown ]]; do
         has_grown=
@@ -59,7 +59,8 @@ kill_command() {
 # A job that ended in time keeps what it left in the background.
 time_out() {
     local job=$base/$owner/$subject
-    [[ -e $job.ended && ! -e $job.late ]] && return
+    find_members
+    [[ -e $job.ended && ! -e $job.late && -z $has_leader ]] && return
     begin late
     kill_command
 }

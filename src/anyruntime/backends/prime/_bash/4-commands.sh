@@ -3,7 +3,7 @@
 
 # Descriptors 3 and 4 are the pipes. `copiers` carry them to $1 and $2.
 open_pipes() {
-    mkfifo "$files".{0,1,2} || return
+    mkfifo "$files".{1,2} || return
     (trap '' TERM && exec cat) <"$files.1" >&"$1" &
     copiers=($!)
     (trap '' TERM && exec cat) <"$files.2" >&"$2" &
@@ -19,7 +19,7 @@ apart() {
 }
 
 become_command() {
-    exec <"$files.0" >&3 2>&4 3>&- 4>&- 5>&- 6>&- 9<&-
+    exec <&7 >&3 2>&4 3>&- 4>&- 5>&- 6>&- 7<&- 9<&-
     ulimit -S -x "$tag"
     [[ $verb == job ]] || begin "$BASHPID" "${copiers[@]}"
     [[ -e $base/killed/$token || -e $files.late ]] && exit 137
@@ -45,15 +45,17 @@ become_command() {
 
 # Runs the command with the output of "$@" as its stdin, and sets `leader` and `feeder`.
 launch() {
-    apart feed "$@"
+    exec 7< <(feed "$@") # With a named pipe, opening /dev/stdin would wait for a writer.
     feeder=$!
     apart become_command
     leader=$!
+    exec 7<&-
     trap '' TERM HUP INT PIPE
 }
 
 feed() {
-    exec >"$files.0" 3>&- 4>&- 5>&- 6>&-
+    exec 3>&- 4>&- 5>&- 6>&-
+    trap '' TERM
     "$@"
 }
 
@@ -61,12 +63,12 @@ discard() { exec cat <&"$1" >/dev/null; }
 
 # Ends the output, and leaves descriptors 7 and 8 as readers of the pipes.
 close_pipes() {
-    kill -KILL -- "-$feeder"
+    kill -KILL "$feeder"
     kill -CONT "${copiers[@]}"
     printf '%s\n' "${mark}ok $code" "${mark}end" >&3
     printf '%s\n' "${mark}ok" "${mark}end" >&4
     exec 7<"$files.1" 8<"$files.2" 3>&- 4>&-
-    rm -f "$files".{0,1,2}
+    rm -f "$files".{1,2}
 }
 
 # What was left in the background may go on writing.
@@ -83,6 +85,7 @@ relay_stdin() {
     while read -r size && ((size)); do
         dd bs="$size" count=1 iflag=fullblock || break
     done <&9
+    trap - TERM
     exec cat <&9 >/dev/null
 }
 

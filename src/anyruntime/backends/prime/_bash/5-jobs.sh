@@ -3,7 +3,7 @@
 # Frees the disk between the head and the tail of long output, where `fallocate` can.
 trim_logs() {
     local log size
-    while sleep 0.5 && kill -0 $$; do
+    while sleep 0.5 && kill -0 "$wrapper"; do
         for log in "$files".{out,err}; do
             size=$(stat -c %s "$log") || return
             ((size < 2 * limit + 65536)) || fallocate -p -o "$limit" -l $((size - 2 * limit)) "$log"
@@ -28,8 +28,19 @@ await_mark() {
     done
 }
 
+# A job's token is on a command line. Whoever knew its mark could cut its output short.
+add_secret() { read -r secret <"$own/secret" && mark+=$secret; }
+
+hundredths() { read -r "$1" _ </proc/uptime && printf -v "$1" %s "$((10#${!1/./}))"; }
+
+send_input() {
+    cat "$files".input.*
+    (($? <= 128 || $? == 141)) || : >"$files.starved"
+}
+
 job() {
-    local supervisor sizes late=
+    local wrapper=$BASHPID state=exited supervisor sizes began ended late=
+    add_secret
     ulimit -S -x $((tag + 1))
     # The platform's own guard against a repeated launch is removed with the job's files.
     grep -qsxF "$token" "$own/launched" && exit
@@ -44,11 +55,14 @@ job() {
         argv+=("$files.sh")
     fi
     open_pipes 5 6 || exit
-    if [[ $has_input ]]; then launch cat "$files".input.*; else launch :; fi
+    hundredths began
+    if [[ $has_input ]]; then launch send_input; else launch :; fi
     apart supervise
     supervisor=$!
     wait "$leader"
     code=$?
+    hundredths ended
+    [[ -e $files.starved ]] && state=starved
     kill -KILL -- "-$supervisor"
     [[ -e $files.late ]] && late=late && kill_members
     : >"$files.ended"
@@ -57,8 +71,14 @@ job() {
     await_mark "$files.out" "${sizes[0]}" "${copiers[0]}"
     await_mark "$files.err" "${sizes[1]}" "${copiers[1]}"
     dismiss_copiers
-    echo exited "${sizes[@]}" "$code" "$late" >"$files.result"
+    echo "$state" "${sizes[@]}" "$code" $((ended - began)) "$late" >"$files.result"
     exit 0
+}
+
+# For when the SDK's launch cannot be used.
+detach_job() {
+    call=$job_call
+    apart main </dev/null >/dev/null 2>&1
 }
 
 # One byte more than `limit` of the first $2 bytes, if there are as many, and then the rest.
@@ -73,12 +93,17 @@ send_log() {
     tail -c "+$((from + 1))" "$1" | head -c $((size - from))
 } 2>/dev/null
 
-read_result() { read -r state out_size err_size code late <"$files.result"; } 2>/dev/null
+read_result() { read -r state out_size err_size code took late <"$files.result"; } 2>/dev/null
 
-# Its token is the job's, so the marks in the logs end the reply.
+# It replies with the job's own mark, so the marks in the logs end the reply.
 look() {
-    local state= out_size= err_size= code= late=
-    until read_result; do
+    local state= out_size= err_size= code= took= late= round
+    add_secret
+    for ((round = 0; round < patience; round++)); do
+        read_result && break
+        if ((round < 25)); then sleep 0.02; else sleep 0.2; fi
+    done
+    if ! read_result; then
         if ! grep -qsxF "$token" "$own/launched"; then
             state=unlaunched
         elif [[ $(carrying $((tag + 1))) ]]; then
@@ -86,10 +111,8 @@ look() {
         elif ! read_result; then
             state=lost
         fi
-        [[ $state == running || $state == unlaunched ]] && ((patience-- > 0)) || break
-        sleep 0.02
-    done
-    begin "$state" "$code" "$late"
+    fi
+    begin "$state" "$code" "$took" "$late"
     if [[ $state != running || $with_output ]]; then
         send_log "$files.out" "$out_size"
         send_log "$files.err" "$err_size" >&2

@@ -67,18 +67,21 @@ write_file() {
     [[ $inline ]] || rm -f "$files".input.*
 }
 
-# Says which of `folders` exist, as those keep their modes. A link such as /bin is followed, but
-# none that another user has planted.
+# A link such as /bin is followed, but none that another user has planted.
+remove_if_planted() {
+    [[ $1 != . && -L $path/$1 ]] || return 0
+    case $(stat -c %u "$path/$1") in
+        0 | "$EUID") [[ -d $path/$1 ]] ;;
+        *) false ;;
+    esac || rm "$path/$1" || finish os
+}
+
+# Says which of `folders` exist, as those keep their modes.
 find_folders() {
     local folder
     begin
     for folder in "${folders[@]}"; do
-        if [[ $folder != . && -L $path/$folder ]]; then
-            case $(stat -c %u "$path/$folder") in
-                0 | "$EUID") [[ -d $path/$folder ]] ;;
-                *) false ;;
-            esac || rm "$path/$folder" || finish os
-        fi
+        remove_if_planted "$folder"
         if [[ -d $path/$folder ]]; then
             printf 1
         elif [[ -e $path/$folder || ($folder == . && -e $path) ]]; then
@@ -91,7 +94,12 @@ find_folders() {
 }
 
 unpack() {
+    local name
     begin
+    for name in "${folders[@]}"; do remove_if_planted "$name"; done # The upload took a while.
+    for name in "${others[@]}"; do
+        [[ -L $path/$name || ! -d $path/$name ]] || fail "Is a directory"
+    done
     cat "$files".input.* | tar -x -p -o -f - -C "$path" || finish os
     rm -f "$files".input.*
 }
