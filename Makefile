@@ -11,7 +11,7 @@ probe: images compose
 
 # For example: make test ARGS="-m docker"
 test: images compose
-	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --maxschedchunk 1 $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -41,7 +41,8 @@ def _runs_alone(item):
 
 @pytest.hookimpl(tryfirst=True)  # Before -m is applied.
 def pytest_collection_modifyitems(items):
-    items.sort(key=_runs_alone)
+    # The longest first, and last those for which the other workers must stop.
+    items.sort(key=lambda item: (_runs_alone(item), not item.get_closest_marker("timeout")))
     for item in items:
         if "prime" in item.fixturenames:  # The stand-in's sandboxes are containers.
             item.add_marker(pytest.mark.docker)

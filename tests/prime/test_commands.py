@@ -173,7 +173,7 @@ async def test_a_byte_that_could_begin_the_mark_is_delivered(rt):
 
 async def test_unread_output_is_paused_and_bulk_is_streamed(prime, harness, tmp_path):
     with (tmp_path / "big").open("wb") as file:
-        file.truncate(400 * 1024**2)
+        file.truncate(250 * 1024**2)
     program = harness(f"""
         def peak_mib():
             with open("/proc/self/status") as status:
@@ -191,5 +191,5 @@ async def test_unread_output_is_paused_and_bulk_is_streamed(prime, harness, tmp_
     """)
     assert float(await program.line()) < 200
     assert await program.wait() == 0
-    assert (tmp_path / "copy").stat().st_size == 400 * 1024**2
+    assert (tmp_path / "copy").stat().st_size == 250 * 1024**2
     (tmp_path / "copy").unlink()

@@ -39,8 +39,11 @@ async def test_bash_and_busybox_are_enough_for_commands_files_and_users(prime):
                 await check._run_in(rt)
 
 
-# These do not depend on the image's programs.
-SLOW = ("parallel_commands_lose_nothing", "idle_timeout_spares_commands_and_jobs")
+# These take long, and use no program that the others do not.
+SLOW = (
+    *("parallel_commands_lose_nothing", "large_input_arrives_whole", "files_read_back_equal"),
+    *("idle_timeout_spares_commands_and_jobs", "lifetime_ends_a_busy_sandbox"),
+)
 
 
 @pytest.mark.prime_live

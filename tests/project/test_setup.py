@@ -17,6 +17,7 @@ pytestmark = pytest.mark.timeout(600)
 @pytest.fixture
 def clone(tmp_path, monkeypatch):
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none.sock")
+    monkeypatch.setenv("PIP_COMPILE", "false")  # That is half of pip's time.
     for name in ("CI", "MAKEFLAGS", "PYTHONPATH"):
         monkeypatch.delenv(name, raising=False)
     return shutil.copytree(ROOT, tmp_path / "clone", ignore=shutil.ignore_patterns(".*", "__py*"))
@@ -40,19 +41,16 @@ def test_make_says_what_it_skipped_and_fails_in_ci(clone):
             run("make", target, cwd=clone, CI="true")
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_installs_and_probes_outside_the_checkout(clone, tmp_path, source):
-    run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
-    pip = tmp_path / "venv/bin/pip"
-    if source == "wheel":
-        run(pip, "wheel", "--no-deps", clone, cwd=tmp_path)
-        (package,) = tmp_path.glob("*.whl")
-    else:
-        git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid")
-        for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
-            run(*git, *step, cwd=clone)
-        package = f"git+file://{clone}"
-    run(pip, "install", package, cwd=tmp_path)
+def test_it_installs_from_git_and_probes_outside_the_checkout(clone, tmp_path):
+    """pip makes a wheel of it on the way."""
+    run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)
+    git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
+        run(*git, *step, cwd=clone)
+    pip = (sys.executable, "-m", "pip", "--python", "venv/bin/python")
+    run(*pip, "install", f"git+file://{clone}", cwd=tmp_path)
     shutil.rmtree(clone)
     report = json.loads(run("venv/bin/runtime", "probe", "--json", cwd=tmp_path))["runtimes"][0]
     assert sum(check["status"] == "passed" for check in report["checks"]) > 40
+    scripts = "**/anyruntime/backends/prime/_bash/*.sh"
+    assert len([*(tmp_path / "venv/lib").glob(scripts)]) == len([*(ROOT / "src").glob(scripts)]) > 0

@@ -8,14 +8,15 @@ from pathlib import Path
 
 def process_table():
     """Each process's parent, state and command line."""
-    command = ["ps", "-A", "-o", "pid=", "-o", "ppid=", "-o", "stat=", "-o", "args="]
+    command = ["ps", "-Aww", "-o", "pid=", "-o", "ppid=", "-o", "stat=", "-o", "args="]
     with subprocess.Popen(command, stdout=subprocess.PIPE, errors="replace") as ps:
         rows = [line.split(None, 3) for line in ps.stdout]
     return {int(pid): (int(ppid), *rest) for pid, ppid, *rest in rows if int(pid) != ps.pid}
 
 
 def descendants(root):
-    table = process_table()
+    """Apart from Prime's stand-in, which lasts for all tests."""
+    table = {pid: row for pid, row in process_table().items() if "prime_standin" not in row[-1]}
     found = [root]
     for pid in found:
         found.extend(child for child, row in table.items() if row[0] == pid)

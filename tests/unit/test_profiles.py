@@ -88,4 +88,4 @@ def test_a_missing_profile_is_named(tmp_path):
 
 def test_the_ready_made_profiles_load():
     profiles = sorted(Path(__file__).parents[2].glob("runtimes/*.toml"))
-    assert {ar.create(path).config.type for path in profiles} == {"subprocess", "docker"}
+    assert {ar.create(path).config.type for path in profiles} == {*ar.backend_names()}

@@ -33,6 +33,7 @@ _UPLOAD_PIECE, _UPLOADS_AT_ONCE = 4 * 1024 * 1024, 4
 _PATIENCE_WITH_UPLOADS = 5
 _LONGEST_REPLY = 16 * 1024 * 1024
 CANCEL_WAIT = 5.0
+_STARTING_A_COMMAND = ("verb=job ", "verb=detach_job ", "verb=spawn ")
 
 _ERRNOS = {
     "No such file or directory": errno.ENOENT,
@@ -132,11 +133,10 @@ class Helper:
         """What only this user can read, in their private folder."""
         return hashlib.sha256(f"{self._seed} {identity.uid}".encode()).hexdigest()[:24]
 
-    def command_line(self, identity: Identity) -> str:
+    def command_line(self, identity: Identity, call: str) -> str:
         # The platform starts a job with SIGINT and SIGHUP ignored, which bash cannot undo.
-        reset = (
-            (self.program("env"), "--default-signal") if "reset_signals" in self.abilities else ()
-        )
+        resets = "reset_signals" in self.abilities and call.startswith(_STARTING_A_COMMAND)
+        reset = (self.program("env"), "--default-signal") if resets else ()
         program = (f"{self.base}/helper",) if self.base else ("-c", _source())
         return shlex.join((*identity.prefix, *reset, "/bin/bash", "-p", *program))
 
@@ -160,7 +160,7 @@ class Helper:
         """Within `Box.calling`."""
         return await self.box.client.open_process(
             self.box.id,
-            f"exec {self.command_line(identity)}",
+            f"exec {self.command_line(identity, call)}",
             working_dir="/" if self.base or identity.account else None,
             env={"ANYRUNTIME_CALL": call},
             user=identity.account,

@@ -77,7 +77,7 @@ class PrimeJob(Job):
         helper, identity = command.helper, command.identity
         # With a prefix, the SDK's launch would have root run programs from the image's PATH.
         if not identity.prefix:
-            line = f"ANYRUNTIME_CALL={shlex.quote(call)} {helper.command_line(identity)}"
+            line = f"ANYRUNTIME_CALL={shlex.quote(call)} {helper.command_line(identity, call)}"
             async with box.calling(box.config.response_timeout):
                 try:
                     self._job = await box.client.start_background_job(

@@ -5,7 +5,7 @@
 
 call=$ANYRUNTIME_CALL
 unset ANYRUNTIME_CALL ANYRUNTIME_HELPER
-inherited=$(export -p)
+[[ $call != verb=@(job|detach_job|spawn)\ * ]] || inherited=$(export -p)
 standard_path=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 export LC_ALL=C PATH=$standard_path # The image's may hold folders that anyone can write to.
 unset TAR_OPTIONS CDPATH

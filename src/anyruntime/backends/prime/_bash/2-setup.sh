@@ -51,6 +51,8 @@ make_workdir() {
 
 # Removes what a call or a job has left.
 forget() {
-    rm -rf "$base/$owner/$subject".* ${job_id:+"/tmp/job_$job_id".*}
-    [[ -z $job_id ]] || rm -f "$base/killed/$subject" # Its launch is over.
+    local litter=("$base/$owner/$subject".*)
+    # With a job's id its launch is over, so the note of a kill has done its work.
+    [[ -z $job_id ]] || litter+=("/tmp/job_$job_id".* "$base/killed/$subject")
+    rm -rf "${litter[@]}"
 }

@@ -73,10 +73,9 @@ close_pipes() {
 
 # What was left in the background may go on writing.
 dismiss_copiers() {
-    kill -KILL "${copiers[@]}"
     exec 5>&- 6>&-
-    apart discard 7
-    apart discard 8
+    kill -KILL "${copiers[0]}" && apart discard 7
+    kill -KILL "${copiers[1]}" && apart discard 8
 }
 
 # The platform cannot close stdin, so it comes as sized pieces, of which the last is empty.

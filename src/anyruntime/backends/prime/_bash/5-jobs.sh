@@ -22,8 +22,7 @@ supervise() {
 }
 
 await_mark() {
-    until tail -c "+$(($2 + 1))" "$1" | grep -qF "${mark}end"; do
-        kill -0 "$3" || return
+    while kill -0 "$3" && ! tail -c "+$(($2 + 1))" "$1" | grep -qF "${mark}end"; do
         sleep 0.01
     done
 }
@@ -84,6 +83,10 @@ detach_job() {
 # One byte more than `limit` of the first $2 bytes, if there are as many, and then the rest.
 send_log() {
     local size from=0 ends
+    if [[ $2 ]] && { [[ -z $limit ]] || (($2 <= limit)); }; then
+        cat "$1"
+        return
+    fi
     size=$(stat -c %s "$1") || return
     ends=${2:-$size}
     if [[ $limit ]] && ((ends > limit + 1)); then
