@@ -4,13 +4,13 @@ INSTALLED := .venv/installed
 
 export PATH := $(PATH):$(CURDIR)/.tools/compose/bin
 
-.PHONY: probe test lint bench images compose
+.PHONY: probe test lint bench images compose wheels
 
 probe: images compose
 	$(BIN)/runtime probe --image anyruntime-test:debian
 
 # For example: make test ARGS="-m docker"
-test: images compose
+test: images compose wheels
 	$(BIN)/pytest --numprocesses 3 --maxschedchunk 1 $(ARGS)
 
 lint: $(INSTALLED)
@@ -18,7 +18,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src
 
-bench: images
+bench: images wheels
 	$(BIN)/python -m tests.benchmarks.bench $(ARGS)
 
 images: $(INSTALLED)
@@ -26,6 +26,16 @@ images: $(INSTALLED)
 
 compose: $(INSTALLED)
 	@$(BIN)/python runtimes/get_compose.py .tools/compose
+
+wheels: .tools/wheels/fetched
+
+# What the tests install in sandboxes, for this Python and for the test image's.
+.tools/wheels/fetched: tests/installs/requirements.txt | $(INSTALLED)
+	$(BIN)/python -m pip download --quiet --disable-pip-version-check -d $(@D) -r $<
+	$(BIN)/python -m pip download --quiet --disable-pip-version-check -d $(@D) -r $< \
+		--only-binary :all: --python-version 3.11 $(foreach glibc,2014 _2_28 _2_34,\
+		--platform manylinux$(glibc)_$(subst arm64,aarch64,$(shell uname -m)))
+	@touch $@
 
 $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed. Name one, as in: make PYTHON=python3.12")'

@@ -18,6 +18,7 @@ from ._core.errors import (
     SandboxError,
     SandboxGone,
     SandboxUnreachable,
+    ServerFailed,
     StartFailed,
     UnknownUser,
     Unsupported,
@@ -57,6 +58,7 @@ __all__ = [
     "SandboxGone",
     "SandboxInfo",
     "SandboxUnreachable",
+    "ServerFailed",
     "StartFailed",
     "SubprocessConfig",
     "SubprocessRuntime",
@@ -71,6 +73,8 @@ __all__ = [
 ]
 
 if _TYPE_CHECKING:
+    from . import mcp as mcp
+    from . import scripts as scripts
     from . import sync as sync
     from . import testing as testing
     from ._channel.runtime import ChannelRuntime
@@ -93,7 +97,7 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        if name in ("sync", "testing"):
+        if name in ("mcp", "scripts", "sync", "testing"):
             return _import_module(f".{name}", __name__)
         for module, names in _LAZY.items():
             if name in names:

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from ..support.packages import WHEELS
+
 ROOT = Path(__file__).parents[2]
 
 pytestmark = pytest.mark.timeout(600)
@@ -30,6 +32,8 @@ def run(*command, cwd, **env):
 
 
 def test_make_says_what_it_skipped_and_fails_in_ci(clone):
+    shutil.copytree(WHEELS, clone / ".tools/wheels")
+    (clone / ".tools/wheels/fetched").touch()
     output = run("make", "probe", f"PYTHON={sys.executable}", cwd=clone)
     assert "docker is unavailable" in output
     assert " passed" in output

@@ -16,7 +16,7 @@ from .._core.factory import Spec
 from .._core.owner import SandboxInfo
 from .._core.registry import backend_class, backend_names
 from . import options
-from .output import print_json, print_table, say
+from .output import brief_age, print_json, print_table, say
 
 SpecArgument = Annotated[str | None, typer.Argument(metavar="[SPEC]", help=options.SPEC_HELP)]
 
@@ -95,15 +95,8 @@ def _print(sandboxes: list[SandboxInfo], if_none: str) -> None:
             "-" if s.id == s.name else s.id[:12],
             s.owner or "?",
             s.owner_state,
-            _brief(_age(s)),
+            brief_age(_age(s)),
         ]
         for s in sandboxes
     ]
     return print_table(["type", "name", "id", "owner", "owner is", "age"], rows)
-
-
-def _brief(seconds: int) -> str:
-    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds // size}{unit}"
-    return f"{seconds}s"

@@ -6,6 +6,7 @@ import sys
 import typer
 
 from .._core.errors import ConfigError, SandboxError
+from .cache import cache
 from .inventory import gc, ls
 from .output import say
 from .probe import matrix, probe
@@ -24,6 +25,7 @@ app = typer.Typer(
 )
 for _command in (probe, matrix, run, ls, gc):
     app.command()(_command)
+app.add_typer(cache, name="cache")
 
 
 def main() -> None:

@@ -80,3 +80,10 @@ def progress(first: str) -> Iterator[Callable[[str], None]]:
             yield show
         finally:
             logger.removeHandler(handler)
+
+
+def brief_age(seconds: int) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size}{unit}"
+    return f"{seconds}s"

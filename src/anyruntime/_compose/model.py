@@ -13,8 +13,9 @@ import yaml
 
 from .._core.config import Compose
 from .._core.errors import ConfigError, UnsupportedOption, printable, suggestion
+from .._core.programs import ProgramFailed
 from .output import parse_config
-from .program import ComposeFailed, Program
+from .program import Program
 from .references import References, is_inside
 from .trust import Table, reaching_the_host
 
@@ -47,7 +48,7 @@ async def read_model(program: Program, compose: Compose, name: str, timeout: flo
         # Its whole environment is `variables`, so there is nothing else to interpolate.
         text, said = await program.run([*args, "config"], compose.variables, timeout, cwd=folder)
         table = parse_config(text)
-    except (ComposeFailed, yaml.YAMLError) as error:
+    except (ProgramFailed, yaml.YAMLError) as error:
         raise ConfigError(f"Compose could not read {files[0]}: {error}. Mend the file.") from None
     if not table.get("services"):
         raise ConfigError(f"{files[0]} has no services. Add one, or enable its profile.")

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import re
-import signal
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from .._core.errors import ToolMissing, printable
-from .._core.tasks import uninterrupted
+from .._core.programs import ProgramFailed, run_program
 
 _PLUGIN_FOLDERS = ("/usr/local/lib", "/usr/local/libexec", "/usr/lib", "/usr/libexec")
 _VERSION_TIMEOUT = 60.0
@@ -22,10 +19,6 @@ _INSTALL = (
 )
 
 _versions: dict[tuple[Path, int], str] = {}
-
-
-class ComposeFailed(Exception):
-    """The message is the end of what the program said."""
 
 
 def docker_plugins(name: str) -> Iterator[Path]:
@@ -50,7 +43,7 @@ class Program:
         for path in (*docker_plugins("compose"), *on_path):
             try:
                 version = await cls(path)._version()
-            except ComposeFailed as error:
+            except ProgramFailed as error:
                 problem = f"{path} does not run: {error}."
                 continue
             # A build without a version calls itself "dev".
@@ -74,33 +67,4 @@ class Program:
         input: str = "",
         cwd: Path = Path("/"),
     ) -> tuple[str, str]:
-        """Return stdout and stderr. If the harness dies, Compose does at its next line of them."""
-        pipe = asyncio.subprocess.PIPE
-        try:
-            process = await asyncio.create_subprocess_exec(
-                self.path,
-                *args,
-                stdin=pipe,
-                stdout=pipe,
-                stderr=pipe,
-                env=env,
-                cwd=cwd,
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise ComposeFailed(error.strerror) from None
-        talking = asyncio.ensure_future(process.communicate(input.encode()))
-        try:
-            await asyncio.wait([talking], timeout=timeout)
-            if not talking.done():
-                raise ComposeFailed(f"it took more than {timeout:g} s")
-        finally:
-            if not talking.done():
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                await uninterrupted(talking)
-        stdout, stderr = (data.decode(errors="replace") for data in talking.result())
-        if process.returncode:
-            last_lines = "\n".join((stdout + stderr).strip().splitlines()[-20:])
-            raise ComposeFailed(printable(last_lines, 4000).rstrip("."))
-        return stdout, stderr
+        return await run_program([self.path, *args], env, timeout, input, cwd)

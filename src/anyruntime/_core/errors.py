@@ -79,6 +79,10 @@ class InstallFailed(SandboxError):
     """Software could not be installed in the sandbox."""
 
 
+class ServerFailed(SandboxError):
+    """An MCP server exited or stayed silent. The message has the end of its stderr."""
+
+
 class WrongType(ConfigError, TypeError):
     """An argument of the wrong type."""
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 T = TypeVar("T")
+
+_turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 
 
 class LastingExecutor(ThreadPoolExecutor):
@@ -40,6 +43,11 @@ async def uninterrupted(work: Awaitable[T]) -> T:
 async def in_thread(work: Callable[..., T], *args: object) -> T:
     """A thread cannot be cancelled, and what it works on must not be closed under it."""
     return await uninterrupted(asyncio.get_running_loop().run_in_executor(None, work, *args))
+
+
+def in_turn(key: Hashable) -> asyncio.Lock:
+    """This event loop's lock for `key`, which lasts while anyone holds it or waits for it."""
+    return _turns.setdefault((asyncio.get_running_loop(), key), asyncio.Lock())
 
 
 async def cancel_all(tasks: Sequence[asyncio.Future[Any]]) -> None:

@@ -9,9 +9,10 @@ import os
 import tempfile
 from pathlib import Path
 
-from ...._compose.program import ComposeFailed, docker_plugins
+from ...._compose.program import docker_plugins
 from ...._compose.trust import Table
 from ...._core.errors import SandboxError, StartFailed, ToolMissing
+from ...._core.programs import ProgramFailed
 from ...._core.shared import shared
 from ...._core.tasks import gather_or_cancel
 from .._build import REPOSITORY, ensure_built
@@ -117,7 +118,7 @@ class ServiceImages:
                 await shared((self._engine.endpoint, "build", tag), run)
         except TimeoutError:
             raise StartFailed("Its build took too long. Raise `build_timeout`.") from None
-        except ComposeFailed as error:
+        except ProgramFailed as error:
             raise StartFailed(
                 f"Its build failed. Mend the Dockerfile. Its log ends:\n{error}"
             ) from None

@@ -12,10 +12,11 @@ from ...._channel.channel import Channel
 from ...._channel.proxy import proxy_variables
 from ...._channel.runtime import RouteRequest
 from ...._compose.model import read_model
-from ...._compose.program import ComposeFailed, Program
+from ...._compose.program import Program
 from ...._core.endpoint import Endpoint
 from ...._core.errors import SandboxError, SandboxGone, StartFailed, UnsupportedOption, gone
 from ...._core.lifecycle import expiry
+from ...._core.programs import ProgramFailed
 from ...._core.requests import CommandRequest, PortRequest
 from ...._core.runtime import Runtime
 from ...._core.tasks import cancel_all, mark_retrieved
@@ -101,7 +102,7 @@ class ComposeRuntime(DockerRuntime):
             try:
                 await self._make(self._driver.run(self._table, "create", timeout=timeout))
                 return await inspect_services(self._engine, self._plan)
-            except ComposeFailed as failure:
+            except ProgramFailed as failure:
                 error = failure
             if "overlap" not in str(error) or attempt == _CREATE_ATTEMPTS:
                 break

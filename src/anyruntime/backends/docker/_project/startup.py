@@ -6,8 +6,8 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
-from ...._compose.program import ComposeFailed
 from ...._core.errors import StartFailed
+from ...._core.programs import ProgramFailed
 from ...._core.tasks import cancel_all, gather_or_cancel, mark_retrieved
 from .._engine import Engine
 from . import health
@@ -62,7 +62,7 @@ async def bring_up(
                 why = f"was not ready in {allowed:g} s (`start_timeout` and the health checks)"
                 raise await health.start_failed(engine, name, containers[name], why)
             await asyncio.sleep(_POLL_INTERVAL)
-    except ComposeFailed as error:
+    except ProgramFailed as error:
         raise StartFailed(f"Compose could not start the project: {error}. Mend the file.") from None
     finally:
         await cancel_all([starting])

@@ -1,0 +1,55 @@
+"""Running a tool on the harness's machine, so that it never outlives its caller."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from .errors import printable
+from .tasks import uninterrupted
+
+
+class ProgramFailed(Exception):
+    """The message is the end of what the program said."""
+
+
+async def run_program(
+    argv: Sequence[str | Path],
+    env: Mapping[str, str],
+    timeout: float | None = None,
+    input: str = "",
+    cwd: Path = Path("/"),
+) -> tuple[str, str]:
+    """Return stdout and stderr. If the harness dies, the program does at its next line of them."""
+    pipe = asyncio.subprocess.PIPE
+    try:
+        process = await asyncio.create_subprocess_exec(
+            *argv,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=pipe,
+            env=env,
+            cwd=cwd,
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise ProgramFailed(error.strerror) from None
+    talking = asyncio.ensure_future(process.communicate(input.encode()))
+    try:
+        await asyncio.wait([talking], timeout=timeout)
+        if not talking.done():
+            raise ProgramFailed(f"it took more than {timeout:g} s")
+    finally:
+        if not talking.done():
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            await uninterrupted(talking)
+    stdout, stderr = (data.decode(errors="replace") for data in talking.result())
+    if process.returncode:
+        last_lines = "\n".join((stdout + stderr).strip().splitlines()[-20:])
+        raise ProgramFailed(printable(last_lines, 4000).rstrip("."))
+    return stdout, stderr

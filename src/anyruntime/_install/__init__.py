@@ -1,0 +1,1 @@
+"""Python environments that are built on the harness, and copied into sandboxes."""

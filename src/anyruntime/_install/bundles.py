@@ -1,0 +1,98 @@
+"""An environment's files for a sandbox's platform, as one zip in the cache."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import sys
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+
+from uv import find_uv_bin
+
+from .._core.programs import ProgramFailed, run_program
+from .._core.tasks import in_thread
+from . import cache
+from .site import Python
+from .sources import Needs
+from .steps import step
+from .uv import uv
+
+ARCHIVE = "environment.zip"
+# They tell of the harness's own paths.
+_LEFT_OUT = re.compile(r"\.lock|[^/]+\.dist-info/(direct_url|uv_cache)\.json")
+# The second form is for a path that a #! line cannot hold.
+_PYTHON_SHEBANG = re.compile(rb"#![^\n]*python[^\n/]*\n|#!/bin/sh\n'''exec' [^\n]*\n' '''\n")
+
+
+def bundle_key(needs: Needs, pins: str, python: Python) -> str:
+    return cache.digest([w.key for w in needs.wheels], needs.extras, pins, python.as_uv_options())
+
+
+async def bundle(needs: Needs, pins: str, python: Python) -> cache.Entry:
+    async def make(draft: Path) -> cache.Facts:
+        step(f"assembling {needs.label} for {python}")
+        (work := draft / "work").mkdir()
+        (site := work / "site").mkdir()
+        await _install(needs, pins, python, site)
+        await _compile(site, python)
+        await in_thread(_pack, site, draft / ARCHIVE)
+        await in_thread(shutil.rmtree, work)
+        return {}
+
+    key = bundle_key(needs, pins, python)
+    return await cache.obtain("environment", key, f"{needs.label} for {python}", make)
+
+
+async def _install(needs: Needs, pins: str, python: Python, site: Path) -> None:
+    work = site.parent
+    install = ("pip", "install", "--target", str(site), *python.as_uv_options())
+    if "[[packages]]" in pins:
+        (work / "pylock.toml").write_text(pins, "utf-8")
+        await uv(
+            f"fetch the dependencies of {needs.label} for {python}",
+            *(*install, "--requirements", work / "pylock.toml"),
+            cwd=needs.project.folder if needs.project else work,
+            advice="If a pinned file is gone, pass refresh=True, or update the lock file.",
+        )
+    if needs.wheels:
+        own, *local = needs.wheels
+        (work / "local.txt").write_text("\n".join(w.as_requirement() for w in local), "utf-8")
+        await uv(
+            f"install {needs.label} with its pinned dependencies for {python}",
+            *(*install, own.as_requirement(needs.extras), "--constraints", work / "local.txt"),
+            cwd=work,
+            is_sealed=True,
+            advice="Its lock file may be out of date: run `uv lock` in the project.",
+        )
+
+
+async def _compile(site: Path, python: Python) -> None:
+    """Only with a Python of the sandbox's version. Otherwise the sandbox compiles as it imports."""
+    minor, compiler = python.version[:2], sys.executable
+    with suppress(ProgramFailed):  # Some packages hold files that are not meant to compile.
+        if minor != sys.version_info[:2] or sys.implementation.name != "cpython":
+            finding = ["python", "find", "--no-project", "--no-python-downloads"]
+            wanted = "cpython@{}.{}".format(*minor)
+            compiler = (await run_program([find_uv_bin(), *finding, wanted], os.environ))[0].strip()
+        options = ["-qq", "-j0", "--invalidation-mode=checked-hash", "-d", "site-packages"]
+        await run_program([compiler, "-I", "-m", "compileall", *options, site], os.environ)
+
+
+def _pack(site: Path, target: Path) -> None:
+    with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+        for path in sorted(site.rglob("*")):
+            name = path.relative_to(site).as_posix()
+            if path.is_dir() or _LEFT_OUT.fullmatch(name):
+                continue
+            if path.parent == site / "bin":
+                content = path.read_bytes()
+                if shebang := _PYTHON_SHEBANG.match(content):
+                    content = b"#!python\n" + content[shebang.end() :]
+                archive.writestr(
+                    zipfile.ZipInfo.from_file(path, name), content, archive.compression
+                )
+            elif not name.startswith("bin/"):
+                archive.write(path, f"site/{name}")

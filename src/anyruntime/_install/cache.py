@@ -1,0 +1,171 @@
+"""What has been built, on disk, under a hash of all that went into it.
+
+An entry is a folder that appears by one rename. Readers take no lock.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import platformdirs
+
+from .._core.forks import keep_from_forks
+from .._core.tasks import in_thread, in_turn
+
+FORMAT = 1
+VARIABLE = "ANYRUNTIME_CACHE_DIR"
+_MANIFEST = "entry.json"
+_LOCK_POLL = 0.05
+
+Kind = Literal["wheel", "pins", "environment", "python"]
+Facts = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: Kind
+    path: Path
+    label: str
+    facts: Facts
+    size: int
+    last_used: float
+    is_new: bool = False
+
+
+def root() -> Path:
+    chosen = os.environ.get(VARIABLE, "").strip()
+    base = Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("anyruntime")
+    return base.absolute() / f"installs-v{FORMAT}"
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+async def obtain(
+    kind: Kind,
+    key: str,
+    label: str,
+    make: Callable[[Path], Awaitable[Facts]],
+    refresh: bool = False,
+) -> Entry:
+    """The entry, which `make` fills if nobody has. Other callers and processes wait for it."""
+    path = root() / kind / key
+    if not refresh and (found := await in_thread(_use, kind, path)):
+        return found
+    async with in_turn(path), _locked(path):
+        if not refresh and (found := await in_thread(_use, kind, path)):
+            return found
+        draft = await in_thread(_begin_draft, path)
+        try:
+            facts = await make(draft)
+            return await in_thread(_publish, kind, draft, path, label, facts)
+        finally:
+            await in_thread(_remove_drafts, path)
+
+
+def _read(kind: Kind, path: Path) -> Entry | None:
+    """None unless it is whole, which a power cut may have prevented."""
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        manifest = json.loads((path / _MANIFEST).read_bytes())
+        sizes = manifest["sizes"]
+        is_whole = all(os.lstat(path / name).st_size == size for name, size in sizes.items())
+        if manifest["format"] == FORMAT and is_whole:
+            size, last_used = sum(sizes.values()), path.stat().st_mtime
+            return Entry(kind, path, manifest["label"], manifest["facts"], size, last_used)
+    return None
+
+
+def _use(kind: Kind, path: Path) -> Entry | None:
+    if found := _read(kind, path):
+        with suppress(OSError):  # A cache may be shared read-only.
+            os.utime(path)
+    return found
+
+
+def _begin_draft(path: Path) -> Path:
+    """Its name is new, as a tool of a harness that was killed may still be writing to the last."""
+    return Path(tempfile.mkdtemp(prefix=f"{path.name}.draft-", dir=path.parent))
+
+
+def _remove_drafts(path: Path) -> None:
+    for draft in path.parent.glob(f"{path.name}.draft-*"):
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _discard(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        path.rename(_begin_draft(path))
+
+
+def _publish(kind: Kind, draft: Path, path: Path, label: str, facts: Facts) -> Entry:
+    files = (file for file in draft.rglob("*") if not file.is_dir())
+    sizes = {str(file.relative_to(draft)): file.lstat().st_size for file in files}
+    manifest = {"format": FORMAT, "label": label, "facts": facts, "sizes": sizes}
+    (draft / _MANIFEST).write_text(json.dumps(manifest))
+    _discard(path)
+    draft.rename(path)
+    entry = _read(kind, path)
+    assert entry
+    return replace(entry, is_new=True)
+
+
+@contextmanager
+def _lock_file(path: Path) -> Iterator[int]:
+    root().mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds the user's source.
+    path.parent.mkdir(exist_ok=True)
+    with path.with_suffix(".lock").open("a") as file:
+        keep_from_forks(file.fileno())
+        yield file.fileno()
+
+
+def _try_lock(fd: int) -> bool:
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+@asynccontextmanager
+async def _locked(path: Path) -> AsyncIterator[None]:
+    """The kernel lets go of it if we are killed. Polled, so that waiting can be cancelled."""
+    with _lock_file(path) as fd:
+        while not _try_lock(fd):
+            await asyncio.sleep(_LOCK_POLL)
+        yield
+
+
+def _places() -> Iterator[tuple[Kind, Path]]:
+    for kind in get_args(Kind):
+        keys = {path.name.partition(".")[0] for path in (root() / kind).glob("[0-9a-f]*")}
+        yield from ((kind, root() / kind / key) for key in sorted(keys))
+
+
+def entries() -> list[Entry]:
+    return [entry for place in _places() if (entry := _read(*place))]
+
+
+def prune(is_unwanted: Callable[[Entry], bool]) -> list[Entry]:
+    """Also removes what killed builds have left. What is being built is spared."""
+    removed = []
+    for kind, path in _places():
+        with _lock_file(path) as fd:
+            if _try_lock(fd):
+                entry = _read(kind, path)
+                if entry is None or is_unwanted(entry):
+                    _discard(path)
+                    removed += [entry] if entry else []
+                _remove_drafts(path)
+    return removed

@@ -1,0 +1,61 @@
+"""Makes a virtualenv from a zip. It gets its name last, so one that has a name is whole."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import sys
+import zipfile
+
+_LONGEST_SHEBANG = 127
+
+
+def _shebang(python: str) -> bytes:
+    """With -I, the task's PYTHONPATH and PYTHONHOME do not reach it, and do reach its children."""
+    line = f"#!{python} -I\n"
+    if " " in python or len(os.fsencode(line)) > _LONGEST_SHEBANG:
+        line = f"#!/bin/sh\n'''exec' {shlex.quote(python)} -I \"$0\" \"$@\"\n' '''\n"
+    return os.fsencode(line)
+
+
+def unpack(archive: str, draft: str, target: str, python: str) -> None:
+    version = "{}.{}".format(*sys.version_info)
+    site = f"{draft}/lib/python{version}/site-packages"
+    made = {site, f"{draft}/bin"}
+    for folder in made:
+        os.makedirs(folder)
+    with zipfile.ZipFile(archive) as files:
+        for member in files.infolist():
+            top, _, name = member.filename.partition("/")
+            path = f"{site if top == 'site' else draft + '/bin'}/{name}"
+            content = files.read(member)
+            if top == "bin" and content.startswith(b"#!python\n"):
+                content = _shebang(f"{target}/bin/python") + content.partition(b"\n")[2]
+            if os.path.dirname(path) not in made:
+                made.add(os.path.dirname(path))
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+            mode = 0o755 if member.external_attr >> 16 & 0o100 else 0o644
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
+                file.write(content)
+    os.symlink("lib", f"{draft}/lib64")
+    for name in ("python", "python3"):
+        os.symlink(python, f"{draft}/bin/{name}")
+    with open(f"{draft}/pyvenv.cfg", "w", encoding="utf-8") as settings:
+        settings.write(f"home = {os.path.dirname(python)}\ninclude-system-site-packages = false\n")
+    try:
+        os.rename(draft, target)
+    except OSError:
+        if not os.path.exists(f"{target}/bin/python"):  # Otherwise another caller was first.
+            shutil.rmtree(target)
+            os.rename(draft, target)
+    sys.stdout.write("\n".join(os.listdir(f"{target}/bin")))
+
+
+if __name__ == "__main__":
+    os.umask(0o022)
+    try:
+        unpack(*sys.argv[1:])
+    finally:
+        os.remove(sys.argv[1])
+        shutil.rmtree(sys.argv[2], ignore_errors=True)

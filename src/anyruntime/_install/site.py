@@ -1,0 +1,144 @@
+"""What a sandbox offers: a folder for installs, those that are in it, and its Pythons."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from .._core.capabilities import Capability
+from .._core.errors import InstallFailed, Unsupported, printable
+from .._core.runtime import Runtime
+
+_OLDEST_PYTHON = (3, 8)
+# Those that uv can be asked for.
+_GLIBC_MINORS = (17, 28, *range(31, 41))
+_MACHINES = {"x86_64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
+
+# Sets $folder, given the workdir and whether the file system is the sandbox's own. Only a folder
+# of the user's own will do, or another could swap what is in it. /tmp may be small.
+FIND_FOLDER = """
+workdir=$1 image_path=$PATH
+PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:$PATH
+name=anyruntime-$(id -u)
+umask 022
+for parent in ${2:+/var/lib /var/tmp} "$HOME/.cache" "${TMPDIR:-/tmp}" ${2:+/dev/shm} ""; do
+    [ "$parent" ] || exit 3
+    folder=$parent/$name
+    case $folder in "$workdir"/*) continue ;; /*) ;; *) continue ;; esac
+    mkdir -p "$folder" 2>/dev/null && [ -O "$folder" ] && [ ! -L "$folder" ] && [ -w "$folder" ] &&
+        break
+done
+"""
+_SURVEY = f"""{FIND_FOLDER}
+printf '%s\\n' "folder $folder" "machine $(uname -m)"
+cd "$folder" && printf 'program %s\\n' */bin/*
+PATH=$image_path
+for python in python3 python "$4" "$folder"/python-*/bin/python; do
+    [ "$python" = python ] && command -v python3 >/dev/null && continue
+    "$python" -E -S -c "$3" 2>/dev/null
+done
+exit 0
+"""
+
+
+@cache
+def program(name: str) -> str:
+    return (Path(__file__).with_name("in_sandbox") / f"{name}.py").read_text(encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class Python:
+    path: str
+    version: tuple[int, ...]
+    platform: str
+    """As uv names it. Empty if it has no wheels."""
+
+    def __str__(self) -> str:
+        return f"Python {self.release} on {self.platform or 'an unusual platform'}"
+
+    @property
+    def release(self) -> str:
+        return ".".join(map(str, self.version))
+
+    @property
+    def is_usable(self) -> bool:
+        return bool(self.platform) and self.version >= _OLDEST_PYTHON
+
+    def as_uv_options(self) -> list[str]:
+        target = [f"--python-version={self.release}", f"--python-platform={self.platform}"]
+        return [*target, "--only-binary=:all:"]
+
+    @classmethod
+    def parse(cls, line: str) -> Python | None:
+        """Only numbers and known names get as far as uv's command line."""
+        with suppress(ValueError, KeyError, TypeError, RecursionError, OverflowError):
+            facts = json.loads(line)
+            machine = _MACHINES.get(facts["machine"]) if facts["is_usual"] else None
+            platform = _platform(facts["system"], facts["glibc"]) if machine else ""
+            major, minor, patch = (int(number) % 1000 for number in facts["version"])
+            if isinstance(facts["path"], str) and facts["path"].startswith("/"):
+                return cls(
+                    facts["path"], (major, minor, patch), platform and f"{machine}-{platform}"
+                )
+        return None
+
+
+def _platform(system: str, glibc: str) -> str:
+    if system == "darwin":
+        return "apple-darwin"
+    if not (match := re.match(r"glibc 2\.(\d+)", glibc)):
+        return "unknown-linux-musl" if system == "linux" else ""
+    return max((f"manylinux_2_{m}" for m in _GLIBC_MINORS if m <= int(match[1])), default="")
+
+
+@dataclass(frozen=True)
+class Site:
+    installer: Runtime
+    """Root where there is one, so that users share installs and none can change them."""
+    folder: str
+    machine: str
+    pythons: list[Python]
+    programs: dict[str, set[str]]
+    """Of each install, by the name of its folder."""
+
+    @classmethod
+    async def survey(cls, rt: Runtime) -> Site:
+        with suppress(Unsupported):
+            if Capability.USER_SWITCHING in rt.capabilities:
+                return await cls._survey(rt.bind(user=0, cwd="/"))
+        return await cls._survey(rt.bind(cwd="/"))
+
+    @classmethod
+    async def _survey(cls, rt: Runtime) -> Site:
+        # A backend with no images sees the harness's files, and so its Python.
+        own = "" if Capability.TASK_IMAGES in rt.capabilities else os.path.realpath(sys.executable)
+        text = await in_folder(rt, _SURVEY, program("describe"), own)
+        lines = [line.partition(" ")[::2] for line in text.split("\n")]
+        facts = dict(lines)
+        programs: dict[str, set[str]] = {}
+        for name, _, file in (path.partition("/bin/") for key, path in lines if key == "program"):
+            programs.setdefault(name, set()).add(file)
+        pythons = (Python.parse(line) for key, line in lines if key == "python")
+        machine = printable(facts.get("machine", ""), 20)
+        return cls(rt, facts.get("folder", ""), machine, [*filter(None, pythons)], programs)
+
+
+async def in_folder(rt: Runtime, script: str, *args: str, input: str | None = None) -> str:
+    """Run a script that begins with FIND_FOLDER, and return what it prints."""
+    is_isolated = "yes" if Capability.TASK_IMAGES in rt.capabilities else ""
+    argv = ["/bin/sh", "-c", script, "sh", rt.workdir.rstrip("/") or "/", is_isolated, *args]
+    result = await rt.run(argv, cwd="/", input=input)
+    if result.exit_code == 127:
+        raise InstallFailed(f"Sandbox {rt.name} has no /bin/sh. Use an image that has one.")
+    if not result.ok:
+        raise InstallFailed(
+            f"Sandbox {rt.name} has no room outside its workdir that its user can write to. Make "
+            f"/var/tmp writable, or free some space. {printable(result.stderr, 300)}".strip()
+        )
+    return result.stdout

@@ -1,0 +1,136 @@
+"""From what a caller names to what has to be installed."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from .._core.arguments import StrPath, check_path
+from .._core.errors import ConfigError, InstallFailed, printable, suggestion
+from .._core.tasks import in_thread
+from .projects import Project
+from .wheels import Wheel, wheel_of
+
+_ARCHIVES = (".whl", ".tar.gz", ".zip")
+_BUILD_FILES = ("pyproject.toml", "setup.py")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    label: str
+    requires_python: str = ""
+    requirement: str = ""
+    script_metadata: str = ""
+    """A PEP 723 block that has dependencies."""
+    extras: tuple[str, ...] = ()
+    wheels: list[Wheel] = field(default_factory=list)
+    """The source's own, then those of its local dependencies."""
+    project: Project | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    what: Path | str
+    """A path, or a requirement that has its extras in it."""
+    extras: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, source: StrPath, extras: Iterable[str] = ()) -> Source:
+        text = check_path(source, "source").strip()
+        named = extras.split(",") if isinstance(extras, str) else list(extras)
+        match = re.fullmatch(r"(.*?)\s*\[([^\]]*)\]", text)
+        stem, inline = match.groups() if match and not os.path.exists(text) else (text, "")
+        path = Path(os.path.expanduser(stem))
+        is_url = re.match(r"[\w.-]+\s*(\[[^\]]*\]\s*)?@\s*[\w+]+:", text)
+        looks_like_path = "/" in stem or stem.startswith((".", "~")) or stem.endswith(_ARCHIVES)
+        if isinstance(source, os.PathLike) or (looks_like_path and not is_url) or _builds(path):
+            return cls(_checked(path), _extras([*named, *inline.split(",")]))
+        try:
+            requirement = Requirement(text)
+        except InvalidRequirement:
+            raise ConfigError(
+                "source must be a project's folder, a wheel, an sdist or a requirement such as "
+                f"'name[extra]>=1', not {_without_credentials(text)!r}."
+            ) from None
+        requirement.name = canonicalize_name(requirement.name)
+        requirement.extras = set(chosen := _extras([*named, *requirement.extras]))
+        return cls(str(requirement), chosen)
+
+    @property
+    def label(self) -> str:
+        return _without_credentials(self.what.name if isinstance(self.what, Path) else self.what)
+
+    async def needs(self) -> Needs:
+        if isinstance(self.what, str):
+            return Needs(label=self.label, requirement=self.what, extras=self.extras)
+        project = await in_thread(Project.at, self.what) if self.what.is_dir() else None
+        own = await wheel_of(self.what)
+        for extra in (extra for extra in self.extras if extra not in own.extras):
+            hint = suggestion(extra, own.extras) if own.extras else "It has none."
+            raise ConfigError(f"{own.name} has no extra {extra!r}. {hint}")
+        is_locked = bool(project and (lock := project.lock_file()) and lock.name == "uv.lock")
+        return Needs(
+            label=own.name,
+            requires_python=own.requires_python,
+            extras=self.extras,
+            wheels=await _with_local_dependencies(own, project, is_locked),
+            project=project,
+        )
+
+
+async def _with_local_dependencies(
+    own: Wheel, project: Project | None, is_locked: bool
+) -> list[Wheel]:
+    """A wheel names them as if they were the index's, where a stranger may own the name."""
+    wheels, queue = {own.name: own}, [(own, project)]
+    for wheel, its in queue:
+        sources = await in_thread(its.sources, wheel.dependency_names()) if its else {}
+        for name, path in sources.items():
+            if path is None and not is_locked:
+                raise InstallFailed(
+                    f"{wheel.name} takes {name} from a URL, git or a named index, which is "
+                    "honoured only through a lock file. Run `uv lock` in the project."
+                )
+            if path and name not in wheels:
+                wheels[name] = await wheel_of(_checked(path))
+                queue.append((wheels[name], Project.at(path) if path.is_dir() else None))
+    return list(wheels.values())
+
+
+def _builds(path: Path) -> bool:
+    return any(os.path.isfile(path / name) for name in _BUILD_FILES)
+
+
+def _checked(path: Path) -> Path:
+    if _builds(path):
+        return path.resolve()
+    if os.path.isfile(path) and path.name.endswith(_ARCHIVES):
+        return path.absolute()
+    problem = (
+        "has no pyproject.toml or setup.py, and is no archive"
+        if os.path.exists(path)
+        else "does not exist"
+    )
+    raise ConfigError(
+        f"The source {printable(str(path))} {problem}. "
+        "Pass a project's folder, a wheel or an sdist."
+    )
+
+
+def _extras(names: list[str]) -> tuple[str, ...]:
+    try:
+        return tuple(
+            sorted({canonicalize_name(n.strip(), validate=True) for n in names if n.strip()})
+        )
+    except (ValueError, AttributeError):
+        raise ConfigError(f"extras must be names such as ['cli'], not {names!r}.") from None
+
+
+def _without_credentials(text: str) -> str:
+    return printable(re.sub(r"://[^/]*@", "://", text), 200)

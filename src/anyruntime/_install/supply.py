@@ -1,0 +1,66 @@
+"""Giving a sandbox the Python of `guest_image`, where its own will not do."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+
+from .._core.errors import InstallFailed, SandboxError, printable
+from .._core.factory import create
+from .._core.runtime import Runtime
+from .._core.tasks import in_turn
+from . import cache
+from .drafts import draft_in
+from .site import Python, Site, program
+from .steps import step
+
+# The options that say where a sandbox runs, and none that say what is in it.
+_WHERE = (
+    *("docker_host", "docker_context", "pull", "pull_timeout", "guest_image", "start_timeout"),
+    *("api_key", "team_id", "region", "arch", "creates_per_min", "build_timeout"),
+)
+_COPY = "/var/tmp/python"
+
+
+def lender_of(rt: Runtime) -> str | None:
+    return getattr(rt.config, "guest_image", None)
+
+
+async def supply_python(site: Site, image: str) -> Python:
+    rt, key = site.installer, cache.digest(image, site.machine, program("copy_python"))
+    name = f"python-{key}"
+    target = f"{site.folder}/{name}"
+    async with in_turn((rt.id, target)):
+        if name not in site.programs and name not in (await Site.survey(rt)).programs:
+            label = f"{image} on {site.machine}"
+            entry = await cache.obtain("python", key, label, lambda to: _fetch(rt, image, to))
+            step(f"copying the Python of {image} into the sandbox")
+            async with draft_in(site) as draft:
+                await rt.upload(entry.path / "python", draft)
+                await rt.write_text(f"{draft}/bin/python", _launcher(target), mode=0o755)
+                await rt.run(["mv", draft, target], check=True)
+    described = await rt.run([f"{target}/bin/python", "-I", "-S", "-c", program("describe")])
+    if python := Python.parse(described.stdout.partition(" ")[2]):
+        return python
+    raise InstallFailed(f"it does not run there: {printable(described.stderr, 300)}")
+
+
+def _launcher(folder: str) -> str:
+    """Through its own loader it needs nothing of the image. $0 tells it of its virtualenv."""
+    at = shlex.quote(folder)
+    loader = f"{at}/loader --library-path {at}/shared"
+    return f'#!/bin/sh\nexec {loader} --argv0 "$0" {at}/interpreter "$@"\n'
+
+
+async def _fetch(rt: Runtime, image: str, draft: Path) -> cache.Facts:
+    step(f"fetching the Python of {image}")
+    options = {key: getattr(rt.config, key) for key in _WHERE if key in rt.config.model_fields_set}
+    try:
+        async with create(rt.config.type, image=image, network="none", **options) as lender:
+            copied = await lender.run(["python3", "-I", "-c", program("copy_python"), _COPY])
+            if not copied.ok:
+                raise InstallFailed(printable(copied.stderr.strip().rpartition("\n")[2], 300))
+            await lender.download(_COPY, draft / "python")
+    except SandboxError as error:  # It is no fault of the caller's sandbox.
+        raise InstallFailed(str(error)) from None
+    return {}

@@ -1,0 +1,8 @@
+"""MCP servers in any sandbox, installed from a cache on the harness."""
+
+from .._install.environments import Installed
+from ._install import install
+from ._serve import Server, serve
+from ._stdio import stdio
+
+__all__ = ["Installed", "Server", "install", "serve", "stdio"]

@@ -1,0 +1,72 @@
+"""A server's process, and what it last said."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Coroutine, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from .._core.arguments import StrPath
+from .._core.errors import SandboxError, ServerFailed, printable
+from .._core.process import Process
+from .._core.runtime import Runtime
+from .._core.tasks import cancel_all, mark_retrieved
+
+_KEPT_BYTES = 16 * 1024
+_SHORTEST_SECRET = 6
+
+
+class Running:
+    def __init__(self, process: Process, name: str, secrets: list[str]) -> None:
+        self.process, self._name, self._secrets = process, printable(name, 100), secrets
+        self._said = b""
+        self._tasks: list[asyncio.Task[None]] = []
+        self._listening = self.start(self.keep(process.stderr))
+
+    def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """A task that ends with the server."""
+        self._tasks.append(task := asyncio.create_task(work))
+        task.add_done_callback(mark_retrieved)
+        return task
+
+    async def keep(self, chunks: AsyncIterator[bytes]) -> None:
+        async for chunk in chunks:
+            self._said = (self._said + chunk)[-_KEPT_BYTES:]
+
+    def failure(self, what: str, advice: str = "") -> ServerFailed:
+        said = self._said.decode(errors="replace")
+        for secret in self._secrets:
+            said = said.replace(secret, "<env>")
+        ending = (
+            f"Its stderr ends:\n{printable(said, 4000)}" if said.strip() else "It said nothing."
+        )
+        return ServerFailed(f"The MCP server {self._name} {what}. {advice}{advice and ' '}{ending}")
+
+    async def end(self) -> SandboxError:
+        """Wait for it to end, and say how."""
+        try:
+            code = await self.process.wait()
+        except SandboxError as error:
+            return error
+        await asyncio.wait([self._listening])
+        return self.failure(f"exited with code {code}")
+
+    async def let_exit(self, seconds: float) -> None:
+        with suppress(SandboxError, TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.process.close_stdin()
+                await self.process.wait()
+
+
+@asynccontextmanager
+async def running(
+    rt: Runtime, argv: list[str], name: str, cwd: StrPath | None, env: Mapping[str, str] | None
+) -> AsyncIterator[Running]:
+    values = {**rt.config.env, **(env or {})}.values()
+    async with await rt.spawn(argv, cwd=cwd, env=env) as process:
+        server = Running(process, name, [v for v in values if len(v) >= _SHORTEST_SECRET])
+        try:
+            yield server
+        finally:
+            await cancel_all(server._tasks)

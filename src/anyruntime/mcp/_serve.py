@@ -1,0 +1,151 @@
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+
+from .._core.arguments import Seconds, StrPath, check_argv, check_env, parse_duration
+from .._core.endpoint import Endpoint
+from .._core.errors import ConfigError, SandboxError, ServerFailed, printable
+from .._core.runtime import Runtime
+from .._core.tasks import cancel_all, in_turn
+from .._install.environments import Installed
+from ._install import installed
+from ._running import Running, running
+
+_PORT = "{port}"
+# Below the ephemeral ports, so that no connection takes it before the server does.
+_FIND_PORT = """
+import random, socket
+for port in random.sample(range(20000, 32000), 100):
+    try:
+        socket.socket().bind(("", port))
+    except OSError:
+        continue
+    print(port)
+    break
+"""
+_FIRST_PAUSE, _LONGEST_PAUSE, _PATIENCE_PER_TRY = 0.02, 0.25, 10.0
+
+
+class Server:
+    """A running streamable-HTTP server."""
+
+    def __init__(self, rt: Runtime, port: int, path: str, endpoint: Endpoint) -> None:
+        self.port = port
+        """In the server's own sandbox."""
+        self.url = endpoint.url + path
+        """Valid on the harness."""
+        self._path, self._endpoint = path, endpoint
+        self._urls = {rt.id: f"http://127.0.0.1:{port}{path}"}
+        self._routes: AsyncExitStack | None = AsyncExitStack()
+
+    async def url_for(self, rt: Runtime) -> str:
+        """Its URL in any sandbox, even one with no network. It lasts as long as the server."""
+        async with in_turn((self, rt.id)):
+            if self._routes and rt.id not in self._urls:
+                route = await rt.reach_host(self._endpoint.port)
+                if self._routes:
+                    self._routes.push_async_callback(route.close)
+                    self._urls[rt.id] = route.url + self._path
+                else:
+                    await route.close()
+            if not self._routes:
+                raise SandboxError("The MCP server has stopped. Call url_for() inside its block.")
+            return self._urls[rt.id]
+
+    async def _close(self) -> None:
+        routes, self._routes = self._routes, None
+        if routes:
+            await routes.aclose()
+
+
+@asynccontextmanager
+async def serve(
+    rt: Runtime,
+    source: StrPath | Installed,
+    argv: Sequence[StrPath],
+    *,
+    path: str = "/mcp",
+    cwd: StrPath | None = None,
+    env: Mapping[str, str] | None = None,
+    start_timeout: Seconds | None = 120,
+) -> AsyncIterator[Server]:
+    """Install and start a streamable-HTTP server, and yield it once it answers.
+
+    "{port}" in `argv` or in a value of `env` stands for a free port. Raises ServerFailed, with
+    the server's stderr, if it exits or stays silent.
+    """
+    words, variables = check_argv(argv), check_env(env)
+    seconds = parse_duration(start_timeout, "start_timeout")
+    if not any(_PORT in text for text in (*words, *variables.values())):
+        raise ConfigError('Tell the server where to listen, with "{port}" in argv or in env.')
+    if not isinstance(path, str) or not re.fullmatch(r"/[!-~]*", path):
+        raise ConfigError(f"path must be a URL's path such as '/mcp', not {path!r}.")
+    environment = await installed(rt, source)
+    port = await _free_port(rt, environment, seconds)
+    command = environment.command([word.replace(_PORT, str(port)) for word in words])
+    variables = {name: value.replace(_PORT, str(port)) for name, value in variables.items()}
+    async with (
+        await rt.expose(port) as endpoint,
+        running(rt, command, words[0], cwd, variables) as process,
+    ):
+        process.start(process.keep(process.process.stdout))
+        await _until_ready(process, endpoint, port, seconds)
+        server = Server(rt, port, path, endpoint)
+        try:
+            yield server
+        except Exception as error:
+            if process.process.returncode is not None:  # That says more than a client's reset.
+                raise await process.end() from error
+            raise
+        finally:
+            await server._close()
+
+
+async def _free_port(rt: Runtime, environment: Installed, seconds: float | None) -> int:
+    found = await rt.run(
+        [environment.python, "-I", "-S", "-c", _FIND_PORT], cwd="/", timeout=seconds
+    )
+    if not re.fullmatch(r"[0-9]{5}\n", found.stdout):
+        raise ServerFailed(
+            f"The installed Python does not run in sandbox {rt.name}: "
+            f"{printable(found.stderr, 500)}. Check that this user may run the image's Python."
+        )
+    return int(found.stdout)
+
+
+async def _until_ready(
+    process: Running, endpoint: Endpoint, port: int, seconds: float | None
+) -> None:
+    async def ask() -> None:
+        pause = _FIRST_PAUSE
+        while not await _answers(endpoint):
+            await asyncio.sleep(pause)
+            pause = min(1.2 * pause, _LONGEST_PAUSE)
+
+    ending, asking = asyncio.create_task(process.end()), asyncio.create_task(ask())
+    try:
+        await asyncio.wait([ending, asking], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        if ending.done():
+            raise ending.result()
+        if not asking.done():
+            raise process.failure(
+                f"did not answer HTTP on port {port} in {seconds:g} s",
+                "Check that it listens on 127.0.0.1, or raise `start_timeout`.",
+            )
+    finally:
+        await cancel_all([ending, asking])
+
+
+async def _answers(endpoint: Endpoint) -> bool:
+    """Any status will do. Asking at the MCP path could open a session."""
+    with suppress(OSError, EOFError):
+        async with asyncio.timeout(_PATIENCE_PER_TRY):
+            reader, writer = await asyncio.open_connection(endpoint.host, endpoint.port)
+            with closing(writer):
+                request = f"HEAD /ready HTTP/1.1\r\nHost: {endpoint.host}:{endpoint.port}\r\n"
+                writer.write(f"{request}Connection: close\r\n\r\n".encode())
+                return await reader.readexactly(5) == b"HTTP/"
+    return False

@@ -1,0 +1,139 @@
+"""MCP's stdio transport, one JSON message a line, in which no request goes unanswered."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
+
+import anyio
+from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
+from mcp import types
+from mcp.shared.message import SessionMessage
+from mcp.types import jsonrpc_message_adapter
+
+from .._core.errors import SandboxError, printable
+from ._running import Running
+
+Streams = tuple[
+    MemoryObjectReceiveStream[SessionMessage | Exception], MemoryObjectSendStream[SessionMessage]
+]
+
+LONGEST_MESSAGE = 64 * 1024 * 1024
+# It is answered only when the subscription ends.
+_OPEN_ENDED = ("subscriptions/listen",)
+_CANCELLED = "notifications/cancelled"
+_CLIENT_LEFT = (anyio.BrokenResourceError, anyio.ClosedResourceError)
+
+
+async def lines(chunks: AsyncIterator[bytes], longest: int) -> AsyncIterator[bytes]:
+    """Raises OverflowError."""
+    pending = bytearray()
+    async for chunk in chunks:
+        *ends, rest = chunk.split(b"\n")
+        for end in ends:
+            yield bytes(pending + end)
+            pending.clear()
+        pending += rest
+        if len(pending) > longest:
+            raise OverflowError
+    if pending:
+        yield bytes(pending)
+
+
+class Transport:
+    def __init__(self, server: Running, call_timeout: float | None) -> None:
+        self._server, self._call_timeout = server, call_timeout
+        self._to_client, self._read = anyio.create_memory_object_stream[
+            SessionMessage | Exception
+        ]()
+        self._write, self._from_client = anyio.create_memory_object_stream[SessionMessage]()
+        self._to_server: asyncio.Queue[bytes] = asyncio.Queue()
+        self._waiting: dict[types.RequestId, asyncio.TimerHandle | None] = {}
+        self._ended: SandboxError | None = None
+        self.reported: SandboxError | None = None
+        """The server's end, once a request has failed because of it."""
+
+    @contextmanager
+    def streams(self) -> Iterator[Streams]:
+        for work in (self._receive(), self._accept(), self._send()):
+            self._server.start(work)
+        with self._to_client, self._read, self._write, self._from_client:
+            try:
+                yield self._read, self._write
+            finally:
+                for request in list(self._waiting):
+                    self._forget(request)
+
+    async def _receive(self) -> None:
+        server = self._server
+        try:
+            with suppress(SandboxError):  # `end` gives it.
+                async for line in lines(server.process.stdout, LONGEST_MESSAGE):
+                    await self._deliver(line)
+            self._ended = await server.end()
+        except OverflowError:
+            self._ended = server.failure("sent a message of more than 64 MiB")
+        for request in list(self._waiting):
+            self._fail_as_ended(request)
+
+    async def _deliver(self, line: bytes) -> None:
+        try:
+            message = jsonrpc_message_adapter.validate_json(line.decode(errors="replace"))
+        except ValueError:  # A banner, or a stray print().
+            return
+        is_answer = isinstance(message, types.JSONRPCResponse | types.JSONRPCError)
+        if is_answer:
+            self._forget(getattr(message, "id", None))
+        with suppress(*_CLIENT_LEFT):
+            await self._to_client.send(SessionMessage(message))
+
+    async def _accept(self) -> None:
+        """Apart from `_send`, so that a request has its deadline even if stdin is full."""
+        async for outgoing in self._from_client:
+            message = outgoing.message
+            if isinstance(message, types.JSONRPCRequest):
+                self._await_answer(message)
+            elif isinstance(message, types.JSONRPCNotification) and message.method == _CANCELLED:
+                self._forget((message.params or {}).get("requestId"))
+            self._queue(message)
+
+    def _queue(self, message: types.JSONRPCMessage) -> None:
+        if not self._ended:
+            text = message.model_dump_json(by_alias=True, exclude_unset=True)
+            self._to_server.put_nowait(f"{text}\n".encode())
+
+    async def _send(self) -> None:
+        with suppress(BrokenPipeError, SandboxError):  # `_receive` says why.
+            while True:
+                await self._server.process.write(await self._to_server.get())
+
+    def _await_answer(self, request: types.JSONRPCRequest) -> None:
+        self._waiting[request.id] = None
+        if self._ended:
+            self._fail_as_ended(request.id)
+        elif self._call_timeout is not None and request.method not in _OPEN_ENDED:
+            loop = asyncio.get_running_loop()
+            self._waiting[request.id] = loop.call_later(self._call_timeout, self._time_out, request)
+
+    def _time_out(self, request: types.JSONRPCRequest) -> None:
+        what = f"did not answer {printable(request.method, 100)} in {self._call_timeout:g} s"
+        error = self._server.failure(what, "Raise `call_timeout` if it needs longer.")
+        self._fail(request.id, types.REQUEST_TIMEOUT, error)
+        params = {"requestId": request.id}
+        self._queue(types.JSONRPCNotification(jsonrpc="2.0", method=_CANCELLED, params=params))
+
+    def _fail_as_ended(self, request: types.RequestId) -> None:
+        assert self._ended
+        self.reported = self._ended
+        self._fail(request, types.CONNECTION_CLOSED, self._ended)
+
+    def _fail(self, request: types.RequestId, code: int, error: SandboxError) -> None:
+        self._forget(request)
+        details = types.ErrorData(code=code, message=str(error))
+        answer = types.JSONRPCError(jsonrpc="2.0", id=request, error=details)
+        self._server.start(self._to_client.send(SessionMessage(answer)))
+
+    def _forget(self, request: types.RequestId | None) -> None:
+        if request is not None and (timer := self._waiting.pop(request, None)):
+            timer.cancel()

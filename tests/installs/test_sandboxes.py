@@ -1,0 +1,99 @@
+"""Where an environment goes, who owns it, and which Python it takes."""
+
+import pytest
+
+import anyruntime as ar
+
+from ..support.packages import make_project, make_wheel
+from ..support.specs import BARE_DOCKER, BUSYBOX, DOCKER, on_every_backend
+
+pytestmark = pytest.mark.usefixtures("index")
+
+PREFIX = "import sys, dep; print(sys.prefix)"
+
+
+@pytest.fixture
+def tool(index, tmp_path):
+    make_wheel(index, "dep")
+    return make_project(tmp_path / "tool", PREFIX, ["dep"])
+
+
+async def runs(rt, installed):
+    result = await rt.run(installed.command(["tool"]))
+    return f"{result.stdout.strip()}/bin" == installed.bin_dir
+
+
+@on_every_backend()
+async def test_the_task_is_untouched_and_cannot_shadow_a_module(spec, tool):
+    async with ar.create(spec) as rt:
+        installed = await ar.mcp.install(rt, tool)
+        assert (await rt.run(["ls", "-A"])).stdout == ""
+        assert not installed.python.startswith(f"{rt.workdir}/")
+        assert spec.type == "subprocess" or installed.python.startswith("/var/lib/")
+        assert not (await rt.run(["python3", "-c", "import dep"])).ok
+        await rt.write_text("dep.py", "raise SystemExit(3)")
+        task = rt.bind(env={"PYTHONPATH": rt.workdir, "PYTHONHOME": "/nowhere"})
+        assert await runs(task, installed)
+        assert (await task.run(installed.command(["python", "-m", "dep"]))).ok
+
+
+@pytest.mark.docker
+async def test_users_share_an_install_that_none_can_change(tool):
+    async with ar.create(DOCKER, network="none") as rt:
+        agent = rt.bind(user="nobody")
+        installed = await ar.mcp.install(agent, tool)
+        assert not (await ar.mcp.install(rt, tool)).uploaded
+        assert await runs(agent, installed)
+        writable = await agent.run(["find", f"{installed.bin_dir}/../..", "-writable"])
+        assert (writable.ok, writable.stdout) == (True, "")
+
+
+@pytest.mark.docker
+async def test_no_root_no_network_and_no_installer_are_needed(tool, derive):
+    spy = "#!/bin/sh\n: > /tmp/used; exit 1\n"
+    image = derive(files={f"/usr/local/bin/{name}": spy for name in ("uv", "pip", "pip3")})
+    options = {"user": "nobody", "cap_drop": "ALL", "network": "none", "workdir": "/var/tmp"}
+    async with ar.create(DOCKER, image=image, **options) as rt:
+        installed = await ar.mcp.install(rt, tool)
+        assert await runs(rt, installed)
+        assert (await rt.shell("ls -A . /tmp/used")).stdout == ".:\n"
+
+
+@pytest.mark.docker
+async def test_a_sandbox_started_from_anothers_files_uploads_nothing(tool, engine):
+    async with ar.create(DOCKER) as rt:
+        await ar.mcp.install(rt, tool)
+        image = engine.api.commit(rt.id)["Id"]
+    try:
+        async with ar.create(DOCKER, image=image) as rt:
+            installed = await ar.mcp.install(rt, tool)
+            assert not installed.uploaded and await runs(rt, installed)
+    finally:
+        engine.api.remove_image(image)
+
+
+@pytest.mark.docker
+async def test_python_is_supplied_where_it_is_missing_or_too_old(tool, derive):
+    async with ar.create(BARE_DOCKER, user="nobody") as rt:
+        installed = await ar.mcp.install(rt, tool)
+        assert await runs(rt, installed)
+        child = (
+            "import ssl, subprocess, sys; subprocess.run([sys.executable, '-m', 'dep'], check=1)"
+        )
+        assert (await rt.run(installed.command(["python", "-c", child]))).ok
+        assert (await rt.run(["python3"])).exit_code == 127
+        assert not (await ar.mcp.install(rt, tool)).uploaded
+    facts = '"version": [3, 6, 9], "is_usual": true, "system": "linux", "machine": "x86_64"'
+    old = f"""#!/bin/sh\n[ "$1" = -E ] && echo 'python {{{facts}, "glibc": "", "path": "/x"}}'\n"""
+    async with ar.create(
+        BARE_DOCKER, image=derive(base=BUSYBOX, files={"/bin/python3": old})
+    ) as rt:
+        installed = await ar.mcp.install(rt, tool)
+        assert installed.cached and await runs(rt, installed)
+
+
+@pytest.mark.docker
+async def test_a_python_that_cannot_be_supplied_names_the_remedy(tmp_path):
+    async with ar.create(DOCKER, guest_image="absent") as rt:
+        with pytest.raises(ar.InstallFailed, match=r"(?s)is not >=3\.99.*absent.*`guest_image`"):
+            await ar.mcp.install(rt, make_project(tmp_path / "tool", python=">=3.99"))

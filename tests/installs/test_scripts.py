@@ -1,0 +1,84 @@
+"""PEP 723 scripts."""
+
+import pytest
+
+import anyruntime as ar
+from anyruntime._install import cache
+from anyruntime.scripts import _needs, prepare_script, run_script
+
+from ..support.packages import make_wheel
+from ..support.specs import DOCKER, on_every_backend
+
+HEADER = '# /// script\n# requires-python = ">=3.8"\n# dependencies = [\n#   "dep",\n# ]\n# ///\n'
+CHILD = """
+import os, subprocess
+print(subprocess.run(["python3", "-c", "import dep"], capture_output=True).returncode == 0)
+print("VIRTUAL_ENV" in os.environ)
+"""
+
+
+@on_every_backend()
+async def test_a_script_has_its_dependencies_arguments_input_and_exit_code(spec, index):
+    make_wheel(index, "dep")
+    text = f"{HEADER}import dep, sys; print(dep.VERSION, sys.argv[1:], input()); sys.exit(3)"
+    async with ar.create(spec) as rt:
+        result = await run_script(rt, text, ["-c", "$(a b)"], input="in")
+        assert (result.stdout, result.exit_code) == ("1 ['-c', '$(a b)'] in\n", 3)
+        assert (await rt.run(["ls", "-A"])).stdout == ""
+
+
+async def test_activate_decides_what_children_see_and_scripts_share_an_environment(rt, index):
+    make_wheel(index, "dep")
+    assert (await run_script(rt, HEADER + CHILD)).stdout == "True\nTrue\n"
+    argv = await prepare_script(rt, f"{HEADER}{CHILD}import dep", activate=False)
+    assert (await rt.run(argv, check=True)).stdout == "False\nFalse\n"
+    assert sorted(entry.kind for entry in cache.entries()) == ["environment", "pins"]
+
+
+async def test_a_script_needs_no_metadata_and_a_timeout_is_its_own(rt):
+    with pytest.raises(ar.CommandTimeout) as caught:
+        await run_script(rt, "print('begun', flush=True); import time; time.sleep(60)", timeout=2)
+    assert caught.value.result.stdout == "begun\n"
+
+
+@pytest.mark.docker
+async def test_only_its_user_can_read_a_script(index):
+    async with ar.create(DOCKER) as rt:
+        argv = await prepare_script(rt, "print('the answer')")
+        with pytest.raises(PermissionError):
+            await rt.read_text(argv[-1], user="nobody")
+        result = await run_script(rt, "import os; print(os.getuid())", user="nobody")
+        assert result.stdout == "65534\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        HEADER.replace("\n", "\r\n"),
+        "\ufeff" + HEADER,
+        HEADER.replace("\n", " \t\n"),
+        HEADER.replace("# /// script", "#///  Script").rstrip(),
+        f"#!/usr/bin/env python\n{HEADER}# A comment.\nx = 1\n# ///\n",
+    ],
+)
+def test_metadata_as_people_save_it_reads_the_same(text):
+    assert _needs(text) == _needs(HEADER)
+    assert _needs(text).script_metadata == HEADER
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        (HEADER.removesuffix("# ///\n"), "the last must be"),
+        (HEADER + "\n" + HEADER, "may have one"),
+        (HEADER.replace("# ", "    # "), "not indented"),
+        (HEADER.replace("dependencies", "Dependencies"), "unknown key 'Dependencies'"),
+        (HEADER.replace('"dep"', "dep"), "not valid"),
+        (HEADER.replace('"dep"', '"-e ."'), "not valid"),
+        (HEADER.replace('"dep"', "1"), "not valid"),
+        (HEADER.replace(">=3.8", "3.8"), "not valid"),
+    ],
+)
+def test_bad_metadata_is_named(text, reason):
+    with pytest.raises(ar.ConfigError, match=reason):
+        _needs(text)
