@@ -12,6 +12,7 @@ import docker
 
 import anyruntime as ar
 
+from .installs import first_tool_result
 from .measuring import IMAGE, Row, medians, sampler
 from .prime import prime_command, prime_polls
 
@@ -149,7 +150,16 @@ async def imports(engine, rounds):
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
-    for benchmark in (command, start, bulk, ports, imports, prime_command, prime_polls)
+    for benchmark in (
+        command,
+        start,
+        bulk,
+        ports,
+        imports,
+        first_tool_result,
+        prime_command,
+        prime_polls,
+    )
 }
 
 

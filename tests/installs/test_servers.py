@@ -29,7 +29,8 @@ def post(method, params, **headers):
     body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}).encode()
     headers |= {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
     return urllib.request.urlopen(urllib.request.Request(sys.argv[1], body, headers))
-hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "", "version": ""}}
+client = {"name": "test", "version": "1"}
+hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client}
 session = post("initialize", hello).headers["mcp-session-id"]
 print(post("tools/call", call, **{"mcp-session-id": session}).read().decode())
 """

@@ -11,10 +11,17 @@ import pytest
 
 import anyruntime as ar
 
+from ..support.packages import offline_uv
 from ..support.specs import DEBIAN
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+@pytest.fixture(autouse=True)
+def own_cache_and_no_index(tmp_path, monkeypatch):
+    for name, value in offline_uv(tmp_path).items():
+        monkeypatch.setenv(name, value)
 
 
 def text_of(page):

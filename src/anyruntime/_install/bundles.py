@@ -53,7 +53,7 @@ async def _install(needs: Needs, pins: str, python: Python, site: Path) -> None:
         (work / "pylock.toml").write_text(pins, "utf-8")
         await uv(
             f"fetch the dependencies of {needs.label} for {python}",
-            *(*install, "--requirements", work / "pylock.toml"),
+            *(*install, f"--requirements={work}/pylock.toml"),
             cwd=needs.project.folder if needs.project else work,
             advice="If a pinned file is gone, pass refresh=True, or update the lock file.",
         )
@@ -62,7 +62,7 @@ async def _install(needs: Needs, pins: str, python: Python, site: Path) -> None:
         (work / "local.txt").write_text("\n".join(w.as_requirement() for w in local), "utf-8")
         await uv(
             f"install {needs.label} with its pinned dependencies for {python}",
-            *(*install, own.as_requirement(needs.extras), "--constraints", work / "local.txt"),
+            *(*install, own.as_requirement(needs.extras), f"--constraints={work}/local.txt"),
             cwd=work,
             is_sealed=True,
             advice="Its lock file may be out of date: run `uv lock` in the project.",

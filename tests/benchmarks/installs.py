@@ -1,0 +1,56 @@
+"""From a fresh sandbox to the first result of an MCP tool."""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+from mcp import Client
+
+import anyruntime as ar
+
+from ..support.packages import WHEELS, offline_uv
+from .measuring import IMAGE, Row, medians
+
+SERVER = "mcp-server-time"
+# pip takes many seconds a round.
+MOST_ROUNDS = 5
+# Debian's Python has no ensurepip, so this baseline is spared installing pip in the venv.
+WITH_PIP = f"""
+python3 -m venv --without-pip /opt/venv &&
+python3 -m pip --python /opt/venv/bin/python install -q --no-index --find-links /wheels {SERVER}
+"""
+
+
+async def first_tool_result(engine, rounds):
+    def sampler(prepare):
+        async def sample():
+            began = time.perf_counter()
+            options = {"pull": "never", "network": "none", "mounts": f"{WHEELS}:/wheels"}
+            async with (
+                ar.create("docker", image=IMAGE, **options) as rt,
+                Client(ar.mcp.stdio(rt, await prepare(rt), [SERVER])) as client,
+            ):
+                result = await client.call_tool("get_current_time", {"timezone": "UTC"})
+                assert not result.is_error
+                return time.perf_counter() - began
+
+        return sample
+
+    async def from_our_cache(rt):
+        return SERVER
+
+    async def with_pip(rt):
+        await rt.shell(WITH_PIP, check=True)
+        paths = {"python": "/opt/venv/bin/python", "bin_dir": "/opt/venv/bin"}
+        return ar.mcp.Installed(
+            **paths, cached=False, uploaded=False, _programs=frozenset([SERVER])
+        )
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, offline_uv(Path(folder))),
+    ):
+        times = await medians(min(rounds, MOST_ROUNDS), sampler(from_our_cache), sampler(with_pip))
+    return [Row("first MCP tool result", "venv and pip, from local wheels", *times, 1 / 3)]
