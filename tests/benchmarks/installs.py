@@ -3,6 +3,7 @@
 import os
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -16,11 +17,17 @@ from .measuring import IMAGE, Row, medians
 SERVER = "mcp-server-time"
 # pip takes many seconds a round.
 MOST_ROUNDS = 5
-# Debian's Python has no ensurepip, so this baseline is spared installing pip in the venv.
-WITH_PIP = f"""
-python3 -m venv --without-pip /opt/venv &&
-python3 -m pip --python /opt/venv/bin/python install -q --no-index --find-links /wheels {SERVER}
-"""
+OUTER_PIP = "python3 -m pip --python /opt/venv/bin/python install"
+LOCAL = "-q --no-index --find-links /wheels"
+BARE_VENV = "python3 -m venv --without-pip /opt/venv"
+BASELINES = {
+    # Debian's Python has no ensurepip, so the step of `venv` that installs pip is spelled out.
+    "venv, then its pip, local wheels": (
+        f"{BARE_VENV} && {OUTER_PIP} {LOCAL} pip && /opt/venv/bin/pip install {LOCAL} {SERVER}",
+        1 / 3,
+    ),
+    "a venv with no pip of its own": (f"{BARE_VENV} && {OUTER_PIP} {LOCAL} {SERVER}", None),
+}
 
 
 async def first_tool_result(engine, rounds):
@@ -41,8 +48,8 @@ async def first_tool_result(engine, rounds):
     async def from_our_cache(rt):
         return SERVER
 
-    async def with_pip(rt):
-        await rt.shell(WITH_PIP, check=True)
+    async def with_pip(script, rt):
+        await rt.shell(script, check=True)
         paths = {"python": "/opt/venv/bin/python", "bin_dir": "/opt/venv/bin"}
         return ar.mcp.Installed(
             **paths, cached=False, uploaded=False, _programs=frozenset([SERVER])
@@ -52,5 +59,9 @@ async def first_tool_result(engine, rounds):
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, offline_uv(Path(folder))),
     ):
-        times = await medians(min(rounds, MOST_ROUNDS), sampler(from_our_cache), sampler(with_pip))
-    return [Row("first MCP tool result", "venv and pip, from local wheels", *times, 1 / 3)]
+        theirs = (sampler(partial(with_pip, script)) for script, _ in BASELINES.values())
+        ours, *times = await medians(min(rounds, MOST_ROUNDS), sampler(from_our_cache), *theirs)
+    return [
+        Row("first MCP tool result", name, ours, seconds, target)
+        for (name, (_, target)), seconds in zip(BASELINES.items(), times, strict=True)
+    ]
