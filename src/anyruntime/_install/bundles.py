@@ -77,7 +77,7 @@ async def _compile(site: Path, python: Python) -> None:
             finding = ["python", "find", "--no-project", "--no-python-downloads"]
             wanted = "cpython@{}.{}".format(*minor)
             compiler = (await run_program([find_uv_bin(), *finding, wanted], os.environ))[0].strip()
-        options = ["-qq", "-j0", "--invalidation-mode=checked-hash", "-d", "site-packages"]
+        options = ["-qq", "-j0", "--invalidation-mode=unchecked-hash", "-d", "site-packages"]
         await run_program([compiler, "-I", "-m", "compileall", *options, site], os.environ)
 
 

@@ -7,8 +7,11 @@ import shlex
 import shutil
 import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 _LONGEST_SHEBANG = 127
+_WORKERS = 4
 
 
 def _shebang(python: str) -> bytes:
@@ -19,25 +22,36 @@ def _shebang(python: str) -> bytes:
     return os.fsencode(line)
 
 
-def unpack(archive: str, draft: str, target: str, python: str) -> None:
-    version = "{}.{}".format(*sys.version_info)
-    site = f"{draft}/lib/python{version}/site-packages"
-    made = {site, f"{draft}/bin"}
-    for folder in made:
-        os.makedirs(folder)
+def _extract(archive: str, folders: dict[str, str], shebang: bytes, share: int) -> None:
+    """The files of one share of the folders."""
+    made = set()
     with zipfile.ZipFile(archive) as files:
         for member in files.infolist():
+            if hash(os.path.dirname(member.filename)) % _WORKERS != share:
+                continue
             top, _, name = member.filename.partition("/")
-            path = f"{site if top == 'site' else draft + '/bin'}/{name}"
-            content = files.read(member)
+            path, content = f"{folders[top]}/{name}", files.read(member)
             if top == "bin" and content.startswith(b"#!python\n"):
-                content = _shebang(f"{target}/bin/python") + content.partition(b"\n")[2]
+                content = shebang + content.partition(b"\n")[2]
             if os.path.dirname(path) not in made:
                 made.add(os.path.dirname(path))
                 os.makedirs(os.path.dirname(path), exist_ok=True)
             mode = 0o755 if member.external_attr >> 16 & 0o100 else 0o644
-            with open(os.open(path, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
-                file.write(content)
+            fd = os.open(path, os.O_WRONLY | os.O_CREAT, mode)
+            while content:  # A file object would cost more system calls than the write.
+                content = content[os.write(fd, content) :]
+            os.close(fd)
+
+
+def unpack(archive: str, draft: str, target: str, python: str) -> None:
+    version = "{}.{}".format(*sys.version_info)
+    folders = {"site": f"{draft}/lib/python{version}/site-packages", "bin": f"{draft}/bin"}
+    for folder in folders.values():
+        os.makedirs(folder)
+    # The time goes to inflating and to the file system, which threads can overlap.
+    with ThreadPoolExecutor(_WORKERS) as workers:
+        extract = partial(_extract, archive, folders, _shebang(f"{target}/bin/python"))
+        list(workers.map(extract, range(_WORKERS)))
     os.symlink("lib", f"{draft}/lib64")
     for name in ("python", "python3"):
         os.symlink(python, f"{draft}/bin/{name}")

@@ -32,7 +32,7 @@ from ._network import PublicPorts, await_policy, set_policy
 from ._process import PrimeProcess
 from ._provision import wait_until_running
 from ._relay import Relay
-from ._removal import delete_networks, delete_sandbox, list_labelled
+from ._removal import delete_networks, delete_sandbox, list_labelled, unless_missing
 from ._setup import set_up
 
 T = TypeVar("T")
@@ -155,5 +155,5 @@ class Machine:
 
     async def remove(self, sandbox: SandboxInfo) -> None:
         async with account_of(self.credentials) as account:
-            await delete_sandbox(account, sandbox.id, self._config.response_timeout)
-            await delete_networks(account, sandbox.name, self._config.response_timeout)
+            await delete_sandbox(account, sandbox.id, seconds := self._config.start_timeout)
+            await unless_missing(delete_networks(account, sandbox.name, seconds))

@@ -46,7 +46,7 @@ async def list_labelled(account: Account, label: str, seconds: float) -> list[Sa
         cursors.append(page.next_cursor)
 
 
-async def _unless_missing(call: Awaitable[object]) -> None:
+async def unless_missing(call: Awaitable[object]) -> None:
     try:
         await call
     except PlatformError as error:
@@ -63,7 +63,7 @@ async def delete_sandbox(account: Account, sandbox_id: str, seconds: float) -> N
         )
     await account.poller.release(sandbox_id)
     request = account.client.delete(sandbox_id)
-    await _unless_missing(account.call(f"delete sandbox {sandbox_id}", request, seconds))
+    await unless_missing(account.call(f"delete sandbox {sandbox_id}", request, seconds))
 
 
 async def delete_named(account: Account, name: str, seconds: float) -> bool:
@@ -81,7 +81,7 @@ async def delete_networks(account: Account, name: str, seconds: float, but: str 
     for network in await account.call("list LAN networks", request, seconds):
         if network.name == name and network.id != but:
             deleting = client.delete_lan_network(network.id)
-            await _unless_missing(account.call("delete a LAN network", deleting, seconds))
+            await unless_missing(account.call("delete a LAN network", deleting, seconds))
 
 
 async def remove_orphan(
