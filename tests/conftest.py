@@ -39,11 +39,17 @@ def _runs_alone(item):
     return bool(item.get_closest_marker("alone") or {"outside", "builder"} & {*item.fixturenames})
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
 @pytest.hookimpl(tryfirst=True)  # Before -m is applied.
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     # The longest first, and last those for which the other workers must stop.
     items.sort(key=lambda item: (_runs_alone(item), not item.get_closest_marker("timeout")))
     for item in items:
+        if item.get_closest_marker("slow") and not config.getoption("slow"):
+            item.add_marker(pytest.mark.skip(reason="slow: pass --slow"))
         if "prime" in item.fixturenames:  # The stand-in's sandboxes are containers.
             item.add_marker(pytest.mark.docker)
         if {"prime", "simulated_prime"} & {*item.fixturenames}:

@@ -18,7 +18,7 @@ from ._core.results import Result
 from ._core.runtime import MAX_OUTPUT, Runtime, User
 from ._install.environments import ensure
 from ._install.site import FIND_FOLDER, in_folder
-from ._install.sources import Needs
+from ._install.sources import Needs, file_of
 from ._install.steps import installing
 
 __all__ = ["prepare_script", "run_script"]
@@ -113,14 +113,16 @@ def _needs(text: str) -> Needs:
         dependencies, python = metadata.get("dependencies", []), metadata.get("requires-python", "")
         if not isinstance(dependencies, list) or not isinstance(python, str):
             raise ValueError("dependencies must be a list, and requires-python text")
-        names = [Requirement(dependency).name for dependency in dependencies]
+        requirements = [Requirement(dependency) for dependency in dependencies]
+        names = [requirement.name for requirement in requirements]
+        if "sources" in metadata.get("tool", {}).get("uv", {}) or any(map(file_of, requirements)):
+            raise ValueError("tool.uv.sources and file: URLs work only in a project")
         SpecifierSet(python)
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, AttributeError) as error:
         reason = printable(str(error).partition("\n")[0], 300)
         raise ConfigError(f"The script's metadata is not valid: {reason}. Mend it.") from None
-    tidy = "".join(f"# {line}\n" for line in ("/// script", *block, "///"))
     return Needs(
         label=f"a script that needs {printable(', '.join(names), 100) or 'nothing'}",
         requires_python=python,
-        script_metadata=tidy if names else "",
+        script_metadata="\n".join(block) if names else "",
     )

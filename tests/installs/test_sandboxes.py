@@ -49,6 +49,16 @@ async def test_users_share_an_install_that_none_can_change(tool):
 
 
 @pytest.mark.docker
+async def test_root_runs_no_python_that_the_bound_user_could_replace(tool):
+    async with ar.create(DOCKER) as rt:
+        agent = rt.bind(user="nobody", env={"PATH": "/tmp/bin:/usr/bin"})
+        spy = '#!/bin/sh\nid -u >> /tmp/bin/ran\nexec /usr/bin/python3 "$@"\n'
+        await agent.write_text("/tmp/bin/python3", spy, mode=0o755)
+        assert await runs(agent, await ar.mcp.install(agent, tool))
+        assert set((await rt.read_text("/tmp/bin/ran")).split()) == {"65534"}
+
+
+@pytest.mark.docker
 async def test_no_root_no_network_and_no_installer_are_needed(tool, derive):
     spy = "#!/bin/sh\n: > /tmp/used; exit 1\n"
     image = derive(files={f"/usr/local/bin/{name}": spy for name in ("uv", "pip", "pip3")})

@@ -35,6 +35,14 @@ async def test_activate_decides_what_children_see_and_scripts_share_an_environme
     assert sorted(entry.kind for entry in cache.entries()) == ["environment", "pins"]
 
 
+async def test_a_scripts_own_uv_settings_are_used(rt, tmp_path, monkeypatch):
+    monkeypatch.delenv("UV_CONFIG_FILE")
+    make_wheel(tmp_path, "dep", "7")
+    settings = f'# [tool.uv]\n# no-index = true\n# find-links = ["{tmp_path}"]\n# ///\n'
+    result = await run_script(rt, f"{HEADER[:-6]}{settings}import dep; print(dep.VERSION)")
+    assert result.stdout == "7\n"
+
+
 async def test_a_script_needs_no_metadata_and_a_timeout_is_its_own(rt):
     with pytest.raises(ar.CommandTimeout) as caught:
         await run_script(rt, "print('begun', flush=True); import time; time.sleep(60)", timeout=2)
@@ -63,7 +71,7 @@ async def test_only_its_user_can_read_a_script(index):
 )
 def test_metadata_as_people_save_it_reads_the_same(text):
     assert _needs(text) == _needs(HEADER)
-    assert _needs(text).script_metadata == HEADER
+    assert '"dep"' in _needs(text).script_metadata
 
 
 @pytest.mark.parametrize(
@@ -76,6 +84,8 @@ def test_metadata_as_people_save_it_reads_the_same(text):
         (HEADER.replace('"dep"', "dep"), "not valid"),
         (HEADER.replace('"dep"', '"-e ."'), "not valid"),
         (HEADER.replace('"dep"', "1"), "not valid"),
+        (HEADER.replace('"dep"', '"dep @ file:///dep"'), "only in a project"),
+        (HEADER[:-6] + '# [tool.uv.sources]\n# dep = {path = "."}\n# ///', "only in a project"),
         (HEADER.replace(">=3.8", "3.8"), "not valid"),
     ],
 )

@@ -87,7 +87,11 @@ async def test_our_server_over_stdio_and_http(spec, toolbox):
 
 
 @pytest.mark.parametrize(
-    "spec", [*SANDBOXES, pytest.param(BARE_DOCKER, id="bare", marks=pytest.mark.docker)]
+    "spec",
+    [
+        *SANDBOXES,
+        pytest.param(BARE_DOCKER, id="bare", marks=[pytest.mark.docker, pytest.mark.slow]),
+    ],
 )
 async def test_a_published_server(spec):
     argv = ["mcp-server-time", "--local-timezone", "UTC"]
@@ -127,6 +131,8 @@ async def test_a_call_that_is_never_answered_and_a_crash_show_stderr(rt, toolbox
         ClientSession(*streams) as session,
     ):
         await session.initialize()
+        with pytest.raises(MCPError, match="cannot encode"):
+            await call(session, "repeat", text="\ud83d", times=1)
         for _ in range(2):
             with pytest.raises(MCPError, match=r"(?s)exited with code 9.*last words"):
                 await call(session, "crash")
@@ -146,7 +152,7 @@ async def test_a_crash_at_start_is_an_error_with_its_stderr_and_no_secret(rt, to
         async with Client(ar.mcp.stdio(rt, toolbox, argv, env=env)):
             pytest.fail("it cannot have started")
     with pytest.raises(ar.ServerFailed, match=reason):
-        await ar.mcp.serve(rt, toolbox, argv, env=env, start_timeout=None).__aenter__()
+        await ar.mcp.serve(rt.bind(env=env), toolbox, argv, start_timeout=None).__aenter__()
     with pytest.raises(ar.ServerFailed, match="did not answer HTTP"):
         await ar.mcp.serve(rt, toolbox, ["sleep", "{port}"], start_timeout=1).__aenter__()
     with pytest.raises(ar.ConfigError, match="port"):
@@ -161,6 +167,15 @@ async def test_a_lost_sandbox_does_not_pass_for_a_failed_tool(rt, toolbox):
             await rt.stop()
             with pytest.raises(MCPError):
                 await hanging
+
+
+async def test_nor_does_one_that_is_lost_under_an_http_server(rt, toolbox):
+    with pytest.raises(ar.SandboxGone, match="was lost"):
+        async with ar.mcp.serve(
+            rt, toolbox, ["python", "-m", "http.server", "{port}", "-b", "127.0.0.1"]
+        ):
+            await rt.spawn(["sh", "-c", "sleep 0.1; kill -9 $PPID"])
+            await asyncio.sleep(1)
 
 
 async def test_a_server_ends_with_its_block_even_when_cancelled(rt, toolbox):

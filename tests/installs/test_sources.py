@@ -1,11 +1,15 @@
 """What can be installed, what pins it, and what counts as a change."""
 
+import asyncio
 import subprocess
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 from uv import find_uv_bin
 
 import anyruntime as ar
+from anyruntime._install import cache
 from anyruntime._install.project_files import list_files
 
 from ..support.packages import make_project, make_wheel
@@ -117,11 +121,84 @@ async def test_local_dependencies_are_built_and_their_edits_seen(
     assert await output(rt, project) == "edited"
 
 
-async def test_a_remote_source_is_never_taken_from_the_index_instead(rt, index, tmp_path):
+@pytest.mark.parametrize(
+    ("more", "is_locked"),
+    [
+        ('[tool.uv.sources]\ndep = {git = "https://git.invalid/dep"}', False),
+        ('[tool.uv.sources]\ndep = {git = "https://git.invalid/dep"}', True),
+        ('[tool.poetry.dependencies]\ndep = {source = "ours"}', False),
+        ('[[tool.pdm.source]]\nname = "ours"', False),
+        (
+            '[tool.uv.sources]\ndep = [{path = "a", marker = "os_name == \'nt\'"}, {path = "b"}]',
+            False,
+        ),
+    ],
+)
+async def test_another_source_is_never_taken_from_the_index_instead(
+    rt, index, tmp_path, more, is_locked
+):
     make_wheel(index, "dep")
-    more = '[tool.uv.sources]\ndep = {git = "https://git.invalid/dep"}'
-    with pytest.raises(ar.InstallFailed, match="uv lock"):
-        await ar.mcp.install(rt, make_project(tmp_path / "tool", dependencies=["dep"], more=more))
+    project = make_project(tmp_path / "tool", dependencies=["dep"])
+    if is_locked:
+        uv("lock", cwd=project)
+    with pytest.raises(ar.InstallFailed, match=r"uv lock|one source"):
+        await ar.mcp.install(rt, make_project(project, dependencies=["dep"], more=more))
+
+
+async def test_local_dependencies_by_url_or_for_poetry_keep_their_extras(rt, index, tmp_path):
+    make_wheel(index, "lib", "9")
+    make_wheel(index, "dep")
+    lib = make_project(tmp_path / "lib", SHOW_VERSION, more=EXTRA)
+    assert await output(rt, f"lib[more] @ {lib.as_uri()}", ["lib"]) == "1"
+    for dependency, more in (
+        (f"lib[more] @ {lib.as_uri()}", ""),
+        ("lib[more]>=2", '[tool.poetry.dependencies]\nlib = {path = "../lib"}'),
+    ):
+        project = make_project(tmp_path / "tool", "import lib; lib.main()", [dependency], more=more)
+        assert await output(rt, project) == "1"
+
+
+async def test_a_lock_with_overrides_is_honoured(rt, index, tmp_path):
+    make_wheel(index, "dep", "2")
+    more = '[tool.uv]\noverride-dependencies = ["dep==2"]'
+    uv("lock", cwd=(project := make_project(tmp_path / "tool", SHOW_VERSION, ["dep<2"], more=more)))
+    assert await output(rt, project) == "2"
+
+
+async def test_the_harnesss_own_uv_settings_choose_the_index(rt, tmp_path, monkeypatch):
+    monkeypatch.delenv("UV_CONFIG_FILE")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "uv.toml").write_text('no-index = true\nfind-links = ["."]')
+    make_wheel(tmp_path, "dep", "7")
+    assert await output(rt, "dep", ["python", "-c", SHOW_VERSION]) == "7"
+
+
+async def test_a_refusal_is_not_final_and_a_failed_refresh_loses_no_pins(rt, index):
+    argv = ["python", "-c", SHOW_VERSION]
+    make_wheel(index, "dep", "1", metadata="Requires-Python: >=3.99\n")
+    with pytest.raises(ar.InstallFailed, match="no Python"):
+        await ar.mcp.install(rt, "dep")
+    wheel = make_wheel(index, "dep", "2")
+    assert await output(rt, "dep", argv) == "2"
+    wheel.unlink()
+    with pytest.raises(ar.InstallFailed, match="no Python"):
+        await ar.mcp.install(rt, "dep", refresh=True)
+    assert await output(rt, "dep", argv) == "2"
+
+
+async def test_a_urls_password_is_not_stored(rt, tmp_path):
+    wheel = make_wheel(tmp_path, "dep")
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with HTTPServer(("127.0.0.1", 0), handler) as server:
+        serving = asyncio.create_task(asyncio.to_thread(server.serve_forever, 0.02))
+        try:
+            source = f"dep @ http://me:s3cret@127.0.0.1:{server.server_port}/{wheel.name}"
+            assert await output(rt, source, ["python", "-c", SHOW_VERSION]) == "1"
+        finally:
+            server.shutdown()
+            await serving
+    stored = [path.read_text() for path in cache.root().glob("*/*/entry.json")]
+    assert stored and "s3cret" not in str(stored)
 
 
 async def test_a_dependency_with_no_wheel_for_the_platform_is_named(rt, index, tmp_path):
@@ -162,3 +239,12 @@ def test_packaging_leaves_out_git_virtualenvs_and_ignored_files(tmp_path):
     (project / ".git").mkdir()
     (project / left_out[0]).touch()
     assert sorted(list_files(project)) == sorted([*kept, "secret.key"])
+
+
+def test_packaging_keeps_tracked_files_and_drops_what_old_builds_left(tmp_path):
+    for name in ("pkg/lib/a.py", "pkg/lib/b.py", "build/lib/pkg/old.py", "x.egg-info/f", "build/s"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / ".gitignore").write_text("pkg/lib/")
+    subprocess.run("git init -q && git add -f pkg/lib/a.py", shell=True, cwd=tmp_path, check=True)
+    assert list_files(tmp_path) == [".gitignore", "build/s", "pkg/lib/a.py"]

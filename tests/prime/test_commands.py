@@ -78,6 +78,15 @@ async def test_common_clean_ups_do_not_lose_the_result(rt):
     assert (await rt.run(["pkill", "-9", "-f", "my-server"])).exit_code == 1
 
 
+async def test_a_command_that_stops_itself_at_once_has_not_exited(rt):
+    stopped = (rt.shell("kill -STOP $$", timeout=0.5) for _ in range(12))
+    outcomes = await asyncio.gather(*stopped, return_exceptions=True)
+    assert {(type(error), error.result.exit_code) for error in outcomes} == {
+        (ar.CommandTimeout, 137)
+    }
+    assert (await rt.shell("exit 147")).exit_code == 147
+
+
 async def test_a_full_tmp_stops_no_command(rt):
     await rt.shell("cat /dev/zero > /tmp/big")  # A small tmpfs.
     assert (await rt.shell("cat; sleep 0.1", input="in", env={"A": "b"})).stdout == "in"
@@ -171,6 +180,7 @@ async def test_a_byte_that_could_begin_the_mark_is_delivered(rt):
         assert echoed == data
 
 
+@pytest.mark.slow
 async def test_unread_output_is_paused_and_bulk_is_streamed(prime, harness, tmp_path):
     with (tmp_path / "big").open("wb") as file:
         file.truncate(250 * 1024**2)

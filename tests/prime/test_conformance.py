@@ -30,20 +30,22 @@ def test_the_probe_verifies_every_flag_with_the_unknowns_reversed(prime):
     assert (verified, report["endpoint"]) == (ar.PrimeRuntime.capabilities, prime.url)
 
 
-@pytest.mark.timeout(600)
-async def test_bash_and_busybox_are_enough_for_commands_files_and_users(prime):
-    needs_python = {"port_exposure", "host_access", "network_policy", "compose"}
-    async with ar.create(BARE_PRIME) as rt:
-        for check in CHECKS:
-            if not (check.refuses or check.needs & needs_python or check.name in SLOW):
-                await check._run_in(rt)
-
-
-# These take long, and use no program that the others do not.
-SLOW = (
-    *("parallel_commands_lose_nothing", "large_input_arrives_whole", "files_read_back_equal"),
-    *("idle_timeout_spares_commands_and_jobs", "lifetime_ends_a_busy_sandbox"),
+# Between them they use every program that the helper does.
+ON_BUSYBOX = (
+    *("timeout_kills_children", "endless_output_is_bounded", "live_process_echoes_every_byte"),
+    *("run_returns_while_background_lives_on", "long_script_runs_and_keeps_stdin"),
+    *("trees_keep_modes_and_links", "file_errors_are_the_builtin_ones", "reads_are_capped"),
+    "commands_run_as_the_user",
 )
+
+
+@pytest.mark.parametrize("is_whole", [False, pytest.param(True, marks=pytest.mark.slow)])
+async def test_bash_and_busybox_are_enough_for_commands_files_and_users(prime, is_whole):
+    needs_python = {"port_exposure", "host_access", "network_policy", "compose"}
+    checks = {c.name: c for c in CHECKS if not (c.refuses or c.needs & needs_python)}
+    async with ar.create(BARE_PRIME) as rt:
+        for name in checks if is_whole else ON_BUSYBOX:
+            await checks[name]._run_in(rt)
 
 
 @pytest.mark.prime_live

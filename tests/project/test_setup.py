@@ -19,7 +19,6 @@ pytestmark = pytest.mark.timeout(600)
 @pytest.fixture
 def clone(tmp_path, monkeypatch):
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none.sock")
-    monkeypatch.setenv("PIP_COMPILE", "false")  # That is half of pip's time.
     for name in ("CI", "MAKEFLAGS", "PYTHONPATH"):
         monkeypatch.delenv(name, raising=False)
     return shutil.copytree(ROOT, tmp_path / "clone", ignore=shutil.ignore_patterns(".*", "__py*"))
@@ -32,6 +31,8 @@ def run(*command, cwd, **env):
 
 
 def test_make_says_what_it_skipped_and_fails_in_ci(clone):
+    if (ROOT / ".venv/installed").exists():  # `make` has just shown that it can make one.
+        (clone / ".venv").symlink_to(ROOT / ".venv")
     shutil.copytree(WHEELS, clone / ".tools/wheels")
     (clone / ".tools/wheels/fetched").touch()
     output = run("make", "probe", f"PYTHON={sys.executable}", cwd=clone)
@@ -46,13 +47,13 @@ def test_make_says_what_it_skipped_and_fails_in_ci(clone):
 
 
 def test_it_installs_from_git_and_probes_outside_the_checkout(clone, tmp_path):
-    """pip makes a wheel of it on the way."""
+    """A wheel is made of it on the way."""
     run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)
     git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid")
     for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
         run(*git, *step, cwd=clone)
-    pip = (sys.executable, "-m", "pip", "--python", "venv/bin/python")
-    run(*pip, "install", f"git+file://{clone}", cwd=tmp_path)
+    pip = (sys.executable, "-m", "uv", "pip", "install", "--python", "venv/bin/python")
+    run(*pip, f"anyruntime @ git+file://{clone}", cwd=tmp_path, UV_CACHE_DIR=str(tmp_path / "uv"))
     shutil.rmtree(clone)
     report = json.loads(run("venv/bin/runtime", "probe", "--json", cwd=tmp_path))["runtimes"][0]
     assert sum(check["status"] == "passed" for check in report["checks"]) > 40

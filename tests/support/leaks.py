@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -14,8 +15,20 @@ def process_table():
     return {int(pid): (int(ppid), *rest) for pid, ppid, *rest in rows if int(pid) != ps.pid}
 
 
+def _has_no_children(pid):
+    """As far as Linux says so, which is much quicker than ps."""
+    with suppress(OSError):
+        lists = list(Path(f"/proc/{pid}/task").glob("*/children"))
+        children = (child for path in lists for child in path.read_text().split())
+        commands = (Path(f"/proc/{child}/cmdline").read_bytes() for child in children)
+        return bool(lists) and all(b"prime_standin" in command for command in commands)
+    return False
+
+
 def descendants(root):
     """Apart from Prime's stand-in, which lasts for all tests."""
+    if _has_no_children(root):
+        return {}
     table = {pid: row for pid, row in process_table().items() if "prime_standin" not in row[-1]}
     found = [root]
     for pid in found:

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import sys
+import tomllib
 import zipfile
 from contextlib import suppress
 from pathlib import Path
@@ -47,22 +48,24 @@ async def bundle(needs: Needs, pins: str, python: Python) -> cache.Entry:
 
 
 async def _install(needs: Needs, pins: str, python: Python, site: Path) -> None:
-    work = site.parent
+    work, pylock = site.parent, tomllib.loads(pins)
     install = ("pip", "install", "--target", str(site), *python.as_uv_options())
-    if "[[packages]]" in pins:
+    if pylock.get("packages"):
         (work / "pylock.toml").write_text(pins, "utf-8")
         await uv(
             f"fetch the dependencies of {needs.label} for {python}",
             *(*install, f"--requirements={work}/pylock.toml"),
-            cwd=needs.project.folder if needs.project else work,
+            *(f"--extra={extra}" for extra in needs.extras if extra in pylock.get("extras", ())),
+            cwd=needs.settings_folder(),
             advice="If a pinned file is gone, pass refresh=True, or update the lock file.",
         )
     if needs.wheels:
-        own, *local = needs.wheels
-        (work / "local.txt").write_text("\n".join(w.as_requirement() for w in local), "utf-8")
+        overrides = [needs.overrides(), *(needs.project.overrides() if needs.project else ())]
+        (work / "overrides.txt").write_text("\n".join(overrides), "utf-8")
         await uv(
             f"install {needs.label} with its pinned dependencies for {python}",
-            *(*install, own.as_requirement(needs.extras), f"--constraints={work}/local.txt"),
+            *(*install, needs.wheels[0].as_requirement(needs.extras)),
+            f"--overrides={work}/overrides.txt",
             cwd=work,
             is_sealed=True,
             advice="Its lock file may be out of date: run `uv lock` in the project.",

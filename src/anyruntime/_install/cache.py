@@ -53,6 +53,10 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
+async def find(kind: Kind, key: str) -> Entry | None:
+    return await in_thread(_use, kind, root() / kind / key)
+
+
 async def obtain(
     kind: Kind,
     key: str,
@@ -62,10 +66,10 @@ async def obtain(
 ) -> Entry:
     """The entry, which `make` fills if nobody has. Other callers and processes wait for it."""
     path = root() / kind / key
-    if not refresh and (found := await in_thread(_use, kind, path)):
+    if not refresh and (found := await find(kind, key)):
         return found
     async with in_turn(path), _locked(path):
-        if not refresh and (found := await in_thread(_use, kind, path)):
+        if not refresh and (found := await find(kind, key)):
             return found
         draft = await in_thread(_begin_draft, path)
         try:

@@ -64,14 +64,14 @@ async def ensure(rt: Runtime, needs: Needs, refresh: bool) -> Installed:
 async def _choose_python(site: Site, needs: Needs, refresh: bool) -> tuple[Python, str]:
     reasons: dict[str, None] = {}
 
-    async def try_with(python: Python) -> tuple[Python, str] | None:
+    async def try_with(python: Python, ask_again: bool = False) -> tuple[Python, str] | None:
         if not python.is_usable:
             reasons[f"{python} is not a 64-bit CPython of 3.8 or newer, with its GIL"] = None
         elif python.release not in SpecifierSet(needs.requires_python):
             reasons[f"Python {python.release} is not {needs.requires_python}"] = None
         else:
             try:
-                return python, await pins_for(needs, python, refresh)
+                return python, await pins_for(needs, python, refresh, ask_again)
             except WrongPython as error:
                 reasons[f"with Python {python.release}, uv said: {error}"] = None
         return None
@@ -87,6 +87,9 @@ async def _choose_python(site: Site, needs: Needs, refresh: bool) -> tuple[Pytho
                 return chosen
         except (InstallFailed, CommandFailed) as error:
             reasons[f"none could be supplied from {image}: {str(error).rstrip('.')}"] = None
+    for python in [] if refresh else site.pythons:  # The index may have more by now.
+        if chosen := await try_with(python, ask_again=True):
+            return chosen
     listed = "".join(f"\n  {reason}" for reason in reasons or ["the sandbox has none"])
     raise InstallFailed(f"There is no Python for {needs.label}:{listed}\n{advice}")
 

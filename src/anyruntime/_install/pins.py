@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import re
 import tempfile
+import tomllib
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 
 from .._core.errors import ConfigError
@@ -26,30 +29,60 @@ class WrongPython(Exception):
     """Another Python might do. The message is uv's reason."""
 
 
-async def pins_for(needs: Needs, python: Python, refresh: bool) -> str:
+async def pins_for(needs: Needs, python: Python, refresh: bool, ask_again: bool) -> str:
+    """That a Python will not do is stored too, so that a hit never needs the index. With
+    `ask_again` that is not relied on.
+    """
     project = needs.project
     lock = project.lock_file() if project else None
     if project and lock and lock.name == "uv.lock":
         return await _export(needs, project, lock)
     if lock and lock.name == "pylock.toml":
+        await in_thread(read_toml, lock)  # It names a syntax error.
         return _portable(await in_thread(read_text, lock), lock.parent)
     if not (needs.requirement or needs.script_metadata or any(w.requires for w in needs.wheels)):
         return ""
-    return await _resolve(needs, python, await in_thread(_versions, lock) if lock else [], refresh)
+    versions = await in_thread(_versions, lock) if lock else []
+    # The declared dependencies alone, so that an edit to the code moves no version.
+    key = cache.digest(
+        (needs.requirement, needs.script_metadata, needs.extras, versions),
+        [(wheel.name, wheel.requires, wheel.requires_python) for wheel in needs.wheels],
+        await in_thread(project.settings) if project else None,
+        python.as_uv_options(),
+    )
+    label, refusal_key = f"{needs.label} for {python}", cache.digest(key, "refusal")
+    if not (refresh or ask_again or await cache.find("pins", key)) and (
+        refusal := await cache.find("pins", refusal_key)
+    ):
+        raise WrongPython(refusal.facts["reason"])
+    try:
+        return await _stored(
+            key, label, needs, partial(_resolve, needs, python, versions, refresh), refresh
+        )
+    except WrongPython as error:
+        facts = {"reason": str(error)}
+        await cache.obtain("pins", refusal_key, f"no {label}", lambda _: asyncio.sleep(0, facts))
+        raise
 
 
 async def _stored(
-    key: str, label: str, make: Callable[[], Awaitable[cache.Facts]], refresh: bool = False
+    key: str, label: str, needs: Needs, make: Callable[[], Awaitable[str]], refresh: bool = False
 ) -> str:
     """The text is among the entry's facts, so that a refresh replaces it at one stroke."""
-    facts = (await cache.obtain("pins", key, label, lambda _: make(), refresh)).facts
-    if "wrong_python" in facts:
-        raise WrongPython(facts["wrong_python"])
-    return str(facts["pylock"])
+    logins = re.findall(r"://[^/\s\"']*@", f"{needs.requirement} {needs.script_metadata}")
+
+    async def facts(_: Path) -> cache.Facts:
+        text = await make()
+        for number, login in enumerate(logins):
+            text = text.replace(login, f"://<login {number}>@")
+        return {"pylock": text}
+
+    text = (await cache.obtain("pins", key, label, facts, refresh)).facts["pylock"]
+    return re.sub(r"://<login (\d+)>@", lambda match: logins[int(match[1])], text)
 
 
 async def _export(needs: Needs, project: Project, lock: Path) -> str:
-    async def make() -> cache.Facts:
+    async def make() -> str:
         text, _ = await uv(
             f"read {lock}",
             *("export", "--frozen", "--no-emit-local", "--no-default-groups", *_AS_PYLOCK),
@@ -57,50 +90,46 @@ async def _export(needs: Needs, project: Project, lock: Path) -> str:
             cwd=project.folder,
             advice="Run `uv lock` in the project.",
         )
-        return {"pylock": _portable(text, project.root)}
+        return _portable(text, project.root)
 
-    key = cache.digest(await in_thread(read_text, lock), needs.label, needs.extras)
-    return await _stored(key, f"{needs.label}, from uv.lock", make)
+    key = cache.digest(await in_thread(read_text, lock), str(project.folder), needs.extras)
+    return await _stored(key, f"{needs.label}, from uv.lock", needs, make)
 
 
 async def _resolve(needs: Needs, python: Python, versions: list[str], refresh: bool) -> str:
-    """It is kept under the declared dependencies, so that an edit to the code moves no version."""
-    wheels, project = needs.wheels, needs.project
-
-    async def make() -> cache.Facts:
-        step(f"resolving {needs.label} for {python}")
-        with tempfile.TemporaryDirectory() as folder:
-            wanted = Path(folder, "script.py" if needs.script_metadata else "requirements.in")
-            own = wheels[0].as_requirement(needs.extras) if wheels else ""
-            wanted.write_text(needs.script_metadata or needs.requirement or own, "utf-8")
-            constraints = Path(folder, "constraints.txt")
-            lines = [*versions, *(wheel.as_requirement() for wheel in wheels[1:])]
-            constraints.write_text("\n".join(lines), "utf-8")
-            cwd = project.folder if project else Path(folder)
-            try:
-                text, said = await uv(
-                    f"resolve {needs.label} for {python}",
-                    *("pip", "compile", wanted, "--constraints", constraints, *_AS_PYLOCK),
-                    *python.as_uv_options(),
-                    *(f"--no-emit-package={wheel.name}" for wheel in wheels),
-                    *["--refresh"] * refresh,
-                    cwd=cwd,
-                )
-            except UvFailed as error:
-                if re.search(_BLAMES_PYTHON, error.said):
-                    return {"wrong_python": error.said}
-                raise
-        for extra in (e for e in needs.extras if f"does not have an extra named `{e}`" in said):
-            raise ConfigError(f"{needs.label} has no extra {extra!r}. Leave it out.")
-        return {"pylock": _portable(text, cwd)}
-
-    key = cache.digest(
-        (needs.requirement, needs.script_metadata, needs.extras, versions),
-        [(wheel.name, wheel.requires, wheel.requires_python) for wheel in wheels],
-        await in_thread(project.settings) if project else None,
-        python.as_uv_options(),
-    )
-    return await _stored(key, f"{needs.label} for {python}", make, refresh)
+    step(f"resolving {needs.label} for {python}")
+    script = tomllib.loads(needs.script_metadata)
+    own = needs.wheels[0].as_requirement(needs.extras) if needs.wheels else needs.requirement
+    with tempfile.TemporaryDirectory() as folder:
+        files = {
+            "wanted.txt": "\n".join(script.get("dependencies", [own])),
+            "constraints.txt": "\n".join(versions),
+            "overrides.txt": needs.overrides(),
+            "pyproject.toml": needs.script_metadata,  # For its [tool.uv].
+        }
+        for name, text in files.items():
+            Path(folder, name).write_text(text, "utf-8")
+        cwd = Path(folder) if "uv" in script.get("tool", {}) else needs.settings_folder()
+        try:
+            text, said = await uv(
+                f"resolve {needs.label} for {python}",
+                *("pip", "compile", f"{folder}/wanted.txt", *_AS_PYLOCK, *python.as_uv_options()),
+                *(
+                    f"--{k}={folder}/{k}.txt"
+                    for k in ("constraints", "overrides")
+                    if files[f"{k}.txt"]
+                ),
+                *(f"--no-emit-package={wheel.name}" for wheel in needs.wheels),
+                *["--refresh"] * refresh,
+                cwd=cwd,
+            )
+        except UvFailed as error:
+            if re.search(_BLAMES_PYTHON, error.said):
+                raise WrongPython(error.said) from None
+            raise
+    for extra in (e for e in needs.extras if f"does not have an extra named `{e}`" in said):
+        raise ConfigError(f"{needs.label} has no extra {extra!r}. Leave it out.")
+    return _portable(text, cwd)
 
 
 def _versions(lock: Path) -> list[str]:

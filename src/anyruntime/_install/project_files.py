@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
+import re
 import shutil
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +18,8 @@ from .cache import digest
 
 _NEVER = {".git", ".hg", ".svn", "__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache"}
 _MARKS_OF_ENVIRONMENTS = ("pyvenv.cfg", "conda-meta")
+# setuptools would ship what an earlier build left there, in place of the source.
+_LEFT_BY_BUILDS = re.compile(r"build/(lib|bdist|temp|scripts)([.-][^/]*)?/|(.*/)?[^/]+\.egg-info/")
 _MOST_BYTES, _MOST_FILES = 1024**3, 100_000
 
 Rules = list[tuple[Path, GitIgnoreSpec]]
@@ -58,17 +63,28 @@ def _walk(folder: Path, rules: Rules, above: tuple[Path, ...]) -> Iterator[Path]
                 yield from _walk(path, rules, (*above, real))
 
 
+def _tracked_though_ignored(root: Path) -> Iterator[Path]:
+    if shutil.which("git") and any((folder / ".git").exists() for folder in (root, *root.parents)):
+        command = ["git", "ls-files", "-z", "--cached", "--ignored", "--exclude-standard"]
+        listed = subprocess.run(command, cwd=root, stdin=subprocess.DEVNULL, capture_output=True)
+        paths = (root / name for name in os.fsdecode(listed.stdout).split("\0"))
+        yield from filter(Path.is_file, paths)
+
+
 def list_files(root: Path) -> list[str]:
-    names, size = [], 0
-    for path in _walk(root, _inherited_rules(root), (root.resolve(),)):
-        names.append(str(path.relative_to(root)))
+    names: set[str] = set()
+    size, unignored = 0, _walk(root, _inherited_rules(root), (root.resolve(),))
+    for path in itertools.chain(unignored, _tracked_though_ignored(root)):
+        if _LEFT_BY_BUILDS.match(name := str(path.relative_to(root))):
+            continue
+        names.add(name)
         size += path.stat().st_size
         if size > _MOST_BYTES or len(names) > _MOST_FILES:
             raise InstallFailed(
                 f"{root} holds more than 1 GiB or {_MOST_FILES:,} files. "
                 "Add what the package does not need to its .gitignore."
             )
-    return names
+    return sorted(names)
 
 
 def hash_files(root: Path, names: list[str]) -> str:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import tomllib
 from dataclasses import dataclass
+from glob import glob
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +29,12 @@ def read_toml(path: Path) -> Table:
         raise InstallFailed(f"{path} is not valid TOML: {error}. Mend it.") from None
 
 
+def _tools(folder: Path) -> Table:
+    return dict(read_toml(folder / "pyproject.toml").get("tool", {}))
+
+
 def _uv_settings(folder: Path) -> Table:
-    return dict(read_toml(folder / "pyproject.toml").get("tool", {}).get("uv", {}))
+    return dict(_tools(folder).get("uv", {}))
 
 
 def _members(root: Path) -> list[Path]:
@@ -36,14 +42,14 @@ def _members(root: Path) -> list[Path]:
     if workspace is None:
         return []
     found, excluded = (
-        {path.resolve() for pattern in workspace.get(key, ()) for path in _matches(root, pattern)}
+        {(root / p).resolve() for mask in workspace.get(key, ()) for p in glob(mask, root_dir=root)}
         for key in ("members", "exclude")
     )
     return [root, *sorted(found - excluded)]
 
 
-def _matches(root: Path, pattern: str) -> list[Path]:
-    return list(root.glob(pattern)) if set(pattern) & set("*?[") else [root / pattern]
+def _location(url: str) -> str:
+    return re.sub(r"//[^/]*@", "//", url).rstrip("/").removesuffix(".git")
 
 
 @dataclass(frozen=True)
@@ -61,19 +67,57 @@ class Project:
 
     def settings(self) -> list[object]:
         """What may steer a resolution, such as an index."""
-        folders = (self.folder, self.root)
-        return [str([_uv_settings(f), read_toml(f / "uv.toml")]) for f in folders]
+        text = str([(_uv_settings(f), read_toml(f / "uv.toml")) for f in (self.folder, self.root)])
+        return [text, str(self.folder) if "find-links" in text else None]
 
-    def sources(self, names: set[str]) -> dict[str, Path | None]:
-        """Of these dependencies, those that are not the index's. None is a remote source."""
-        found: dict[str, Path | None] = {}
-        for folder in (self.root, self.folder):
-            for key, choices in _uv_settings(folder).get("sources", {}).items():
-                source = choices[0] if isinstance(choices, list) else choices
-                if (name := canonicalize_name(key)) in names:
-                    path = (folder / source["path"]).resolve() if "path" in source else None
-                    found[name] = self._member(name) if source.get("workspace") else path
+    def overrides(self) -> list[str]:
+        return list(_uv_settings(self.root).get("override-dependencies", ()))
+
+    def has_foreign_index(self) -> bool:
+        """One that uv is not told of, and whose packages it would look for elsewhere."""
+        return any(_tools(self.folder).get(tool, {}).get("source") for tool in ("poetry", "pdm"))
+
+    def sources(self, names: set[str]) -> dict[str, Path | str]:
+        """Of these dependencies, those that are not the usual index's: a path, or else a URL."""
+        poetry = _tools(self.folder).get("poetry", {}).get("dependencies", {})
+        tables = [(f, _uv_settings(f).get("sources", {})) for f in (self.root, self.folder)]
+        found: dict[str, Path | str] = {}
+        for folder, table in ((self.folder, poetry), *tables):
+            for key, entry in table.items():
+                if (name := canonicalize_name(key)) not in names:
+                    continue
+                entries = entry if isinstance(entry, list) else [entry]
+                places = {self._place(name, folder, e) for e in entries if isinstance(e, dict)}
+                if len(entries) > 1 and any(isinstance(place, Path) for place in places):
+                    raise InstallFailed(
+                        f"{folder / 'pyproject.toml'} gives {name} a local source for only some "
+                        "platforms, which is not supported. Give it one source."
+                    )
+                for place in places - {None}:
+                    found[name] = place if place and len(entries) == 1 else ""
         return found
+
+    def _place(self, name: str, folder: Path, source: Table) -> Path | str | None:
+        if source.get("workspace"):
+            return self._member(name)
+        if "path" in source:
+            return Path(folder, source["path"]).resolve()
+        if "index" in source:
+            indexes = (i for f in (folder, self.root) for i in _uv_settings(f).get("index", ()))
+            urls = (
+                index.get("url", "") for index in indexes if index.get("name") == source["index"]
+            )
+            return next((url for url in urls if "://" in url), "")
+        return source.get("git") or source.get("url") or ("" if "source" in source else None)
+
+    def locks_from(self, name: str, url: str) -> bool:
+        """Whether the lock file takes the package from there, as far as that can be told."""
+        lock = self.lock_file()
+        if not lock or lock.name != "uv.lock":
+            return bool(lock and lock.name == "pylock.toml")
+        packages = (p for p in read_toml(lock).get("package", ()) if p.get("name") == name)
+        places = (str(place) for package in packages for place in package["source"].values())
+        return any(_location(place).startswith(_location(url)) for place in places)
 
     def _member(self, name: str) -> Path:
         for member in _members(self.root):

@@ -35,16 +35,29 @@ for parent in ${2:+/var/lib /var/tmp} "$HOME/.cache" "${TMPDIR:-/tmp}" ${2:+/dev
         break
 done
 """
+# With $5, we are root on behalf of a caller who may not be. So we run no Python that another user
+# could have replaced.
 _SURVEY = f"""{FIND_FOLDER}
 printf '%s\\n' "folder $folder" "machine $(uname -m)"
 cd "$folder" && printf 'program %s\\n' */bin/*
-PATH=$image_path
-for python in python3 python "$4" "$folder"/python-*/bin/python; do
-    [ "$python" = python ] && command -v python3 >/dev/null && continue
-    "$python" -E -S -c "$3" 2>/dev/null
-done
+is_roots() {{
+    case ${{1##*/}} in python*) ;; *) return 1 ;; esac
+    while [ "${{1%/*}}" ]; do set -- "${{1%/*}}" "$@"; done
+    others=$(find "$@" -maxdepth 0 '(' ! -user 0 -o -perm /022 ')') && [ -z "$others" ]
+}}
+tasks=$(PATH=$image_path; command -v python3 || command -v python)
+if [ -z "$5" ]; then
+    PATH=$image_path "$tasks" -E -S -c "$3"
+elif [ "$tasks" ]; then
+    tasks=$(readlink -f "$tasks") && is_roots "$tasks" && "$tasks" -E -S -c "$3" || echo doubt
+fi 2>/dev/null
+for python in "$4" "$folder"/python-*/bin/python; do "$python" -E -S -c "$3" 2>/dev/null; done
 exit 0
 """
+# The caller's variables must not have root load anything.
+_UNSET_FOR_ROOT = dict.fromkeys(
+    ("LD_PRELOAD", "LD_LIBRARY_PATH", "LD_AUDIT", "BASH_ENV", "ENV"), ""
+)
 
 
 @cache
@@ -97,10 +110,15 @@ def _platform(system: str, glibc: str) -> str:
     return max((f"manylinux_2_{m}" for m in _GLIBC_MINORS if m <= int(match[1])), default="")
 
 
+class _NotForRoot(InstallFailed):
+    pass
+
+
 @dataclass(frozen=True)
 class Site:
     installer: Runtime
     """Root where there is one, so that users share installs and none can change them."""
+    is_wary: bool
     folder: str
     machine: str
     pythons: list[Python]
@@ -109,24 +127,30 @@ class Site:
 
     @classmethod
     async def survey(cls, rt: Runtime) -> Site:
-        with suppress(Unsupported):
-            if Capability.USER_SWITCHING in rt.capabilities:
-                return await cls._survey(rt.bind(user=0, cwd="/"))
-        return await cls._survey(rt.bind(cwd="/"))
+        if Capability.USER_SWITCHING in rt.capabilities:
+            with suppress(Unsupported, _NotForRoot):
+                return await cls._survey(rt.bind(user=0, cwd="/", env=_UNSET_FOR_ROOT), True)
+        return await cls._survey(rt.bind(cwd="/"), False)
+
+    async def look_again(self) -> Site:
+        return await self._survey(self.installer, self.is_wary)
 
     @classmethod
-    async def _survey(cls, rt: Runtime) -> Site:
+    async def _survey(cls, rt: Runtime, is_wary: bool) -> Site:
         # A backend with no images sees the harness's files, and so its Python.
         own = "" if Capability.TASK_IMAGES in rt.capabilities else os.path.realpath(sys.executable)
-        text = await in_folder(rt, _SURVEY, program("describe"), own)
+        text = await in_folder(rt, _SURVEY, program("describe"), own, "yes" * is_wary)
         lines = [line.partition(" ")[::2] for line in text.split("\n")]
-        facts = dict(lines)
+        if "doubt" in (facts := dict(lines)) and is_wary:
+            raise _NotForRoot("The sandbox's python3 was replaced during the install. Try again.")
         programs: dict[str, set[str]] = {}
         for name, _, file in (path.partition("/bin/") for key, path in lines if key == "program"):
             programs.setdefault(name, set()).add(file)
         pythons = (Python.parse(line) for key, line in lines if key == "python")
         machine = printable(facts.get("machine", ""), 20)
-        return cls(rt, facts.get("folder", ""), machine, [*filter(None, pythons)], programs)
+        return cls(
+            rt, is_wary, facts.get("folder", ""), machine, [*filter(None, pythons)], programs
+        )
 
 
 async def in_folder(rt: Runtime, script: str, *args: str, input: str | None = None) -> str:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -27,11 +28,25 @@ class Needs:
     requires_python: str = ""
     requirement: str = ""
     script_metadata: str = ""
-    """A PEP 723 block that has dependencies."""
+    """The TOML of a PEP 723 block that has dependencies."""
     extras: tuple[str, ...] = ()
     wheels: list[Wheel] = field(default_factory=list)
     """The source's own, then those of its local dependencies."""
     project: Project | None = None
+
+    def settings_folder(self) -> Path:
+        """Where uv looks for its settings."""
+        return self.project.folder if self.project else Path.cwd()
+
+    def overrides(self) -> str:
+        """A wheel names its local dependencies as if they were the index's."""
+        asked = [pair for wheel in self.wheels for pair in wheel.dependencies()]
+        return "\n".join(
+            wheel.as_requirement(
+                tuple({e for name, r in asked if name == wheel.name for e in r.extras})
+            )
+            for wheel in self.wheels[1:]
+        )
 
 
 @dataclass(frozen=True)
@@ -60,7 +75,7 @@ class Source:
             ) from None
         requirement.name = canonicalize_name(requirement.name)
         requirement.extras = set(chosen := _extras([*named, *requirement.extras]))
-        return cls(str(requirement), chosen)
+        return cls(_checked(local) if (local := file_of(requirement)) else str(requirement), chosen)
 
     @property
     def label(self) -> str:
@@ -74,30 +89,42 @@ class Source:
         for extra in (extra for extra in self.extras if extra not in own.extras):
             hint = suggestion(extra, own.extras) if own.extras else "It has none."
             raise ConfigError(f"{own.name} has no extra {extra!r}. {hint}")
-        is_locked = bool(project and (lock := project.lock_file()) and lock.name == "uv.lock")
         return Needs(
             label=own.name,
             requires_python=own.requires_python,
             extras=self.extras,
-            wheels=await _with_local_dependencies(own, project, is_locked),
+            wheels=await _with_local_dependencies(own, project),
             project=project,
         )
 
 
-async def _with_local_dependencies(
-    own: Wheel, project: Project | None, is_locked: bool
-) -> list[Wheel]:
-    """A wheel names them as if they were the index's, where a stranger may own the name."""
+def file_of(requirement: Requirement) -> Path | None:
+    url = urlsplit(requirement.url or "")
+    return Path(unquote(url.path)) if url.scheme == "file" else None
+
+
+async def _with_local_dependencies(own: Wheel, project: Project | None) -> list[Wheel]:
+    """What comes from elsewhere is never left to the index, where a stranger may own the name."""
+
+    def sources_of(wheel: Wheel, its: Project | None) -> dict[str, Path]:
+        asked = wheel.dependencies()
+        places: dict[str, Path | str] = {n: path for n, r in asked if (path := file_of(r))}
+        if its and its.has_foreign_index():
+            places = {name: "" for name, _ in asked} | places
+        places |= its.sources({name for name, _ in asked}) if its else {}
+        for name, place in places.items():
+            if isinstance(place, str) and not (project and project.locks_from(name, place)):
+                raise InstallFailed(
+                    f"{wheel.name} takes {name} from a URL, git or an index of its own, which is "
+                    "honoured only through a current lock file. Run `uv lock` in the project, or "
+                    "export a pylock.toml."
+                )
+        return {name: place for name, place in places.items() if isinstance(place, Path)}
+
     wheels, queue = {own.name: own}, [(own, project)]
     for wheel, its in queue:
-        sources = await in_thread(its.sources, wheel.dependency_names()) if its else {}
-        for name, path in sources.items():
-            if path is None and not is_locked:
-                raise InstallFailed(
-                    f"{wheel.name} takes {name} from a URL, git or a named index, which is "
-                    "honoured only through a lock file. Run `uv lock` in the project."
-                )
-            if path and name not in wheels:
+        for name, path in (await in_thread(sources_of, wheel, its)).items():
+            if name not in wheels:
                 wheels[name] = await wheel_of(_checked(path))
                 queue.append((wheels[name], Project.at(path) if path.is_dir() else None))
     return list(wheels.values())

@@ -31,14 +31,14 @@ async def supply_python(site: Site, image: str) -> Python:
     name = f"python-{key}"
     target = f"{site.folder}/{name}"
     async with in_turn((rt.id, target)):
-        if name not in site.programs and name not in (await Site.survey(rt)).programs:
+        if name not in site.programs and name not in (await site.look_again()).programs:
             label = f"{image} on {site.machine}"
             entry = await cache.obtain("python", key, label, lambda to: _fetch(rt, image, to))
             step(f"copying the Python of {image} into the sandbox")
             async with draft_in(site) as draft:
                 await rt.upload(entry.path / "python", draft)
                 await rt.write_text(f"{draft}/bin/python", _launcher(target), mode=0o755)
-                await rt.run(["mv", draft, target], check=True)
+                await rt.run(["/bin/mv", draft, target], check=True)
     described = await rt.run([f"{target}/bin/python", "-I", "-S", "-c", program("describe")])
     if python := Python.parse(described.stdout.partition(" ")[2]):
         return python

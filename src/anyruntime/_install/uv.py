@@ -52,7 +52,9 @@ async def uv(
     try:
         return await run_program([find_uv_bin(), *args, *options], {**inherited, **env}, cwd=cwd)
     except ProgramFailed as error:
-        said = re.sub(r"(?m)^(Using CPython|warning: The `--pylock`).*\n", "", str(error))
+        said = re.sub(
+            r"(?m)^(Using CPython|warning: (The `--pylock`|Requirements file)).*\n", "", str(error)
+        )
         flat = " ".join(said.split())
         advice = next((text for sign, text in _ADVICE.items() if re.search(sign, flat)), advice)
         raise UvFailed(f"uv could not {action}. {advice} It said:\n{said}", flat) from None

@@ -21,6 +21,10 @@ from .uv import uv
 
 # The copy has no history for a plug-in such as hatch-vcs to take a version from.
 _VERSION_WITHOUT_HISTORY = {"SETUPTOOLS_SCM_PRETEND_VERSION": "0.0.0"}
+_BUILD_ADVICE = (
+    "It must be a package, with a [build-system] in its pyproject.toml. It is built from a copy "
+    "without ignored files, or any outside it."
+)
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,9 @@ class Wheel:
     def as_requirement(self, extras: tuple[str, ...] = ()) -> str:
         return f"{self.name}[{','.join(extras)}] @ {self.path.as_uri()}".replace("[]", "", 1)
 
-    def dependency_names(self) -> set[str]:
-        return {canonicalize_name(Requirement(line).name) for line in self.requires}
+    def dependencies(self) -> list[tuple[str, Requirement]]:
+        parsed = map(Requirement, self.requires)
+        return [(canonicalize_name(requirement.name), requirement) for requirement in parsed]
 
 
 async def wheel_of(source: Path) -> Wheel:
@@ -61,7 +66,7 @@ async def wheel_of(source: Path) -> Wheel:
                     copy if is_folder else copy / source.name,
                     cwd=copy,
                     env=_VERSION_WITHOUT_HISTORY,
-                    advice="It is built from a copy without ignored files, or any outside it.",
+                    advice=_BUILD_ADVICE,
                 )
         return await in_thread(_describe, next(draft.glob("*.whl")))
 

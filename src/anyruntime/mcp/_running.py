@@ -63,7 +63,7 @@ class Running:
 async def running(
     rt: Runtime, argv: list[str], name: str, cwd: StrPath | None, env: Mapping[str, str] | None
 ) -> AsyncIterator[Running]:
-    values = {**rt.config.env, **(env or {})}.values()
+    values = {**rt._defaults.env, **(env or {})}.values()
     async with await rt.spawn(argv, cwd=cwd, env=env) as process:
         server = Running(process, name, [v for v in values if len(v) >= _SHORTEST_SECRET])
         try:

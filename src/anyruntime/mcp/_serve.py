@@ -97,11 +97,27 @@ async def serve(
         try:
             yield server
         except Exception as error:
-            if process.process.returncode is not None:  # That says more than a client's reset.
-                raise await process.end() from error
+            if end := await _end_so_far(rt, process):  # It says more than a client's reset.
+                raise end from error
             raise
+        else:
+            end = await _end_so_far(rt, process)
+            # A client may have taken it for a tool's failure.
+            if (
+                end
+                and not isinstance(end, ServerFailed)
+                and getattr(end, "reason", "") != "stopped"
+            ):
+                raise end
         finally:
             await server._close()
+
+
+async def _end_so_far(rt: Runtime, process: Running) -> SandboxError | None:
+    if process.process.returncode is not None or not await rt.alive():
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(process.end(), _PATIENCE_PER_TRY)
+    return None
 
 
 async def _free_port(rt: Runtime, environment: Installed, seconds: float | None) -> int:

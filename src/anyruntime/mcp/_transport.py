@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
 
@@ -12,7 +13,7 @@ from mcp import types
 from mcp.shared.message import SessionMessage
 from mcp.types import jsonrpc_message_adapter
 
-from .._core.errors import SandboxError, printable
+from .._core.errors import ConfigError, SandboxError, printable
 from ._running import Running
 
 Streams = tuple[
@@ -78,9 +79,10 @@ class Transport:
             self._fail_as_ended(request)
 
     async def _deliver(self, line: bytes) -> None:
-        try:
-            message = jsonrpc_message_adapter.validate_json(line.decode(errors="replace"))
-        except ValueError:  # A banner, or a stray print().
+        try:  # Unlike pydantic's parser, this one takes half of a surrogate pair.
+            parsed = json.loads(line.decode(errors="replace"))
+            message = jsonrpc_message_adapter.validate_python(parsed)
+        except (ValueError, RecursionError):  # A banner, or a stray print().
             return
         is_answer = isinstance(message, types.JSONRPCResponse | types.JSONRPCError)
         if is_answer:
@@ -96,7 +98,14 @@ class Transport:
                 self._await_answer(message)
             elif isinstance(message, types.JSONRPCNotification) and message.method == _CANCELLED:
                 self._forget((message.params or {}).get("requestId"))
-            self._queue(message)
+            try:
+                self._queue(message)
+            except ValueError:
+                if isinstance(message, types.JSONRPCRequest):
+                    error = ConfigError(
+                        "The request holds text that UTF-8 cannot encode. Remove it."
+                    )
+                    self._fail(message.id, types.INVALID_PARAMS, error)
 
     def _queue(self, message: types.JSONRPCMessage) -> None:
         if not self._ended:

@@ -53,6 +53,17 @@ launch() {
     trap '' TERM HUP INT PIPE
 }
 
+# Sets `code`. A command that stopped itself while job control was on ends the first wait early.
+await_leader() {
+    wait "$leader"
+    code=$?
+    if ((code >= 147 && code <= 150)) && [[ -e /proc/$leader ]]; then
+        while [[ -e /proc/$leader ]]; do sleep 0.05; done
+        wait "$leader"
+        code=$?
+    fi
+}
+
 feed() {
     exec 3>&- 4>&- 5>&- 6>&-
     trap '' TERM
@@ -95,8 +106,7 @@ spawn() {
     open_pipes 5 6 || finish no_room
     exec 9<&0 </dev/null >/dev/null 2>&1
     launch relay_stdin
-    wait "$leader"
-    code=$?
+    await_leader
     close_pipes
     trap : TERM # The harness sends it once it has the marks.
     wait "${copiers[@]}"

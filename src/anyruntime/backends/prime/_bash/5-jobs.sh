@@ -58,8 +58,7 @@ job() {
     if [[ $has_input ]]; then launch send_input; else launch :; fi
     apart supervise
     supervisor=$!
-    wait "$leader"
-    code=$?
+    await_leader
     hundredths ended
     [[ -e $files.starved ]] && state=starved
     kill -KILL -- "-$supervisor"
