@@ -33,6 +33,7 @@ def run(*command, cwd, **env):
 def test_make_says_what_it_skipped_and_fails_in_ci(clone):
     if (ROOT / ".venv/installed").exists():  # `make` has just shown that it can make one.
         (clone / ".venv").symlink_to(ROOT / ".venv")
+        os.utime(clone / "pyproject.toml", (0, 0))
     shutil.copytree(WHEELS, clone / ".tools/wheels")
     (clone / ".tools/wheels/fetched").touch()
     output = run("make", "probe", f"PYTHON={sys.executable}", cwd=clone)
