@@ -21,6 +21,7 @@ from .support.engine_proxy import EngineProxy
 from .support.harness import Harness
 from .support.images import DerivedImages
 from .support.internet import Internet
+from .support.repeats import is_repeat
 from .support.servers import Outside
 from .support.specs import DOCKER
 from .support.waiting import until
@@ -48,7 +49,8 @@ def pytest_collection_modifyitems(config, items):
     # The longest first, and last those for which the other workers must stop.
     items.sort(key=lambda item: (_runs_alone(item), not item.get_closest_marker("timeout")))
     for item in items:
-        if item.get_closest_marker("slow") and not config.getoption("slow"):
+        is_slow = item.get_closest_marker("slow") or is_repeat(item.nodeid)
+        if is_slow and not config.getoption("slow"):
             item.add_marker(pytest.mark.skip(reason="slow: pass --slow"))
         if "prime" in item.fixturenames:  # The stand-in's sandboxes are containers.
             item.add_marker(pytest.mark.docker)
