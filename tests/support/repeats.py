@@ -12,6 +12,7 @@ _REPEATS = (
     r"test_the_checks_pass\[(no_proc|no_locks_limit)",
     r"test_a_lasting_fault_in_a_command_is_never_an_exit_code\[start-.*(402|429|stall_after)",
     r"matrix/test_commands\.py::test_(?!stdin_can|a_stopped|no_error|commands_begin).*\[prime",
+    r"network/test_ports\.py::.*[\[-]prime[\]-]",
     r"matrix/test_sync\.py::test_an_interrupt.*\[prime",
     r"test_a_command_example_succeeds\[cli-[01]\]",
     r"test_closed_at_start_then_open_then_closed\[none",

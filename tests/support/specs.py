@@ -30,12 +30,8 @@ def on_channel_backends(needs=()):
     return pytest.mark.parametrize("spec", matrix(needs, specs=SPECS))
 
 
-def on_every_backend(needs=(), slow=None):
+def on_every_backend(needs=()):
     params = [*matrix(needs, specs=SPECS), *on_standin(matrix, needs, specs=[PRIME])]
-    params = [
-        pytest.param(*p.values, id=p.id, marks=[*p.marks, *[pytest.mark.slow] * (p.id == slow)])
-        for p in params
-    ]
     return pytest.mark.parametrize("spec", params)
 
 

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from .._core.arguments import parse_duration
 from .._core.errors import ConfigError
 from .._install import cache as store
+from .._install.cache import Entry
 from . import options
 from .output import brief_age, print_json, print_table, say
-
-if TYPE_CHECKING:
-    from .._install.cache import Entry
 
 cache = typer.Typer(rich_markup_mode=None)
 

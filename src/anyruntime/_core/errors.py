@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
@@ -123,6 +124,10 @@ def printable(text: str, limit: int = 2000) -> str:
     if len(text) > limit:
         text = "..." + text[-limit:]
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def without_login(url: str) -> str:
+    return re.sub(r"//[^/]*@", "//", url)
 
 
 def suggestion(word: str, choices: list[str]) -> str:

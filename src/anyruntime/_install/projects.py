@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import tomllib
 from dataclasses import dataclass
 from glob import glob
@@ -11,7 +10,7 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
-from .._core.errors import InstallFailed
+from .._core.errors import InstallFailed, without_login
 
 Table = dict[str, Any]
 
@@ -49,7 +48,7 @@ def _members(root: Path) -> list[Path]:
 
 
 def _location(url: str) -> str:
-    return re.sub(r"//[^/]*@", "//", url).rstrip("/").removesuffix(".git")
+    return without_login(url).rstrip("/").removesuffix(".git")
 
 
 @dataclass(frozen=True)

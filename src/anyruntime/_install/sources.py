@@ -13,7 +13,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from .._core.arguments import StrPath, check_path
-from .._core.errors import ConfigError, InstallFailed, printable, suggestion
+from .._core.errors import ConfigError, InstallFailed, printable, suggestion, without_login
 from .._core.tasks import in_thread
 from .projects import Project
 from .wheels import Wheel, wheel_of
@@ -160,4 +160,4 @@ def _extras(names: list[str]) -> tuple[str, ...]:
 
 
 def _without_credentials(text: str) -> str:
-    return printable(re.sub(r"://[^/]*@", "://", text), 200)
+    return printable(without_login(text), 200)

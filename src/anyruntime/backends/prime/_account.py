@@ -20,7 +20,7 @@ from prime_sandboxes import (
 )
 from prime_sandboxes.core import Config
 
-from ..._core.errors import AuthError, BackendUnavailable, PaymentRequired, printable
+from ..._core.errors import AuthError, BackendUnavailable, PaymentRequired, printable, without_login
 from ..._core.tasks import in_thread, uninterrupted
 from ._config import PrimeConfig
 from ._pacing import Pacer
@@ -66,7 +66,7 @@ class Credentials:
 
     @property
     def endpoint(self) -> str:
-        return printable(re.sub(r"//[^/]*@", "//", self.url), 300)
+        return printable(without_login(self.url), 300)
 
 
 class PlatformError(BackendUnavailable):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import re
-from contextlib import suppress
 
-from ..._core.errors import ConfigError, SandboxError
+from ..._channel.call import CANCEL_WAIT
+from ..._core.errors import ConfigError
 from ..._core.requests import CommandRequest
 from ..._core.tasks import uninterrupted
-from ._helper import CANCEL_WAIT, Helper, Identity, Reply, new_token
+from ._helper import Helper, Identity, Reply, new_token
 from ._lanes import Value
 
 # What bash cannot export as given: these, and names that are not identifiers.
@@ -68,8 +68,7 @@ class Command:
         """Kill it for a caller who is leaving, and who should not wait long for that."""
         if not self.box.ended:
             killing = self.box.in_background(self.signal("kill_command"))
-            with suppress(SandboxError):
-                await uninterrupted(asyncio.wait([killing], timeout=CANCEL_WAIT))
+            await uninterrupted(asyncio.wait([killing], timeout=CANCEL_WAIT))
 
     def exit_code(self, word: str) -> int | None:
         return int(word) if word.isdecimal() and len(word) <= 3 and int(word) <= 255 else None

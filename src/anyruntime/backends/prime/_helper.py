@@ -17,6 +17,7 @@ from typing import IO
 
 from prime_sandboxes import AsyncSandboxProcess, ProcessOutputLostError
 
+from ..._channel.call import CANCEL_WAIT
 from ..._core.errors import SandboxError, SandboxUnreachable, Unsupported, printable
 from ..._core.results import OutputBuffer
 from ..._core.tasks import gather_or_cancel, in_thread, uninterrupted
@@ -32,7 +33,6 @@ STDIN_PIECE = 256 * 1024
 _UPLOAD_PIECE, _UPLOADS_AT_ONCE = 4 * 1024 * 1024, 4
 _PATIENCE_WITH_UPLOADS = 5
 _LONGEST_REPLY = 16 * 1024 * 1024
-CANCEL_WAIT = 5.0
 _STARTING_A_COMMAND = ("verb=job ", "verb=detach_job ", "verb=spawn ")
 
 _ERRNOS = {

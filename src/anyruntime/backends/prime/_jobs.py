@@ -36,9 +36,9 @@ class PrimeJob(Job):
         self._command, self._box, self._request = command, command.box, command.request
         self._capture = Capture(command.request)
         self._now = asyncio.get_running_loop().time
-        self._was_killed = self._is_late = self._had_news = False
+        self._is_late = self._had_news = False
         self._job: BackgroundJob | None = None
-        self._woken = asyncio.Event()
+        self._killed = asyncio.Event()
 
     async def launch(self) -> PrimeJob:
         arguments = self._command.arguments()
@@ -123,8 +123,7 @@ class PrimeJob(Job):
         except SandboxError:
             if not self._task.done() or self._task.exception():
                 raise
-        self._was_killed = True
-        self._woken.set()
+        self._killed.set()
         await asyncio.wait([self._task])
 
     async def _follow(self) -> Result:
@@ -160,19 +159,20 @@ class PrimeJob(Job):
             completed = await self._poll(pause, min(self._now() + unseen, deadline))
             if not completed and self._now() >= deadline:
                 self._is_late = (await self._command.signal("time_out")).word(0) == "late"
-                self._was_killed, deadline = True, _NEVER
+                self._killed.set()
+                deadline = _NEVER
             try:
-                reply, capture = await self._look(patient=self._was_killed or not self._job)
+                reply, capture = await self._look(patient=self._killed.is_set() or not self._job)
             except SandboxUnreachable:
-                if completed is None and self._had_news and not self._was_killed:
+                if completed is None and self._had_news and not self._killed.is_set():
                     continue  # The platform says that it runs.
                 raise
             state = reply.word(0)
             if state in ("exited", "refused", "starved"):
-                if reply.word(3) == "late" and not self._was_killed:
+                if reply.word(3) == "late" and not self._killed.is_set():
                     await self._command.signal("time_out")  # Root reaches further than its user.
                 return reply, capture
-            is_due = self._was_killed or state == "unlaunched"
+            is_due = self._killed.is_set() or state == "unlaunched"
             give_up_at = (
                 min(give_up_at, self._now() + config.response_timeout) if is_due else _NEVER
             )
@@ -188,7 +188,7 @@ class PrimeJob(Job):
     async def _poll(self, pause: float, until: float) -> bool | None:
         """What the poller says. None if `until` comes first, or a kill."""
         box, job = self._box, self._job
-        if self._was_killed or not job:
+        if self._killed.is_set() or not job:
             return None
 
         async def poll() -> bool:
@@ -196,14 +196,14 @@ class PrimeJob(Job):
             patience = box.config.response_timeout
             return await box.account.poller.wait(job, self._began, patience, self._note_news)
 
-        polling, woken = asyncio.create_task(poll()), asyncio.create_task(self._woken.wait())
+        polling, killed = asyncio.create_task(poll()), asyncio.create_task(self._killed.wait())
         try:
             await asyncio.wait(
-                [polling, woken], timeout=until - self._now(), return_when=asyncio.FIRST_COMPLETED
+                [polling, killed], timeout=until - self._now(), return_when=asyncio.FIRST_COMPLETED
             )
             return polling.result() if polling.done() else None
         finally:
-            await cancel_all([polling, woken])
+            await cancel_all([polling, killed])
 
     def _note_news(self) -> None:
         self._had_news = True

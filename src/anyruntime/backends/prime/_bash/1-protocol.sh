@@ -4,7 +4,7 @@
 # on stderr the reply is: the mark, a header line, the payload, the mark, a trailer line.
 
 call=$ANYRUNTIME_CALL
-unset ANYRUNTIME_CALL ANYRUNTIME_HELPER
+unset ANYRUNTIME_CALL
 [[ $call != verb=@(job|detach_job|spawn)\ * ]] || inherited=$(export -p)
 standard_path=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 export LC_ALL=C PATH=$standard_path # The image's may hold folders that anyone can write to.
