@@ -28,6 +28,7 @@ from ._core.process import Job, Process
 from ._core.registry import backend_class, backend_names, register_backend
 from ._core.results import Result
 from ._core.runtime import Runtime
+from ._core.snapshots import Snapshot
 
 __all__ = [
     "AuthError",
@@ -59,6 +60,7 @@ __all__ = [
     "SandboxInfo",
     "SandboxUnreachable",
     "ServerFailed",
+    "Snapshot",
     "StartFailed",
     "SubprocessConfig",
     "SubprocessRuntime",
@@ -69,6 +71,7 @@ __all__ = [
     "create",
     "gc",
     "list_sandboxes",
+    "list_snapshots",
     "register_backend",
 ]
 
@@ -79,7 +82,7 @@ if _TYPE_CHECKING:
     from . import testing as testing
     from ._channel.runtime import ChannelRuntime
     from ._core.config import Compose, Mount, Network, RuntimeConfig
-    from ._core.inventory import gc, list_sandboxes
+    from ._core.inventory import gc, list_sandboxes, list_snapshots
     from ._core.owner import SandboxInfo
     from .backends.docker import DockerConfig, DockerRuntime
     from .backends.prime import PrimeConfig, PrimeRuntime, PrimeVolume
@@ -89,7 +92,7 @@ else:
     _LAZY = {
         "._channel.runtime": ("ChannelRuntime",),
         "._core.config": ("Compose", "Mount", "Network", "RuntimeConfig"),
-        "._core.inventory": ("gc", "list_sandboxes"),
+        "._core.inventory": ("gc", "list_sandboxes", "list_snapshots"),
         "._core.owner": ("SandboxInfo",),
         ".backends.docker": ("DockerConfig", "DockerRuntime"),
         ".backends.prime": ("PrimeConfig", "PrimeRuntime", "PrimeVolume"),

@@ -25,7 +25,17 @@ if TYPE_CHECKING:
     from ._core.factory import Spec
     from ._core.runtime import Env, User
 
-__all__ = ["Endpoint", "Job", "Process", "Runtime", "create", "gc", "list_sandboxes"]
+__all__ = [
+    "Endpoint",
+    "Job",
+    "Process",
+    "Runtime",
+    "Snapshot",
+    "create",
+    "gc",
+    "list_sandboxes",
+    "list_snapshots",
+]
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -122,6 +132,17 @@ class Process(_Facade[_ar.Process]):
         _call(self._inner.__aexit__(*exc_info))
 
 
+class Snapshot(_Facade[_ar.Snapshot]):
+    """The blocking twin of `anyruntime.Snapshot`."""
+
+    delete = _blocking(_ar.Snapshot.delete)
+
+    def __init__(self, inner: _ar.Snapshot) -> None:
+        super().__init__(inner)
+        self.id, self.created, self.source = inner.id, inner.created, inner.source
+        self.type = inner.type
+
+
 class Runtime(_Facade[_ar.Runtime]):
     """The blocking twin of `anyruntime.Runtime`."""
 
@@ -136,7 +157,6 @@ class Runtime(_Facade[_ar.Runtime]):
     upload = _blocking(_ar.Runtime.upload)
     download = _blocking(_ar.Runtime.download)
     set_network = _blocking(_ar.Runtime.set_network)
-    snapshot = _blocking(_ar.Runtime.snapshot)
 
     @property
     def id(self) -> str:
@@ -170,6 +190,9 @@ class Runtime(_Facade[_ar.Runtime]):
 
     def reach_host(self, port: int) -> Endpoint:
         return Endpoint(_call(self._inner.reach_host(port)))
+
+    def snapshot(self, *, keep: bool = True) -> Snapshot:
+        return Snapshot(_call(self._inner.snapshot(keep=keep)))
 
     def start(self) -> Self:
         try:
@@ -225,6 +248,11 @@ def create(spec: Spec = "subprocess", *, require: Iterable[str] = (), **options:
 def list_sandboxes(spec: Spec, **options: Any) -> list[_ar.SandboxInfo]:
     """Like `anyruntime.list_sandboxes`."""
     return _call(inventory.list_sandboxes(spec, **options))
+
+
+def list_snapshots(spec: Spec, **options: Any) -> list[Snapshot]:
+    """Like `anyruntime.list_snapshots`."""
+    return [*map(Snapshot, _call(inventory.list_snapshots(spec, **options)))]
 
 
 def gc(spec: Spec, *, dry_run: bool = False, **options: Any) -> list[_ar.SandboxInfo]:

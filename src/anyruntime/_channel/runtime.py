@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 
 from .._core.capabilities import Capability
@@ -216,6 +217,27 @@ class ChannelRuntime(Runtime):
         except (SandboxGone, SandboxUnreachable, Refused):
             return False
         return True
+
+    @asynccontextmanager
+    async def _kept_awake(self) -> AsyncIterator[None]:
+        """Work that the guest does not see must not count towards `idle_timeout`."""
+        call = (channel := await self._current_channel()).open({"op": "hold"})
+        channel.flush()
+        try:
+            yield
+        finally:
+            call.cancel()
+
+    async def _first_changed(self, folders: Iterable[str]) -> str | None:
+        """One of these in which something has changed since the start."""
+        for folder in sorted(folders):
+            call = (await self._current_channel()).open({"op": "changed", "path": folder})
+            try:
+                if (await call.result()).get("changed"):
+                    return folder
+            except Refused:
+                return folder
+        return None
 
     async def _behind_proxy(self, request: CommandRequest) -> CommandRequest:
         variables = await self._networking.variables()

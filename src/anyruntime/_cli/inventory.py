@@ -6,7 +6,7 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
@@ -15,8 +15,11 @@ from .._core.errors import BackendUnavailable
 from .._core.factory import Spec
 from .._core.owner import SandboxInfo
 from .._core.registry import backend_class, backend_names
+from .._core.snapshots import Snapshot
 from . import options
 from .output import brief_age, print_json, print_table, say
+
+_Found = TypeVar("_Found", SandboxInfo, Snapshot)
 
 SpecArgument = Annotated[str | None, typer.Argument(metavar="[SPEC]", help=options.SPEC_HELP)]
 
@@ -27,7 +30,7 @@ def ls(
     as_json: options.JsonOption = False,
 ) -> None:
     """List anyruntime's sandboxes, with their owners and ages."""
-    sandboxes = _collect(inventory.list_sandboxes, spec, settings)
+    sandboxes = collect(inventory.list_sandboxes, spec, settings)
     if as_json:
         print_json(sandboxes=[_as_json(sandbox) for sandbox in sandboxes])
     else:
@@ -41,7 +44,7 @@ def gc(
     as_json: options.JsonOption = False,
 ) -> None:
     """Remove the sandboxes whose owner is known to be dead."""
-    sandboxes = _collect(partial(inventory.gc, dry_run=dry_run), spec, settings)
+    sandboxes = collect(partial(inventory.gc, dry_run=dry_run), spec, settings)
     if as_json:
         print_json(dry_run=dry_run, sandboxes=[_as_json(sandbox) for sandbox in sandboxes])
         return
@@ -50,11 +53,11 @@ def gc(
         say(f"{'Would remove' if dry_run else 'Removed'} {len(sandboxes)}.")
 
 
-def _collect(
-    action: Callable[[Spec], Coroutine[Any, Any, list[SandboxInfo]]],
+def collect(
+    action: Callable[[Spec], Coroutine[Any, Any, list[_Found]]],
     spec: str | None,
     settings: list[str] | None,
-) -> list[SandboxInfo]:
+) -> list[_Found]:
     overrides = options.parse_overrides(None, settings)
     if spec:
         return asyncio.run(action(options.configure(spec, overrides)))
@@ -66,7 +69,7 @@ def _collect(
         except BackendUnavailable as error:
             say(f"Skipped {name}. {error}", "yellow", to_stderr=True)
     options.check_all_taken(overrides, configs)
-    found: dict[str, SandboxInfo] = {}
+    found: dict[str, _Found] = {}
     for config in configs:
         try:
             # Two backends may share one engine.
@@ -76,13 +79,13 @@ def _collect(
     return sorted(found.values(), key=lambda sandbox: sandbox.created)
 
 
-def _age(sandbox: SandboxInfo) -> int:
-    return max(0, round(time.time() - sandbox.created))
+def age_of(found: SandboxInfo | Snapshot) -> int:
+    return max(0, round(time.time() - found.created))
 
 
 def _as_json(sandbox: SandboxInfo) -> dict[str, object]:
     fields = ("type", "id", "name", "owner", "owner_state", "labels")
-    return {name: getattr(sandbox, name) for name in fields} | {"age_seconds": _age(sandbox)}
+    return {name: getattr(sandbox, name) for name in fields} | {"age_seconds": age_of(sandbox)}
 
 
 def _print(sandboxes: list[SandboxInfo], if_none: str) -> None:
@@ -95,7 +98,7 @@ def _print(sandboxes: list[SandboxInfo], if_none: str) -> None:
             "-" if s.id == s.name else s.id[:12],
             s.owner or "?",
             s.owner_state,
-            brief_age(_age(s)),
+            brief_age(age_of(s)),
         ]
         for s in sandboxes
     ]

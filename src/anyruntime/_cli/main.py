@@ -11,6 +11,7 @@ from .inventory import gc, ls
 from .output import say
 from .probe import matrix, probe
 from .run import run
+from .snapshots import snapshots
 
 BAD_USAGE = 2
 
@@ -25,6 +26,7 @@ app = typer.Typer(
 )
 for _command in (probe, matrix, run, ls, gc):
     app.command()(_command)
+app.add_typer(snapshots, name="snapshots")
 app.add_typer(cache, name="cache")
 
 

@@ -1,4 +1,4 @@
-"""Finding our sandboxes, and removing those that nobody owns."""
+"""Finding our sandboxes and snapshots, and removing sandboxes that nobody owns."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import Any
 
 from .factory import Spec, create
 from .owner import SandboxInfo
+from .snapshots import Snapshot
 
 
 async def list_sandboxes(spec: Spec, **options: Any) -> list[SandboxInfo]:
@@ -13,8 +14,13 @@ async def list_sandboxes(spec: Spec, **options: Any) -> list[SandboxInfo]:
     return sorted(await create(spec, **options)._list(), key=lambda sandbox: sandbox.created)
 
 
+async def list_snapshots(spec: Spec, **options: Any) -> list[Snapshot]:
+    """Every anyruntime snapshot on a backend, oldest first."""
+    return sorted(await create(spec, **options)._list_snapshots(), key=lambda found: found.created)
+
+
 async def gc(spec: Spec, *, dry_run: bool = False, **options: Any) -> list[SandboxInfo]:
-    """Remove and return the sandboxes whose owner is known to be dead."""
+    """Remove and return the sandboxes whose owner is known to be dead. Snapshots are kept."""
     runtime = create(spec, **options)
     orphans = [sandbox for sandbox in await runtime._list() if sandbox.owner_state == "dead"]
     failure = None

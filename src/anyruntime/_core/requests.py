@@ -23,6 +23,8 @@ class CommandRequest:
     input: bytes | None = field(default=None, repr=False)
     timeout: float | None = None
     max_output: int | None = None
+    pty: bool = False
+    """Only for `_spawn`, and only where `pty` is declared."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,3 +58,9 @@ class PortRequest:
 @dataclass(frozen=True, kw_only=True)
 class NetworkRequest:
     policy: NetworkPolicy
+
+
+@dataclass(frozen=True, kw_only=True)
+class SnapshotRequest:
+    keep: bool
+    """If False, the snapshot must not outlive this process."""

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
+from typing import TYPE_CHECKING, ClassVar, NoReturn, Self
 
 from . import arguments, registry
 from .arguments import Data, Seconds, StrPath
@@ -33,10 +33,12 @@ from .requests import (
     NetworkRequest,
     PortRequest,
     ReadRequest,
+    SnapshotRequest,
     TransferRequest,
     WriteRequest,
 )
 from .results import Result
+from .snapshots import Snapshot
 from .tasks import uninterrupted
 
 if TYPE_CHECKING:
@@ -146,6 +148,18 @@ class Runtime(ABC):
     async def _set_network(self, request: NetworkRequest) -> None:
         """Called for one change at a time, and never cancelled."""
         self._refuse(Capability.NETWORK_POLICY, "set_network()")
+
+    async def _snapshot(self, request: SnapshotRequest) -> Snapshot:
+        """Never cancelled. Return once a sandbox can start from it."""
+        self._refuse(Capability.SNAPSHOTS, "snapshot()")
+
+    async def _list_snapshots(self) -> list[Snapshot]:
+        """Every snapshot of ours on this backend. Needs no running sandbox."""
+        return []
+
+    async def _remove_snapshot(self, snapshot_id: str) -> None:
+        """Do nothing if there is none such, and raise ConfigError for what is not ours."""
+        self._refuse(Capability.SNAPSHOTS, "Deleting a snapshot")
 
     def _services(self) -> Mapping[str, Runtime]:
         return {}
@@ -412,10 +426,24 @@ class Runtime(ABC):
             raise ConfigError(f"Sandbox {self.name} has no service {name!r}. {hint}")
         return services[name]
 
-    # No backend implements this.
+    # Snapshots.
 
-    async def snapshot(self) -> Any:
-        self._refuse(Capability.SNAPSHOTS, "snapshot()")
+    async def snapshot(self, *, keep: bool = True) -> Snapshot:
+        """Save the sandbox's files, for `create(..., snapshot=id)`. The sandbox runs on.
+
+        It lasts until it is deleted. With `keep=False`, it also goes when this process ends.
+        """
+        self._require(Capability.SNAPSHOTS, "snapshot()")
+        if not isinstance(keep, bool):
+            raise WrongType(f"keep must be True or False, not {keep!r}.")
+        self._lifecycle.check_running()
+        taking = asyncio.create_task(self._snapshot(SnapshotRequest(keep=keep)))
+        try:
+            return await uninterrupted(taking)
+        except asyncio.CancelledError:  # Nobody would learn its id.
+            if not taking.cancelled() and not taking.exception():
+                await taking.result().delete()
+            raise
 
     # From arguments to requests.
 
@@ -423,7 +451,7 @@ class Runtime(ABC):
         others = registry.backends_with(capability)
         advice = f"Backends that have it: {', '.join(others)}." if others else "No backend has it."
         if capability in type(self).capabilities:
-            advice = "The backend has it, but an option such as `cap_drop` takes it away."
+            advice = "The backend has it, but an option like `cap_drop` or `compose` takes it away."
         return (
             f"{feature} needs the capability {capability}, which this {self.config.type} runtime "
             f"lacks. {advice} See `runtime matrix`."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 
 from . import kernel
 from .launch import DEFAULT_PATH
@@ -37,6 +38,7 @@ def _original_environment() -> dict[str, str]:
 
 class Sandbox:
     def __init__(self) -> None:
+        self.began = time.time()
         self.loop = Loop()
         self.wire = Wire(self.loop)
         self.lineage = Lineage()

@@ -9,7 +9,7 @@ from . import framing, kernel, lineage
 from .accelerated import signal
 from .call import Call
 from .commands import SCRIPT_FD, Command, Signal
-from .files import Download, Read, Upload, Write
+from .files import Changed, Download, Read, Upload, Write
 from .loop import READABLE
 from .sandbox import Expired, Sandbox
 from .sockets import Accept, Connect, Listen, Unlisten
@@ -30,6 +30,13 @@ class _Ping(Call):
         self.finish({})
 
 
+class _Hold(Call):
+    """Keeps the sandbox busy until it is cancelled."""
+
+    def begin(self, request: Message) -> None:
+        pass
+
+
 class _Setup(Call):
     def begin(self, request: Message) -> None:
         sandbox, predecessor = self.sandbox, request["predecessor"]
@@ -42,12 +49,14 @@ class _Setup(Call):
 _CALLS: dict[str, type[Call]] = {
     "setup": _Setup,
     "ping": _Ping,
+    "hold": _Hold,
     "command": Command,
     "signal": Signal,
     "read": Read,
     "write": Write,
     "upload": Upload,
     "download": Download,
+    "changed": Changed,
     "connect": Connect,
     "listen": Listen,
     "unlisten": Unlisten,

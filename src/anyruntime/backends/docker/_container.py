@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import tenacity
 
 from ..._channel.runtime import GuestExit
+from ..._core.errors import SandboxError
 from ..._core.owner import NAME_LABEL, PROJECT_LABEL, owner_labels
 from ..._core.tasks import cancel_all, mark_retrieved
 from ..._core.watchdog import watchdog
@@ -197,10 +198,18 @@ async def _remove_by_label(engine: Engine, name: str) -> bool:
 
 async def remove_orphan(at: dict[str, Any], name: str, in_doubt: bool) -> None:
     """Run by the watchdog. A container in doubt may be on its way still."""
+
+    async def attempt(engine: Engine) -> bool:
+        return await _remove_by_label(engine, name) or not in_doubt
+
+    await until_removed(at, attempt)
+
+
+async def until_removed(at: dict[str, Any], attempt: Callable[[Engine], Awaitable[bool]]) -> None:
+    """The watchdog's loop."""
     give_up_at = time.monotonic() + WATCHDOG_PATIENCE
     while time.monotonic() < give_up_at:
-        with suppress(EngineError, EngineUnreachable):
-            engine = await Engine.connect(Endpoint(**at), WATCHDOG_PATIENCE)
-            if await _remove_by_label(engine, name) or not in_doubt:
+        with suppress(EngineError, SandboxError):
+            if await attempt(await Engine.connect(Endpoint(**at), WATCHDOG_PATIENCE)):
                 return
         await asyncio.sleep(0.25)

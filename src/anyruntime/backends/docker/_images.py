@@ -27,6 +27,7 @@ class Image:
     user: str | None
     workdir: str | None
     env: dict[str, str] = field(repr=False)
+    config: dict[str, Any] = field(repr=False)
 
 
 def parse_env(entries: list[str] | None) -> dict[str, str]:
@@ -44,7 +45,7 @@ async def find_image(engine: Engine, name: str) -> Image | None:
     config = found.get("Config") or {}
     env = parse_env(config.get("Env"))
     user, workdir = config.get("User") or None, config.get("WorkingDir") or None
-    return Image(found["Id"], name, user, workdir, env)
+    return Image(found["Id"], name, user, workdir, env, config)
 
 
 def not_local(name: str) -> str:

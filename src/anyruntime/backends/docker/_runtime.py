@@ -17,11 +17,14 @@ from ..._core.errors import (
     MachineLacks,
     SandboxError,
     StartFailed,
+    Unsupported,
     printable,
 )
 from ..._core.owner import NAME_LABEL, SandboxInfo
-from ..._core.requests import CommandRequest
+from ..._core.requests import CommandRequest, SnapshotRequest
 from ..._core.shared import shared
+from ..._core.snapshots import Snapshot
+from . import _snapshots as snapshots
 from ._config import DEFAULT_IMAGE, DockerConfig
 from ._container import Container, list_ours, project_of, remove_container
 from ._endpoint import Endpoint, find_endpoint
@@ -44,7 +47,7 @@ class DockerRuntime(ChannelRuntime):
 
     config_class = DockerConfig
     config: DockerConfig
-    capabilities = frozenset(Capability) - {Capability.SNAPSHOTS, Capability.PTY}
+    capabilities = frozenset(Capability) - {Capability.PTY}
 
     _container: Container | None = None
     _image_user: str | None = None
@@ -62,6 +65,8 @@ class DockerRuntime(ChannelRuntime):
         super().__init__(config)
         if not config._can_switch_users():
             self.capabilities -= {Capability.USER_SWITCHING}
+        if config.compose:
+            self.capabilities -= {Capability.SNAPSHOTS}
 
     def _is_default_user(self, user: str) -> bool:
         default = self.config.user or self._image_user or "root"
@@ -92,7 +97,8 @@ class DockerRuntime(ChannelRuntime):
     async def _check_available(self) -> None:
         engine = await self._open_engine()
         image = self.config.image or DEFAULT_IMAGE
-        if self.config.pull == "never" and not self.config.dockerfile and not self.config.compose:
+        has_other_source = self.config.dockerfile or self.config.compose or self.config.snapshot
+        if self.config.pull == "never" and not has_other_source:
             with engine_errors(BackendUnavailable, f"look up the image {image}"):
                 if not await find_image(engine, image):
                     raise BackendUnavailable(not_local(image))
@@ -108,7 +114,9 @@ class DockerRuntime(ChannelRuntime):
         if config.compose:
             self._refuse(Capability.COMPOSE, "compose=")
         engine = await self._prepare_engine()
-        if config.dockerfile:
+        if config.snapshot:
+            image = await snapshots.image_of(engine, config.snapshot)
+        elif config.dockerfile:
             from ._build import ensure_built
 
             image = await ensure_built(engine, config)
@@ -161,8 +169,13 @@ class DockerRuntime(ChannelRuntime):
         self, image: Image, command: Sequence[str], lent: LentPython | None = None
     ) -> Link:
         config = self.config
-        user = "0" if config._can_switch_users() else config.user or image.user or "0"
-        spec = guest_container(image.id, command, user)
+        # Only what must be is overridden, as a commit cannot take a setting away again.
+        user = (image.user and "0") if config._can_switch_users() else config.user or image.user
+        spec = guest_container(image.id, command, user or "")
+        if not image.workdir:
+            del spec["WorkingDir"]
+        if not image.config.get("Healthcheck"):
+            del spec["Healthcheck"]
         spec["Labels"] = config.labels
         mode = self._network.id if self._network else "none"
         spec["HostConfig"].update(host_settings(config), NetworkMode=mode)
@@ -235,6 +248,35 @@ class DockerRuntime(ChannelRuntime):
                 f"The engine gave sandbox {self.name} {found}, not {model}. "
                 "Use an engine that has them, or set `gpu` to a plain count."
             )
+
+    async def _snapshot(self, request: SnapshotRequest) -> Snapshot:
+        mounted = {mount.target for mount in self.config.mounts}
+        if volume := await self._first_changed(
+            {*(self._image.config.get("Volumes") or ())} - mounted
+        ):
+            raise Unsupported(
+                f"Sandbox {self.name} has changed {printable(volume)}, which its image declares as "
+                "a VOLUME, and Docker leaves volumes out of a snapshot. Keep those files "
+                "elsewhere, or use an image without that VOLUME."
+            )
+        try:
+            async with self._kept_awake():
+                return await snapshots.commit(self, request.keep)
+        except EngineError as error:
+            if not await self._alive():
+                raise self._lifecycle.why_gone() from None
+            raise SandboxError(
+                f"Docker could not take a snapshot of {self.name}: {error}. "
+                "Check the engine's disk space."
+            ) from None
+
+    async def _list_snapshots(self) -> list[Snapshot]:
+        with engine_errors(BackendUnavailable, "list its images"):
+            return await snapshots.list_ours(await self._open_engine(), self)
+
+    async def _remove_snapshot(self, snapshot_id: str) -> None:
+        with engine_errors(SandboxError, f"remove the snapshot {snapshot_id}"):
+            await snapshots.remove(await self._open_engine(), snapshot_id)
 
     async def _inspect_exit(self) -> GuestExit:
         assert self._container

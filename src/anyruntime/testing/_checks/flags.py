@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import re
 import tempfile
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 
 from ..._core.capabilities import Capability
 from ..._core.errors import StartFailed, UnknownUser
+from ..._core.inventory import list_snapshots
 from ..._core.runtime import Runtime
 from .._check import Subject, check, exists, expect, raises, same
 
@@ -92,6 +93,27 @@ async def commands_run_as_the_user(s: Subject) -> None:
     same((await rt.run(["id", "-u"], user="root")).stdout, "0\n", "root's uid")
     await raises(UnknownUser, rt.shell(": > ran", user="no-such-user"), "an unknown user")
     expect(not await exists(rt, "ran"), "the unknown user's command ran as someone else")
+
+
+@check(needs=[Capability.SNAPSHOTS])
+async def snapshots_hold_the_files_of_their_moment(s: Subject) -> None:
+    async with s.fresh(mounts=()) as source:
+        await source.write_text("state", "early")
+        snapshot = await source.snapshot(keep=False)
+        await source.write_text("state", "late")
+    try:
+        listed = [found.id for found in await list_snapshots(s.rt.config)]
+        expect(snapshot.id in listed, "the snapshot is not listed")
+        for _ in range(2):
+            async with s.fresh(mounts=(), snapshot=snapshot.id) as copy:
+                same(await copy.read_text("state"), "early", "a file from the snapshot")
+                await copy.write_text("state", "a copy's own")
+    finally:
+        await snapshot.delete()
+    await snapshot.delete()
+    async with AsyncExitStack() as stack:
+        starting = stack.enter_async_context(s.fresh(snapshot=snapshot.id))
+        await raises(StartFailed, starting, "starting from a deleted snapshot")
 
 
 @check(needs=[Capability.RESOURCE_LIMITS])

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import time
-from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
 from ...._core.owner import NAME_LABEL, PROJECT_LABEL, SandboxInfo
-from .._container import WATCHDOG_PATIENCE, list_ours, project_of, remove_container
-from .._endpoint import Endpoint
-from .._engine import Engine, EngineError, EngineUnreachable, repeated_on_gateway_errors
+from .._container import WATCHDOG_PATIENCE, list_ours, project_of, remove_container, until_removed
+from .._engine import Engine, repeated_on_gateway_errors
 
 # How long a request that Compose sent before it died may take to show.
 _LATE_CREATES = 2.0
@@ -61,10 +59,10 @@ async def remove_project(engine: Engine, name: str, timeout: float) -> None:
 async def remove_orphaned_project(at: dict[str, Any], name: str, in_doubt: bool) -> None:
     """Run by the watchdog. In doubt, Compose was at work when the harness died."""
     began = time.monotonic()
-    while (waited := time.monotonic() - began) < WATCHDOG_PATIENCE:
-        with suppress(EngineError, EngineUnreachable):
-            engine = await Engine.connect(Endpoint(**at), WATCHDOG_PATIENCE)
-            await remove_project(engine, name, WATCHDOG_PATIENCE)
-            if not in_doubt or waited > _LATE_CREATES:
-                return
-        await asyncio.sleep(0.25)
+
+    async def attempt(engine: Engine) -> bool:
+        waited = time.monotonic() - began
+        await remove_project(engine, name, WATCHDOG_PATIENCE)
+        return not in_doubt or waited > _LATE_CREATES
+
+    await until_removed(at, attempt)

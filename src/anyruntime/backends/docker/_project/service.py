@@ -44,7 +44,7 @@ class Service(ChannelRuntime):
         self._project, self._python = project, python
         self._engine, self._settings = project._engine, container["Config"]
         self._can_switch = can_switch_users(host["CapAdd"] or (), host["CapDrop"] or ())
-        self.capabilities = type(project).capabilities
+        self.capabilities = type(project).capabilities - {Capability.SNAPSHOTS}
         # The project keeps the deadlines, as a guest that ended would not end its container.
         options: dict[str, object] = {"lifetime": None, "idle_timeout": None}
         if key != plan.main:
