@@ -19,6 +19,7 @@ from ._core.errors import (
     SandboxGone,
     SandboxUnreachable,
     ServerFailed,
+    SessionEnded,
     StartFailed,
     UnknownUser,
     Unsupported,
@@ -28,6 +29,7 @@ from ._core.process import Job, Process
 from ._core.registry import backend_class, backend_names, register_backend
 from ._core.results import Result
 from ._core.runtime import Runtime
+from ._core.session import Session
 from ._core.snapshots import Snapshot
 
 __all__ = [
@@ -60,6 +62,8 @@ __all__ = [
     "SandboxInfo",
     "SandboxUnreachable",
     "ServerFailed",
+    "Session",
+    "SessionEnded",
     "Snapshot",
     "StartFailed",
     "SubprocessConfig",

@@ -12,10 +12,10 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
 from ._core import arguments
-from ._core.arguments import Data, Seconds, StrPath
+from ._core.arguments import MAX_OUTPUT, Data, Seconds, StrPath
 from ._core.errors import ConfigError, WrongType, printable
 from ._core.results import Result
-from ._core.runtime import MAX_OUTPUT, Runtime, User
+from ._core.runtime import Runtime, User
 from ._install.environments import ensure
 from ._install.site import FIND_FOLDER, in_folder
 from ._install.sources import Needs, file_of

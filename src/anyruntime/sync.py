@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, Ty
 import anyruntime as _ar
 
 from ._core import inventory
+from ._core.arguments import MAX_OUTPUT
 from ._core.background_loop import background_loop
-from ._core.runtime import MAX_OUTPUT
 
 if TYPE_CHECKING:
     from ._core.arguments import StrPath
@@ -30,6 +30,7 @@ __all__ = [
     "Job",
     "Process",
     "Runtime",
+    "Session",
     "Snapshot",
     "create",
     "gc",
@@ -132,6 +133,27 @@ class Process(_Facade[_ar.Process]):
         _call(self._inner.__aexit__(*exc_info))
 
 
+class Session(_Facade[_ar.Session]):
+    """The blocking twin of `anyruntime.Session`. `with` closes it."""
+
+    run = _blocking(_ar.Session.run)
+    close = _blocking(_ar.Session.close)
+
+    @property
+    def shell(self) -> str:
+        return self._inner.shell
+
+    @property
+    def returncode(self) -> int | None:
+        return self._inner.returncode
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
 class Snapshot(_Facade[_ar.Snapshot]):
     """The blocking twin of `anyruntime.Snapshot`."""
 
@@ -226,6 +248,11 @@ class Runtime(_Facade[_ar.Runtime]):
         pty: bool = False,
     ) -> Process:
         return Process(_call(self._inner.spawn(argv, cwd=cwd, env=env, user=user, pty=pty)))
+
+    def session(
+        self, *, user: User | None = None, cwd: StrPath | None = None, env: Env | None = None
+    ) -> Session:
+        return Session(_call(self._inner.session(user=user, cwd=cwd, env=env)))
 
     def start_job(
         self,

@@ -9,7 +9,7 @@ from typing import Any
 
 from .._core.errors import SandboxError
 from .._core.process import Capture, Process
-from .._core.requests import CommandRequest
+from .._core.requests import CommandRequest, InterruptRequest
 from .._core.results import Result
 from .._core.tasks import uninterrupted
 from .._guest.framing import SCRIPT, STDERR, STDIN, STDOUT, ProtocolError
@@ -34,6 +34,7 @@ def _open(
         "timeout": request.timeout,
         "inputs": inputs,
         "announce": announce,
+        "pty": request.pty,
     }
     return channel.open(message, receivers)
 
@@ -49,16 +50,11 @@ def _translate(refused: Refused, channel: Channel, request: CommandRequest) -> E
     return translate(refused, channel, path=request.cwd, user=request.user, command=request)
 
 
-def _signal(call: Call, force: bool) -> Call:
-    signal = call.channel.open({"op": "signal", "command": call.stream, "force": force})
-    call.channel.flush()
-    return signal
-
-
 async def _abandon(call: Call) -> None:
     """Kill the command of a cancelled caller. It may have exited and left children."""
     with suppress(SandboxError):
-        signal = _signal(call, force=True)
+        signal = call.channel.open({"op": "signal", "command": call.stream, "force": True})
+        call.channel.flush()
         await uninterrupted(asyncio.gather(signal.settle(), call.settle()))
 
 
@@ -157,10 +153,10 @@ class _ChannelProcess(Process):
             raise _translate(refused, self._call.channel, self._request) from None
 
     async def terminate(self) -> None:
-        await self._send_signal(force=False)
+        await self._control("signal", force=False)
 
     async def kill(self) -> None:
-        await self._send_signal(force=True)
+        await self._control("signal", force=True)
         channel = self._call.channel
         overdue = asyncio.create_task(_give_up_after(channel, 0))
         try:
@@ -168,9 +164,18 @@ class _ChannelProcess(Process):
         finally:
             overdue.cancel()
 
-    async def _send_signal(self, force: bool) -> None:
+    async def _resize(self, rows: int, columns: int) -> None:
+        if not self._request.pty:
+            await super()._resize(rows, columns)
+        await self._control("resize", rows=rows, columns=columns)
+
+    async def _interrupt(self, request: InterruptRequest) -> None:
+        await self._control("interrupt", signal=request.signal, spared_below=request.spared_below)
+
+    async def _control(self, operation: str, **arguments: object) -> None:
+        message = {"op": operation, "command": self._call.stream, **arguments}
         try:
-            await _signal(self._call, force).result()
+            await self._call.channel.open(message).result()
         except Refused as refused:
             raise _translate(refused, self._call.channel, self._request) from None
         except SandboxError:

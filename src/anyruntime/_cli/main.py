@@ -10,7 +10,7 @@ from .cache import cache
 from .inventory import gc, ls
 from .output import say
 from .probe import matrix, probe
-from .run import run
+from .run import run, shell
 from .snapshots import snapshots
 
 BAD_USAGE = 2
@@ -24,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (probe, matrix, run, ls, gc):
+for _command in (probe, matrix, run, shell, ls, gc):
     app.command()(_command)
 app.add_typer(snapshots, name="snapshots")
 app.add_typer(cache, name="cache")

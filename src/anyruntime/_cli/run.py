@@ -1,4 +1,4 @@
-"""`runtime run`."""
+"""`runtime run` and `runtime shell`."""
 
 from __future__ import annotations
 
@@ -6,19 +6,22 @@ import os
 import select
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from .. import sync
-from .._core.errors import SandboxError
+from .._core.capabilities import Capability
+from .._core.errors import ConfigError, SandboxError
 from . import options
 from .output import progress, say
+from .terminal import handed_over
 
 # As for `docker run`: the sandbox failed, not the command.
 SANDBOX_FAILED = 125
+_BEST_SHELL = ["sh", "-c", "command -v bash >/dev/null 2>&1 && exec bash; exec sh"]
 
 
 def run(
@@ -29,11 +32,42 @@ def run(
 ) -> None:
     """Run one command in a new sandbox, with live stdio, and exit with its exit code."""
     rt = sync.create(options.configure(spec, options.parse_overrides(image, settings)))
+    _exit_with(spec, rt, lambda: _attach(rt, command))
+
+
+def shell(
+    spec: Annotated[str, typer.Argument(metavar="SPEC", help=options.SPEC_HELP)],
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- CMD...]", help="In place of bash or sh.")
+    ] = None,
+    image: options.ImageOption = None,
+    settings: options.SetOption = None,
+) -> None:
+    """Open an interactive shell in a new sandbox, which ends with it."""
+    config = options.configure(spec, options.parse_overrides(image, settings))
+    if not (os.isatty(0) and os.isatty(1)):
+        raise ConfigError("`runtime shell` needs a terminal. In a pipe, use `runtime run`.")
+    rt = sync.create(config, require={Capability.PTY})
+    _exit_with(spec, rt, lambda: _attach_terminal(rt, command or _BEST_SHELL))
+
+
+def _attach(rt: sync.Runtime, command: list[str]) -> int:
+    with rt.spawn(command) as process:
+        return _relay(process)
+
+
+def _attach_terminal(rt: sync.Runtime, command: list[str]) -> int:
+    env = {"TERM": os.environ.get("TERM") or "xterm", **rt.config.env}
+    with rt.spawn(command, env=env, pty=True) as process, handed_over(process):
+        return _relay(process)
+
+
+def _exit_with(spec: str, rt: sync.Runtime, attach: Callable[[], int]) -> NoReturn:
     try:
         with ExitStack() as stack:
             with progress(f"Starting {spec}"):
                 stack.enter_context(rt)
-            exit_code = _relay(stack.enter_context(rt.spawn(command)))
+            exit_code = attach()
     except (SandboxError, OSError) as error:
         say(f"error: {error}", "red", to_stderr=True)
         exit_code = SANDBOX_FAILED

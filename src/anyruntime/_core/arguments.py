@@ -15,6 +15,8 @@ StrPath = str | os.PathLike[str]
 Data = bytes | bytearray | memoryview
 Seconds = float | str | timedelta
 
+MAX_OUTPUT = 10 * 1024 * 1024
+
 # Linux's limits, kept on every system. What passes them need not travel to be refused.
 _MAX_ARGUMENT_BYTES = 128 * 1024 - 1
 _MAX_COMMAND_BYTES = 2 * 1024 * 1024
@@ -136,6 +138,13 @@ def check_port(port: int) -> int:
     if type(port) is not int or not 0 < port < 65536:
         raise ConfigError(f"port must be a whole number from 1 to 65535, not {port!r}.")
     return port
+
+
+def check_terminal_size(rows: int, columns: int) -> None:
+    if not all(type(count) is int and 0 < count < 65536 for count in (rows, columns)):
+        raise ConfigError(
+            f"rows and columns must be whole numbers from 1 to 65535, not {rows!r} and {columns!r}."
+        )
 
 
 def check_mode(mode: int | None) -> int | None:

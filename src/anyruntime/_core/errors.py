@@ -84,6 +84,10 @@ class ServerFailed(SandboxError):
     """An MCP server exited or stayed silent. The message has the end of its stderr."""
 
 
+class SessionEnded(SandboxError):
+    """The session's shell has exited or was closed. Nothing more runs in it."""
+
+
 class WrongType(ConfigError, TypeError):
     """An argument of the wrong type."""
 

@@ -5,15 +5,18 @@ from __future__ import annotations
 import asyncio
 import copy
 import logging
-from collections.abc import Callable, Coroutine
-from typing import Any
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
+from . import events
 from .errors import GoneReason, SandboxError, SandboxGone, gone
 from .tasks import mark_retrieved, uninterrupted
 
-_log = logging.getLogger("anyruntime")
+if TYPE_CHECKING:
+    from .runtime import Runtime
 
-Hook = Callable[[], Coroutine[Any, Any, None]]
+_log = logging.getLogger("anyruntime")
 
 
 async def expiry(
@@ -33,12 +36,17 @@ async def expiry(
 
 
 class Lifecycle:
-    def __init__(self, name: str, start: Hook, stop: Hook) -> None:
-        self._name, self._start, self._stop = name, start, stop
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._running_since = 0.0
         self._starting: asyncio.Task[None] | None = None
         self._stopping: asyncio.Task[None] | None = None
         self._running_on: asyncio.AbstractEventLoop | None = None
         self._gone: SandboxGone | None = None
+
+    @property
+    def _name(self) -> str:
+        return self._runtime.name
 
     @property
     def running(self) -> bool:
@@ -79,16 +87,25 @@ class Lifecycle:
             self._running_on = asyncio.get_running_loop()
         return self.check_running()
 
+    async def _start(self) -> None:
+        with events.lifecycle(self._runtime, "start"):
+            await self._runtime._start()
+        self._running_since = time.monotonic()
+
     def end(self, why: SandboxGone) -> None:
         """Record why the sandbox is over, and begin to remove what is left of it."""
-        self._gone = self._gone or why
-        self._running_on = None
+        self._note_end(why)
         if self._starting and not self._stopping:
             self._stopping = asyncio.create_task(self._tear_down(self._starting))
             self._stopping.add_done_callback(mark_retrieved)
 
     def note_loop_closing(self, why: SandboxGone) -> None:
         """The sandbox is over, but no task can be started now. A later stop() cleans up."""
+        self._note_end(why)
+
+    def _note_end(self, why: SandboxGone) -> None:
+        if self.running:
+            events.ended(self._runtime, why.reason, time.monotonic() - self._running_since)
         self._gone = self._gone or why
         self._running_on = None
 
@@ -113,4 +130,5 @@ class Lifecycle:
     async def _tear_down(self, starting: asyncio.Task[None]) -> None:
         if starting.cancel():
             await asyncio.wait([starting])
-        await self._stop()
+        with events.lifecycle(self._runtime, "stop"):
+            await self._runtime._stop()

@@ -10,9 +10,23 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Self
 
-from .arguments import Data, Seconds, check_bytes, parse_duration, text_as_bytes
-from .errors import CommandTimeout, SandboxGone, SandboxUnreachable, Unsupported, printable
-from .requests import CommandRequest
+from .arguments import (
+    Data,
+    Seconds,
+    check_bytes,
+    check_terminal_size,
+    parse_duration,
+    text_as_bytes,
+)
+from .errors import (
+    CommandFailed,
+    CommandTimeout,
+    SandboxGone,
+    SandboxUnreachable,
+    Unsupported,
+    printable,
+)
+from .requests import CommandRequest, InterruptRequest
 from .results import OutputBuffer, Result
 from .tasks import mark_retrieved, uninterrupted
 
@@ -51,7 +65,18 @@ class Process(ABC):
         await self._write(input_bytes(data))
 
     async def resize(self, rows: int, columns: int) -> None:
+        """Change the size of its terminal, which starts at 24 rows and 80 columns."""
+        check_terminal_size(rows, columns)
+        await self._resize(rows, columns)
+
+    async def _resize(self, rows: int, columns: int) -> None:
         raise Unsupported("Only a process spawned with pty=True has a size to change.")
+
+    async def _interrupt(self, request: InterruptRequest) -> None:
+        """For a session: signal its shell, and kill the rest but for those spared and their
+        descendants, as one step. Without this hook, a timeout ends the session.
+        """
+        raise Unsupported("This backend cannot interrupt a script.")
 
     def stdout_text(self) -> AsyncIterator[str]:
         """`stdout` as UTF-8, with no character split between two chunks."""
@@ -108,6 +133,17 @@ class Capture:
             "raise `timeout` if it needs longer.",
             self.result(exit_code),
         )
+
+
+def checked(result: Result, request: CommandRequest, check: bool) -> Result:
+    if check and not result.ok:
+        # Output is left out of the message, as it could hold the value of a variable.
+        raise CommandFailed(
+            f"{printable(request.argv[0], 100)} exited with code {result.exit_code}. "
+            "Its output is in .result.stdout and .result.stderr.",
+            result,
+        )
+    return result
 
 
 class Job:

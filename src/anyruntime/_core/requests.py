@@ -28,6 +28,14 @@ class CommandRequest:
 
 
 @dataclass(frozen=True, kw_only=True)
+class InterruptRequest:
+    signal: str
+    """For the shell alone, by name: "INT" or "USR2"."""
+    spared_below: int
+    """A process whose soft RLIMIT_RSS is lower was started by an earlier script."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ReadRequest:
     path: str
     user: str | None

@@ -12,22 +12,20 @@ from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, ClassVar, NoReturn, Self
 
-from . import arguments, registry
-from .arguments import Data, Seconds, StrPath
+from . import arguments, events, registry, session_script
+from .arguments import MAX_OUTPUT, Data, Seconds, StrPath
 from .capabilities import Capability
 from .endpoint import Endpoint
 from .errors import (
-    CommandFailed,
     ConfigError,
     SandboxError,
     Unsupported,
     UnsupportedOption,
     WrongType,
-    printable,
     suggestion,
 )
 from .lifecycle import Lifecycle
-from .process import Job, Process, input_bytes, run_to_completion
+from .process import Job, Process, checked, input_bytes, run_to_completion
 from .requests import (
     CommandRequest,
     NetworkRequest,
@@ -38,6 +36,7 @@ from .requests import (
     WriteRequest,
 )
 from .results import Result
+from .session import Session
 from .snapshots import Snapshot
 from .tasks import uninterrupted
 
@@ -45,7 +44,6 @@ if TYPE_CHECKING:
     from .config import Network, RuntimeConfig
     from .owner import SandboxInfo
 
-MAX_OUTPUT = 10 * 1024 * 1024
 MAX_READ = 100 * 1024 * 1024
 _LONGEST_SCRIPT_ARGUMENT = 64 * 1024
 
@@ -88,7 +86,7 @@ class Runtime(ABC):
         self.workdir = config.workdir or "/app"
         """Where commands run, once started."""
         self._defaults = _Defaults(env=dict(config.env))
-        self._lifecycle = Lifecycle(self.name, self._start, self._stop)
+        self._lifecycle = Lifecycle(self)
         self._changing_network = asyncio.Lock()
         for option, capability in config._needs().items():
             if capability not in self.capabilities:
@@ -259,7 +257,7 @@ class Runtime(ABC):
         CommandFailed.
         """
         request = self._command(argv, cwd, env, user, input, timeout, max_output)
-        return _checked(await self._run(request), request, check)
+        return await self._run_checked(request, check)
 
     async def shell(
         self,
@@ -284,7 +282,7 @@ class Runtime(ABC):
         request = self._command(argv, cwd, env, user, input, timeout, max_output)
         if not fits:
             request = replace(request, script=text)
-        return _checked(await self._run(request), request, check)
+        return await self._run_checked(request, check)
 
     async def spawn(
         self,
@@ -295,10 +293,16 @@ class Runtime(ABC):
         user: User | None = None,
         pty: bool = False,
     ) -> Process:
-        """Start a program with live stdin, stdout and stderr."""
+        """Start a program with live stdin, stdout and stderr.
+
+        With `pty`, the three are one terminal, and all of its output comes on `stdout`.
+        """
         if pty:
-            self._refuse(Capability.PTY, "spawn(pty=True)")
-        return await self._spawn(self._command(argv, cwd, env, user))
+            self._require(Capability.PTY, "spawn(pty=True)")
+        request = replace(self._command(argv, cwd, env, user), pty=bool(pty))
+        process = await self._spawn(request)
+        events.follow(self, "spawn", request, process.wait)
+        return process
 
     async def start_job(
         self,
@@ -310,7 +314,21 @@ class Runtime(ABC):
         max_output: int | None = MAX_OUTPUT,
     ) -> Job:
         """Start a program in the background, with no input."""
-        return await self._start_job(self._command(argv, cwd, env, user, max_output=max_output))
+        request = self._command(argv, cwd, env, user, max_output=max_output)
+        job = await self._start_job(request)
+        events.follow(self, "job", request, job.wait)
+        return job
+
+    async def session(
+        self, *, user: User | None = None, cwd: StrPath | None = None, env: Env | None = None
+    ) -> Session:
+        """Open a shell in which `cd`, variables and functions last from one script to the next."""
+        request = self._command(session_script.LAUNCH, cwd, env, user)
+        return await Session(self, await self._spawn(request), request)._open()
+
+    async def _run_checked(self, request: CommandRequest, check: bool) -> Result:
+        result = await events.command(self, "run", request, self._run(request))
+        return checked(result, request, check)
 
     # Files.
 
@@ -405,7 +423,8 @@ class Runtime(ABC):
         async def in_turn() -> None:
             async with self._changing_network:
                 self._lifecycle.check_running()
-                await self._set_network(request)
+                with events.lifecycle(self, "set_network"):
+                    await self._set_network(request)
 
         await uninterrupted(in_turn())
 
@@ -437,7 +456,14 @@ class Runtime(ABC):
         if not isinstance(keep, bool):
             raise WrongType(f"keep must be True or False, not {keep!r}.")
         self._lifecycle.check_running()
-        taking = asyncio.create_task(self._snapshot(SnapshotRequest(keep=keep)))
+
+        async def take() -> Snapshot:
+            with events.lifecycle(self, "snapshot") as fields:
+                snapshot = await self._snapshot(SnapshotRequest(keep=keep))
+                fields["snapshot"] = snapshot.id
+                return snapshot
+
+        taking = asyncio.create_task(take())
         try:
             return await uninterrupted(taking)
         except asyncio.CancelledError:  # Nobody would learn its id.
@@ -523,14 +549,3 @@ class Runtime(ABC):
             max_bytes=arguments.check_limit(max_bytes, "max_bytes"),
             remote=self._path(remote, "remote"),
         )
-
-
-def _checked(result: Result, request: CommandRequest, check: bool) -> Result:
-    if check and not result.ok:
-        # Output is left out of the message, as it could hold the value of a variable.
-        raise CommandFailed(
-            f"{printable(request.argv[0], 100)} exited with code {result.exit_code}. "
-            "Its output is in .result.stdout and .result.stderr.",
-            result,
-        )
-    return result

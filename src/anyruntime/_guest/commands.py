@@ -11,6 +11,7 @@ from .call import Call, Refusal
 from .framing import DATA, SCRIPT, STARTED, STDERR, STDIN, STDOUT, frame
 from .launch import launch
 from .pipes import InputPipe, OutputPipe
+from .terminal import Keyboard, open_terminal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,7 +33,8 @@ class Command(Call):
         try:
             self._pid = self._launch(request)
         except _CannotExecute as failure:
-            self._report_as_shell_would(request["argv"][0], failure.code)
+            lane = STDOUT if request["pty"] else STDERR
+            self._report_as_shell_would(request["argv"][0], failure.code, lane)
             return
         except OSError as error:
             if error.errno in _EXHAUSTED:
@@ -51,15 +53,20 @@ class Command(Call):
         env = sandbox.environment(identity, request["env"])
         if SCRIPT in request["inputs"]:
             argv = [*argv, f"/dev/fd/{SCRIPT_FD}"]
+        if request["pty"]:
+            env.setdefault("TERM", "xterm")
         sandbox.lineage.tag_next_child(self.stream, env)
         child_ends: dict[int, int] = {}
         try:
             # The pipes are made as the user, who could otherwise not reopen /dev/stdout.
             with sandbox.first_to_die, identity:
                 os.chdir(request["cwd"])
-                self._open_pipes(request["inputs"], child_ends)
+                if request["pty"]:
+                    self._open_terminal(child_ends)
+                else:
+                    self._open_pipes(request["inputs"], child_ends)
                 try:
-                    return launch(argv, env, child_ends)
+                    return launch(argv, env, child_ends, request["pty"])
                 except OSError as error:
                     if error.errno == errno.E2BIG:
                         raise Refusal("arguments_too_long") from None
@@ -69,7 +76,7 @@ class Command(Call):
         finally:
             sandbox.lineage.untag_self()
             os.chdir("/")
-            for fd in child_ends.values():
+            for fd in {*child_ends.values()}:
                 os.close(fd)
 
     def _open_pipes(self, inputs: list[int], child_ends: dict[int, int]) -> None:
@@ -81,11 +88,20 @@ class Command(Call):
             ours, child_ends[_CHILD_FDS[lane]] = os.pipe()
             self._outputs[lane] = OutputPipe(self, lane, ours)
 
-    def _report_as_shell_would(self, program: str, code: int) -> None:
+    def _open_terminal(self, child_ends: dict[int, int]) -> None:
+        try:
+            ours, its = open_terminal()
+        except OSError as error:
+            raise Refusal("exhausted", error) from None
+        child_ends.update(dict.fromkeys((0, 1, 2), its))
+        self._inputs[STDIN] = self.sandbox.keyboards[self.stream] = Keyboard(self, STDIN, ours)
+        self._outputs[STDOUT] = OutputPipe(self, STDOUT, os.dup(ours))
+
+    def _report_as_shell_would(self, program: str, code: int, lane: int) -> None:
         missing = code in (errno.ENOENT, errno.ENOTDIR)
         reason = "not found" if missing else os.strerror(code)
         text = os.fsencode(f"{program[:4096]}: {reason}\n")
-        self.sandbox.wire.send(frame(self.stream, DATA, STDERR, text))
+        self.sandbox.wire.send(frame(self.stream, DATA, lane, text))
         self.finish({"exit_code": 127 if missing else 126, "timed_out": False})
 
     def on_data(self, lane: int, data: bytes) -> None:
@@ -100,6 +116,7 @@ class Command(Call):
     def release(self) -> None:
         self.sandbox.loop.clear_timer(self)
         self.sandbox.leaders.pop(self.stream, None)
+        self.sandbox.keyboards.pop(self.stream, None)
         for pipe in self._inputs.values():
             pipe.close()
 
@@ -130,6 +147,35 @@ class Signal(Call):
         else:
             for pid in sandbox.lineage.members(command, sandbox.leaders.get(command)):
                 lineage.send(pid, signal.SIGTERM)
+        self.finish({})
+
+
+class Interrupt(Call):
+    """Signals a session's shell, and kills what its latest script started."""
+
+    def begin(self, request: Message) -> None:
+        command = request["command"]
+        shell = self.sandbox.leaders.get(command)
+
+        def of_the_script() -> list[int]:
+            others = [pid for pid in self.sandbox.lineage.members(command, shell) if pid != shell]
+            return lineage.without_earlier(others, request["spared_below"])
+
+        if shell:
+            lineage.send(shell, signal.SIGSTOP)
+            try:
+                lineage.send(shell, getattr(signal, "SIG" + request["signal"]))
+                lineage.kill_all(of_the_script)
+            finally:
+                lineage.send(shell, signal.SIGCONT)
+        self.finish({})
+
+
+class Resize(Call):
+    def begin(self, request: Message) -> None:
+        keyboard = self.sandbox.keyboards.get(request["command"])
+        if keyboard:
+            keyboard.resize(request["rows"], request["columns"])
         self.finish({})
 
 

@@ -6,6 +6,7 @@ import errno
 import os
 
 from .accelerated import signal
+from .terminal import take_control
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _CATCHABLE = {*range(1, 32)} - {signal.SIGKILL, signal.SIGSTOP}
@@ -13,10 +14,10 @@ _CATCHABLE = {*range(1, 32)} - {signal.SIGKILL, signal.SIGSTOP}
 _IGNORED = [number for number in _CATCHABLE if signal.getsignal(number) == signal.SIG_IGN]
 
 
-def launch(argv: list[str], env: dict[str, str], fds: dict[int, int]) -> int:
+def launch(argv: list[str], env: dict[str, str], fds: dict[int, int], pty: bool) -> int:
     """Start argv and return its pid. `fds` maps the child's descriptors to ours."""
     program = _locate(argv[0], env.get("PATH", DEFAULT_PATH))
-    if hasattr(os, "posix_spawn"):
+    if hasattr(os, "posix_spawn") and not pty:
         try:
             return os.posix_spawn(
                 program,
@@ -29,7 +30,7 @@ def launch(argv: list[str], env: dict[str, str], fds: dict[int, int]) -> int:
             )
         except NotImplementedError:  # A Python built for glibc before 2.26 has no setsid here.
             pass
-    return _fork_and_exec(program, argv, env, fds)
+    return _fork_and_exec(program, argv, env, fds, pty)
 
 
 def _locate(name: str, path: str) -> str:
@@ -43,7 +44,9 @@ def _locate(name: str, path: str) -> str:
     raise OSError(code, os.strerror(code))
 
 
-def _fork_and_exec(program: str, argv: list[str], env: dict[str, str], fds: dict[int, int]) -> int:
+def _fork_and_exec(
+    program: str, argv: list[str], env: dict[str, str], fds: dict[int, int], pty: bool
+) -> int:
     report_reader, report_writer = os.pipe()
     with open(report_reader, "rb") as report:
         try:
@@ -55,6 +58,8 @@ def _fork_and_exec(program: str, argv: list[str], env: dict[str, str], fds: dict
                         signal.signal(number, signal.SIG_DFL)
                     for its, ours in fds.items():
                         os.dup2(ours, its)
+                    if pty:
+                        take_control()
                     os.execve(program, argv, env)
                 except OSError as error:
                     os.write(report_writer, b"%d" % (error.errno or errno.EINVAL))

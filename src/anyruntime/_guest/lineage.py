@@ -103,6 +103,17 @@ def left_by(base: int, commands: list[int]) -> list[int]:
     return guests + with_descendants([pid for pid in table if tags & limits[pid]], table)
 
 
+def without_earlier(pids: list[int], spared_below: int) -> list[int]:
+    """Leave out those whose limit on their resident set is lower, and their descendants."""
+
+    def is_earlier(pid: int) -> bool:
+        soft = _read_proc(pid, "limits").partition(b"Max resident set")[2].split()[:1]
+        return bool(soft) and soft[0].isdigit() and int(soft[0]) < spared_below
+
+    spared = set(with_descendants(filter(is_earlier, pids), process_table()))
+    return [pid for pid in pids if pid not in spared]
+
+
 class Lineage:
     def __init__(self) -> None:
         # Random, so that no process of another sandbox on this host carries one of our tags.

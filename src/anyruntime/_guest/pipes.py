@@ -59,7 +59,7 @@ class InputPipe(_Pipe):
             written = os.write(self._fd, self._pending)
         except BlockingIOError:
             written = 0
-        except BrokenPipeError:
+        except OSError:  # A terminal says EIO where a pipe says EPIPE.
             self.close()
             self._wire.send(frame(self._stream, END, self._lane))
             return
@@ -90,8 +90,13 @@ class OutputPipe(_Pipe):
 
     def command_exited(self) -> None:
         """Send what the command left in the pipe. Later writers are drained to nowhere."""
-        if self._fd >= 0:
-            self._send(self._read(EXIT_ALLOWANCE))
+        room = EXIT_ALLOWANCE
+        while self._fd >= 0 and room:  # A terminal gives 4 KiB at a time.
+            data = self._read(room)
+            if not data:
+                break
+            self._send(data)
+            room -= len(data)
         if self._fd >= 0:
             self._loop.watch(self._fd, READABLE, self._discard)
 
@@ -114,6 +119,8 @@ class OutputPipe(_Pipe):
             data = os.read(self._fd, size)
         except BlockingIOError:
             return b""
+        except OSError:  # How a terminal ends.
+            data = b""
         if not data:
             self.close()
         return data

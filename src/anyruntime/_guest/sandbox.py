@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from typing import Callable
 
     from .framing import Message
+    from .terminal import Keyboard
 
 _SET_BY_ENGINES = {"HOME", "HOSTNAME"}
 
@@ -47,23 +48,24 @@ class Sandbox:
         self.on_exit: dict[int, Callable[[int], None]] = {}
         # The stream of each running command, to its pid.
         self.leaders: dict[int, int] = {}
+        self.keyboards: dict[int, Keyboard] = {}
         self.listeners: dict[int, socket] = {}
         self.busy_streams: set[int] = set()
         self._idle_timeout: float | None = None
         self._inherited_env = _original_environment()
 
     def configure(self, setup: Message) -> None:
-        self._idle_timeout = setup["idle_timeout"]
-        self._end_after("lifetime", setup["lifetime"])
-        self._accounts = Accounts(setup["image_user"])
-        self._default_user: str | None = setup["user"] or setup["image_user"]
-        self._image_env: dict[str, str] = setup["image_env"]
-        if setup["base_env"] is not None:
+        self._idle_timeout = setup.get("idle_timeout")
+        self._end_after("lifetime", setup.get("lifetime"))
+        self._accounts = Accounts(setup.get("image_user"))
+        self._default_user: str | None = setup.get("user") or setup.get("image_user")
+        self._image_env: dict[str, str] = setup.get("image_env", {})
+        if setup.get("base_env") is not None:
             own = self._inherited_env.items()
             given_at_start = {name: value for name, value in own if name in _SET_BY_ENGINES}
             self._inherited_env = {"PATH": DEFAULT_PATH, **given_at_start, **setup["base_env"]}
         try:
-            self._image_uid: int | None = self._accounts.resolve(setup["image_user"]).uid
+            self._image_uid: int | None = self._accounts.resolve(setup.get("image_user")).uid
         except NoSuchUser:  # That is no fault if the host names another default.
             self._image_uid = None
         self._make_workdir(setup["workdir"])

@@ -8,7 +8,7 @@ import resource
 from . import framing, kernel, lineage
 from .accelerated import signal
 from .call import Call
-from .commands import SCRIPT_FD, Command, Signal
+from .commands import SCRIPT_FD, Command, Interrupt, Resize, Signal
 from .files import Changed, Download, Read, Upload, Write
 from .loop import READABLE
 from .sandbox import Expired, Sandbox
@@ -39,7 +39,7 @@ class _Hold(Call):
 
 class _Setup(Call):
     def begin(self, request: Message) -> None:
-        sandbox, predecessor = self.sandbox, request["predecessor"]
+        sandbox, predecessor = self.sandbox, request.get("predecessor")
         if predecessor:
             lineage.kill_all(lambda: lineage.left_by(*predecessor))
         sandbox.configure(request)
@@ -52,6 +52,8 @@ _CALLS: dict[str, type[Call]] = {
     "hold": _Hold,
     "command": Command,
     "signal": Signal,
+    "interrupt": Interrupt,
+    "resize": Resize,
     "read": Read,
     "write": Write,
     "upload": Upload,

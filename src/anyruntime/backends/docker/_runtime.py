@@ -47,7 +47,7 @@ class DockerRuntime(ChannelRuntime):
 
     config_class = DockerConfig
     config: DockerConfig
-    capabilities = frozenset(Capability) - {Capability.PTY}
+    capabilities = frozenset(Capability)
 
     _container: Container | None = None
     _image_user: str | None = None

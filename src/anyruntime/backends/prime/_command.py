@@ -55,12 +55,13 @@ class Command:
             settings.append(f"'{quoted}'=${{{carrier}}}")
         return " ".join((*unset, "--", *settings))
 
-    async def signal(self, verb: str) -> Reply:
+    async def signal(self, verb: str, **more: Value) -> Reply:
         """As root where possible, to reach what the command started through sudo."""
         arguments: dict[str, Value] = {
             "tag": self.tag,
             "subject": self.token,
             "owner": self.identity.uid,
+            **more,
         }
         return await self.helper.ask(self.helper.controller, verb, arguments)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC
 from typing import TypeVar
 
@@ -17,6 +18,7 @@ from ..._core.errors import (
     StartFailed,
 )
 from ..._core.owner import SandboxInfo
+from ..._core.process import Process
 from ..._core.requests import CommandRequest, ReadRequest, TransferRequest, WriteRequest
 from ..._core.results import Result
 from . import _files as files
@@ -105,7 +107,12 @@ class Machine:
     async def start_job(self, request: CommandRequest) -> PrimeJob:
         return await PrimeJob(await self._command(request)).launch()
 
-    async def spawn(self, request: CommandRequest) -> PrimeProcess:
+    async def spawn(self, request: CommandRequest) -> Process:
+        if request.pty:
+            with self.box.activity():
+                identity = await self._identity(request.user)
+            user = request.user or self._default_user
+            return await self.relay.spawn(replace(request, user=user), identity)
         return await PrimeProcess(await self._command(request)).launch()
 
     async def _file_call(

@@ -6,15 +6,17 @@ import asyncio
 import copy
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from dataclasses import asdict
 
 from prime_sandboxes import AsyncSandboxProcess
 
 from ..._core.errors import SandboxError, SandboxUnreachable
 from ..._core.process import Process
+from ..._core.requests import InterruptRequest
 from ..._core.tasks import cancel_all, gather_or_cancel, mark_retrieved
 from ._command import Command
 from ._helper import STDIN_PIECE, os_error
-from ._lanes import Lane
+from ._lanes import Lane, Value
 
 # The SDK takes all output as it comes. So with this much unread, its copier is paused.
 _PAUSE_AT = 4 * 1024 * 1024
@@ -249,9 +251,14 @@ class PrimeProcess(Process):
             raise await self._box.explain("it did not end a command that was to be killed")
         await self.wait()
 
-    async def _signal(self, verb: str) -> None:
+    async def _interrupt(self, request: InterruptRequest) -> None:
+        leader = next(iter(self._outputs[0].lane.header or ()), "")
+        if leader.isdecimal() and not self._task.done():
+            await self._signal("interrupt", leader=leader, **asdict(request))
+
+    async def _signal(self, verb: str, **more: Value) -> None:
         try:
-            await self._command.signal(verb)
+            await self._command.signal(verb, **more)
         except SandboxError:
             if self.returncode is None:  # Otherwise it had exited, and nothing is left.
                 raise

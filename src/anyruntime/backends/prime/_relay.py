@@ -1,5 +1,5 @@
-"""Ports, through the channel's guest on a live process. It starts on first use, and again if it
-is killed.
+"""Ports and terminals, through the channel's guest on a live process. It starts on first use, and
+again if it is killed.
 """
 
 from __future__ import annotations
@@ -7,18 +7,22 @@ from __future__ import annotations
 import asyncio
 import shlex
 from contextlib import suppress
+from dataclasses import replace
 
 from prime_sandboxes import AsyncSandboxProcess
 
+from ..._channel import commands
 from ..._channel.boot import LOADER, PYTHON_OPTIONS, NoUsablePython, boot
 from ..._channel.channel import Channel
 from ..._channel.link import Link
 from ..._channel.networking import Networking
 from ..._core.endpoint import Endpoint
 from ..._core.errors import MachineLacks, SandboxError
+from ..._core.process import Process
+from ..._core.requests import CommandRequest
 from ..._core.tasks import gather_or_cancel
 from ._account import SDK_ERRORS
-from ._helper import STDIN_PIECE, Helper
+from ._helper import STDIN_PIECE, Helper, Identity
 
 _KEPT_DIAGNOSTICS = 4096
 _PAUSE_BEFORE_RESTART = 0.5
@@ -101,6 +105,14 @@ class Relay:
         self._is_listening = True
         return endpoint
 
+    async def spawn(self, request: CommandRequest, identity: Identity) -> Process:
+        """The guest is the controller, who may not be the default user."""
+        if request.user is None and identity != self._helper.controller:
+            request = replace(request, user=str(identity.uid))
+        channel = await self.channel()
+        channel.open({"op": "setup", "workdir": "/"})  # It is safe to repeat, and comes first.
+        return await commands.spawn(channel, request)
+
     async def channel(self) -> Channel:
         async with self._box.while_running(), self._connecting:
             if self._channel is None or self._channel.has_ended:
@@ -125,8 +137,8 @@ class Relay:
                 if process.returncode is None:
                     raise await box.explain(f"its relay did not start ({error})") from None
                 raise MachineLacks(
-                    f"Sandbox {box.name} has no usable Python ({error}), which ports and Compose "
-                    "take on Prime. Use an image with Python 3.7 or newer as python3."
+                    f"Sandbox {box.name} has no usable Python ({error}), which ports, terminals "
+                    "and Compose take on Prime. Use an image with Python 3.7 or newer as python3."
                 ) from None
             finally:
                 if not link._booted:
@@ -135,7 +147,7 @@ class Relay:
             link,
             name=box.name,
             response_timeout=box.config.response_timeout,
-            explain_end=lambda: box.explain("its relay for ports ended"),
+            explain_end=lambda: box.explain("its relay ended"),
             on_end=self._on_end,
         )
 

@@ -33,7 +33,7 @@ class PrimeRuntime(Runtime):
 
     config_class = PrimeConfig
     config: PrimeConfig
-    capabilities = frozenset(Capability) - {Capability.SNAPSHOTS, Capability.PTY}
+    capabilities = frozenset(Capability) - {Capability.SNAPSHOTS}
     billed = True
 
     _machine: Machine

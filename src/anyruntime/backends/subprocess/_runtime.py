@@ -46,7 +46,7 @@ class SubprocessRuntime(ChannelRuntime):
 
     config_class = SubprocessConfig
     config: SubprocessConfig
-    capabilities = frozenset({Capability.PORT_EXPOSURE, Capability.HOST_ACCESS})
+    capabilities = frozenset({Capability.PORT_EXPOSURE, Capability.HOST_ACCESS, Capability.PTY})
 
     _process: subprocess.Popen[bytes] | None = None
     _scratch: Path | None = None

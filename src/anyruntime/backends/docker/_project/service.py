@@ -13,7 +13,6 @@ from ...._channel.networking import Networking
 from ...._channel.runtime import ChannelRuntime, Connection, ConnectRequest
 from ...._core.capabilities import Capability
 from ...._core.errors import SandboxError, SandboxGone, SandboxUnreachable, gone
-from ...._core.lifecycle import Lifecycle
 from ...._core.requests import NetworkRequest
 from ...._core.runtime import Runtime
 from ...._core.tasks import cancel_all, mark_retrieved
@@ -53,7 +52,6 @@ class Service(ChannelRuntime):
         if not self._can_switch:
             self.capabilities -= {Capability.USER_SWITCHING}
         self.name, self.id = plan.container_name(key), container["Id"]
-        self._lifecycle = Lifecycle(self.name, self._start, self._stop)
         can_make_app = self._can_switch and not host["ReadonlyRootfs"]
         fallback = self._settings["WorkingDir"] or ("app" if can_make_app else "")
         self.workdir = self.config.workdir or posixpath.join("/", fallback)

@@ -10,7 +10,7 @@ standard_path=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 export LC_ALL=C PATH=$standard_path # The image's may hold folders that anyone can write to.
 unset TAR_OPTIONS CDPATH
 umask 022
-has_begun=
+has_begun= spared_below=
 
 say() { printf '%s%s\n' "$mark" "$*"; }
 

@@ -28,6 +28,23 @@ find_members() {
             fi
         done
     done
+    [[ -z $spared_below ]] || spare_earlier
+}
+
+# Takes a session's shell out of `members`, and what its earlier scripts started.
+spare_earlier() {
+    local pid ancestor soft earlier=()
+    unset 'members[leader]'
+    for pid in "${!members[@]}"; do
+        read_fields $(grep -s '^Max resident set' "/proc/$pid/limits")
+        soft=${fields[3]}
+        [[ $soft && $soft != *[^0-9]* ]] && ((soft < spared_below)) && earlier[pid]=1
+    done
+    for pid in "${!members[@]}"; do
+        for ((ancestor = pid; ancestor > 1; ancestor = parent[ancestor])); do
+            [[ -z ${earlier[ancestor]} ]] || unset 'members[pid]'
+        done
+    done
 }
 
 read_fields() { fields=("$@"); }
@@ -49,6 +66,13 @@ terminate() {
     find_members
     ((${#members[@]} == 0)) || kill -TERM "${!members[@]}" 2>/dev/null
 }
+
+interrupt() {
+    kill -STOP "$leader"
+    kill "-$signal" "$leader"
+    kill_members
+    kill -CONT "$leader"
+} 2>/dev/null
 
 # The note keeps a launch that is still on its way from running the command.
 kill_command() {

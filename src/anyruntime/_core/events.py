@@ -1,0 +1,86 @@
+"""A log record for each lifecycle event and command.
+
+Of a command only the program is named, and of an error only its type: the rest could hold secrets.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, TypeVar
+
+from .errors import printable
+from .results import Result
+
+if TYPE_CHECKING:
+    from .requests import CommandRequest
+    from .runtime import Runtime
+
+T = TypeVar("T", Result, int)
+
+_lifecycle = logging.getLogger("anyruntime.lifecycle")
+_commands = logging.getLogger("anyruntime.commands")
+_followers: set[asyncio.Task[None]] = set()
+
+
+def _emit(
+    logger: logging.Logger, rt: Runtime, event: str, duration: float, fields: dict[str, object]
+) -> None:
+    fields = {"outcome": "ok", **fields}
+    details = " ".join(f"{name}={value}" for name, value in fields.items())
+    identity = {"sandbox_id": rt.id, "sandbox_name": rt.name, "backend": rt.config.type}
+    extra = {"event": event, "duration": duration, **identity, **fields}
+    level = logging.INFO if logger is _lifecycle else logging.DEBUG
+    logger.log(level, "%s %s in %.4f s: %s", rt.id, event, duration, details, extra=extra)
+
+
+@contextmanager
+def _timed(
+    logger: logging.Logger, rt: Runtime, event: str, fields: dict[str, object]
+) -> Iterator[dict[str, object]]:
+    began = time.monotonic()
+    try:
+        yield fields
+    except BaseException as error:
+        fields["outcome"] = type(error).__name__
+        raise
+    finally:
+        _emit(logger, rt, event, time.monotonic() - began, fields)
+
+
+@contextmanager
+def lifecycle(rt: Runtime, event: str) -> Iterator[dict[str, object]]:
+    """Logs when the block ends, with the fields that it has added."""
+    with _timed(_lifecycle, rt, event, {}) as fields:
+        yield fields
+
+
+def ended(rt: Runtime, reason: str, age: float) -> None:
+    _emit(_lifecycle, rt, "end", age, {"reason": reason})
+
+
+async def command(rt: Runtime, event: str, request: CommandRequest, work: Awaitable[T]) -> T:
+    if not _commands.isEnabledFor(logging.DEBUG):
+        return await work
+    program = printable(request.argv[0], 100).replace("\n", "\\n")
+    with _timed(_commands, rt, event, {"program": program, "exit_code": None}) as fields:
+        outcome = await work
+        fields["exit_code"] = outcome.exit_code if isinstance(outcome, Result) else outcome
+        return outcome
+
+
+def follow(
+    rt: Runtime, event: str, request: CommandRequest, wait: Callable[[], Awaitable[T]]
+) -> None:
+    """Log a command that outlives its call, once it ends."""
+
+    async def log_its_end() -> None:
+        with suppress(Exception):  # Its owner hears of that.
+            await command(rt, event, request, wait())
+
+    if _commands.isEnabledFor(logging.DEBUG):
+        _followers.add(task := asyncio.create_task(log_its_end()))
+        task.add_done_callback(_followers.discard)

@@ -1,0 +1,135 @@
+"""What a session's shell is told, and how its marks are found in its output. Free of I/O.
+
+The shell reads these lines on stdin. Its own stdout and stderr lead nowhere, which loses its
+prompts and its traces of our lines. A script gets the real ones, which wait on other descriptors.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+# An interactive shell survives errors that end any other, such as `${unset?}` or `$(if)`. Given
+# a file to read, bash is one without prompts.
+LAUNCH = (
+    "sh",
+    "-c",
+    "command -v bash >/dev/null 2>&1 && exec bash --norc --noediting -i +H /dev/stdin; exec sh -i",
+)
+BEGUN = "begun"
+
+# Each turn's processes inherit its number in `ulimit -m`, which Linux does not enforce.
+_FIRST_TURN_KIB = 2**40
+_LONGEST_MARK = 64
+
+# SIGINT would end this bash, and it goes on with a script whose child was killed. So a trap
+# returns from the function or the file that is running, and then from each of its callers.
+_SET_UP_BASH = """
+exec 48>&1 49>&2 >/dev/null 2>&1
+set +o history; shopt -s execfail; unset HISTFILE PROMPT_COMMAND TMOUT; BASH_ARGV0=bash
+__anyruntime_unwind='{ (( ${#BASH_SOURCE[@]} < 2 )) || return 137; } 2>/dev/null'
+trap '{ (( ${#BASH_SOURCE[@]} < 2 )) || {
+    : "${__anyruntime_flags:=$-}"; set +ex -T; trap "$__anyruntime_unwind" DEBUG; return 137
+}; } 2>/dev/null' USR2
+"""
+_RECOVER_BASH = (
+    '[[ $__anyruntime_flags ]] && { trap - DEBUG; set +T "-${__anyruntime_flags//[^exThB]/}"; }; '
+    "__anyruntime_flags=; "
+)
+
+
+def _quoted(text: bytes) -> bytes:
+    return b"'%b'" % text.replace(b"'", b"'\\''")
+
+
+def greeting(token: str) -> bytes:
+    """Ends turn 0 with the word "bash" or "sh"."""
+    return f"""
+set +m; __anyruntime_code=0 __anyruntime_flags=
+__anyruntime_status() {{ return "$__anyruntime_code"; }}
+if [ -n "${{BASH_VERSION-}}" ] && [ "$0" != sh ]; then
+    eval {_quoted(_SET_UP_BASH.encode()).decode()}
+    {BASH.marks(token, 0, "bash")}
+else
+    exec 6>&1 7>&2 >/dev/null 2>&1
+    eval "{SH.marks(token, 0, "sh")}"
+fi
+""".encode()
+
+
+def spared_below(turn: int) -> int:
+    """In bytes. A process whose limit on its resident set is lower is from an earlier turn."""
+    return (_FIRST_TURN_KIB + turn) * 1024
+
+
+@dataclass(frozen=True)
+class Dialect:
+    stdout: int
+    stderr: int
+    interrupt: str
+    """The signal that makes the shell drop its script."""
+
+    def marks(self, token: str, turn: int, word: str) -> str:
+        return "; ".join(self._mark(token, turn, word, fd) for fd in (self.stdout, self.stderr))
+
+    def _mark(self, token: str, turn: int, word: str, fd: int) -> str:
+        # Split by quotes, so that a trace of this line is no mark.
+        return f"command echo {token[:4]}''{token[4:]}{turn} {word} >&{fd}"
+
+    def turn(self, token: str, turn: int, script: bytes) -> bytes:
+        out, err = self.stdout, self.stderr
+        begin = f"{self._mark(token, turn, BEGUN, out)}; __anyruntime_status && :; "
+        streams = f"</dev/null >&{out} 2>&{err} {out}>&- {err}>&-"
+        if self is BASH:  # As a file, which the trap can return from.
+            body = _quoted(
+                f'{begin}builtin eval -- "$__anyruntime_script" {streams} 47<&-'.encode()
+            )
+            line = b"__anyruntime_script=%b; . /dev/fd/47 47<<<%b" % (_quoted(script), body)
+        else:
+            line = b"%bcommand eval %b %b" % (begin.encode(), _quoted(script), streams.encode())
+        number = f"command ulimit -S -m {_FIRST_TURN_KIB + turn} || :; "
+        end = f"\n__anyruntime_code=$?; {self.marks(token, turn, '$__anyruntime_code')}\n"
+        return number.encode() + line + end.encode()
+
+    def recovery(self, token: str, turn: int) -> bytes:
+        """A turn of its own, as an interrupted sh forgets the input that it has read ahead."""
+        restore = _RECOVER_BASH if self is BASH else ""
+        # `jobs` takes the news of what was killed, which would go to the next script's stderr.
+        return (
+            f"\n{restore}jobs; __anyruntime_code=137; {self.marks(token, turn, '137')}\n".encode()
+        )
+
+
+BASH = Dialect(stdout=48, stderr=49, interrupt="USR2")
+SH = Dialect(stdout=6, stderr=7, interrupt="INT")
+
+
+class MarkScanner:
+    """Cuts one stream into output and marks. A mark is the token, a turn, a word and a newline."""
+
+    def __init__(self, token: str) -> None:
+        self._token = token.encode()
+        self._held = b""
+
+    def feed(self, data: bytes) -> Iterator[bytes | tuple[str, str]]:
+        """What may be the start of a mark is held back until more comes."""
+        data, start, token = self._held + data, 0, self._token
+        while (at := data.find(token, start)) >= 0:
+            after = at + len(token)
+            end = data.find(b"\n", after, after + _LONGEST_MARK)
+            if end < 0 and len(data) < after + _LONGEST_MARK:
+                break
+            yield data[start : after if end < 0 else at]
+            start = after if end < 0 else end + 1
+            if end >= 0:
+                turn, _, word = data[after:end].decode(errors="replace").partition(" ")
+                yield turn, word
+        else:
+            tail = range(max(start, len(data) - len(token) + 1), len(data))
+            at = next((i for i in tail if token.startswith(data[i:])), len(data))
+        self._held = data[at:]
+        yield data[start:at]
+
+    def release(self) -> bytes:
+        held, self._held = self._held, b""
+        return held

@@ -1,0 +1,47 @@
+"""Sessions and terminals."""
+
+from __future__ import annotations
+
+from ..._core.capabilities import Capability
+from ..._core.errors import SessionEnded
+from ..._core.process import Process
+from .._check import CheckFailed, Subject, check, expect, raises, same
+
+
+@check("sh")
+async def sessions_keep_their_state(s: Subject) -> None:
+    await s.rt.write_text("sub/.keep", "")
+    async with await s.rt.session() as session:
+        await session.run("cd sub; word=kept; say() { echo $word; echo aside >&2; return 3; }")
+        expect(not (await session.run("echo 'unclosed")).ok, "an unclosed quote was no failure")
+        same((await session.run("read line")).exit_code, 1, "reading stdin")
+        result = await session.run('echo "${PWD##*/}"; say')
+        same((result.exit_code, result.stdout, result.stderr), (3, "sub\nkept\n", "aside\n"), "it")
+        same((await session.run("exit 5")).exit_code, 5, "the code of exit")
+        await raises(SessionEnded, session.run(":"), "a script after exit")
+
+
+async def _read_until(process: Process, wanted: bytes) -> None:
+    seen = b""
+    async for chunk in process.stdout:
+        if wanted in (seen := seen[-4096:] + chunk):
+            return
+    raise CheckFailed(f"the terminal showed {seen[-200:]!r}, not {wanted!r}")
+
+
+@check("sh", needs=[Capability.PTY])
+async def terminals_carry_keys_and_signals(s: Subject) -> None:
+    script = """
+        trap 'echo resized' WINCH; trap 'exit 7' INT
+        [ -t 0 ] && [ -t 1 ] && [ -t 2 ] && : < /dev/tty || exit
+        read word; echo "got $word" >&2
+        while :; do read word; done
+    """
+    async with await s.rt.spawn(["sh", "-c", script], pty=True) as process:
+        await process.write("keys\r")
+        await _read_until(process, b"got keys\r\n")
+        await process.resize(40, 100)
+        await process.write("\r")
+        await _read_until(process, b"resized")
+        await process.write("\x03")
+        same(await process.wait(), 7, "the exit code after Ctrl-C")

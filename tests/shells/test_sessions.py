@@ -1,0 +1,201 @@
+"""Sessions. Docker's image has bash, the bare one has BusyBox's sh, and the host has dash."""
+
+import asyncio
+import random
+import shutil
+
+import pytest
+
+import anyruntime as ar
+from anyruntime._core.session_script import MarkScanner
+from anyruntime.testing import matrix
+
+from ..support.specs import BARE_DOCKER, DOCKER, PRIME, on_standin
+
+EVERY_SHELL = pytest.mark.parametrize(
+    ("spec", "shell"),
+    [
+        pytest.param(*param.values, shell, id=name, marks=param.marks)
+        for name, shell, (param,) in [
+            ("bash", "bash", matrix(specs=[DOCKER])),
+            ("busybox", "sh", matrix(specs=[BARE_DOCKER])),
+            ("dash", "sh", matrix(specs=["subprocess"])),
+            ("prime", "bash", on_standin(matrix, specs=[PRIME])),
+        ]
+    ],
+)
+
+
+async def open_session(rt, shell, tmp_path):
+    if rt.config.type != "subprocess" or shell == "bash":
+        return await rt.session()
+    for program in ("sh", "sleep", "cat", "setsid", "head"):
+        (tmp_path / program).symlink_to(shutil.which(program))
+    return await rt.session(env={"PATH": str(tmp_path)})
+
+
+def outcome(result):
+    return result.exit_code, result.stdout, result.stderr
+
+
+BROKEN = ["echo 'a", 'echo "a', "echo $(", "echo $(if)", "if", "fi", "a && ", "echo ${u?}", ")"]
+EXACT = {
+    "": (0, "", ""),
+    "# a comment": (0, "", ""),
+    "printf a; printf b >&2; (exit 200)": (200, "a", "b"),
+    "echo $?": (0, "200\n", ""),
+    "cat; echo after": (0, "after\n", ""),
+    "cat <<'E'\n$a '\"\\\nE": (0, "$a '\"\\\n", ""),
+    "echo 'it'\\''s' \"a!b\" é": (0, "it's a!b é\n", ""),
+    "sh -c 'kill -TERM $$' 2>/dev/null & wait $! 2>/dev/null": (143, "", ""),
+    "sleep 0 & wait; sleep 0 & sleep 0.05": (0, "", ""),
+    "exec >/dev/null 2>&1 3>own": (0, "", ""),
+    "PS1=x PS2=y; echo kept >&3; cat own": (0, "kept\n", ""),
+}
+
+
+@EVERY_SHELL
+async def test_results_are_exact_and_bad_scripts_do_no_harm(spec, shell, tmp_path):
+    async with ar.create(spec) as rt, await open_session(rt, shell, tmp_path) as session:
+        assert session.shell == shell
+        await session.run("kept=yes")
+        assert {script: outcome(await session.run(script)) for script in EXACT} == EXACT
+        for script in BROKEN:
+            result = await session.run(script)
+            assert (result.ok, bool(result.stderr)) == (False, True), script
+            assert outcome(await session.run("echo $kept")) == (0, "yes\n", ""), script
+        long = "".join(f"line {number} 'é\n" for number in range(15_000))
+        assert (await session.run(f"cat <<'E'\n{long}E")).stdout == long
+        flood = await session.run("head -c 3000000 /dev/zero", max_output=100)
+        assert (flood.stdout_bytes, flood.truncated) == (bytes(100), True)
+        traced = await session.run("set -x; echo a")
+        assert (traced.stdout, traced.stderr.lstrip("+")) == ("a\n", " echo a\n")
+
+
+STUCK = [
+    "sleep 60",
+    "while :; do :; done",
+    "inner() { sleep 60; }; outer() { while :; do inner; done; }; outer",
+    "echo $(sleep 60) > late",
+    "sleep 60 & wait",
+    "set -e; sleep 60",
+]
+
+
+@EVERY_SHELL
+async def test_a_timeout_ends_its_script_and_nothing_else(spec, shell, tmp_path):
+    async with ar.create(spec) as rt, await open_session(rt, shell, tmp_path) as session:
+        is_running = "read a b state c < /proc/${0}/stat && [ $state != Z ]".format
+        await session.run("kept=yes; sleep 60 & earlier=$!")
+        for script in STUCK[:: 2 if spec.type == "prime" else 1]:
+            with pytest.raises(ar.CommandTimeout) as caught:
+                await session.run(f"echo began; {script}; : > late\n: > late", timeout=0.1)
+            assert caught.value.result.stdout in ("began\n", "")
+            after = await session.run("set +e; echo $kept; [ ! -e late ]")
+            assert outcome(after) == (0, "yes\n", ""), script
+
+        daemon = "(setsid sh -c 'echo $$ > pid; exec sleep 60' &); sleep 60"
+        running = asyncio.create_task(session.run(daemon))
+        await rt.shell("until [ -s pid ]; do sleep 0.01; done")
+        assert (await rt.shell(f"read pid < pid; {is_running('pid')}")).ok
+        running.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await running
+        assert not (await session.run(f"read pid < pid; {is_running('pid')}")).ok
+        assert (await session.run(is_running("earlier") + " && echo $earlier > pid")).ok
+        await session.close()
+        assert not (await rt.shell(f"read pid < pid; {is_running('pid')}")).ok
+
+
+@pytest.mark.parametrize("shell", ["bash", "sh"])
+async def test_cancelled_at_any_moment_it_stays_in_step(shell, tmp_path):
+    rng = random.Random(1)
+    async with ar.create() as rt, await open_session(rt, shell, tmp_path) as session:
+        for number in range(40):
+            padding = "# '\n" * rng.choice([0, 20_000])
+            running = asyncio.create_task(session.run(f"{padding}sleep {rng.choice([0, 60])}"))
+            await asyncio.sleep(rng.uniform(0, 0.004))
+            running.cancel()
+            await asyncio.wait([running])
+            assert outcome(await session.run(f"echo {number}")) == (0, f"{number}\n", "")
+
+
+async def test_calls_take_turns_and_sessions_are_apart():
+    async with ar.create() as rt, await rt.session() as one, await rt.session(cwd="/") as other:
+        results = await asyncio.gather(*(one.run("echo $((++n))") for _ in range(20)))
+        assert [int(result.stdout) for result in results] == [*range(1, 21)]
+        assert (await other.run("echo $n $PWD")).stdout == "/\n"
+        with pytest.raises(ar.CommandFailed):
+            await one.run("false", check=True)
+        with pytest.raises(ar.ConfigError, match="NUL"):
+            await one.run("a\0")
+
+
+@pytest.mark.parametrize(
+    ("script", "code"), [("exit 3", 3), ("set -e; false", 1), ("kill -9 $$", 137), ("exec true", 0)]
+)
+async def test_the_end_of_the_shell_is_reported(script, code):
+    async with ar.create() as rt, await rt.session() as session:
+        assert session.returncode is None
+        assert outcome(await session.run(f"echo last; {script}")) == (code, "last\n", "")
+        assert session.returncode == code
+        with pytest.raises(ar.SessionEnded, match=f"exited with code {code}"):
+            await session.run(":")
+
+
+async def test_a_shell_that_cannot_be_interrupted_is_closed(monkeypatch):
+    monkeypatch.setattr("anyruntime._core.session._WAIT_AFTER_INTERRUPT", 0.01)
+    async with ar.create() as rt, await rt.session() as session:
+        await session.run("trap '' USR2")
+        with pytest.raises(ar.CommandTimeout):
+            await session.run("while :; do :; done", timeout=0.05)
+        with pytest.raises(ar.SessionEnded):
+            await session.run(":")
+
+
+@pytest.mark.parametrize(
+    ("ending", "error"), [("stop", ar.SandboxGone), ("close", ar.SessionEnded)]
+)
+async def test_an_ending_from_outside_is_no_exit_code(ending, error):
+    async with ar.create() as rt, await rt.session() as session:
+        running = asyncio.create_task(session.run(": > began; sleep 60"))
+        await rt.shell("until [ -e began ]; do sleep 0.01; done")
+        await (rt.stop() if ending == "stop" else session.close())
+        for call in (running, session.run(":")):
+            with pytest.raises(error):
+                await call
+
+
+@pytest.mark.docker
+async def test_as_another_user_and_with_su():
+    async with ar.create(DOCKER) as rt:
+        async with await rt.session(user="nobody") as session:
+            assert (await session.run("id -un > /dev/stderr")).stderr == "nobody\n"
+        async with await rt.session() as session:
+            assert (await session.run("su -s /bin/sh nobody -c 'id -un'")).stdout == "nobody\n"
+        with pytest.raises(ar.Unsupported, match="working sh"):
+            await rt.session(env={"PATH": "/nowhere"})
+
+
+def test_it_has_a_blocking_twin():
+    with ar.sync.create() as rt, rt.session() as session:
+        session.run("a=1")
+        assert session.run("echo $a").stdout == "1\n"
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_marks_are_found_however_the_stream_is_cut(seed):
+    rng, token = random.Random(seed), "0123456789ab"
+    noise = [b"", b"0", b"0123456789a", b"\n", b"x" * 70, token.encode() + b"y" * 70]
+    parts = [(rng.choice(noise) + rng.choice(noise), (str(turn), "w")) for turn in range(20)]
+    stream = b"".join(text + f"{token}{turn} {word}\n".encode() for text, (turn, word) in parts)
+    scanner, found, text = MarkScanner(token), [], b""
+    while stream:
+        size = rng.randint(1, 40)
+        for piece in scanner.feed(stream[:size]):
+            if isinstance(piece, bytes):
+                text += piece
+            else:
+                found, text = [*found, (text, piece)], b""
+        stream = stream[size:]
+    assert (found, text + scanner.release()) == (parts, b"")

@@ -1,0 +1,105 @@
+"""`spawn(pty=True)`, and `runtime shell` in a terminal."""
+
+import fcntl
+import os
+import select
+import signal
+import struct
+import subprocess
+import sys
+import termios
+
+import pytest
+
+import anyruntime as ar
+
+from ..support.specs import on_every_backend
+
+
+async def shown(process):
+    return b"".join([chunk async for chunk in process.stdout])
+
+
+@on_every_backend()
+async def test_a_terminal_has_a_size_an_owner_and_an_end(spec):
+    user = None if spec.type == "subprocess" else "nobody"
+    async with ar.create(spec) as rt:
+        script = 'stty size; read a; stty size; [ -O "$(tty)" ] && id -un; echo $TERM $A; wc -c'
+        argv, env = ["sh", "-c", script], {"A": "b", "TERM": "vt100"}
+        async with await rt.spawn(argv, pty=True, user=user, env=env, cwd="/") as process:
+            assert await anext(process.stdout) in (b"24 80\r\n", b"24 80")
+            await process.resize(50, 132)
+            await process.write("\nno newline")
+            await process.close_stdin()
+            name = (await rt.run(["id", "-un"], user=user)).stdout_bytes.strip()
+            output = (await shown(process)).replace(b"no newline", b"")
+            assert output.split() == [b"50", b"132", name, b"vt100", b"b", b"10"]
+            assert ([chunk async for chunk in process.stderr], await process.wait()) == ([], 0)
+            await process.resize(1, 1)
+        async with await rt.spawn(["seq", "100000"], pty=True) as process:
+            assert (await shown(process)).split() == [b"%d" % n for n in range(1, 100001)]
+        async with await rt.spawn(["no-such-program"], pty=True) as process:
+            assert (b"not found" in await shown(process), await process.wait()) == (True, 127)
+
+
+async def test_only_a_terminal_has_a_size():
+    async with ar.create() as rt, await rt.spawn(["cat"]) as process:
+        with pytest.raises(ar.Unsupported, match="pty=True"):
+            await process.resize(24, 80)
+        for size in [(0, 80), (24, 65536), ("24", 80), (True, 80)]:
+            with pytest.raises(ar.ConfigError, match="rows and columns"):
+                await process.resize(*size)
+
+
+class Terminal:
+    def __init__(self):
+        self.ours, self.its = os.openpty()
+        self.modes = termios.tcgetattr(self.its)
+        self.resize(30, 100)
+        command = ["setsid", "--ctty", sys.executable, "-m", "anyruntime", "shell", "subprocess"]
+        self.cli = subprocess.Popen(command, stdin=self.its, stdout=self.its, stderr=self.its)
+
+    def resize(self, rows, columns):
+        fcntl.ioctl(self.ours, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))
+
+    def type(self, keys, until):
+        os.write(self.ours, keys)
+        seen = b""
+        while until not in seen:
+            assert select.select([self.ours], [], [], 60)[0], seen
+            seen += os.read(self.ours, 4096)
+
+
+@pytest.fixture
+def terminal():
+    terminal = Terminal()
+    yield terminal
+    terminal.cli.kill()
+    terminal.cli.wait()
+    os.close(terminal.ours)
+    os.close(terminal.its)
+
+
+def test_the_shell_follows_the_size_takes_ctrl_c_and_passes_on_its_exit_code(terminal):
+    terminal.type(b"stty size\n", until=b"30 100")
+    terminal.resize(31, 101)
+    terminal.type(b"until stty size | grep 31; do :; done\r", until=b"31 101")
+    terminal.type(b"sh -c 'echo $((6 * 7)); exec sleep 60'\r", until=b"42")
+    terminal.type(b"\x03", until=b"^C")
+    terminal.type(b"exit $?\r", until=b"exit")
+    assert terminal.cli.wait(60) == 130
+    assert termios.tcgetattr(terminal.its) == terminal.modes
+
+
+def test_the_terminal_is_restored_after_sigterm(terminal):
+    terminal.type(b"echo $((6 * 7))\n", until=b"42")
+    assert termios.tcgetattr(terminal.its) != terminal.modes
+    terminal.cli.terminate()
+    assert terminal.cli.wait(60) == 128 + signal.SIGTERM
+    assert termios.tcgetattr(terminal.its) == terminal.modes
+
+
+def test_without_a_terminal_it_points_to_run():
+    command = [sys.executable, "-m", "anyruntime", "shell", "subprocess"]
+    done = subprocess.run(command, input="", capture_output=True, text=True)
+    assert (done.returncode, "runtime run" in done.stderr) == (2, True)
