@@ -70,16 +70,16 @@ async def test_no_root_no_network_and_no_installer_are_needed(tool, derive):
 
 
 @pytest.mark.docker
-async def test_a_sandbox_started_from_anothers_files_uploads_nothing(tool, engine):
+async def test_a_sandbox_started_from_a_snapshot_uploads_nothing(tool):
     async with ar.create(DOCKER) as rt:
         await ar.mcp.install(rt, tool)
-        image = engine.api.commit(rt.id)["Id"]
+        snapshot = await rt.snapshot()
     try:
-        async with ar.create(DOCKER, image=image) as rt:
+        async with ar.create(DOCKER, snapshot=snapshot.id) as rt:
             installed = await ar.mcp.install(rt, tool)
             assert not installed.uploaded and await runs(rt, installed)
     finally:
-        engine.api.remove_image(image)
+        await snapshot.delete()
 
 
 @pytest.mark.docker

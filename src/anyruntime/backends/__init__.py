@@ -5,9 +5,11 @@ from .._channel.runtime import ChannelRuntime, Connection, ConnectRequest, Guest
 from .._core.owner import owner_labels
 from .._core.requests import (
     CommandRequest,
+    InterruptRequest,
     NetworkRequest,
     PortRequest,
     ReadRequest,
+    SnapshotRequest,
     TransferRequest,
     WriteRequest,
 )
@@ -18,11 +20,13 @@ __all__ = [
     "ConnectRequest",
     "Connection",
     "GuestExit",
+    "InterruptRequest",
     "Link",
     "NetworkRequest",
     "PortRequest",
     "ReadRequest",
     "RouteRequest",
+    "SnapshotRequest",
     "StreamLink",
     "TransferRequest",
     "WriteRequest",
