@@ -22,13 +22,18 @@ BEGUN = "begun"
 _FIRST_TURN_KIB = 2**40
 _LONGEST_MARK = 64
 
+# Bash parses a long quoted word in quadratic time, so a script is read as data. 3.2 has no -N.
 # SIGINT would end this bash, and it goes on with a script whose child was killed. So a trap
 # returns from the function or the file that is running, and then from each of its callers.
 _SET_UP_BASH = """
 exec 48>&1 49>&2 >/dev/null 2>&1
 set +o history; shopt -s execfail; unset HISTFILE PROMPT_COMMAND TMOUT; BASH_ARGV0=bash
+__anyruntime_read() {
+    local LC_ALL=C IFS= TMOUT=
+    builtin read -r -N "$1" __anyruntime_script || builtin read -r -d '' -n "$1" __anyruntime_script
+}
 __anyruntime_unwind='{ (( ${#BASH_SOURCE[@]} < 2 )) || return 137; } 2>/dev/null'
-trap '{ (( ${#BASH_SOURCE[@]} < 2 )) || {
+trap '{ (( ${#BASH_SOURCE[@]} < 2 )) || [[ ${FUNCNAME-} == __anyruntime_read ]] || {
     : "${__anyruntime_flags:=$-}"; set +ex -T; trap "$__anyruntime_unwind" DEBUG; return 137
 }; } 2>/dev/null' USR2
 """
@@ -80,24 +85,24 @@ class Dialect:
         out, err = self.stdout, self.stderr
         begin = f"{self._mark(token, turn, BEGUN, out)}; __anyruntime_status && :; "
         streams = f"</dev/null >&{out} 2>&{err} {out}>&- {err}>&-"
-        if self is BASH:  # As a file, which the trap can return from.
-            body = _quoted(
-                f'{begin}builtin eval -- "$__anyruntime_script" {streams} 47<&-'.encode()
-            )
-            line = b"__anyruntime_script=%b; . /dev/fd/47 47<<<%b" % (_quoted(script), body)
+        if self is BASH:
+            # As a file, which the trap can return from.
+            file = f'{begin}builtin eval -- "$__anyruntime_script" {streams} 47<&-'.encode()
+            # The space is for an empty script, as older versions take 0 for no limit.
+            lines = b"__anyruntime_read %d\n %b" % (len(script) + 1, script)
+            lines += b". /dev/fd/47 47<<<%b" % _quoted(file)
         else:
-            line = b"%bcommand eval %b %b" % (begin.encode(), _quoted(script), streams.encode())
+            lines = b"%bcommand eval %b %b" % (begin.encode(), _quoted(script), streams.encode())
         number = f"command ulimit -S -m {_FIRST_TURN_KIB + turn} || :; "
         end = f"\n__anyruntime_code=$?; {self.marks(token, turn, '$__anyruntime_code')}\n"
-        return number.encode() + line + end.encode()
+        return number.encode() + lines + end.encode()
 
     def recovery(self, token: str, turn: int) -> bytes:
         """A turn of its own, as an interrupted sh forgets the input that it has read ahead."""
         restore = _RECOVER_BASH if self is BASH else ""
         # `jobs` takes the news of what was killed, which would go to the next script's stderr.
-        return (
-            f"\n{restore}jobs; __anyruntime_code=137; {self.marks(token, turn, '137')}\n".encode()
-        )
+        marks = self.marks(token, turn, "137")
+        return f"\n{restore}jobs; __anyruntime_code=137; {marks}\n".encode()
 
 
 BASH = Dialect(stdout=48, stderr=49, interrupt="USR2")
