@@ -55,7 +55,7 @@ class StandIn:
                 raise ValueError(error.read().decode()) from None
 
     def reset(self):
-        """Forgets sandboxes, networks, faults, log, settings and clock. Drops held requests."""
+        """Forgets all that was made, faults, log, settings and clock. Drops held requests."""
         self._call("reset")
 
     def advance(self, seconds):
@@ -67,6 +67,9 @@ class StandIn:
 
     def networks(self):
         return self._call("networks")
+
+    def checkpoints(self):
+        return self._call("checkpoints")
 
     def requests(self, route=None):
         """In order of arrival. `status` is None for one that has had no reply."""

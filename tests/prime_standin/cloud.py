@@ -25,7 +25,7 @@ class Cloud:
         self.settings = types.SimpleNamespace(**DEFAULTS)
         self.faults = Faults()
         self.sandboxes, self.idempotency_keys, self.tokens, self.networks = {}, {}, {}, {}
-        self.log = []
+        self.checkpoints, self.log = {}, []
         self.clock_offset = 0
 
     def now(self):
@@ -57,3 +57,5 @@ class Cloud:
         sandboxes = self.sandboxes.values()
         self._clear()
         await asyncio.gather(*(sandbox.end("TERMINATED") for sandbox in sandboxes))
+        for sandbox in reversed(sandboxes):  # A later one's disks may rest on an earlier one's.
+            await sandbox.guest.discard_saved()

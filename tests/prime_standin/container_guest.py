@@ -25,6 +25,7 @@ class ContainerGuest:
         self._sandbox, self._engine, self._port = sandbox, engine, port
         self._loop = asyncio.get_running_loop()
         self.container = self._daemon = None
+        self._saved = []
         self.processes, self._by_pid = set(), {}
         self._replies, self._ids = {}, itertools.count()
         self._room = asyncio.Semaphore(64)  # Keeps the socket's buffer from filling.
@@ -45,7 +46,7 @@ class ContainerGuest:
             listener.setblocking(False)
             try:
                 self.container, self._image = await asyncio.to_thread(
-                    self._engine.start, self._sandbox.request, path, self._port
+                    self._engine.start, self._sandbox, path, self._port
                 )
                 self._daemon, _ = await asyncio.wait_for(self._loop.sock_accept(listener), 30)
             except TimeoutError:
@@ -59,6 +60,14 @@ class ContainerGuest:
         self._disconnect()
         if self.container:
             await asyncio.to_thread(self._engine.remove, self.container)
+
+    async def save(self):
+        self._saved.append(await asyncio.to_thread(self._engine.commit, self.container))
+        return self._saved[-1]
+
+    async def discard_saved(self):
+        while self._saved:
+            await asyncio.to_thread(self._engine.remove_image, self._saved.pop())
 
     def _disconnect(self):
         if self._daemon:

@@ -2,6 +2,7 @@
 
 from aiohttp import web
 
+from .checkpoint_routes import existing
 from .faults import NAMED_FAULTS
 from .settings import DEFAULTS
 
@@ -43,6 +44,9 @@ class Control:
 
     async def networks(self):
         return [network.describe() for network in self.cloud.networks.values()]
+
+    async def checkpoints(self):
+        return [checkpoint.describe() for checkpoint in existing(self.cloud).values()]
 
     async def requests(self, route):
         _check(route or "*", self.route_names)

@@ -107,9 +107,9 @@ class Engine:
         with tarfile.open(path, "a") as archive:
             archive.addfile(member, io.BytesIO(data))
 
-    def start(self, request, socket_path, port):
+    def start(self, sandbox, socket_path, port):
         """Returns the container's id and its image's configuration."""
-        name = request["docker_image"]
+        request, name = sandbox.request, sandbox.image
         try:
             image = self._api.inspect_image(ALIASES.get(name, name))
         except docker.errors.DockerException:
@@ -134,7 +134,7 @@ class Engine:
         container = None
         try:
             container = self._api.create_container(
-                image["Id"],
+                sandbox.origin.disk if sandbox.origin else image["Id"],
                 entrypoint=[*python, "-ISBXutf8", f"{MOUNT}/daemon.py"],
                 command=[f"{MOUNT}.sock", str(port)],
                 user="0:0",
@@ -149,6 +149,13 @@ class Engine:
                 self.remove(container)
             raise BootFailure("NODE_FAILURE", str(error)) from None
         return container, image["Config"] or {}
+
+    def commit(self, container):
+        """Only its files are used: a restored sandbox has the configuration of the first image."""
+        return self._api.commit(container, pause=False)["Id"]
+
+    def remove_image(self, image):
+        self._api.remove_image(image, force=True, noprune=True)
 
     def remove(self, container):
         # The engine refuses while its own automatic removal is under way.

@@ -44,9 +44,9 @@ def _serve(simulated, home):
 def _lend(standin, home):
     with _aimed_at(standin, home):
         yield standin
-    left = standin.sandboxes(), standin.networks()
+    left = standin.sandboxes(), standin.networks(), standin.checkpoints()
     standin.reset()
-    assert left == ([], [])
+    assert left == ([], [], [])
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import asyncio
 import uuid
 
+from .checkpoint_routes import to_restore
 from .cloud import timestamp
 from .errors import Gone, Refusal, require
 from .sandbox import Sandbox
@@ -12,7 +13,7 @@ def _check_create(body):
     if not body.get("vm"):
         raise Refusal(410, "Only VM sandboxes are offered")
     require(1 <= len(body.get("name", "")) <= 100, "name", "must have 1 to 100 characters")
-    require(body.get("docker_image"), "docker_image", "is required")
+    require(body.get("docker_image") or body.get("checkpoint_id"), "docker_image", "is required")
     require(body.get("cpu_cores", 1) in range(1, 17), "cpu_cores", "must be whole, from 1 to 16")
     require(0 < body.get("memory_gb", 1) <= 64, "memory_gb", "must be above 0, up to 64")
     require(0 < body.get("disk_size_gb", 5) <= 1000, "disk_size_gb", "must be above 0, up to 1000")
@@ -40,7 +41,7 @@ async def create(cloud, call):
     _check_create(call.body)
     key = call.body.get("idempotency_key") or uuid.uuid4().hex
     if not (sandbox := cloud.idempotency_keys.get(key)):
-        sandbox = Sandbox(cloud, call.body)
+        sandbox = Sandbox(cloud, call.body, to_restore(cloud, call.body))
         cloud.sandboxes[sandbox.id] = cloud.idempotency_keys[key] = sandbox
     call.entry["sandbox"] = sandbox.id
     await sandbox.catch_up()
@@ -48,6 +49,8 @@ async def create(cloud, call):
 
 
 async def get(cloud, call):
+    if cloud.now() > (call.sandbox.ended_at or cloud.now()) + 7 * 86400:
+        raise Refusal(404, "Sandbox not found")  # Its record has been archived.
     return call.sandbox.describe()
 
 

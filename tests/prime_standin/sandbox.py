@@ -14,8 +14,11 @@ class BootFailure(Exception):
 
 
 class Sandbox:
-    def __init__(self, cloud, request):
+    def __init__(self, cloud, request, origin):
         self.cloud, self.request = cloud, request
+        self.origin = self.tip = origin  # Checkpoints: the one it started from, and its newest.
+        self.image = origin.sandbox.image if origin else request["docker_image"]
+        self.disk_gb = origin.sandbox.disk_gb if origin else request.get("disk_size_gb", 5)
         self.id = uuid.uuid4().hex[:24]
         self.labels = request.get("labels", [])
         self.team_id = request.get("team_id") or None
@@ -31,7 +34,7 @@ class Sandbox:
         self.started_at = self.ended_at = None
         self.jobs, self.sessions, self.running, self.streams = {}, {}, set(), set()
         self.guest = cloud.make_guest(self)
-        self._changing = asyncio.Lock()
+        self.changing = asyncio.Lock()
 
     @property
     def active(self):
@@ -54,7 +57,7 @@ class Sandbox:
         return self.active_at + self.request.get("idle_timeout_minutes", math.inf) * 60
 
     def is_due(self):
-        if self._changing.locked():
+        if self.changing.locked():
             return True
         if self.status != "RUNNING":
             return self.active
@@ -63,7 +66,7 @@ class Sandbox:
 
     async def catch_up(self):
         """Does what the clock says should have happened by now."""
-        async with self._changing:
+        async with self.changing:
             now = self.cloud.now()
             try:
                 if self.status == "PENDING" and now >= self.built_at:
@@ -96,7 +99,7 @@ class Sandbox:
             await self._end("TIMEOUT", "TIMEOUT", at=min(idle, lifetime))
 
     async def end(self, status, error_type=None, message=None):
-        async with self._changing:
+        async with self.changing:
             if self.active:
                 await self._end(status, error_type, message)
 
@@ -123,10 +126,10 @@ class Sandbox:
         return {
             "id": self.id,
             "name": request["name"],
-            "dockerImage": request["docker_image"],
+            "dockerImage": self.image,
             "cpuCores": request.get("cpu_cores", 1),
             "memoryGB": request.get("memory_gb", 1),
-            "diskSizeGB": request.get("disk_size_gb", 5),
+            "diskSizeGB": self.disk_gb,
             "diskMountPath": "/",
             "gpuCount": request.get("gpu_count", 0),
             "gpuType": request.get("gpu_type"),

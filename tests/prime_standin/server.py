@@ -5,7 +5,7 @@ import functools
 
 from aiohttp import web
 
-from . import control, file_routes, lan_routes, platform_routes, rpc_routes
+from . import checkpoint_routes, control, file_routes, lan_routes, platform_routes, rpc_routes
 from .calls import FileCall, PlatformCall, RpcCall
 from .errors import Gone, Refusal, RpcError
 from .stream import Stream
@@ -70,7 +70,9 @@ def make_app(cloud):
         app.router.add_route(method, path, serve)
         names.add(handler.__name__.rstrip("_"))
 
-    for method, path, handler in lan_routes.ROUTES + platform_routes.ROUTES:
+    for method, path, handler in (
+        checkpoint_routes.ROUTES + lan_routes.ROUTES + platform_routes.ROUTES
+    ):
         add(method, f"/api/v1/sandbox{path}", PlatformCall, handler)
     for method, path, handler in file_routes.ROUTES:
         add(method, f"/gateway/user/{{sandbox}}{path}", FileCall, handler)

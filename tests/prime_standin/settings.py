@@ -16,6 +16,8 @@ _UNKNOWN = {
     "job_polls_reset_idle": (False, True),
     "running_job_holds_idle": (False, True),
     "batch_notices_lost_jobs": (True, False),
+    "copies_hold_checkpoint": (False, True),
+    "release_seconds": (0, 0.3),
     "idle_report": ("TIMEOUT", "TERMINATED"),
 }
 CONTRARY = {name: contrary for name, (_, contrary) in _UNKNOWN.items()}
@@ -28,5 +30,7 @@ DEFAULTS = {name: default for name, (default, _) in _UNKNOWN.items()} | {
     "provision_seconds": 0,
     "image_build_seconds": 0,
     "job_seconds": 0,
+    "checkpoint_seconds": 0,
+    "checkpoint_error": None,
     "token_seconds": 3600,
 }

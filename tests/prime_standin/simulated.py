@@ -14,6 +14,13 @@ class SimulatedGuest:
         self.sandbox, self.files = sandbox, {}
 
     async def boot(self):
+        if self.sandbox.origin:
+            self.files = dict(self.sandbox.origin.disk)
+
+    async def save(self):
+        return dict(self.files)
+
+    async def discard_saved(self):
         pass
 
     async def apply_egress(self):

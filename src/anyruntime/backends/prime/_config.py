@@ -108,5 +108,8 @@ class PrimeConfig(RuntimeConfig):
         idle = self.idle_timeout and _minutes(self.idle_timeout)
         return None if not idle or 0 < self._lifetime_minutes() < idle else int(idle)
 
+    def _origin(self) -> str:
+        return f"the snapshot {self.snapshot}" if self.snapshot else self._vm_image()
+
     def _vm_image(self) -> str:
         return self.host_image if self.compose else self.image or DEFAULT_IMAGE

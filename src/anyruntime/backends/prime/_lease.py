@@ -14,6 +14,7 @@ from ..._core.errors import AuthError, BackendUnavailable, StartFailed
 from ..._core.tasks import mark_retrieved
 from ..._core.watchdog import watchdog
 from ._account import Account, Credentials, PlatformError, account_of
+from ._checkpoints import no_such_snapshot
 from ._config import PrimeConfig
 from ._provision import create_request
 from ._removal import delete_named, delete_networks, delete_sandbox, remove_orphan
@@ -57,6 +58,8 @@ class Lease:
             raise
         except PlatformError as error:
             self._was_refused = 400 <= (error.status or 0) < 500
+            if error.status == 404 and self._config.snapshot and not self._config.volumes:
+                raise no_such_snapshot(self._config.snapshot) from None
             if self._was_refused and error.status != 429:
                 raise StartFailed(str(error)) from None
             raise

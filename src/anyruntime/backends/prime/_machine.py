@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
-from datetime import UTC
+from datetime import UTC, datetime
 from typing import TypeVar
 
 from ..._core.config import NetworkPolicy
@@ -21,6 +21,9 @@ from ..._core.owner import SandboxInfo
 from ..._core.process import Process
 from ..._core.requests import CommandRequest, ReadRequest, TransferRequest, WriteRequest
 from ..._core.results import Result
+from ..._core.runtime import Runtime
+from ..._core.snapshots import Snapshot
+from . import _checkpoints as checkpoints
 from . import _files as files
 from ._account import Account, Credentials, account_of
 from ._box import Box
@@ -36,6 +39,7 @@ from ._provision import wait_until_running
 from ._relay import Relay
 from ._removal import delete_networks, delete_sandbox, list_labelled, unless_missing
 from ._setup import set_up
+from ._snapshots import Snapshots
 
 T = TypeVar("T")
 R = TypeVar("R", ReadRequest, WriteRequest, TransferRequest)
@@ -53,10 +57,13 @@ class Machine:
     async def start(self, on_end: Callable[[SandboxGone], None]) -> None:
         config = self._config
         self._account = account = await Account.acquire(self.credentials)
+        if config.snapshot:
+            await checkpoints.check_restorable(account, config.snapshot, config)
         created = await self._lease.create(account)
         await wait_until_running(account, created, config)
         self.box = box = Box(account, created.id, self._name, config, on_end)
         self.helper = Helper(box)
+        self._snapshots, self.image = Snapshots(self.helper), created.docker_image
         self.relay, self.public_ports = Relay(self.helper), PublicPorts(box, self._lease)
         # With Compose, the user and the workdir are the main service's.
         user, workdir = (None, "/") if config.compose else (config.user, config.workdir)
@@ -75,6 +82,9 @@ class Machine:
             # A stream that is still attached would take the delete for a fault, and reconnect.
             await asyncio.wait([letting_go], timeout=_WAIT_FOR_STREAMS)
             await self._lease.end()
+            await letting_go
+            if hasattr(self, "box"):
+                await self._snapshots.close()
         finally:
             await letting_go
             if account:
@@ -137,6 +147,10 @@ class Machine:
         with self.box.activity():
             await set_policy(self.box, policy)
 
+    async def snapshot(self, runtime: Runtime, keep: bool) -> Snapshot:
+        made = await self._snapshots.take(keep)
+        return Snapshot(runtime, id=made.id, created=_seconds(made.created_at), source=self._name)
+
     # These start nothing.
 
     async def check_key(self) -> None:
@@ -152,9 +166,7 @@ class Machine:
                 type=self._config.type,
                 id=sandbox.id,
                 name=sandbox.name,
-                created=sandbox.created_at.replace(
-                    tzinfo=sandbox.created_at.tzinfo or UTC
-                ).timestamp(),
+                created=_seconds(sandbox.created_at),
                 labels=from_labels(sandbox.labels),
             )
             for sandbox in listed
@@ -164,3 +176,19 @@ class Machine:
         async with account_of(self.credentials) as account:
             await delete_sandbox(account, sandbox.id, seconds := self._config.start_timeout)
             await unless_missing(delete_networks(account, sandbox.name, seconds))
+
+    async def list_snapshots(self, runtime: Runtime) -> list[Snapshot]:
+        async with account_of(self.credentials) as account:
+            listed = await checkpoints.list_ours(account, self._config.response_timeout)
+        return [
+            Snapshot(runtime, id=found.id, created=_seconds(found.created_at), source=source)
+            for found, source in listed
+        ]
+
+    async def remove_snapshot(self, snapshot_id: str) -> None:
+        async with account_of(self.credentials) as account:
+            await checkpoints.remove(account, snapshot_id, self._config.response_timeout)
+
+
+def _seconds(moment: datetime) -> float:
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

@@ -23,21 +23,20 @@ _FIRST_LOOK, _LATER_LOOKS = 2.0, 15.0
 def create_request(config: PrimeConfig, name: str, team: str | None) -> CreateSandboxRequest:
     """`env` is left out, as the platform would show it to anyone who can list the sandbox."""
     gpu_type, gpu_count = config._gpu_request()
+    disk = {"docker_image": config._vm_image(), "disk_size_gb": config.disk_gb, "arch": config.arch}
     fields = {
         "name": name,
         "idempotency_key": name,
         "labels": to_labels(name, config.labels),
-        "docker_image": config._vm_image(),
+        **({"checkpoint_id": config.snapshot} if config.snapshot else disk),
         "timeout_minutes": config._lifetime_minutes(),
         "idle_timeout_minutes": config._idle_minutes(),
         "cpu_cores": config.cpus,
         "memory_gb": config.memory_gb,
-        "disk_size_gb": config.disk_gb,
         "gpu_type": gpu_type,
         "gpu_count": gpu_count,
         "team_id": team,
         "region": config.region,
-        "arch": config.arch,
         "volumes": [
             VolumeMount(name=volume.name, mount_path=volume.target, read_only=volume.read_only)
             for volume in config.volumes
@@ -61,7 +60,7 @@ async def wait_until_running(account: Account, created: Sandbox, config: PrimeCo
             )
         except SandboxNotRunningError as error:
             raise StartFailed(
-                f"Prime could not start {config._vm_image()}: {account.redact(error)}. "
+                f"Prime could not start {config._origin()}: {account.redact(error)}. "
                 "Check that the image exists, that Prime may pull it, and that it has /bin/bash."
             ) from None
 
@@ -83,7 +82,7 @@ async def wait_until_running(account: Account, created: Sandbox, config: PrimeCo
                 progress.info(
                     "Prime is building a VM image of %s, which happens once and can take 10 "
                     "minutes (%.0f s so far)",
-                    config._vm_image(),
+                    config._origin(),
                     now() - began,
                 )
             elif now() - counted_from >= config.start_timeout:
@@ -100,6 +99,6 @@ async def wait_until_running(account: Account, created: Sandbox, config: PrimeCo
 
 def _too_slow(config: PrimeConfig, action: str, option: str) -> StartFailed:
     return StartFailed(
-        f"Prime did not {action} of {config._vm_image()} in {getattr(config, option):g} s. "
+        f"Prime did not {action} of {config._origin()} in {getattr(config, option):g} s. "
         f"Try again, or raise `{option}`."
     )

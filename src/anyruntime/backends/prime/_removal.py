@@ -7,8 +7,8 @@ import os
 import re
 import time
 from collections.abc import Awaitable
-from contextlib import suppress
-from typing import Any
+from contextlib import AbstractAsyncContextManager, suppress
+from typing import Any, TypeVar
 
 from prime_sandboxes import Sandbox
 
@@ -16,10 +16,12 @@ from ..._core.errors import BackendUnavailable
 from ._account import Account, Credentials, PlatformError, account_of, repeated_on_500
 from ._labels import name_label
 
+T = TypeVar("T")
+
 _PAGE_SIZE = 100
-_WATCHDOG_PATIENCE = 300.0
+WATCHDOG_PATIENCE = 300.0
 # How long a create that was sent before the harness died may take to show.
-_LATE_CREATES = 60.0
+LATE_CREATES = 60.0
 
 
 @repeated_on_500
@@ -46,12 +48,13 @@ async def list_labelled(account: Account, label: str, seconds: float) -> list[Sa
         cursors.append(page.next_cursor)
 
 
-async def unless_missing(call: Awaitable[object]) -> None:
+async def unless_missing(call: Awaitable[T]) -> T | None:
     try:
-        await call
+        return await call
     except PlatformError as error:
         if error.status != 404:
             raise
+    return None
 
 
 @repeated_on_500
@@ -84,15 +87,20 @@ async def delete_networks(account: Account, name: str, seconds: float, but: str 
             await unless_missing(account.call("delete a LAN network", deleting, seconds))
 
 
+def orphans_account(credentials: dict[str, Any]) -> AbstractAsyncContextManager[Account]:
+    """Only in the watchdog, whose environment this changes."""
+    os.environ["PRIME_TEAM_ID"] = ""  # The SDK would take no team for the one that is configured.
+    os.environ.pop("PRIME_CONTEXT", None)
+    return account_of(Credentials(**credentials))
+
+
 async def remove_orphan(
     credentials: dict[str, Any], name: str, sandbox_id: str | None, has_network: bool
 ) -> None:
     """Run by the watchdog. With no id, the create may still be on its way."""
-    os.environ["PRIME_TEAM_ID"] = ""  # The SDK would take no team for the one that is configured.
-    os.environ.pop("PRIME_CONTEXT", None)
-    began, seconds = time.monotonic(), _LATE_CREATES
-    async with account_of(Credentials(**credentials)) as account:
-        while (waited := time.monotonic() - began) < _WATCHDOG_PATIENCE:
+    began, seconds = time.monotonic(), LATE_CREATES
+    async with orphans_account(credentials) as account:
+        while (waited := time.monotonic() - began) < WATCHDOG_PATIENCE:
             with suppress(PlatformError):
                 if sandbox_id:
                     await delete_sandbox(account, sandbox_id, seconds)

@@ -15,11 +15,13 @@ from ..._core.requests import (
     NetworkRequest,
     PortRequest,
     ReadRequest,
+    SnapshotRequest,
     TransferRequest,
     WriteRequest,
 )
 from ..._core.results import Result
 from ..._core.runtime import Runtime
+from ..._core.snapshots import Snapshot
 from ..._core.tasks import cancel_all, in_thread
 from ._config import PrimeConfig
 from ._egress import egress_lists
@@ -33,7 +35,7 @@ class PrimeRuntime(Runtime):
 
     config_class = PrimeConfig
     config: PrimeConfig
-    capabilities = frozenset(Capability) - {Capability.SNAPSHOTS}
+    capabilities = frozenset(Capability)
     billed = True
 
     _machine: Machine
@@ -47,6 +49,8 @@ class PrimeRuntime(Runtime):
         return super().__new__(cls)
 
     def __init__(self, config: PrimeConfig) -> None:
+        if config.compose:
+            self.capabilities -= {Capability.SNAPSHOTS}
         super().__init__(config)
         egress_lists(config.network)  # It refuses what Prime cannot enforce.
 
@@ -73,7 +77,7 @@ class PrimeRuntime(Runtime):
             await Program.find()
 
     def _image_in_use(self) -> str | None:
-        return self.config._vm_image()
+        return self._machine.image if self.config.snapshot else self.config._vm_image()
 
     def _platform_url(self) -> str | None:
         return self._machine.credentials.endpoint if hasattr(self, "_machine") else None
@@ -148,6 +152,15 @@ class PrimeRuntime(Runtime):
 
     async def _set_network(self, request: NetworkRequest) -> None:
         await self._machine.set_network(request.policy)
+
+    async def _snapshot(self, request: SnapshotRequest) -> Snapshot:
+        return await self._machine.snapshot(self, request.keep)
+
+    async def _list_snapshots(self) -> list[Snapshot]:
+        return await (await self._load()).list_snapshots(self)
+
+    async def _remove_snapshot(self, snapshot_id: str) -> None:
+        await (await self._load()).remove_snapshot(snapshot_id)
 
     async def _list(self) -> list[SandboxInfo]:
         return await (await self._load()).list_ours()

@@ -32,6 +32,11 @@ async def set_up(helper: Helper, user: str | None, workdir: str | None) -> tuple
         "owner": helper.controller.uid,
         "secret": helper.secret(helper.controller),
     }
+    if box.config.snapshot and not (await helper.ask(helper.controller, "disinherit")).is_whole:
+        raise StartFailed(
+            f"Sandbox {box.name} could not be rid of what anyruntime's helper left in its "
+            "snapshot, under /var/lib/anyruntime-*. Take the snapshot again, of a new sandbox."
+        )
     installed = await helper.ask(helper.controller, "install", {"name": box.name, **admission})
     if not installed.is_whole or installed.word(0) not in _PARENTS:
         raise StartFailed(

@@ -11,6 +11,15 @@ survey() {
     [[ $PWD == / || $PWD == "$HOME" ]] || printf %s "$PWD"
 }
 
+# A snapshot holds its source's folder, with the variables, input and output of calls in flight.
+disinherit() {
+    local folder
+    for folder in {/var/lib,/var/tmp,/tmp}/anyruntime-*; do
+        [[ -O $folder && -f $folder/helper && -d $folder/killed ]] || continue
+        rm -rf "$folder" || finish os
+    done
+}
+
 # Not in /tmp, which is small, and which commands like to empty.
 install() {
     local parent

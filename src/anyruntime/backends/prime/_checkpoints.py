@@ -1,0 +1,212 @@
+"""Finding our checkpoints and deleting them. Only ever by id, as with sandboxes."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+import tenacity
+from prime_sandboxes import Sandbox, SandboxCheckpoint
+
+from ..._core.errors import BackendUnavailable, ConfigError, SandboxError, StartFailed, printable
+from ..._core.tasks import gather_or_cancel
+from ..._core.watchdog import watchdog
+from ._account import Account, PlatformError, repeated_on_500
+from ._config import PrimeConfig
+from ._labels import OURS
+from ._removal import LATE_CREATES, WATCHDOG_PATIENCE, orphans_account, unless_missing
+
+# The SDK pastes it into a path, which could then be the route that deletes them all.
+_ID = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
+_CONFLICT = 409
+_LONGEST_CONFLICT = 15.0
+
+# Prime keeps a running sandbox's newest checkpoint. For each sandbox of this process that has
+# taken one, these count as deleted, and go once they can.
+condemned: dict[str, set[str]] = {}
+
+
+def _is_condemned(checkpoint_id: str) -> bool:
+    return any(checkpoint_id in ids for ids in list(condemned.values()))
+
+
+@repeated_on_500
+async def _find(account: Account, checkpoint_id: str, seconds: float) -> SandboxCheckpoint | None:
+    request = account.client.get_checkpoint(checkpoint_id)
+    return await unless_missing(account.call("show a snapshot", request, seconds))
+
+
+@repeated_on_500
+async def _source(account: Account, sandbox_id: str, seconds: float) -> Sandbox | None:
+    """None once Prime has archived its record, about a week after its end."""
+    request = account.client.get(sandbox_id)
+    return await unless_missing(account.call("show a snapshot's sandbox", request, seconds))
+
+
+@repeated_on_500
+async def ids_of(account: Account, sandbox_id: str, seconds: float) -> set[str]:
+    request = account.client.list_checkpoints(sandbox_id)
+    found = await unless_missing(account.call("list a sandbox's snapshots", request, seconds))
+    return {c.id for c in found or () if c.sandbox_id == sandbox_id and not c.has_memory}
+
+
+@repeated_on_500
+async def _labelled(
+    account: Account, seconds: float, sandbox_id: str | None = None
+) -> list[SandboxCheckpoint]:
+    """A checkpoint has no labels, but Prime filters by those that its sandbox had."""
+    team = account.credentials.team
+    request = account.client.list_all_checkpoints(team, sandbox_id, labels=[OURS])
+    # One with memory is that of a pause, which we never ask for.
+    return [c for c in await account.call("list snapshots", request, seconds) if not c.has_memory]
+
+
+async def list_ours(account: Account, seconds: float) -> list[tuple[SandboxCheckpoint, str]]:
+    """Those that a sandbox can start from, each with the name of its source."""
+    found = [
+        checkpoint
+        for checkpoint in await _labelled(account, seconds)
+        if checkpoint.state == "DURABLE" and not _is_condemned(checkpoint.id)
+    ]
+    ids = list({checkpoint.sandbox_id for checkpoint in found})
+    sources = await gather_or_cancel(_source(account, each, seconds) for each in ids)
+    names = {
+        each: source.name if source else each
+        for each, source in zip(ids, sources, strict=True)
+        if not source or OURS in source.labels
+    }
+    return [(c, names[c.sandbox_id]) for c in found if c.sandbox_id in names]
+
+
+def no_such_snapshot(snapshot: str) -> StartFailed:
+    return StartFailed(
+        f"This Prime account has no snapshot {printable(snapshot, 100)!r}. "
+        "See `runtime snapshots ls prime`; the name of an image goes in `image`."
+    )
+
+
+async def check_restorable(account: Account, snapshot: str, config: PrimeConfig) -> None:
+    """Lookups are rationed, so it is left to the create to find most of those that are missing."""
+    if not _ID.fullmatch(snapshot) or _is_condemned(snapshot):
+        raise no_such_snapshot(snapshot)
+    if config.disk_gb:
+        found = await _find(account, snapshot, config.response_timeout)
+        if found and 0 < (found.disk_size_bytes or 0) < config.disk_gb * 10**9:
+            raise StartFailed(
+                f"The disk of the snapshot {snapshot} is smaller than disk_gb={config.disk_gb:g}, "
+                "and Prime cannot grow it. Take the snapshot of a sandbox with that `disk_gb`."
+            )
+
+
+async def remove(account: Account, checkpoint_id: str, seconds: float) -> None:
+    """For an id that a caller gave."""
+    not_ours = ConfigError(
+        f"{printable(checkpoint_id, 100)!r} is not the id of a snapshot of anyruntime's. "
+        "See `runtime snapshots ls prime`."
+    )
+    if not _ID.fullmatch(checkpoint_id):
+        raise not_ours
+    found = await _find(account, checkpoint_id, seconds)
+    if not found or found.state == "DELETING":
+        watchdog.forget(checkpoint_id)
+        return
+    if source := await _source(account, found.sandbox_id, seconds):
+        is_ours = OURS in source.labels and not found.has_memory
+    else:
+        is_ours = found.id in {c.id for c in await _labelled(account, seconds, found.sandbox_id)}
+    if not is_ours:
+        raise not_ours
+    if condemn(account, found.sandbox_id, checkpoint_id):
+        await delete(account, found.sandbox_id, checkpoint_id, seconds)
+        return
+    is_running = source and source.status == "RUNNING"
+    delete_it = delete if is_running else delete_once_free
+    if not await delete_it(account, found.sandbox_id, checkpoint_id, seconds):
+        user = f"sandbox {printable(source.name)}" if source and is_running else "its sandboxes"
+        raise SandboxError(
+            f"The snapshot {checkpoint_id} is in use: Prime keeps one that is still being taken, "
+            f"or is the newest of a running sandbox. Stop {user}, and try again."
+        )
+
+
+def condemn(account: Account, sandbox_id: str, checkpoint_id: str) -> bool:
+    """Returns whether the sandbox is this process's, so that its end will see to it."""
+    if (ids := condemned.get(sandbox_id)) is None:
+        return False
+    watch(account, checkpoint_id)
+    ids.add(checkpoint_id)
+    return True
+
+
+@repeated_on_500
+async def _delete(account: Account, checkpoint_id: str, seconds: float) -> bool:
+    if not _ID.fullmatch(checkpoint_id):
+        raise BackendUnavailable(
+            "Prime gave a snapshot no usable id, so it cannot be deleted. Report this."
+        )
+    request = account.client.delete_checkpoint(checkpoint_id)
+    try:
+        await unless_missing(account.call(f"delete snapshot {checkpoint_id}", request, seconds))
+    except PlatformError as error:
+        if error.status != _CONFLICT:
+            raise
+        return False
+    return True
+
+
+async def delete(account: Account, sandbox_id: str, checkpoint_id: str, seconds: float) -> bool:
+    """False if Prime keeps it for now."""
+    if is_deleted := await _delete(account, checkpoint_id, seconds):
+        condemned.get(sandbox_id, set()).discard(checkpoint_id)
+        watchdog.forget(checkpoint_id)
+    return is_deleted
+
+
+async def delete_once_free(
+    account: Account, sandbox_id: str, checkpoint_id: str, seconds: float
+) -> bool:
+    """A sandbox may hold on to its checkpoint for a moment after it was deleted."""
+    retrying = tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_not_result(bool),
+        stop=tenacity.stop_after_delay(min(seconds, _LONGEST_CONFLICT)),
+        wait=tenacity.wait_exponential(multiplier=0.2, max=2),
+        retry_error_callback=lambda _: False,
+    )
+    return await retrying(delete, account, sandbox_id, checkpoint_id, seconds)
+
+
+def watch(account: Account, checkpoint_id: str) -> None:
+    credentials = asdict(account.credentials)
+    watchdog.watch(checkpoint_id, remove_orphan, credentials=credentials, orphan=checkpoint_id)
+
+
+async def remove_orphan(credentials: dict[str, Any], orphan: str) -> None:
+    """Run by the watchdog, which may not have deleted its sandbox yet."""
+    began = time.monotonic()
+    async with orphans_account(credentials) as account:
+        while (waited := time.monotonic() - began) < WATCHDOG_PATIENCE:
+            with suppress(PlatformError):
+                if await _delete(account, orphan, LATE_CREATES):
+                    return
+            await asyncio.sleep(1 + waited / 4)
+
+
+async def remove_unclaimed(
+    credentials: dict[str, Any], sandbox_id: str, claimed: Collection[str]
+) -> None:
+    """Run by the watchdog. Until the sandbox has ended, a request may still be on its way."""
+    began, seconds = time.monotonic(), LATE_CREATES
+    async with orphans_account(credentials) as account:
+        while (waited := time.monotonic() - began) < WATCHDOG_PATIENCE:
+            with suppress(PlatformError):
+                source = await _source(account, sandbox_id, seconds)
+                if not source or source.status != "RUNNING":
+                    found = await ids_of(account, sandbox_id, seconds) - {*claimed}
+                    if all([await _delete(account, each, seconds) for each in found]):
+                        return
+            await asyncio.sleep(1 + waited / 4)

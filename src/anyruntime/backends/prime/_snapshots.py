@@ -1,0 +1,149 @@
+"""Taking checkpoints of one sandbox, and leaving none whose id the caller did not get."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from contextlib import suppress
+from dataclasses import asdict
+
+from prime_sandboxes import SandboxCheckpoint
+
+from ..._core.errors import BackendUnavailable, SandboxError, SandboxUnreachable
+from ..._core.tasks import cancel_all, gather_or_cancel
+from ..._core.watchdog import watchdog
+from . import _checkpoints as checkpoints
+from ._account import PlatformError, account_of, repeated_on_500
+from ._helper import Helper
+
+_log = logging.getLogger("anyruntime")
+
+# For when the watchdog is lost too. It cannot be extended, so it must outlast any run.
+_LIFE_OF_THE_UNKEPT = 30 * 24 * 3600
+_LONGEST_SILENCE = 60.0
+
+
+class Snapshots:
+    def __init__(self, helper: Helper) -> None:
+        self._helper, self._box, self._account = helper, helper.box, helper.box.account
+        self._seconds = self._box.config.response_timeout
+        self._key = f"{self._box.name}.snapshot"
+        self._turn = asyncio.Lock()
+        self._claimed: set[str] = set()
+        """The sandbox's checkpoints that are known to be someone's."""
+        self._in_doubt = False
+        """Whether a request of ours may have made others."""
+
+    async def take(self, keep: bool) -> SandboxCheckpoint:
+        box = self._box
+        with box.activity():
+            try:
+                async with box.while_running(), self._turn:
+                    awake = box.in_background(self._keep_awake())
+                    try:
+                        return await self._take(keep)
+                    finally:
+                        await cancel_all([awake])
+            except SandboxError:
+                if not box.ended:
+                    with suppress(BackendUnavailable):
+                        await box.inquire()
+                if box.ended:
+                    raise box.end(box.ended) from None
+                raise
+
+    async def _take(self, keep: bool) -> SandboxCheckpoint:
+        account, box = self._account, self._box
+        checkpoints.condemned.setdefault(box.id, set())
+        if not self._in_doubt:
+            self._claimed |= await checkpoints.ids_of(account, box.id, self._seconds)
+        self._doubt()
+        request = account.client.checkpoint(box.id, None if keep else _LIFE_OF_THE_UNKEPT)
+        try:
+            made = await account.call("take a snapshot", request, self._seconds)
+        except PlatformError as error:
+            # Any other may still land: the doubt lasts until the next, or the sandbox's end.
+            if 400 <= (error.status or 0) < 500:
+                await self._tidy_up()
+            raise
+        try:
+            made = await self._until_durable(made.id)
+        except SandboxError:
+            await self._tidy_up()
+            raise
+        await self._tidy_up(but=made.id)
+        if not keep:
+            checkpoints.watch(account, made.id)
+        self._claimed.add(made.id)
+        if self._in_doubt:
+            self._doubt()
+        else:
+            watchdog.forget(self._key)
+        return made
+
+    def _doubt(self) -> None:
+        self._in_doubt = True
+        watchdog.watch(
+            self._key,
+            checkpoints.remove_unclaimed,
+            credentials=asdict(self._account.credentials),
+            sandbox_id=self._box.id,
+            claimed=sorted(self._claimed),
+        )
+
+    @repeated_on_500
+    async def _until_durable(self, checkpoint_id: str) -> SandboxCheckpoint:
+        account, name, seconds = self._account, self._box.name, self._box.config.build_timeout
+
+        async def wait() -> SandboxCheckpoint:
+            try:
+                return await account.client.wait_for_checkpoint(checkpoint_id, seconds)
+            except TimeoutError:
+                cause = f" in {seconds:g} s. Try again, or raise `build_timeout`"
+            except RuntimeError as error:
+                cause = f": {account.redact(error)}. Check the account's storage, and try again"
+            raise SandboxError(f"Prime could not store a snapshot of {name}{cause}.")
+
+        return await account.call("store a snapshot", wait(), seconds + self._seconds)
+
+    async def _tidy_up(self, but: str = "") -> None:
+        """The SDK repeats a request whose reply was cut, which makes two. `close` does the rest."""
+        account, sandbox_id = self._account, self._box.id
+        with suppress(BackendUnavailable):
+            found = await checkpoints.ids_of(account, sandbox_id, self._seconds)
+            for each in found - self._claimed - {but}:
+                checkpoints.condemn(account, sandbox_id, each)
+            for each in list(checkpoints.condemned[sandbox_id]):
+                await checkpoints.delete(account, sandbox_id, each, self._seconds)
+            self._in_doubt = False
+
+    async def _keep_awake(self) -> None:
+        """The platform may not count a checkpoint as activity, and would lose it."""
+        while idle_timeout := self._box.config.idle_timeout:
+            with suppress(SandboxUnreachable):
+                await self._helper.ask(self._helper.controller, "identify")
+            await asyncio.sleep(min(_LONGEST_SILENCE, idle_timeout / 3))
+
+    async def close(self) -> None:
+        """Once the sandbox is deleted. What cannot be removed now is left to the watchdog."""
+        sandbox_id, seconds = self._box.id, self._seconds
+        left = checkpoints.condemned.pop(sandbox_id, set())
+        if left or self._in_doubt:
+            is_clean = False
+            async with account_of(self._account.credentials) as account:
+                with suppress(BackendUnavailable):
+                    if self._in_doubt:
+                        left |= (
+                            await checkpoints.ids_of(account, sandbox_id, seconds) - self._claimed
+                        )
+                    is_clean = all(
+                        await gather_or_cancel(
+                            checkpoints.delete_once_free(account, sandbox_id, each, seconds)
+                            for each in left
+                        )
+                    )
+            if not is_clean:
+                _log.warning("A snapshot of %s stays until this process ends.", self._box.name)
+                return
+        self._in_doubt = False
+        watchdog.forget(self._key)
