@@ -15,6 +15,7 @@ from ._core.errors import (
     FileTooLarge,
     InstallFailed,
     PaymentRequired,
+    PoolTimeout,
     SandboxError,
     SandboxGone,
     SandboxUnreachable,
@@ -50,6 +51,8 @@ __all__ = [
     "Mount",
     "Network",
     "PaymentRequired",
+    "Pool",
+    "PoolTimeout",
     "PrimeConfig",
     "PrimeRuntime",
     "PrimeVolume",
@@ -91,6 +94,7 @@ if _TYPE_CHECKING:
     from .backends.docker import DockerConfig, DockerRuntime
     from .backends.prime import PrimeConfig, PrimeRuntime, PrimeVolume
     from .backends.subprocess import SubprocessConfig, SubprocessRuntime
+    from .pool import Pool
 else:
     # Loaded on first use, as pydantic takes longer to import than all of the above.
     _LAZY = {
@@ -101,6 +105,7 @@ else:
         ".backends.docker": ("DockerConfig", "DockerRuntime"),
         ".backends.prime": ("PrimeConfig", "PrimeRuntime", "PrimeVolume"),
         ".backends.subprocess": ("SubprocessConfig", "SubprocessRuntime"),
+        ".pool": ("Pool",),
     }
 
     def __getattr__(name: str) -> object:

@@ -12,6 +12,7 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
+from contextlib import AsyncExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 import anyruntime as _ar
@@ -19,15 +20,18 @@ import anyruntime as _ar
 from ._core import inventory
 from ._core.arguments import MAX_OUTPUT
 from ._core.background_loop import background_loop
+from ._core.blocking_setup import in_own_thread
 
 if TYPE_CHECKING:
-    from ._core.arguments import StrPath
+    from ._core.arguments import Seconds, StrPath
+    from ._core.config import NetworkPolicy
     from ._core.factory import Spec
     from ._core.runtime import Env, User
 
 __all__ = [
     "Endpoint",
     "Job",
+    "Pool",
     "Process",
     "Runtime",
     "Session",
@@ -201,6 +205,10 @@ class Runtime(_Facade[_ar.Runtime]):
         return self._inner.capabilities
 
     @property
+    def network_policy(self) -> NetworkPolicy:
+        return self._inner.network_policy
+
+    @property
     def services(self) -> Mapping[str, Runtime]:
         return {name: Runtime(service) for name, service in self._inner.services.items()}
 
@@ -265,6 +273,60 @@ class Runtime(_Facade[_ar.Runtime]):
     ) -> Job:
         job = self._inner.start_job(argv, cwd=cwd, env=env, user=user, max_output=max_output)
         return Job(_call(job))
+
+
+class Pool(_Facade["_ar.Pool"]):
+    """The blocking twin of `anyruntime.Pool`. `setup` runs on a thread of its own."""
+
+    def __init__(
+        self,
+        spec: Spec = "subprocess",
+        *,
+        setup: Callable[[Runtime], object] | None = None,
+        **options: Any,
+    ) -> None:
+        threaded = in_own_thread(setup, Runtime) if callable(setup) else setup
+        super().__init__(_ar.Pool(spec, setup=threaded, **options))
+        self.config, self.capabilities = self._inner.config, self._inner.capabilities
+
+    @property
+    def ready(self) -> int:
+        return self._inner.ready
+
+    @property
+    def live(self) -> int:
+        return self._inner.live
+
+    def start(self) -> Self:
+        try:
+            _call(self._inner.start())
+        except KeyboardInterrupt:
+            self.close()
+            raise
+        return self
+
+    def warm(self) -> None:
+        _call(self._inner.warm())
+
+    @contextmanager
+    def acquire(self, timeout: Seconds | None = None) -> Iterator[Runtime]:
+        loan = AsyncExitStack()
+        try:  # An interrupt may come just as the loan is made.
+            yield Runtime(_call(loan.enter_async_context(self._inner.acquire(timeout))))
+        finally:
+            _call(loan.aclose())
+
+    def close(self) -> None:
+        _call(self._inner.close())
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *exc_info: object) -> None:
+        _call(self._inner.__aexit__(*exc_info))
+
+    def __repr__(self) -> str:
+        return f"<blocking {self._inner!r}>"
 
 
 def create(spec: Spec = "subprocess", *, require: Iterable[str] = (), **options: Any) -> Runtime:

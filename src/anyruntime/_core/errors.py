@@ -88,6 +88,10 @@ class SessionEnded(SandboxError):
     """The session's shell has exited or was closed. Nothing more runs in it."""
 
 
+class PoolTimeout(SandboxError, TimeoutError):
+    """A pool had no sandbox to lend before the caller's deadline."""
+
+
 class WrongType(ConfigError, TypeError):
     """An argument of the wrong type."""
 

@@ -85,6 +85,8 @@ class Runtime(ABC):
         """The backend's own identifier, once started."""
         self.workdir = config.workdir or "/app"
         """Where commands run, once started."""
+        self.network_policy = config.network
+        """The egress policy in force: the config's, until `set_network` changes it."""
         self._defaults = _Defaults(env=dict(config.env))
         self._lifecycle = Lifecycle(self)
         self._changing_network = asyncio.Lock()
@@ -425,6 +427,7 @@ class Runtime(ABC):
                 self._lifecycle.check_running()
                 with events.lifecycle(self, "set_network"):
                     await self._set_network(request)
+                self.network_policy = request.policy
 
         await uninterrupted(in_turn())
 

@@ -1,0 +1,361 @@
+"""Sandboxes kept warm, each lent once and then destroyed."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import logging
+import math
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import Any, Self
+
+from ._core.arguments import Seconds, parse_duration
+from ._core.errors import ConfigError, PoolTimeout, SandboxError, WrongType
+from ._core.factory import Spec, create
+from ._core.runtime import Runtime
+from ._core.tasks import cancel_all, uninterrupted
+from ._pool_source import Setup, SetupFailed, Source, may_pass
+
+__all__ = ["Pool"]
+
+_log = logging.getLogger("anyruntime.pool")
+
+_CHECK_EVERY, _CHECK_BILLED_EVERY = 2.0, 30.0
+# What a spare's last check may take, however short the caller's timeout.
+_CHECK_GRACE = 1.0
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
+# After so many failures in a row, the fault is taken to be everyone's.
+_OUTAGE = 3
+
+
+class _Slot:
+    """One sandbox's place in the pool, from before its start until it is destroyed."""
+
+    task: asyncio.Task[None]
+    rt: Runtime
+
+    def __init__(self) -> None:
+        self.wake = asyncio.Event()
+        self.is_used = False
+
+
+class Pool:
+    """Keeps `size` sandboxes ready. `spec`, `require` and `options` are as for `create`.
+
+    `setup` runs once and is snapshotted where the backend can. Otherwise, or with `setup_each`,
+    it runs in every sandbox. At most `max_live` sandboxes exist at once, and at most
+    `max_starting` are starting or being set up.
+    """
+
+    def __init__(
+        self,
+        spec: Spec = "subprocess",
+        *,
+        size: int = 1,
+        setup: Setup | None = None,
+        setup_each: bool = False,
+        max_live: int | None = None,
+        max_starting: int | None = 8,
+        require: Iterable[str] = (),
+        **options: Any,
+    ) -> None:
+        self._size = _count(size, "size", 0)
+        self._max_live = _limit(max_live, "max_live")
+        self._max_starting = _limit(max_starting, "max_starting")
+        if size > self._max_live:
+            raise ConfigError(f"size ({size}) is more than max_live ({max_live}). Lower it.")
+        if setup is not None and not callable(setup):
+            raise WrongType(
+                f"setup cannot be {type(setup).__name__}. Pass a function that takes a Runtime."
+            )
+        if not isinstance(setup_each, bool):
+            raise WrongType(f"setup_each must be True or False, not {setup_each!r}.")
+        model = create(spec, require=require, **options)
+        self.config, self.capabilities = model.config, model.capabilities
+        self._check_every = _CHECK_BILLED_EVERY if model.billed else _CHECK_EVERY
+        self._source = Source(model, setup, setup_each)
+
+        self._live: set[_Slot] = set()
+        self._starting: set[_Slot] = set()
+        self._spares: OrderedDict[_Slot, None] = OrderedDict()
+        self._called: set[_Slot] = set()  # Spares at their last check, for someone who waits.
+        self._borrowers: OrderedDict[asyncio.Future[_Slot], None] = OrderedDict()
+        self._warm_waiters: set[asyncio.Future[None]] = set()
+        self._failures = 0
+        self._pause: asyncio.TimerHandle | None = None
+        self._is_paused = self._is_closed = False
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._closing = asyncio.Lock()
+
+    def __repr__(self) -> str:
+        return f"<Pool of {self.config.type}: {self.ready} ready, {self.live} live>"
+
+    @property
+    def ready(self) -> int:
+        """Spares that wait for a borrower."""
+        return len(self._spares)
+
+    @property
+    def live(self) -> int:
+        """Sandboxes that are starting, spare, lent or being destroyed."""
+        return len(self._live)
+
+    async def start(self) -> Self:
+        """Begin to fill the pool, and return at once."""
+        if self._loop is None:
+            self._loop, self._context = asyncio.get_running_loop(), contextvars.copy_context()
+        self._check_open()
+        self._balance()
+        return self
+
+    async def warm(self) -> None:
+        """Wait until `size` spares are ready, or as many as `max_live` leaves room for."""
+        warm: asyncio.Future[None] = self._check_open().create_future()
+        self._warm_waiters.add(warm)
+        self._resume()
+        try:
+            await warm
+        finally:
+            self._warm_waiters.discard(warm)
+
+    @asynccontextmanager
+    async def acquire(self, timeout: Seconds | None = None) -> AsyncIterator[Runtime]:
+        """Borrow a sandbox that nobody has used. It is destroyed, in the background, on exit.
+
+        Raises PoolTimeout, or the error that keeps sandboxes from starting.
+        """
+        slot = await self._borrow(parse_duration(timeout, "timeout"))
+        slot.is_used = True
+        try:
+            yield slot.rt
+        finally:
+            slot.wake.set()
+            await asyncio.sleep(0)  # Its slot begins the stop, so that any further use fails.
+
+    async def close(self) -> None:
+        """Destroy every sandbox, lent or not, and the snapshot, even if cancelled meanwhile."""
+        if not self._is_closed and self._loop:
+            self._check_open()
+        self._shut()
+        await uninterrupted(self._empty())
+
+    async def __aenter__(self) -> Self:
+        return await self.start()
+
+    async def __aexit__(self, exc_type: object, *_: object) -> None:
+        try:
+            await self.close()
+        except SandboxError as error:
+            if exc_type is None:
+                raise
+            _log.warning("The pool could not remove all that it made: %s", error)
+
+    # The callers' side.
+
+    def _check_open(self) -> asyncio.AbstractEventLoop:
+        if self._is_closed:
+            raise _closed()
+        if self._loop is None:
+            raise SandboxError("The pool has not started. Enter it, or call start() first.")
+        if self._loop is not asyncio.get_running_loop():
+            raise SandboxError(
+                "The pool belongs to the event loop that started it. Call it from there, or use "
+                "anyruntime.sync.Pool, which works from any thread."
+            )
+        return self._loop
+
+    async def _borrow(self, timeout: float | None) -> _Slot:
+        loop = self._check_open()
+        began = loop.time()
+        patience = max(timeout, _CHECK_GRACE) if timeout is not None and self._spares else timeout
+        turn: asyncio.Future[_Slot] = loop.create_future()
+        self._borrowers[turn] = None
+        self._resume()
+        try:
+            await asyncio.wait([turn], timeout=patience)
+        except asyncio.CancelledError:
+            if turn.done() and not turn.exception():
+                turn.result().wake.set()  # Unused, so it is a spare again.
+            raise
+        finally:
+            self._borrowers.pop(turn, None)
+        if not turn.done():
+            raise PoolTimeout(
+                f"No sandbox was ready in {timeout:g} s: {self.live} are live, of which "
+                f"{len(self._starting)} are starting. Raise `timeout`, `size` or `max_live`."
+            )
+        slot = turn.result()
+        self._check_open()
+        _log.debug("Lent sandbox %s after %.3f s", slot.rt.name, loop.time() - began)
+        return slot
+
+    def _shut(self) -> None:
+        self._is_closed = True
+        self._hold(None)
+        self._tell_waiters(_closed(), len(self._borrowers))
+
+    async def _empty(self) -> None:
+        async with self._closing:
+            await cancel_all([slot.task for slot in self._live])
+            await self._source.close()
+
+    def _tell_waiters(self, error: Exception, borrowers: int) -> None:
+        for _ in range(min(borrowers, len(self._borrowers))):
+            self._borrowers.popitem(last=False)[0].set_exception(error)
+        for warm in self._warm_waiters:
+            if not warm.done():
+                warm.set_exception(error)
+
+    # Supply and demand.
+
+    def _balance(self) -> None:
+        """Called after every change: matches spares to borrowers, and starts what is missing."""
+        if self._is_closed:
+            return
+        while self._spares and len(self._called) < len(self._borrowers):
+            slot, _ = self._spares.popitem(last=False)
+            self._called.add(slot)
+            slot.wake.set()
+        for _ in range(self._starts_due()):
+            slot = _Slot()
+            slot.task = asyncio.create_task(self._serve(slot), context=self._context.copy())
+            slot.task.add_done_callback(partial(self._vacate, slot))
+            self._live.add(slot)
+            self._starting.add(slot)
+        if self._warm_waiters and self._is_warm():
+            for warm in self._warm_waiters:
+                if not warm.done():
+                    warm.set_result(None)
+
+    def _starts_due(self) -> int:
+        # After a failure, one start finds out whether the others are worth making.
+        spares = min(self._size, self.ready + 1) if self._failures else self._size
+        wanted = len(self._borrowers) + (0 if self._is_paused else spares)
+        missing = wanted - self.ready - len(self._called) - len(self._starting)
+        at_once = self._max_starting
+        if not self._source.is_prepared:
+            missing, at_once = int(bool(self._borrowers) or not self._is_paused), 1
+        return int(min(missing, at_once - len(self._starting), self._max_live - self.live))
+
+    def _is_warm(self) -> bool:
+        lent = sum(slot.is_used and not slot.wake.is_set() for slot in self._live)
+        return self._source.is_prepared and self.ready >= min(self._size, self._max_live - lent)
+
+    def _hold(self, seconds: float | None) -> None:
+        """Start no spares for so long, or until someone calls. Borrowers are still served."""
+        if self._pause:
+            self._pause.cancel()
+        self._is_paused, self._pause = True, None
+        if seconds is not None and self._loop:
+            self._pause = self._loop.call_later(seconds, self._resume)
+
+    def _resume(self) -> None:
+        if self._pause:
+            self._pause.cancel()
+        self._is_paused, self._pause = False, None
+        self._balance()
+
+    def _fail(self, failure: Exception) -> None:
+        error = failure.error if isinstance(failure, SetupFailed) else failure
+        # The text of a user's own error could hold anything.
+        cause = f"setup raised {type(error).__name__}" if error is not failure else error
+        _log.warning("The pool could not make a sandbox: %s", cause)
+        self._failures += 1
+        is_outage = self._failures >= _OUTAGE or not self._source.is_prepared
+        self._tell_waiters(error, len(self._borrowers) if is_outage else 1)
+        pause = min(_SHORTEST_PAUSE * 2 ** min(self._failures - 1, 16), _LONGEST_PAUSE)
+        self._hold(pause if may_pass(failure) else None)
+
+    # One sandbox's life.
+
+    async def _serve(self, slot: _Slot) -> None:
+        try:
+            made = await self._source.make()
+        except Exception as error:
+            return self._fail(error)
+        if made is None:
+            self._failures = 0
+            return self._resume()
+        slot.rt, shelf_life = made
+        try:
+            self._starting.remove(slot)
+            if self._failures:
+                self._failures, self._is_paused = 0, False
+            await self._offer(slot, shelf_life)
+        finally:
+            self._withdraw(slot)
+            if not slot.task.cancelling():
+                self._balance()
+            await self._source.destroy(slot.rt)
+
+    async def _offer(self, slot: _Slot, shelf_life: float) -> None:
+        """Return once the sandbox has been used, or is no longer fit to lend."""
+        now = asyncio.get_running_loop().time
+        made = now()
+        _log.debug("Sandbox %s is ready", slot.rt.name)
+        self._spares[slot] = None
+        self._balance()
+        # However short its life, one that is awaited is lent, or its borrower would wait for ever.
+        expires = made + (max(shelf_life, _CHECK_GRACE) if slot in self._called else shelf_life)
+        while not slot.is_used:
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(min(now() + self._check_every, expires)):
+                    await slot.wake.wait()
+            is_alive = await _answers(slot.rt)
+            if not is_alive or now() >= expires:
+                why = "has waited too long" if is_alive else "has died"
+                _log.info("The spare %s %s, and is replaced", slot.rt.name, why)
+                if (rest := made + _SHORTEST_PAUSE - now()) > 0 and not self._is_paused:
+                    self._hold(rest)
+                return
+            if slot in self._called:
+                expires = made + shelf_life
+                await self._lend(slot)
+
+    async def _lend(self, slot: _Slot) -> None:
+        self._called.remove(slot)
+        slot.wake.clear()
+        if self._borrowers:
+            self._borrowers.popitem(last=False)[0].set_result(slot)
+            await slot.wake.wait()
+        if not slot.is_used:
+            slot.wake.clear()
+            self._spares[slot] = None
+            self._spares.move_to_end(slot, last=False)
+            self._balance()
+
+    def _withdraw(self, slot: _Slot) -> None:
+        self._starting.discard(slot)
+        self._spares.pop(slot, None)
+        self._called.discard(slot)
+
+    def _vacate(self, slot: _Slot, task: asyncio.Task[None]) -> None:
+        self._withdraw(slot)
+        self._live.remove(slot)
+        if task.cancelled():  # By `close`, or by the end of the event loop.
+            self._shut()
+        self._balance()
+
+
+async def _answers(rt: Runtime) -> bool:
+    try:
+        return await rt.alive()
+    except SandboxError:
+        return False
+
+
+def _closed() -> SandboxError:
+    return SandboxError("The pool is closed. Make a new one to go on.")
+
+
+def _count(value: int, what: str, least: int) -> int:
+    if type(value) is not int or value < least:
+        raise ConfigError(f"{what} must be a whole number from {least} up, not {value!r}.")
+    return value
+
+
+def _limit(value: int | None, what: str) -> float:
+    return math.inf if value is None else _count(value, what, 1)
