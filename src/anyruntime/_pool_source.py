@@ -26,6 +26,7 @@ from ._core.factory import create
 from ._core.inventory import list_snapshots
 from ._core.runtime import Runtime
 from ._core.snapshots import Snapshot
+from ._core.tasks import cancel_all, mark_retrieved
 
 Setup = Callable[[Runtime], Awaitable[object]]
 
@@ -61,7 +62,7 @@ def _retrying(if_error: Callable[[BaseException], bool]) -> tenacity.AsyncRetryi
 class SetupFailed(Exception):
     """Carries the error of a user's `setup`, which is never retried, whatever its type."""
 
-    def __init__(self, error: Exception) -> None:
+    def __init__(self, error: BaseException) -> None:
         self.error = error
 
 
@@ -73,6 +74,7 @@ class Source:
             setup is not None and not setup_each and Capability.SNAPSHOTS in model.capabilities
         )
         self._snapshot: Snapshot | None = None
+        self._has_worked: Snapshot | None = None
         self._copy_options: dict[str, Any] = {}
         self._made: set[Runtime] = set()
 
@@ -88,9 +90,11 @@ class Source:
         try:
             rt: Runtime = await _retrying(may_pass)(self._start, snapshot)
         except StartFailed:
-            if snapshot and await self._has_lost(snapshot):
+            # Unless it had worked, setting up again could go on for ever with nobody told.
+            if snapshot and await self._has_lost(snapshot) and snapshot is self._has_worked:
                 return None
             raise
+        self._has_worked = snapshot or self._has_worked
         started = now()
         try:
             if self._setup and not snapshot:
@@ -118,12 +122,12 @@ class Source:
         """The original is not lent: it alone would have the set-up's processes."""
         retrying = _retrying(lambda error: may_pass(error) and not isinstance(error, SandboxGone))
         try:
-            self._snapshot = snapshot = await retrying(rt.snapshot, keep=False)
+            snapshot: Snapshot = await retrying(rt.snapshot, keep=False)
         except Unsupported as error:
             _log.warning("setup will run in every sandbox, as it cannot be saved: %s", error)
             self._wants_snapshot = False
             return False
-        self._copy_options = {"network": rt.network_policy}
+        self._snapshot, self._copy_options = snapshot, {"network": rt.network_policy}
         _log.info("Saved the set-up of sandbox %s as %s", rt.name, snapshot.id)
         await self.destroy(rt)
         return True
@@ -162,23 +166,22 @@ class Source:
 
 
 async def _set_up(rt: Runtime, setup: Setup) -> None:
-    task = asyncio.current_task()
-    assert task
-    try:
+    async def call() -> None:
         if not inspect.isawaitable(work := setup(rt)):
             raise WrongType("setup must be an `async def`. anyruntime.sync.Pool takes a plain one.")
         await work
-    except asyncio.CancelledError as error:
-        if task.cancelling():
-            raise
-        cancelled = SandboxError("setup awaited something that was cancelled. Catch that in setup.")
-        cancelled.__cause__ = error
-        raise SetupFailed(cancelled) from None
-    except Exception as error:
-        if not task.cancelling():
-            raise SetupFailed(error) from None
-    if task.cancelling():  # The pool is closing, and setup has swallowed the news.
-        raise asyncio.CancelledError
+
+    # In a task of its own, so that whatever it does with a cancellation, ours is not lost.
+    task = asyncio.create_task(call())
+    task.add_done_callback(mark_retrieved)
+    try:
+        await asyncio.wait([task])
+    finally:
+        await cancel_all([task])
+    if task.cancelled():
+        raise SetupFailed(SandboxError("setup awaited something that was cancelled. Catch that."))
+    if error := task.exception():
+        raise SetupFailed(error)
     await _check_alive(rt, "during setup")
 
 

@@ -82,6 +82,7 @@ class Pool:
         self._starting: set[_Slot] = set()
         self._spares: OrderedDict[_Slot, None] = OrderedDict()
         self._called: set[_Slot] = set()  # Spares at their last check, for someone who waits.
+        self._lent: set[_Slot] = set()
         self._borrowers: OrderedDict[asyncio.Future[_Slot], None] = OrderedDict()
         self._warm_waiters: set[asyncio.Future[None]] = set()
         self._failures = 0
@@ -193,18 +194,23 @@ class Pool:
         return slot
 
     def _shut(self) -> None:
+        if self._is_closed:
+            return
         self._is_closed = True
+        for slot in self._live:
+            slot.task.cancel()
         self._hold(None)
-        self._tell_waiters(_closed(), len(self._borrowers))
+        self._tell_waiters(_closed(), [*self._borrowers])
 
     async def _empty(self) -> None:
         async with self._closing:
             await cancel_all([slot.task for slot in self._live])
             await self._source.close()
 
-    def _tell_waiters(self, error: Exception, borrowers: int) -> None:
-        for _ in range(min(borrowers, len(self._borrowers))):
-            self._borrowers.popitem(last=False)[0].set_exception(error)
+    def _tell_waiters(self, error: BaseException, turns: list[asyncio.Future[_Slot]]) -> None:
+        for turn in turns:
+            del self._borrowers[turn]
+            turn.set_exception(error)
         for warm in self._warm_waiters:
             if not warm.done():
                 warm.set_exception(error)
@@ -241,8 +247,8 @@ class Pool:
         return int(min(missing, at_once - len(self._starting), self._max_live - self.live))
 
     def _is_warm(self) -> bool:
-        lent = sum(slot.is_used and not slot.wake.is_set() for slot in self._live)
-        return self._source.is_prepared and self.ready >= min(self._size, self._max_live - lent)
+        room = self._max_live - len(self._lent)
+        return self._source.is_prepared and self.ready >= min(self._size, room)
 
     def _hold(self, seconds: float | None) -> None:
         """Start no spares for so long, or until someone calls. Borrowers are still served."""
@@ -265,7 +271,8 @@ class Pool:
         _log.warning("The pool could not make a sandbox: %s", cause)
         self._failures += 1
         is_outage = self._failures >= _OUTAGE or not self._source.is_prepared
-        self._tell_waiters(error, len(self._borrowers) if is_outage else 1)
+        without_spare = [*self._borrowers][len(self._called) :]
+        self._tell_waiters(error, without_spare if is_outage else without_spare[:1])
         pause = min(_SHORTEST_PAUSE * 2 ** min(self._failures - 1, 16), _LONGEST_PAUSE)
         self._hold(pause if may_pass(failure) else None)
 
@@ -320,7 +327,10 @@ class Pool:
         slot.wake.clear()
         if self._borrowers:
             self._borrowers.popitem(last=False)[0].set_result(slot)
+            self._lent.add(slot)
+            self._balance()
             await slot.wake.wait()
+            self._lent.remove(slot)
         if not slot.is_used:
             slot.wake.clear()
             self._spares[slot] = None
@@ -331,6 +341,7 @@ class Pool:
         self._starting.discard(slot)
         self._spares.pop(slot, None)
         self._called.discard(slot)
+        self._lent.discard(slot)
 
     def _vacate(self, slot: _Slot, task: asyncio.Task[None]) -> None:
         self._withdraw(slot)
