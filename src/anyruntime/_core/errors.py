@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import re
 from typing import TYPE_CHECKING, Literal
 
@@ -124,6 +125,13 @@ _ADVICE: dict[GoneReason, tuple[str, str]] = {
 def gone(sandbox: str, reason: GoneReason, cause: str = "") -> SandboxGone:
     what, advice = _ADVICE[reason]
     return SandboxGone(f"Sandbox {sandbox} {what}{cause and ': '}{cause}. {advice}", reason)
+
+
+def lacks_descriptors(error: BaseException | None) -> bool:
+    """Whether that is at the root of the error, whatever it has been turned into since."""
+    while error and getattr(error, "errno", None) not in (errno.EMFILE, errno.ENFILE):
+        error = error.__context__
+    return error is not None
 
 
 def printable(text: str, limit: int = 2000) -> str:

@@ -30,8 +30,14 @@ class _Watchdog:
         """If we die before `forget(key)`, await `remover(**arguments)` in the watchdog."""
         order = json.dumps([remover.__module__, remover.__name__, arguments])
         with self._lock:
+            is_new = key not in self._lines
             self._lines[key] = line = f"{key} {order}\n".encode()
-            self._tell(line)
+            try:
+                self._tell(line)
+            except OSError:
+                if is_new:  # The caller will not make it now.
+                    del self._lines[key]
+                raise
 
     def forget(self, key: str) -> None:
         with self._lock:

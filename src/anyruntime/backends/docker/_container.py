@@ -13,7 +13,7 @@ from typing import Any
 import tenacity
 
 from ..._channel.runtime import GuestExit
-from ..._core.errors import SandboxError
+from ..._core.errors import SandboxError, lacks_descriptors
 from ..._core.owner import NAME_LABEL, PROJECT_LABEL, owner_labels
 from ..._core.tasks import cancel_all, mark_retrieved
 from ..._core.watchdog import watchdog
@@ -54,7 +54,11 @@ class Container:
     async def _create(self, spec: dict[str, Any]) -> None:
         """Safe to repeat, as the engine gives a name to one container only."""
         is_repeat, self._in_doubt = self._in_doubt, True
-        self._watch()
+        try:
+            self._watch()
+        except OSError:
+            self._in_doubt = is_repeat
+            raise
         try:
             created = await self._engine.call(
                 "POST", "/containers/create", spec, name=self._name, timeout=self._timeout
@@ -157,11 +161,16 @@ def _exit_code(died: dict[str, Any]) -> int:
 
 
 async def remove_container(engine: Engine, container: str, timeout: float) -> None:
-    """Return once it is gone. The engine says 409 while its own removal is under way."""
+    """Return once it is gone. The engine says 409 while its own removal is under way.
+
+    A descriptor comes free once the sandbox's stream has closed, or another request has ended.
+    """
     retrying = tenacity.AsyncRetrying(
         retry=tenacity.retry_if_exception(
             lambda error: (
-                is_gateway_error(error) or (isinstance(error, EngineError) and error.status == 409)
+                is_gateway_error(error)
+                or lacks_descriptors(error)
+                or (isinstance(error, EngineError) and error.status == 409)
             )
         ),
         wait=tenacity.wait_exponential(multiplier=0.005, exp_base=1.3, max=0.5),
