@@ -10,7 +10,15 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from . import events
-from .errors import GoneReason, SandboxError, SandboxGone, gone
+from .errors import (
+    BackendUnavailable,
+    GoneReason,
+    SandboxError,
+    SandboxGone,
+    StartFailed,
+    gone,
+    lacks_descriptors,
+)
 from .tasks import mark_retrieved, uninterrupted
 
 if TYPE_CHECKING:
@@ -73,7 +81,7 @@ class Lifecycle:
         if self._gone or self.running:
             return self.check_running()
         if self._starting is None:
-            self._starting = asyncio.create_task(self._start())
+            self._starting = asyncio.create_task(self._start_or_explain())
             self._starting.add_done_callback(mark_retrieved)
         try:
             await asyncio.wait([self._starting])
@@ -91,6 +99,19 @@ class Lifecycle:
         with events.lifecycle(self._runtime, "start"):
             await self._runtime._start()
         self._running_since = time.monotonic()
+
+    async def _start_or_explain(self) -> None:
+        """Any step may be the one that finds no descriptor, even an import."""
+        try:
+            await self._start()
+        except Exception as error:
+            if not lacks_descriptors(error):
+                raise
+            kind = BackendUnavailable if isinstance(error, BackendUnavailable) else StartFailed
+            raise kind(
+                f"Sandbox {self._name} could not start: this process is out of file descriptors. "
+                "Raise `ulimit -n`, or run fewer sandboxes at once."
+            ) from error
 
     def end(self, why: SandboxGone) -> None:
         """Record why the sandbox is over, and begin to remove what is left of it."""

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
+from .errors import lacks_descriptors
+
 NAME_LABEL = "anyruntime.name"
 OWNER_LABEL = "anyruntime.owner"
 PROJECT_LABEL = "anyruntime.project"
@@ -23,7 +25,9 @@ def _read(path: str) -> str:
     try:
         with open(path, errors="replace") as file:
             return file.read().strip()
-    except OSError:
+    except OSError as error:
+        if lacks_descriptors(error):  # A blank would name an owner whom `gc` never finds dead.
+            raise
         return ""
 
 
