@@ -34,6 +34,7 @@ async def snapshot_of(rt):
     return next((s.id for s in await ar.list_snapshots(DOCKER) if s.source == rt.name), None)
 
 
+@pytest.mark.slow
 async def test_a_setup_that_writes_to_a_volume_runs_in_the_sandbox_that_is_lent(derive):
     async def setup(rt):
         await rt.write_text("/data/base", rt.name)
