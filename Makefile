@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 
 export PATH := $(PATH):$(CURDIR)/.tools/compose/bin
 
-.PHONY: probe test lint bench images compose wheels
+.PHONY: probe test lint bench soak images compose wheels
 
 probe: images compose
 	$(BIN)/runtime probe --image anyruntime-test:debian
@@ -20,6 +20,10 @@ lint: $(INSTALLED)
 
 bench: images wheels
 	$(BIN)/python -m tests.benchmarks.bench $(ARGS)
+
+# For example: make soak ARGS="--sandboxes 10 --episodes 40 --seed 7"
+soak: images
+	$(BIN)/python -m tests.benchmarks.soak $(ARGS)
 
 images: $(INSTALLED)
 	@$(BIN)/python runtimes/images/make.py
