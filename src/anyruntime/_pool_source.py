@@ -26,7 +26,7 @@ from ._core.factory import create
 from ._core.inventory import list_snapshots
 from ._core.runtime import Runtime
 from ._core.snapshots import Snapshot
-from ._core.tasks import cancel_all, mark_retrieved
+from ._core.tasks import cancel_all, mark_retrieved, uninterrupted
 
 Setup = Callable[[Runtime], Awaitable[object]]
 
@@ -120,15 +120,23 @@ class Source:
 
     async def _save(self, rt: Runtime) -> bool:
         """The original is not lent: it alone would have the set-up's processes."""
+
+        async def take() -> None:
+            self._snapshot = snapshot = await rt.snapshot(keep=False)
+            self._copy_options = {"network": rt.network_policy}
+            _log.info("Saved the set-up of sandbox %s as %s", rt.name, snapshot.id)
+
+        async def attempt() -> None:
+            # So that `close` learns of it. It may not be deletable while its source runs.
+            await uninterrupted(take())
+
         retrying = _retrying(lambda error: may_pass(error) and not isinstance(error, SandboxGone))
         try:
-            snapshot: Snapshot = await retrying(rt.snapshot, keep=False)
+            await retrying(attempt)
         except Unsupported as error:
             _log.warning("setup will run in every sandbox, as it cannot be saved: %s", error)
             self._wants_snapshot = False
             return False
-        self._snapshot, self._copy_options = snapshot, {"network": rt.network_policy}
-        _log.info("Saved the set-up of sandbox %s as %s", rt.name, snapshot.id)
         await self.destroy(rt)
         return True
 

@@ -32,7 +32,7 @@ class Site:
         self.made, self.existing, self.starting = [], set(), set()
         self.most_existing = self.most_starting = 0
         self.start_errors, self.stop_errors, self.snapshot_errors = [], [], []
-        self.starts, self.stops, self.checks = Gate(), Gate(), Gate()
+        self.starts, self.stops, self.checks, self.saves = Gate(), Gate(), Gate(), Gate()
 
     def snapshots(self):
         return list(self.folder.iterdir())
@@ -76,6 +76,7 @@ def _backend(site):
             return await super()._alive()
 
         async def _snapshot(self, request):
+            await site.saves.passed()
             _raise_next(site.snapshot_errors)
             shutil.copytree(self.workdir, site.folder / self.name)
             return ar.Snapshot(self, id=self.name, created=0, source=self.name)
@@ -84,6 +85,8 @@ def _backend(site):
             return [ar.Snapshot(self, id=p.name, created=0, source="") for p in site.snapshots()]
 
         async def _remove_snapshot(self, snapshot_id):
+            if any(snapshot_id in (rt.name, rt.config.snapshot) for rt in site.existing):
+                raise ar.SandboxError("in use")
             shutil.rmtree(site.folder / snapshot_id, ignore_errors=True)
 
         def kill(self):

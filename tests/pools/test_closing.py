@@ -54,6 +54,14 @@ async def test_closing_during_a_setup_that_swallows_the_cancellation(site):
     assert len(site.made) == 1
 
 
+async def test_closing_during_the_snapshot(site):
+    site.saves.clear()
+    async with ar.Pool("plain", setup=Setup()):
+        await until(lambda: site.saves.waiting)
+        asyncio.get_running_loop().call_later(0.01, site.saves.set)
+    assert (len(site.made), site.snapshots()) == (1, [])
+
+
 async def test_a_cancelled_close_finishes_first(site):
     pool = await ar.Pool("plain", size=2, setup=Setup()).start()
     await pool.warm()
@@ -104,7 +112,8 @@ async def test_random_use_keeps_the_limits_and_lends_nothing_twice(site):
         for fate, delay in plan:
             if fate == "failing":
                 site.start_errors.append(ar.StartFailed("no"))
-            if fate == "killing" and (spares := site.existing - site.starting - {*lent}):
+            spares = [rt for rt in site.existing - site.starting - {*lent} if rt._process]
+            if fate == "killing" and spares:
                 min(spares, key=site.made.index).kill()
             task = asyncio.create_task(episode(pool, delay if fate == "hurried" else None))
             if fate == "cancelled":
