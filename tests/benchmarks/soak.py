@@ -107,6 +107,7 @@ class Witness:
 
     def __init__(self):
         self._api = docker.from_env(timeout=300).api
+        self.close()  # It has asked for the engine's version.
         self.labels = {"soak": os.urandom(8).hex()}
         self.originals = set()
 
