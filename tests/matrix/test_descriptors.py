@@ -8,7 +8,10 @@ from ..support.specs import on_channel_backends, source_of
 PROGRAM = """
 import contextlib, json, resource
 
-resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+def limit(count):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (count, 64))
+
+limit(64)
 
 @contextlib.contextmanager
 def only_free(count):
@@ -39,7 +42,11 @@ async def main():
         errors, running = errors + failed, running + more
     with only_free(0):
         assert (await running[0].shell("echo hi")).stdout == "hi\\n"
-        await asyncio.gather(*(rt.stop() for rt in running))
+        await running.pop().stop()
+    running.append(await ar.create(SPEC).start())
+    limit(3)  # For a while, as if others took each descriptor that a stop frees.
+    asyncio.get_running_loop().call_later(0.1, limit, 64)
+    await asyncio.gather(asyncio.sleep(0.1), *(rt.stop() for rt in running))
     print(json.dumps([[isinstance(e, ar.SandboxError), repr(e)] for e in errors]))
     print(len(os.listdir("/dev/fd")) - before)
     input()
