@@ -37,6 +37,8 @@ trap '{ (( ${#BASH_SOURCE[@]} < 2 )) || [[ ${FUNCNAME-} == __anyruntime_read ]] 
     : "${__anyruntime_flags:=$-}"; set +ex -T; trap "$__anyruntime_unwind" DEBUG; return 137
 }; } 2>/dev/null' USR2
 """
+# After an error inside `$(`, bash 5.2 corrupts its heap at the next quote. A plain error mends it.
+_RESET_PARSER = r"command eval \) || :"
 _RECOVER_BASH = (
     '[[ $__anyruntime_flags ]] && { trap - DEBUG; set +T "-${__anyruntime_flags//[^exThB]/}"; }; '
     "__anyruntime_flags=; "
@@ -94,7 +96,8 @@ class Dialect:
         else:
             lines = b"%bcommand eval %b %b" % (begin.encode(), _quoted(script), streams.encode())
         number = f"command ulimit -S -m {_FIRST_TURN_KIB + turn} || :; "
-        end = f"\n__anyruntime_code=$?; {self.marks(token, turn, '$__anyruntime_code')}\n"
+        marks = self.marks(token, turn, "$__anyruntime_code")
+        end = f"\n__anyruntime_code=$?; {_RESET_PARSER if self is BASH else ''}\n{marks}\n"
         return number.encode() + lines + end.encode()
 
     def recovery(self, token: str, turn: int) -> bytes:
