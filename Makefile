@@ -1,6 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PEERS := $(foreach name,docker verifiers swe-rex,.tools/envs/$(name)/installed)
+DOWNLOAD := $(BIN)/python -m pip download --quiet --disable-pip-version-check
+FOR_TEST_IMAGE := --only-binary :all: --python-version 3.11 $(foreach glibc,2014 _2_28 _2_34,\
+	--platform manylinux$(glibc)_$(subst arm64,aarch64,$(shell uname -m)))
 
 export PATH := $(PATH):$(CURDIR)/.tools/compose/bin
 
@@ -18,7 +22,8 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src
 
-bench: images wheels
+# For example: make bench ARGS="--only peers --write"
+bench: images wheels $(PEERS) .tools/swe-rex-wheels/fetched
 	$(BIN)/python -m tests.benchmarks.bench $(ARGS)
 
 # For example: make soak ARGS="--sandboxes 10 --episodes 40 --seed 7"
@@ -35,10 +40,22 @@ wheels: .tools/wheels/fetched
 
 # What the tests install in sandboxes, for this Python and for the test image's.
 .tools/wheels/fetched: tests/installs/requirements.txt | $(INSTALLED)
-	$(BIN)/python -m pip download --quiet --disable-pip-version-check -d $(@D) -r $<
-	$(BIN)/python -m pip download --quiet --disable-pip-version-check -d $(@D) -r $< \
-		--only-binary :all: --python-version 3.11 $(foreach glibc,2014 _2_28 _2_34,\
-		--platform manylinux$(glibc)_$(subst arm64,aarch64,$(shell uname -m)))
+	$(DOWNLOAD) -d $(@D) -r $<
+	$(DOWNLOAD) -d $(@D) -r $< $(FOR_TEST_IMAGE)
+	@touch $@
+
+# SWE-ReX's server, for the benchmark's image.
+.tools/swe-rex-wheels/fetched: tests/environments/swe-rex.txt | $(INSTALLED)
+	rm -rf $(@D)
+	$(DOWNLOAD) -d $(@D) -r $< $(FOR_TEST_IMAGE)
+	@touch $@
+
+# Another project, in an environment of its own. It gets our Python, so that timings compare. One
+# that needs another names a version or a path: .tools/envs/NAME/installed: ENV_PYTHON = 3.12
+ENV_PYTHON = $(BIN)/python
+.tools/envs/%/installed: tests/environments/%.txt | $(INSTALLED)
+	$(BIN)/uv venv --quiet --clear --no-project --python $(ENV_PYTHON) $(@D)
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) --requirements $<
 	@touch $@
 
 $(INSTALLED): pyproject.toml

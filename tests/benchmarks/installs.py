@@ -15,18 +15,16 @@ from ..support.packages import WHEELS, offline_uv
 from .measuring import IMAGE, Row, medians
 
 SERVER = "mcp-server-time"
-# pip takes many seconds a round.
-MOST_ROUNDS = 5
 OUTER_PIP = "python3 -m pip --python /opt/venv/bin/python install"
 LOCAL = "-q --no-index --find-links /wheels"
 BARE_VENV = "python3 -m venv --without-pip /opt/venv"
 BASELINES = {
     # Debian's Python has no ensurepip, so the step of `venv` that installs pip is spelled out.
-    "venv, then its pip, local wheels": (
+    "A venv, then its pip": (
         f"{BARE_VENV} && {OUTER_PIP} {LOCAL} pip && /opt/venv/bin/pip install {LOCAL} {SERVER}",
         1 / 3,
     ),
-    "a venv with no pip of its own": (f"{BARE_VENV} && {OUTER_PIP} {LOCAL} {SERVER}", None),
+    "A venv with no pip of its own": (f"{BARE_VENV} && {OUTER_PIP} {LOCAL} {SERVER}", None),
 }
 
 
@@ -60,8 +58,8 @@ async def first_tool_result(engine, rounds):
         mock.patch.dict(os.environ, offline_uv(Path(folder))),
     ):
         theirs = (sampler(partial(with_pip, script)) for script, _ in BASELINES.values())
-        ours, *times = await medians(min(rounds, MOST_ROUNDS), sampler(from_our_cache), *theirs)
+        ours, *times = await medians(rounds, sampler(from_our_cache), *theirs)
     return [
-        Row("first MCP tool result", name, ours, seconds, target)
+        Row("First MCP tool result", name, ours, seconds, target)
         for (name, (_, target)), seconds in zip(BASELINES.items(), times, strict=True)
     ]

@@ -1,4 +1,4 @@
-"""Taking samples in turn, and printing them."""
+"""Taking samples in turn."""
 
 import asyncio
 import statistics
@@ -23,14 +23,6 @@ class Row:
     def missed(self):
         return self.target is not None and self.ours / self.baseline > self.target
 
-    def __str__(self):
-        verdict = (
-            "" if self.target is None else f"{self.target:g}, {'MISSED' * self.missed or 'met'}"
-        )
-        times = f"{self.ours * self.scale:9.2f} {self.baseline * self.scale:9.2f}"
-        ratio = self.ours / self.baseline
-        return f"{self.name:26} {self.baseline_name:34} {times} {ratio:7.3f}  {verdict}"
-
 
 async def timed(action):
     began = time.perf_counter()
@@ -40,20 +32,24 @@ async def timed(action):
     return time.perf_counter() - began, outcome
 
 
-async def medians(rounds, *samplers):
-    """Each sampler returns seconds. They take turns in rotating order, after a warm-up round."""
+async def in_turn(rounds, *samplers):
+    """The samples of each. They take turns in rotating order, after a warm-up round."""
     samples = {sampler: [] for sampler in samplers}
     for number in range(rounds + 1):
         first = number % len(samplers)
         for sampler in samplers[first:] + samplers[:first]:
             samples[sampler].append(await sampler())
-    return [statistics.median(seconds[1:]) for seconds in samples.values()]
+    return [values[1:] for values in samples.values()]
 
 
-def sampler(action, is_right, repeat=1):
+async def medians(rounds, *samplers):
+    return [statistics.median(values) for values in await in_turn(rounds, *samplers)]
+
+
+def sampler(action, is_right):
     async def sample():
-        runs = [await timed(action) for _ in range(repeat)]
-        assert all(is_right(outcome) for _, outcome in runs)
-        return statistics.median(seconds for seconds, _ in runs)
+        seconds, outcome = await timed(action)
+        assert is_right(outcome)
+        return seconds
 
     return sample

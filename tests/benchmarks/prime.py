@@ -14,8 +14,6 @@ from ..prime_standin.client import StandIn
 from .measuring import IMAGE, Row, medians, sampler
 
 SANDBOXES, JOB_SECONDS = 1000, 30
-# The SDK's own takes 3 s a round.
-MOST_ROUNDS = 7
 
 
 @contextmanager
@@ -41,8 +39,8 @@ async def prime_polls(engine, rounds):
             routes = [request["route"] for request in server.requests()[before:]]
     # Each job also has its result fetched, and its files removed. Any more would be polls.
     polls = routes.count("job_batch") + max(0, routes.count("start") - 2 * SANDBOXES)
-    baseline = "one poll a job a second"
-    return [Row("status requests, 1000 jobs", baseline, polls, SANDBOXES * JOB_SECONDS, 1 / 20, 1)]
+    baseline = "One poll a job a second"
+    return [Row("Status requests on Prime", baseline, polls, SANDBOXES * JOB_SECONDS, 1 / 20, 1)]
 
 
 async def prime_command(engine, rounds):
@@ -51,12 +49,12 @@ async def prime_command(engine, rounds):
             rows = []
             for script, target in (("sleep 0.2", 1 / 3), ("true", None)):
                 times = await medians(
-                    min(rounds, MOST_ROUNDS),
+                    rounds,
                     sampler(lambda s=script: rt.shell(s), lambda result: result.ok),
                     sampler(
                         lambda s=script: sdk.run_background_job(rt.id, s),
                         lambda status: status.exit_code == 0,
                     ),
                 )
-                rows.append(Row(f"`{script}` on Prime", "run_background_job", *times, target))
+                rows.append(Row(f"`{script}` on Prime", "`run_background_job`", *times, target))
     return rows

@@ -1,0 +1,121 @@
+"""The contestants' processes, which are told in turn what to measure."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from ..support.packages import ROOT
+from .image import image_with_swe_rex
+
+ENVIRONMENTS = ROOT / ".tools" / "envs"
+OURS, FLOOR = "anyruntime", "Floor"
+# Each peer's module under contestants/, and its package, after which its environment is named.
+PEERS = {
+    "docker SDK": ("sdk", "docker"),
+    "verifiers": ("verifiers_docker", "verifiers"),
+    "SWE-ReX": ("swe_rex", "swe-rex"),
+}
+KEPT_VARIABLES = ("PATH", "PYTHONPATH", "TMPDIR", "LANG", "DOCKER_")
+REMOVAL_SECONDS = 60
+
+
+def python_of(package):
+    return ENVIRONMENTS / package / "bin" / "python"
+
+
+def peer_versions():
+    def version(package):
+        program = f"from importlib.metadata import version; print(version({package!r}))"
+        return subprocess.check_output([python_of(package), "-c", program], text=True).strip()
+
+    return ", ".join(f"{name} {version(package)}" for name, (_, package) in PEERS.items())
+
+
+def environment(home):
+    """No account's key reaches a peer, by a variable or by a file, so it can upload nothing."""
+    return {
+        "DOCKER_CONFIG": str(Path.home() / ".docker"),
+        **{name: value for name, value in os.environ.items() if name.startswith(KEPT_VARIABLES)},
+        "HOME": home,
+        "DO_NOT_TRACK": "1",
+        "HF_HUB_OFFLINE": "1",
+        "SWE_REX_LOG_STREAM_LEVEL": "ERROR",
+    }
+
+
+class Arena:
+    def __init__(self, engine, image, workers):
+        self._engine, self._image, self._workers = engine, image, workers
+        self._containers_of_others = self._containers()
+
+    def sampler(self, name, workload, sandbox=None, **arguments):
+        """`sandbox` holds options for the contestant, and `arguments` are for the workload."""
+        request = {"workload": workload, "sandbox": sandbox or {}, "arguments": arguments}
+
+        async def sample():
+            return self._ask(name, request)
+
+        return sample
+
+    def then_empty(self, sampler):
+        """A stop may return before the engine is done, which must not slow the next in turn."""
+
+        async def sample():
+            value = await sampler()
+            await self._until_empty()
+            return value
+
+        return sample
+
+    async def clear(self):
+        for name in self._workers:
+            self._ask(name, None)
+        await self._until_empty()
+
+    def _ask(self, name, request):
+        worker = self._workers[name]
+        print(json.dumps(request), file=worker.stdin, flush=True)
+        if not (answer := worker.stdout.readline()):
+            sys.exit(f"{name} failed at {request}. Its error is above.")
+        return json.loads(answer)
+
+    def _containers(self):
+        listed = self._engine.api.containers(all=True, filters={"ancestor": self._image})
+        return {container["Id"][:12] for container in listed}
+
+    async def _until_empty(self):
+        deadline = time.monotonic() + REMOVAL_SECONDS
+        while left := self._containers() - self._containers_of_others:
+            if time.monotonic() > deadline:
+                sys.exit(f"Containers were left. To remove them: docker rm -f {' '.join(left)}")
+            await asyncio.sleep(0.05)
+
+
+@contextmanager
+def open_arena(engine):
+    image = image_with_swe_rex(engine)
+    programs = {
+        OURS: (sys.executable, "ours"),
+        **{name: (python_of(package), module) for name, (module, package) in PEERS.items()},
+        FLOOR: (sys.executable, "floor"),
+    }
+    with tempfile.TemporaryDirectory() as home, ExitStack() as stack:
+        workers = {}
+        for name, (python, module) in programs.items():
+            workers[name] = subprocess.Popen(
+                [python, "-m", f"{__package__}.worker", module, image],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+                cwd=ROOT,
+                env=environment(home),
+                start_new_session=True,  # Ctrl-C must not cut its cleaning up short.
+            )
+            stack.callback(workers[name].communicate)
+        yield Arena(engine, image, workers)

@@ -1,0 +1,39 @@
+"""anyruntime, with its defaults."""
+
+from contextlib import asynccontextmanager
+
+import anyruntime as ar
+
+
+class Sandbox:
+    folder = "/tmp"
+
+    def __init__(self, rt):
+        self.write, self.read = rt.write_bytes, rt.read_bytes
+        self._rt = rt
+
+    async def run(self, argv):
+        return await self.run_as(None, argv)
+
+    async def run_as(self, user, argv):
+        result = await self._rt.run(argv, user=user, max_output=100 << 20)
+        return result.exit_code, result.stdout_bytes
+
+    @asynccontextmanager
+    async def session(self):
+        async def run(script):
+            result = await shell.run(script)
+            return result.exit_code, result.stdout_bytes
+
+        async with await self._rt.session() as shell:
+            yield run
+
+
+@asynccontextmanager
+async def sandbox(image, **options):
+    async with ar.create("docker", image=image, pull="never", **options) as rt:
+        yield Sandbox(rt)
+
+
+def pool(image):
+    return ar.Pool(ar.DockerConfig(image=image, pull="never"), size=1)
