@@ -147,4 +147,4 @@ async def throughput(arena, rounds):
 async def memory(arena, rounds):
     sizes = await compare(arena, rounds, everyone(arena, "idle_memory", (OURS, *PEERS)))
     target = Target("A fixed limit", sizes[OURS], MIB, 8, at_most=True)
-    return [Measure("Private memory when idle", sizes, MIB, (target,))]
+    return [Measure("Anonymous memory when idle", sizes, MIB, (target,))]

@@ -42,7 +42,10 @@ class Sandbox:
 
     async def read(self, path):
         chunks, _ = API.get_archive(self._container, path)
-        with tarfile.open(fileobj=io.BytesIO(b"".join(chunks)), mode="r:") as tar:
+        archive = io.BytesIO()
+        archive.writelines(chunks)  # Joining them would hold one more copy.
+        archive.seek(0)
+        with tarfile.open(fileobj=archive, mode="r:") as tar:
             return tar.extractfile(tar.next()).read()
 
 
