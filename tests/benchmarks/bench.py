@@ -85,6 +85,8 @@ def describe_machine(engine):
 
 
 def publish(section, setting, tables, options):
+    if options.rounds:
+        setting += f" It was run with `--rounds {options.rounds}`."
     text = f"{textwrap.fill(setting, 100)}\n\n{tables}"
     print(f"\n{text}\n", flush=True)
     (RESULTS / f"{section}.md").write_text(f"{text}\n")

@@ -9,7 +9,7 @@ from .tables import number
 # With no background, these must read on both white and black.
 INK, ACCENT, MUTED = "#737c87", "#2f81f7", "#9aa3ad"
 COLUMNS, PANEL_WIDTH, PANEL_HEIGHT, TOP = 3, 290, 118, 30
-LABEL_WIDTH, BAR_WIDTH, LINE = 80, 130, 19
+LABEL_WIDTH, BAR_WIDTH, LINE = 86, 124, 19
 NAMES = (OURS, *PEERS)
 
 
