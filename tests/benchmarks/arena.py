@@ -59,6 +59,7 @@ class Arena:
         request = {"workload": workload, "sandbox": sandbox or {}, "arguments": arguments}
 
         async def sample():
+            await asyncio.sleep(0)  # Asking blocks, so this is where Ctrl-C takes effect.
             return self._ask(name, request)
 
         return sample
