@@ -1,5 +1,7 @@
 """The capability matrix: one cell for each check and backend."""
 
+import re
+
 import pytest
 
 import anyruntime as ar
@@ -8,11 +10,44 @@ from anyruntime.testing import CHECKS, cells, matrix
 from ..support.specs import BARE_DOCKER, DOCKER, PRIME, on_standin
 
 SPECS = {"subprocess": "subprocess", "docker": DOCKER, "docker_bare": BARE_DOCKER}
+CELLS = [*cells(SPECS), *on_standin(cells, [PRIME])]
+RUN_ELSEWHERE = (
+    # By the probe of Prime with its unknowns reversed.
+    r"prime-(parallel_|services_|files_read|large_|policies_|the_proxy|idle_|equal_)",
+    r"prime-(harness_var|ports_carry|stop_|leaving_|killing_|terminate_|unread_)",
+    # By the contract of a bare Compose service.
+    r"docker_bare-(?!timeout_|files_|trees_|commands_run|exposed_)",
+)
 
 
-@pytest.mark.parametrize(("check", "spec"), [*cells(SPECS), *on_standin(cells, [PRIME])])
+@pytest.mark.parametrize(("check", "spec"), CELLS)
 async def test_cell(check, spec):
     await check.run(spec)
+
+
+@pytest.mark.docker
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(
+    "spec",
+    [
+        pytest.param(DOCKER, id="docker"),
+        pytest.param(BARE_DOCKER, id="docker_bare"),
+        pytest.param(PRIME, id="prime", marks=[pytest.mark.prime, pytest.mark.prime_standin]),
+    ],
+)
+async def test_the_cells_of_a_backend_in_one_sandbox(request, spec, subtests):
+    chosen = [
+        cell
+        for cell in CELLS
+        if cell.id.startswith(f"{request.node.callspec.id}-")
+        and not any(re.match(pattern, cell.id) for pattern in RUN_ELSEWHERE)
+        and not skip_reasons(cell)
+    ]
+    assert chosen
+    async with ar.create(spec) as rt:
+        for cell in chosen:
+            with subtests.test(cell.id):
+                await cell.values[0]._run_in(rt)
 
 
 def test_every_capability_has_a_refusal_check():

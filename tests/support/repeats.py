@@ -3,11 +3,8 @@
 import re
 
 _REPEATS = (
-    # The probe of Prime with its unknowns reversed runs these checks too.
-    r"test_cell\[prime-(parallel_|services_|files_read|large_|policies_|the_proxy|idle_|equal_)",
-    r"test_cell\[prime-(harness_var|ports_carry|stop_|leaving_|killing_|terminate_|unread_)",
-    # So does the contract of a bare Compose service.
-    r"test_cell\[docker_bare-(?!timeout_|files_|trees_|commands_run|exposed_)",
+    # test_the_cells_of_a_backend_in_one_sandbox runs these, without a start for each.
+    r"test_cell\[(docker|docker_bare|prime)-(?!exit_codes_)",
     r"test_(1_gib_up_and_down|500_mb_of_output)\[subprocess",
     r"test_the_checks_pass\[(no_proc|no_locks_limit)",
     r"test_a_lasting_fault_in_a_command_is_never_an_exit_code\[start-.*(402|429|stall_after)",
