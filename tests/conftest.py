@@ -16,13 +16,12 @@ from .prime_standin.fixtures import (  # noqa: F401
     simulated_prime,
     simulated_prime_server,
 )
-from .support import leaks
+from .support import leaks, servers
 from .support.engine_proxy import EngineProxy
 from .support.harness import Harness
 from .support.images import DerivedImages
 from .support.internet import Internet
 from .support.repeats import is_repeat
-from .support.servers import Outside
 from .support.specs import DOCKER
 from .support.waiting import until
 
@@ -37,7 +36,19 @@ def _why_not(mark):
 
 
 def _runs_alone(item):
-    return bool(item.get_closest_marker("alone") or {"outside", "builder"} & {*item.fixturenames})
+    return bool(item.get_closest_marker("alone") or "builder" in item.fixturenames)
+
+
+def _takes_the_dns_port(item):
+    return "outside_turn" in item.fixturenames
+
+
+def _spread(items, is_chosen):
+    """Puts the chosen far apart in the first half, so that no worker waits for another's."""
+    chosen = [item for item in items if is_chosen(item)]
+    items[:] = [item for item in items if not is_chosen(item)]
+    for number, item in enumerate(chosen):
+        items.insert(number * len(items) // (2 * len(chosen)), item)
 
 
 def pytest_addoption(parser):
@@ -48,6 +59,7 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     # The longest first, and last those for which the other workers must stop.
     items.sort(key=lambda item: (_runs_alone(item), not item.get_closest_marker("timeout")))
+    _spread(items, _takes_the_dns_port)
     for item in items:
         is_slow = item.get_closest_marker("slow") or is_repeat(item.nodeid)
         if is_slow and not config.getoption("slow"):
@@ -103,6 +115,15 @@ def leaves_nothing(request, scratch_root):
     assert leaks.snapshot(scratch_root, engine) - before == set()
 
 
+@pytest.fixture(scope="session")
+def warm_folder(tmp_path_factory):
+    """One cache of installs for all workers: it is made to be shared."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if base.name.startswith("popen") else base) / "warm"
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
 @pytest.fixture
 async def proxy():
     async with EngineProxy() as proxy:
@@ -115,9 +136,17 @@ def internet(monkeypatch):
 
 
 @pytest.fixture
-async def outside(engine):
+def outside_turn():
+    """Only one server at a time can have port 53 of the network's gateway."""
+    with open(servers.__file__) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+@pytest.fixture
+async def outside(engine, outside_turn):
     async with ar.create(DOCKER):  # It makes the network that the server is beyond.
-        server = Outside(engine)
+        server = servers.Outside(engine)
     try:
         await until(server.lines)
         yield server

@@ -36,15 +36,6 @@ print(post("tools/call", call, **{"mcp-session-id": session}).read().decode())
 """
 
 
-@pytest.fixture(scope="session")
-def warm_folder(tmp_path_factory):
-    """One for all workers: the cache is made to be shared."""
-    base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if base.name.startswith("popen") else base) / "warm"
-    folder.mkdir(exist_ok=True)
-    return folder
-
-
 @pytest.fixture(autouse=True)
 def toolbox(warm_folder, tmp_path, monkeypatch):
     for name, value in packages.offline_uv(tmp_path).items():

@@ -74,11 +74,12 @@ def examples(language, split=lambda block: [block]):
 
 
 @pytest.mark.parametrize("example", list(examples("python")))
-def test_a_python_example_prints_what_its_comments_say(example, tmp_path):
+def test_a_python_example_prints_what_its_comments_say(example, tmp_path, warm_folder):
     (tmp_path / "test_example.py").write_text(example)
     runner = ["-m", "pytest", "-m", "not docker"] if "def test_" in example else ["-W", "error"]
     command = [sys.executable, *runner, "test_example.py"]
-    printed = subprocess.check_output(command, cwd=tmp_path, text=True)
+    env = os.environ | {"ANYRUNTIME_CACHE_DIR": str(warm_folder)}
+    printed = subprocess.check_output(command, cwd=tmp_path, env=env, text=True)
     if "def test_" in example:
         assert " passed" in printed
     else:
