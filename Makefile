@@ -15,7 +15,7 @@ probe: images compose
 
 # For example: make test ARGS="-m docker"
 test: images compose wheels
-	$(BIN)/pytest --numprocesses 3 --maxschedchunk 1 $(ARGS)
+	$(BIN)/pytest --numprocesses 4 --maxschedchunk 1 $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -61,5 +61,6 @@ ENV_PYTHON = $(BIN)/python
 $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed. Name one, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --editable '.[dev]'
 	@touch $@
