@@ -49,6 +49,9 @@ EXACT = {
     "echo 'it'\\''s' \"a!b\" é": (0, "it's a!b é\n", ""),
     "sh -c 'kill -TERM $$' 2>/dev/null & wait $! 2>/dev/null": (143, "", ""),
     "sleep 0 & wait; sleep 0 & sleep 0.05": (0, "", ""),
+    "set -e; false && :": (1, "", ""),
+    "! true": (1, "", ""),
+    "set +e; IFS=0; alias command=no .=no; (exit 10)": (10, "", ""),
     "exec >/dev/null 2>&1 3>own": (0, "", ""),
     "PS1=x PS2=y; echo kept >&3; cat own": (0, "kept\n", ""),
 }
@@ -79,6 +82,7 @@ STUCK = [
     "echo $(sleep 60) > late",
     "sleep 60 & wait",
     "set -e; sleep 60",
+    "[ -z \"$BASH\" ] || trap '[ $? = 1 ] || exit' ERR; sleep 60",
 ]
 
 
@@ -87,6 +91,7 @@ async def test_a_timeout_ends_its_script_and_nothing_else(spec, shell, tmp_path)
     async with ar.create(spec) as rt, await open_session(rt, shell, tmp_path) as session:
         is_running = "read a b state c < /proc/${0}/stat && [ $state != Z ]".format
         await session.run("kept=yes; sleep 60 & earlier=$!")
+        await session.run("trap : INT")
         for script in STUCK[:: 2 if spec.type == "prime" else 1]:
             with pytest.raises(ar.CommandTimeout) as caught:
                 await session.run(f"echo began; {script}; : > late\n: > late", timeout=0.1)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import re
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -65,7 +66,7 @@ def ended(rt: Runtime, reason: str, age: float) -> None:
 async def command(rt: Runtime, event: str, request: CommandRequest, work: Awaitable[T]) -> T:
     if not _commands.isEnabledFor(logging.DEBUG):
         return await work
-    program = printable(request.argv[0], 100).replace("\n", "\\n")
+    program = printable(re.split(r"[\s=]", request.argv[0], maxsplit=1)[0], 100)
     with _timed(_commands, rt, event, {"program": program, "exit_code": None}) as fields:
         outcome = await work
         fields["exit_code"] = outcome.exit_code if isinstance(outcome, Result) else outcome

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -34,26 +35,31 @@ class OutputBuffer:
 
     def __init__(self, limit: int | None) -> None:
         self._limit = limit
-        self._head = bytearray()
+        self._head = io.BytesIO()  # Its value takes no copy.
         self._tail = bytearray()
         self.truncated = False
 
     def append(self, data: bytes) -> None:
         if self._limit is None:
-            self._head += data
+            self._head.write(data)
             return
-        room = self._limit // 2 - len(self._head)
-        self._head += data[:room]
-        self._tail += data[room:]
-        excess = len(self._head) + len(self._tail) - self._limit
-        if excess > 0:
-            del self._tail[:excess]
+        if not self.truncated:
+            if self._head.tell() + len(data) <= self._limit:
+                self._head.write(data)
+                return
             self.truncated = True
+            self._head.write(data)
+            self._head.seek(self._limit // 2)
+            data = self._head.read()
+            self._head.truncate(self._limit // 2)
+        self._tail += data
+        del self._tail[: len(self._tail) - (self._limit - self._limit // 2)]
 
     def value(self) -> bytes:
+        whole = self._head.getvalue()
         if not self.truncated:
-            return b"".join((self._head, self._tail))
-        head = memoryview(self._head)[: len(self._head) - _unfinished(self._head)]
+            return whole
+        head = memoryview(whole)[: len(whole) - _unfinished(whole)]
         return b"".join((head, memoryview(self._tail)[_orphaned(self._tail) :]))
 
 
@@ -61,7 +67,7 @@ def _is_continuation(byte: int) -> bool:
     return byte & 0xC0 == 0x80
 
 
-def _unfinished(data: bytearray) -> int:
+def _unfinished(data: bytes) -> int:
     """How many bytes at the end begin a UTF-8 character without completing it."""
     for count, byte in enumerate(reversed(data[-3:]), 1):
         if not _is_continuation(byte):

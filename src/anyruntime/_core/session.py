@@ -37,7 +37,7 @@ class Session:
         self._in_turn = asyncio.Lock()
         self._changed = asyncio.Event()
         self._is_closed = False
-        self._turn = 0
+        self._turn, self._options = 0, ""
         self._has_begun = False
         self._endings: dict[str, str] = {}
         self._capture: Capture | None = Capture(replace(request, max_output=2000))
@@ -109,7 +109,7 @@ class Session:
                 raise Unsupported(
                     f"A session takes a working sh, and sandbox {self._runtime.name} has none "
                     f"({cause}: {printable(capture.result(0).stderr, 300)}). "
-                    "Use run(), or another image."
+                    "Check PATH, or use run()."
                 )
         except BaseException:
             await self.close()
@@ -137,7 +137,7 @@ class Session:
     async def _take_turn(self, script: bytes, request: CommandRequest) -> Result:
         self._capture = capture = Capture(request)
         self._has_begun = False
-        turn = self._next_turn()
+        turn, script = self._next_turn(), session_script.with_errexit_in_mind(script, self._options)
         # Half a script would leave the shell inside a quote, so this is never called back.
         sending = asyncio.create_task(self._send(self._dialect.turn(self._token, turn, script)))
         sending.add_done_callback(mark_retrieved)
@@ -157,7 +157,7 @@ class Session:
             raise
         finally:
             self._capture = None
-        code = self._endings.get("stdout", "")
+        code, _, self._options = self._endings.get("stdout", "").partition(" ")
         if self._has_ended() and code.isdecimal() and code.isascii() and int(code) <= 255:
             return capture.result(int(code))
         if self._is_closed or self._has_ended():

@@ -6,6 +6,7 @@ prompts and its traces of our lines. A script gets the real ones, which wait on 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -21,6 +22,8 @@ BEGUN = "begun"
 # Each turn's processes inherit its number in `ulimit -m`, which Linux does not enforce.
 _FIRST_TURN_KIB = 2**40
 _LONGEST_MARK = 64
+_SETS_ERREXIT = re.compile(rb"\bset +-[a-z]{0,20}e|errexit")
+_HEREDOC = re.compile(rb"""(?<!<)<<-? ?["'\\]?([^\s"'<>;|&()]+)""")
 
 # Bash parses a long quoted word in quadratic time, so a script is read as data. 3.2 has no -N.
 # SIGINT would end this bash, and it goes on with a script whose child was killed. So a trap
@@ -34,13 +37,15 @@ __anyruntime_read() {
 }
 __anyruntime_unwind='{ (( ${#BASH_SOURCE[@]} < 2 )) || return 137; } 2>/dev/null'
 trap '{ (( ${#BASH_SOURCE[@]} < 2 )) || [[ ${FUNCNAME-} == __anyruntime_read ]] || {
-    : "${__anyruntime_flags:=$-}"; set +ex -T; trap "$__anyruntime_unwind" DEBUG; return 137
+    [[ $__anyruntime_flags ]] || __anyruntime_flags=$- __anyruntime_traps=$(trap -p ERR DEBUG)
+    set +ex -T; trap - ERR; trap "$__anyruntime_unwind" DEBUG; return 137
 }; } 2>/dev/null' USR2
 """
 # After an error inside `$(`, bash 5.2 corrupts its heap at the next quote. A plain error mends it.
-_RESET_PARSER = r"command eval \) || :"
+_RESET_PARSER = r"\command eval \) || :"
 _RECOVER_BASH = (
-    '[[ $__anyruntime_flags ]] && { trap - DEBUG; set +T "-${__anyruntime_flags//[^exThB]/}"; }; '
+    '[[ $__anyruntime_flags ]] && { trap - DEBUG; set +T "-${__anyruntime_flags//[^exThB]/}"; '
+    'eval "$__anyruntime_traps"; }; '
     "__anyruntime_flags=; "
 )
 
@@ -64,6 +69,18 @@ fi
 """.encode()
 
 
+def with_errexit_in_mind(script: bytes, options: str) -> bytes:
+    """`set -e` lets `false && x` pass, but not an `eval` that ends with it. So another line
+    follows, unless the script would swallow it. `options` is the shell's `$-`.
+    """
+    if "e" not in options and not _SETS_ERREXIT.search(script):
+        return script
+    lines = {line.lstrip(b"\t") for line in script.split(b"\n")}
+    if script.rstrip().endswith((b"&&", b"|", b"()")) or {*_HEREDOC.findall(script)} - lines:
+        return script
+    return script + b"\n\n{ __anyruntime_last=$?; } 2>/dev/null"
+
+
 def spared_below(turn: int) -> int:
     """In bytes. A process whose limit on its resident set is lower is from an earlier turn."""
     return (_FIRST_TURN_KIB + turn) * 1024
@@ -81,7 +98,7 @@ class Dialect:
 
     def _mark(self, token: str, turn: int, word: str, fd: int) -> str:
         # Split by quotes, so that a trace of this line is no mark.
-        return f"command echo {token[:4]}''{token[4:]}{turn} {word} >&{fd}"
+        return f"\\command echo {token[:4]}''{token[4:]}{turn} {word} >&{fd}"
 
     def turn(self, token: str, turn: int, script: bytes) -> bytes:
         out, err = self.stdout, self.stderr
@@ -89,15 +106,17 @@ class Dialect:
         streams = f"</dev/null >&{out} 2>&{err} {out}>&- {err}>&-"
         if self is BASH:
             # As a file, which the trap can return from.
-            file = f'{begin}builtin eval -- "$__anyruntime_script" {streams} 47<&-'.encode()
+            file = f'{begin}\\builtin eval -- "$__anyruntime_script" {streams} 47<&-'.encode()
             # The space is for an empty script, as older versions take 0 for no limit.
             lines = b"__anyruntime_read %d\n %b" % (len(script) + 1, script)
-            lines += b". /dev/fd/47 47<<<%b" % _quoted(file)
+            lines += b"\\. /dev/fd/47 47<<<%b" % _quoted(file)
         else:
-            lines = b"%bcommand eval %b %b" % (begin.encode(), _quoted(script), streams.encode())
-        number = f"command ulimit -S -m {_FIRST_TURN_KIB + turn} || :; "
-        marks = self.marks(token, turn, "$__anyruntime_code")
-        end = f"\n__anyruntime_code=$?; {_RESET_PARSER if self is BASH else ''}\n{marks}\n"
+            lines = b"\\trap - INT; %b\\command eval %b " % (begin.encode(), _quoted(script))
+            lines += streams.encode()
+        number = f"\\command ulimit -S -m {_FIRST_TURN_KIB + turn} || :; "
+        marks = self.marks(token, turn, '"$__anyruntime_code $-"')
+        status = "__anyruntime_code=${__anyruntime_last:-$?} __anyruntime_last="
+        end = f"\n{status}; {_RESET_PARSER if self is BASH else ''}\n{marks}\n"
         return number.encode() + lines + end.encode()
 
     def recovery(self, token: str, turn: int) -> bytes:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import _ctypes
+import fcntl
 import os
 import sys
 
 _PR_SET_DUMPABLE = 4
 _PR_SET_CHILD_SUBREAPER = 36
+_F_SETPIPE_SZ = 1031
 
 # `ctypes` itself is slow to import.
 _PRCTL = 0
@@ -27,6 +29,15 @@ def hide_from_commands() -> None:
 
 def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def widen_pipe(fd: int, size: int) -> None:
+    """Bulk data then takes fewer switches between its writer and its reader."""
+    if _PRCTL:
+        try:
+            fcntl.fcntl(fd, _F_SETPIPE_SZ, size)
+        except OSError:  # It is no pipe, or the user has many wide ones.
+            pass
 
 
 class FirstToDie:

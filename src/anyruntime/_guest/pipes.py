@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from .framing import (
+    BULK_WINDOW,
     DATA,
     END,
     EXIT_ALLOWANCE,
@@ -13,13 +14,14 @@ from .framing import (
     credit_frame,
     frame,
 )
+from .kernel import widen_pipe
 from .loop import READABLE, WRITABLE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .call import Call
 
-_PIPE_SIZE = 64 * 1024
+_PIPE_SIZE = 256 * 1024
 
 
 class _Pipe:
@@ -86,6 +88,10 @@ class OutputPipe(_Pipe):
     def grant(self, amount: int) -> None:
         if self._fd >= 0 and self._credit <= 0:
             self._loop.watch(self._fd, READABLE, self._forward, makes_output=True)
+        if (
+            self._fd >= 0 and amount > BULK_WINDOW // 2
+        ):  # The host has seen much output, and takes it at once.
+            widen_pipe(self._fd, _PIPE_SIZE)
         self._credit += amount
 
     def command_exited(self) -> None:

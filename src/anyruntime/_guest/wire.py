@@ -6,6 +6,7 @@ import os
 import select
 
 from .framing import CHUNK
+from .kernel import widen_pipe
 from .loop import WRITABLE, Loop
 
 _CONGESTED = 4 * CHUNK
@@ -24,6 +25,8 @@ class Wire:
         self.input_fd, self._output_fd = os.dup(0), os.dup(1)
         os.set_blocking(self.input_fd, False)
         os.set_blocking(self._output_fd, False)
+        for fd in (self.input_fd, self._output_fd):
+            widen_pipe(fd, _CONGESTED)
         null = os.open(os.devnull, os.O_RDWR)
         for fd in (0, 1, 2):
             os.dup2(null, fd)
@@ -35,7 +38,7 @@ class Wire:
 
     def receive(self) -> bytes:
         try:
-            data = os.read(self.input_fd, CHUNK // 2)
+            data = os.read(self.input_fd, 2 * CHUNK)
         except BlockingIOError:
             return b""
         except OSError:
