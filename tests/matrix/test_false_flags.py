@@ -26,6 +26,9 @@ class Boastful(PlainRuntime):
 
     _reach_host = _expose
 
+    async def _spawn(self, request):
+        return await super()._spawn(replace(request, pty=False))
+
 
 class Secretive(PlainRuntime):
     """Accepts a feature that it does not declare."""
