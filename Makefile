@@ -2,19 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 PEERS := $(foreach name,docker verifiers swe-rex,.tools/envs/$(name)/installed)
+FRAMEWORKS := $(foreach name,harbor inspect verifiers,.tools/envs/$(name)/installed)
 DOWNLOAD := $(BIN)/python -m pip download --quiet --disable-pip-version-check
 FOR_TEST_IMAGE := --only-binary :all: --python-version 3.11 $(foreach glibc,2014 _2_28 _2_34,\
 	--platform manylinux$(glibc)_$(subst arm64,aarch64,$(shell uname -m)))
 
 export PATH := $(PATH):$(CURDIR)/.tools/compose/bin
 
-.PHONY: probe test lint bench soak images compose wheels
+.PHONY: probe test lint bench soak images compose wheels frameworks
 
 probe: images compose
 	$(BIN)/runtime probe --image anyruntime-test:debian
 
 # For example: make test ARGS="-m docker"
-test: images compose wheels
+test: images compose wheels frameworks
 	$(BIN)/pytest --numprocesses 4 --maxschedchunk 1 $(ARGS)
 
 lint: $(INSTALLED)
@@ -23,7 +24,7 @@ lint: $(INSTALLED)
 	$(BIN)/mypy --strict src
 
 # For example: make bench ARGS="--only peers --write"
-bench: images wheels $(PEERS) .tools/swe-rex-wheels/fetched
+bench: images compose wheels frameworks $(PEERS) .tools/swe-rex-wheels/fetched
 	$(BIN)/python -m tests.benchmarks.bench $(ARGS)
 
 # For example: make soak ARGS="--sandboxes 10 --episodes 40 --seed 7"
@@ -38,6 +39,8 @@ compose: $(INSTALLED)
 
 wheels: .tools/wheels/fetched
 
+frameworks: $(FRAMEWORKS)
+
 # What the tests install in sandboxes, for this Python and for the test image's.
 .tools/wheels/fetched: tests/installs/requirements.txt | $(INSTALLED)
 	$(DOWNLOAD) -d $(@D) -r $<
@@ -50,9 +53,9 @@ wheels: .tools/wheels/fetched
 	$(DOWNLOAD) -d $(@D) -r $< $(FOR_TEST_IMAGE)
 	@touch $@
 
-# Another project, in an environment of its own. It gets our Python, so that timings compare. One
-# that needs another names a version or a path: .tools/envs/NAME/installed: ENV_PYTHON = 3.12
+# Another project, in an environment of its own. It gets our Python, so that timings compare.
 ENV_PYTHON = $(BIN)/python
+.tools/envs/harbor/installed: ENV_PYTHON = $(or $(ANYRUNTIME_TEST_PYTHON312),3.12)
 .tools/envs/%/installed: tests/environments/%.txt | $(INSTALLED)
 	$(BIN)/uv venv --quiet --clear --no-project --python $(ENV_PYTHON) $(@D)
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) --requirements $<
