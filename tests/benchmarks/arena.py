@@ -2,18 +2,16 @@
 
 import asyncio
 import json
-import os
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
+from ..support.frameworks import ENVIRONMENTS, sealed_environment
 from ..support.packages import ROOT
 from .image import image_with_swe_rex
 
-ENVIRONMENTS = ROOT / ".tools" / "envs"
 OURS, FLOOR = "anyruntime", "Floor"
 # Each peer's module under contestants/, and its package, after which its environment is named.
 PEERS = {
@@ -21,7 +19,6 @@ PEERS = {
     "verifiers": ("verifiers_docker", "verifiers"),
     "SWE-ReX": ("swe_rex", "swe-rex"),
 }
-KEPT_VARIABLES = ("PATH", "PYTHONPATH", "TMPDIR", "LANG", "DOCKER_")
 REMOVAL_SECONDS = 60
 
 
@@ -35,18 +32,6 @@ def peer_versions():
         return subprocess.check_output([python_of(package), "-c", program], text=True).strip()
 
     return ", ".join(f"{name} {version(package)}" for name, (_, package) in PEERS.items())
-
-
-def environment(home):
-    """No account's key reaches a peer, by a variable or by a file, so it can upload nothing."""
-    return {
-        "DOCKER_CONFIG": str(Path.home() / ".docker"),
-        **{name: value for name, value in os.environ.items() if name.startswith(KEPT_VARIABLES)},
-        "HOME": home,
-        "DO_NOT_TRACK": "1",
-        "HF_HUB_OFFLINE": "1",
-        "SWE_REX_LOG_STREAM_LEVEL": "ERROR",
-    }
 
 
 class Arena:
@@ -115,7 +100,7 @@ def open_arena(engine):
                 stdout=subprocess.PIPE,
                 text=True,
                 cwd=ROOT,
-                env=environment(home),
+                env=sealed_environment(home),
                 start_new_session=True,  # Ctrl-C must not cut its cleaning up short.
             )
             stack.callback(workers[name].communicate)

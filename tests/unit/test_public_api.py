@@ -17,7 +17,9 @@ SOURCE = Path(ar.__file__).parent
 def test_the_public_names_are_those_in_all():
     assert all(hasattr(ar, name) for name in ar.__all__)
     public = {name for name in dir(ar) if name[0].isalpha()}
-    assert public - {"adapters", "backends", "mcp", "pool", "scripts", "sync", "testing"} == set(ar.__all__)
+    assert public - {"adapters", "backends", "mcp", "pool", "scripts", "sync", "testing"} == set(
+        ar.__all__
+    )
 
 
 def test_importing_loads_no_library():
