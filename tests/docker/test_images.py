@@ -7,6 +7,7 @@ import pytest
 import anyruntime as ar
 
 from ..support.specs import BARE_DOCKER, BUSYBOX, DEBIAN, DOCKER
+from ..support.waiting import until
 
 pytestmark = pytest.mark.docker
 
@@ -112,3 +113,26 @@ async def test_a_wrapper_for_python_changes_no_commands_variables(derive):
     shim = '#!/bin/sh\nPATH=/real:$PATH SHIM=1 exec /usr/bin/python3 "$@"'
     image = derive("ENV PATH=/shims:/usr/bin", files={"/shims/python3": shim})
     assert await output("echo $PATH $SHIM", image=image) == ["/shims:/usr/bin"]
+
+
+async def test_command_runs_the_entrypoint_as_docker_would(derive, caplog):
+    entry = '#!/bin/sh\necho "$(id -un) $PWD $KEY $*" > /tmp/a; mv /tmp/a /tmp/ran; exec "$@"\n'
+    changes = ('ENTRYPOINT ["/entry"]', 'CMD ["sleep", "60"]', "USER nobody", "WORKDIR /var")
+    options = {"image": derive(*changes, files={"/entry": entry}), "network": "none"}
+    options |= {"env": {"KEY": "v"}, "user": "root", "workdir": "/tmp"}
+    read = "until [ -e ran ]; do sleep 0.01; done; cat ran"
+
+    async with ar.create(DOCKER, command=[], idle_timeout=1, **options) as rt:
+        assert (await rt.shell(read)).stdout == "nobody /var v sleep 60\n"
+        while await rt.alive():
+            await asyncio.sleep(0.1)
+        with pytest.raises(ar.SandboxGone, match="idle"):
+            await rt.run(["true"])
+    flood = ["sh", "-c", "seq 500000; exit 3"]
+    async with ar.create(DOCKER, command=flood, **options) as rt:
+        await until(lambda: "exited with code 3" in caplog.text)
+        assert (await rt.shell(read)).stdout == f"nobody /var v {' '.join(flood)}\n"
+    with pytest.raises(ar.StartFailed, match="nope cannot be found"):
+        await ar.create(DOCKER, command=["nope"], network="none").start()
+    with pytest.raises(ar.ConfigError, match="belongs in the Compose file"):
+        ar.create(DOCKER, image=None, command=[], compose="compose.yaml")

@@ -24,6 +24,7 @@ def _open(
     receivers: Mapping[int, Receiver],
     inputs: list[int],
     announce: bool,
+    is_service: bool = False,
 ) -> Call:
     message = {
         "op": "command",
@@ -35,8 +36,9 @@ def _open(
         "inputs": inputs,
         "announce": announce,
         "pty": request.pty,
+        "is_service": is_service,
     }
-    return channel.open(message, receivers)
+    return channel.open(message, receivers, is_activity=not is_service)
 
 
 def _exit_code(channel: Channel, answer: dict[str, Any]) -> int:
@@ -95,9 +97,10 @@ async def _give_up_after(channel: Channel, timeout: float) -> None:
     channel.give_up("it did not end a command that was to be killed")
 
 
-async def spawn(channel: Channel, request: CommandRequest) -> Process:
+async def spawn(channel: Channel, request: CommandRequest, is_service: bool = False) -> Process:
+    """A service does not keep the sandbox from idling out."""
     receivers = {STDOUT: Receiver(), STDERR: Receiver()}
-    call = _open(channel, request, receivers, [STDIN], announce=True)
+    call = _open(channel, request, receivers, [STDIN], announce=True, is_service=is_service)
     try:
         await call.wait_until_started()
     except Refused as refused:

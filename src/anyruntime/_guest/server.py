@@ -113,6 +113,7 @@ class Server:
 
     def _open(self, stream: int, request: Message) -> None:
         call = self._calls[stream] = _CALLS[request["op"]](self._sandbox, stream, self._call_done)
+        call.is_activity = call.is_activity and not request.get("is_service")
         if call.is_activity:
             self._sandbox.busy_streams.add(stream)
             self._sandbox.note_activity()

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from ..._core.arguments import encoded
 from ..._core.config import (
     Count,
     Duration,
@@ -30,6 +31,7 @@ _ENGINE_OPTIONS = (
 )
 _SET_IN_COMPOSE_FILES = (
     "image",
+    "command",
     "dockerfile",
     "disk_gb",
     "gpu",
@@ -43,6 +45,11 @@ def capability_name(name: str) -> str:
     return name.upper().removeprefix("CAP_")
 
 
+def _argument(word: str) -> str:
+    encoded(word, "It")
+    return word
+
+
 _LinuxCapability = Annotated[Text, AfterValidator(capability_name)]
 
 
@@ -52,6 +59,7 @@ class DockerConfig(RuntimeConfig):
     supports_mounts: ClassVar[bool] = True
 
     type: Annotated[str, Lowered] = "docker"
+    command: tuple[Annotated[str, AfterValidator(_argument)], ...] | None = None
     dockerfile: HostPath | None = None
     build_context: HostPath | None = None
     build_args: Variables = Field(default_factory=dict, repr=False)
@@ -73,7 +81,7 @@ class DockerConfig(RuntimeConfig):
         if (self.build_context or self.build_args) and not self.dockerfile:
             raise ValueError("build_context and build_args need a dockerfile")
         for option in _SET_IN_COMPOSE_FILES:
-            if self.compose and getattr(self, option):
+            if self.compose and getattr(self, option) != type(self).model_fields[option].default:
                 raise ValueError(f"with compose, {option} belongs in the Compose file")
         if self.docker_host and self.docker_context:
             raise ValueError("give either docker_host or docker_context")

@@ -29,6 +29,7 @@ from ._config import DEFAULT_IMAGE, DockerConfig
 from ._container import Container, list_ours, project_of, remove_container
 from ._endpoint import Endpoint, find_endpoint
 from ._engine import Engine, EngineError, engine_errors
+from ._entrypoint import start_entrypoint
 from ._images import Image, account_variables, ensure_image, find_image, not_local
 from ._inquiry import check_dns_closes
 from ._lending import LENT_PYTHON, LentPython
@@ -108,6 +109,8 @@ class DockerRuntime(ChannelRuntime):
             await super()._start()
         if model := self.config._gpu_request()[0]:
             await self._check_gpus(model)
+        if self.config.command is not None:
+            self._entrypoint = await start_entrypoint(self)
 
     async def _connect(self, request: ConnectRequest) -> Connection:
         config = self.config
