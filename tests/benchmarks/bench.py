@@ -13,7 +13,7 @@ import docker
 import anyruntime as ar
 
 from ..support.packages import ROOT
-from . import baselines, installs, peers, prime
+from . import adapters, baselines, installs, peers, prime
 from .arena import open_arena, peer_versions
 from .chart import chart
 from .tables import baseline_table, peer_tables, with_section
@@ -39,6 +39,7 @@ SECTIONS = {
         prime.prime_command: 7,
         prime.prime_polls: 1,
     },
+    "adapters": {adapters.frameworks: 1},
 }
 
 
@@ -109,8 +110,9 @@ async def main(options):
         publish("peers", setting, peer_tables(measures), options)
         for folder in (RESULTS, PAGE.parent) if options.write else (RESULTS,):
             (folder / CHART).write_text(chart(measures))
-    if benchmarks := chosen("baselines", options):
-        publish("baselines", machine, baseline_table(await run_all(benchmarks, engine)), options)
+    for section in ("baselines", "adapters"):
+        if benchmarks := chosen(section, options):
+            publish(section, machine, baseline_table(await run_all(benchmarks, engine)), options)
     print(f"The results are in {RESULTS.relative_to(ROOT)}.", file=sys.stderr)
 
 

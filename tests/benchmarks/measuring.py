@@ -32,18 +32,18 @@ async def timed(action):
     return time.perf_counter() - began, outcome
 
 
-async def in_turn(rounds, *samplers):
+async def in_turn(rounds, *samplers, warm_up=True):
     """The samples of each. They take turns in rotating order, after a warm-up round."""
     samples = {sampler: [] for sampler in samplers}
-    for number in range(rounds + 1):
+    for number in range(rounds + warm_up):
         first = number % len(samplers)
         for sampler in samplers[first:] + samplers[:first]:
             samples[sampler].append(await sampler())
-    return [values[1:] for values in samples.values()]
+    return [values[-rounds:] for values in samples.values()]
 
 
-async def medians(rounds, *samplers):
-    return [statistics.median(values) for values in await in_turn(rounds, *samplers)]
+async def medians(rounds, *samplers, **options):
+    return [statistics.median(values) for values in await in_turn(rounds, *samplers, **options)]
 
 
 def sampler(action, is_right):

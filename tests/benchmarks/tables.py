@@ -1,5 +1,6 @@
 """The results as Markdown."""
 
+import math
 import re
 
 from .peers import EVERYONE
@@ -49,6 +50,8 @@ def baseline_table(rows):
         if row.target is not None:
             target = [f"{row.target:.2g} or less", verdict(not row.missed)]
         name = row.name if row.scale == 1 else f"{row.name}, ms"
+        if math.isnan(row.baseline):
+            return [name, row.baseline_name, number(values[0]), "Cannot run here", "", "", ""]
         return [name, row.baseline_name, *map(number, values), *target]
 
     header = ["Measure", "Baseline", "Ours", "Its", "Ratio", "Target", "Verdict"]
