@@ -44,12 +44,23 @@ __all__ = [
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+_H = TypeVar("_H", bound=_ar.Endpoint | _ar.Process | _ar.Session)
 _call = background_loop.call
 
 
 class _Facade(Generic[_T]):
     def __init__(self, inner: _T) -> None:
         self._inner = inner
+
+
+class _Handle(_Facade[_H]):
+    """What is open from the start, and ends with its `with` block."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        _call(self._inner.__aexit__(*exc_info))
 
 
 def _blocking(
@@ -78,7 +89,7 @@ class _Chunks(Iterator[_T]):
         return await anext(self._chunks, None)
 
 
-class Endpoint(_Facade[_ar.Endpoint]):
+class Endpoint(_Handle[_ar.Endpoint]):
     """The blocking twin of `anyruntime.Endpoint`."""
 
     close = _blocking(_ar.Endpoint.close)
@@ -86,12 +97,6 @@ class Endpoint(_Facade[_ar.Endpoint]):
     def __init__(self, inner: _ar.Endpoint) -> None:
         super().__init__(inner)
         self.host, self.port, self.url = inner.host, inner.port, inner.url
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
 
 class Job(_Facade[_ar.Job]):
@@ -102,7 +107,7 @@ class Job(_Facade[_ar.Job]):
     kill = _blocking(_ar.Job.kill)
 
 
-class Process(_Facade[_ar.Process]):
+class Process(_Handle[_ar.Process]):
     """The blocking twin of `anyruntime.Process`. `with` kills it on exit."""
 
     write = _blocking(_ar.Process.write)
@@ -130,14 +135,8 @@ class Process(_Facade[_ar.Process]):
     def stderr_text(self) -> Iterator[str]:
         return _Chunks(self._inner.stderr_text())
 
-    def __enter__(self) -> Self:
-        return self
 
-    def __exit__(self, *exc_info: object) -> None:
-        _call(self._inner.__aexit__(*exc_info))
-
-
-class Session(_Facade[_ar.Session]):
+class Session(_Handle[_ar.Session]):
     """The blocking twin of `anyruntime.Session`. `with` closes it."""
 
     run = _blocking(_ar.Session.run)
@@ -150,12 +149,6 @@ class Session(_Facade[_ar.Session]):
     @property
     def returncode(self) -> int | None:
         return self._inner.returncode
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
 
 class Snapshot(_Facade[_ar.Snapshot]):

@@ -23,8 +23,7 @@ import docker
 import anyruntime as ar
 
 from ..support import leaks
-from ..support.specs import DOCKER
-from .measuring import timed
+from .measuring import IMAGE, timed
 from .soak_episodes import Episodes, set_up, work
 from .stalls import watching_stalls
 
@@ -89,7 +88,8 @@ async def crowd(config, args, witness):
 
 async def timings(config, alive):
     extra = [ar.create(config) for _ in range(SAMPLES)]
-    sample = (alive * 200)[:200]
+    # As many sandboxes at either count, so that each command finds caches as warm.
+    sample = alive[:: max(1, len(alive) // 20)][:20] * 10
     async with AsyncExitStack() as stack:
         for rt in extra:
             stack.push_async_callback(rt.stop)
@@ -153,7 +153,7 @@ class Complaints(logging.Handler):
 
 
 async def soak(args, witness):
-    config = ar.create(DOCKER, labels=witness.labels, network=args.network).config
+    config = ar.DockerConfig(image=IMAGE, pull="never", labels=witness.labels, network=args.network)
     crowd_seconds, columns = await timed(lambda: crowd(config, args, witness))
     episode_seconds, ran = await timed(lambda: episodes(config, args, witness))
     left = {  # Now, as the end of the event loop would clear some of them away.

@@ -61,7 +61,7 @@ EXACT = {
 async def test_results_are_exact_and_bad_scripts_do_no_harm(spec, shell, tmp_path):
     async with ar.create(spec) as rt, await open_session(rt, shell, tmp_path) as session:
         assert session.shell == shell
-        await session.run("kept=yes")
+        await session.run("kept=yes; set -a")
         assert {script: outcome(await session.run(script)) for script in EXACT} == EXACT
         for script in BROKEN:
             result = await session.run(script)

@@ -39,7 +39,8 @@ async def test_a_terminal_has_a_size_an_owner_and_an_end(spec):
         async with await rt.spawn(["seq", "100000"], pty=True) as process:
             assert (await shown(process)).split() == [b"%d" % n for n in range(1, 100001)]
         async with await rt.spawn(["no-such-program"], pty=True) as process:
-            assert (b"not found" in await shown(process), await process.wait()) == (True, 127)
+            assert await shown(process) == b"no-such-program: not found\r\n"
+            assert await process.wait() == 127
 
 
 async def test_only_a_terminal_has_a_size():

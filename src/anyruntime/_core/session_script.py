@@ -34,6 +34,7 @@ set +o history; shopt -s execfail; unset HISTFILE PROMPT_COMMAND TMOUT; BASH_ARG
 __anyruntime_read() {
     local LC_ALL=C IFS= TMOUT=
     builtin read -r -N "$1" __anyruntime_script || builtin read -r -d '' -n "$1" __anyruntime_script
+    export -n __anyruntime_script
 }
 __anyruntime_unwind='{ (( ${#BASH_SOURCE[@]} < 2 )) || return 137; } 2>/dev/null'
 trap '{ (( ${#BASH_SOURCE[@]} < 2 )) || [[ ${FUNCNAME-} == __anyruntime_read ]] || {
@@ -124,7 +125,8 @@ class Dialect:
         restore = _RECOVER_BASH if self is BASH else ""
         # `jobs` takes the news of what was killed, which would go to the next script's stderr.
         marks = self.marks(token, turn, "137")
-        return f"\n{restore}jobs; __anyruntime_code=137; {marks}\n".encode()
+        status = "__anyruntime_code=137 __anyruntime_last="
+        return f"\n{restore}jobs; {status}; {marks}\n".encode()
 
 
 BASH = Dialect(stdout=48, stderr=49, interrupt="USR2")

@@ -100,7 +100,8 @@ class Command(Call):
     def _report_as_shell_would(self, program: str, code: int, lane: int) -> None:
         missing = code in (errno.ENOENT, errno.ENOTDIR)
         reason = "not found" if missing else os.strerror(code)
-        text = os.fsencode(f"{program[:4096]}: {reason}\n")
+        newline = "\n" if lane == STDERR else "\r\n"  # As a terminal would show it.
+        text = os.fsencode(f"{program[:4096]}: {reason}{newline}")
         self.sandbox.wire.send(frame(self.stream, DATA, lane, text))
         self.finish({"exit_code": 127 if missing else 126, "timed_out": False})
 

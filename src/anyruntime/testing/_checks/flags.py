@@ -36,7 +36,7 @@ async def sandboxes_have_their_own_file_system(s: Subject) -> None:
 @check(needs=[Capability.TASK_IMAGES])
 async def missing_image_fails_the_start(s: Subject) -> None:
     image = f"anyruntime.invalid/missing:{os.urandom(4).hex()}"
-    rt = s.fresh_plain(image=image, pull="never")
+    rt = s.fresh_plain(image=image, pull="never", snapshot=None)
     try:
         error = await raises(StartFailed, rt.start(), "starting an image that does not exist")
     finally:
