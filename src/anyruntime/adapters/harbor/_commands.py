@@ -1,0 +1,56 @@
+"""A command, with the result that Harbor's own Docker provider would give."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from harbor.environments.base import ExecResult
+
+import anyruntime as ar
+
+OutputCallback = Callable[[str, str], Awaitable[None]]
+
+_MAX_OUTPUT = 100 * 1024**2
+_log = logging.getLogger("anyruntime")
+
+
+async def execute(
+    view: ar.Runtime, shell: str, command: str, timeout: int | None, emit: OutputCallback | None
+) -> ExecResult:
+    # Agents look for errors in stdout. A syntax error on the first line still goes to stderr.
+    script = f"exec 2>&1; {command}"
+    try:
+        if emit:
+            async with asyncio.timeout(timeout or None):
+                return await _stream(view, [shell, "-c", script], emit)
+        result = await view.shell(
+            script, shell=shell, timeout=timeout or None, max_output=_MAX_OUTPUT
+        )
+    except TimeoutError:
+        # Harbor would take a TimeoutError for the deadline of the whole phase.
+        raise RuntimeError(f"Command timed out after {timeout} seconds") from None
+    if result.truncated:
+        _log.warning("A command in %s wrote over 100 MiB. The middle is left out.", view.name)
+    return ExecResult(stdout=result.stdout + result.stderr, return_code=result.exit_code)
+
+
+async def _stream(view: ar.Runtime, argv: list[str], emit: OutputCallback) -> ExecResult:
+    kept, size = [], 0
+    process = await view.spawn(argv)
+    try:
+        await process.close_stdin()
+        for stream in (process.stdout_text(), process.stderr_text()):
+            async for text in stream:
+                if (size := size + len(text)) <= _MAX_OUTPUT:
+                    kept.append(text)
+                await emit(text, "stdout")
+        code = await process.wait()
+    except BaseException:
+        # Leaving the block kills it. After a normal exit, what it left running must live on.
+        async with process:
+            raise
+    if size > _MAX_OUTPUT:
+        _log.warning("A command in %s wrote over 100 MiB. The end is left out.", view.name)
+    return ExecResult(stdout="".join(kept), return_code=code)
