@@ -27,13 +27,15 @@ async def test_entrypoint_cmd_and_healthcheck_do_not_run(derive):
 async def test_env_workdir_and_user_apply_unless_overridden(derive):
     image = derive("ENV A=image B=image", "WORKDIR /srv/task", "USER nobody")
     script = ": > f; echo $A $B; pwd; id -un"
-    assert await output(script, image=image) == ["image", "image", "/srv/task", "nobody"]
+    own = await output(script, image=image, fallback_workdir="/unused")
+    assert own == ["image", "image", "/srv/task", "nobody"]
     overridden = await output(script, image=image, env={"B": "mine"}, workdir="/w", user="daemon")
     assert overridden == ["image", "mine", "/w", "daemon"]
 
 
 async def test_the_workdir_defaults_to_app():
     assert await output("pwd") == ["/app"]
+    assert await output("pwd", fallback_workdir="/", network="none") == ["/"]
 
 
 async def test_the_environment_is_the_one_docker_gives(engine):

@@ -15,6 +15,7 @@ from ..._core.config import (
     Listed,
     Lowered,
     RuntimeConfig,
+    SandboxPath,
     Text,
     Variables,
 )
@@ -67,6 +68,7 @@ class DockerConfig(RuntimeConfig):
     pull: Annotated[Literal["missing", "never"], Lowered] = "missing"
     pull_timeout: Duration = 1800.0
     guest_image: Image = DEFAULT_IMAGE
+    fallback_workdir: SandboxPath = "/app"
     pids_limit: Count | None = None
     cap_add: Annotated[tuple[_LinuxCapability, ...], Listed] = ()
     cap_drop: Annotated[tuple[_LinuxCapability, ...], Listed] = ()

@@ -131,7 +131,7 @@ class DockerRuntime(ChannelRuntime):
         link = await self._launch_guest(image, request.python_args)
         return Connection(
             link=link,
-            workdir=config.workdir or posixpath.join("/", image.workdir or "app"),
+            workdir=config.workdir or posixpath.join("/", image.workdir or config.fallback_workdir),
             # Without the right to switch, the engine has started the guest as that user.
             image_user=image.user if config._can_switch_users() else None,
             base_env=image.env,

@@ -52,8 +52,10 @@ class Service(ChannelRuntime):
         if not self._can_switch:
             self.capabilities -= {Capability.USER_SWITCHING}
         self.name, self.id = plan.container_name(key), container["Id"]
-        can_make_app = self._can_switch and not host["ReadonlyRootfs"]
-        fallback = self._settings["WorkingDir"] or ("app" if can_make_app else "")
+        can_make = self._can_switch and not host["ReadonlyRootfs"]
+        fallback = self._settings["WorkingDir"] or (
+            self.config.fallback_workdir if can_make else ""
+        )
         self.workdir = self.config.workdir or posixpath.join("/", fallback)
         owner = plan.network_owner(key)
         self._networking = Networking(
