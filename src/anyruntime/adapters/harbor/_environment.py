@@ -107,7 +107,12 @@ class Environment(BaseEnvironment):
         with tempfile.TemporaryDirectory(prefix="anyruntime-harbor-") as scratch:
             options = {**self._settings(), **self._source(force_build, Path(scratch))}
             self._runtime = ar.create(self._backend.config, **options)
-            await self._runtime.start()
+            try:
+                await self._runtime.start()
+            except ar.Unsupported as error:
+                if "trust=True" in str(error):
+                    raise ar.Unsupported(f"{error} In Harbor, that is --ek trust=true.") from None
+                raise
         made = await self.ensure_dirs(self._mount_targets(writable_only=True))
         if made and made.return_code == _NOT_FOUND:
             raise ar.StartFailed(

@@ -1,0 +1,172 @@
+"""Harbor's own command, in Harbor's own environment, with our adapter."""
+
+import asyncio
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from ..support import leaks
+from ..support.specs import DEBIAN
+from ..support.waiting import until
+
+ENV = ("--env", "anyruntime.adapters.harbor:Environment")
+OFFLINE = ("--ek", f"guest_image={DEBIAN}", "--ek", "pull=never")
+BASH = "anyruntime-test:bash"
+PREBUILT = f'[environment]\ndocker_image = "{DEBIAN}"\n'
+SHOP = f"""
+services:
+  main:
+    entrypoint: [sh, -c, 'echo "$$WORD" > /entered; exec "$$@"', entrypoint]
+    depends_on: {{shop: {{condition: service_healthy}}}}
+    healthcheck: {{test: [CMD, test, -e, /entered], interval: 0.1s, retries: 600}}
+  shop:
+    image: ${{PREBUILT_IMAGE_NAME}}
+    command: sh -c "mkdir /srv/$WORD; exec python3 -um http.server 80 2>/srv/$WORD/requests"
+    healthcheck:
+      test: [CMD, bash, -c, ": </dev/tcp/127.0.0.1/80"]
+      interval: 0.1s
+      retries: 600
+"""
+
+
+@pytest.fixture
+def harbor(framework):
+    return framework("harbor")
+
+
+def write_task(folder, config, solve, check, **environment):
+    files = {
+        "task.toml": config,
+        "instruction.md": "Do it.",
+        "solution/solve.sh": f"#!/bin/bash\n{solve}\n",
+        "tests/test.sh": f"#!/bin/bash\n{check}\necho $(($? == 0)) > /logs/verifier/reward.txt\n",
+    }
+    (folder / "environment").mkdir(parents=True)
+    for name, text in (files | {f"environment/{k}": v for k, v in environment.items()}).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def job(*args):
+    return "harbor", "run", "--path", "tasks", "--jobs-dir", "jobs", "--yes", *ENV, *args
+
+
+def run_both_agents(harbor, engine):
+    """Each trial's folder, by its task and agent. Checks the rewards, and that nothing is left."""
+    config = harbor.folder / "job.json"
+    config.write_text(json.dumps({"agents": [{"name": "oracle"}, {"name": "nop"}]}))
+    process = harbor.start(*job(*OFFLINE, "--config", config))
+    output, _ = process.communicate()
+    assert process.returncode == 0, output
+    trials = {}
+    for path in harbor.folder.glob("jobs/*/*/result.json"):
+        result = json.loads(path.read_text())
+        assert not result["exception_info"], result["exception_info"]["exception_traceback"]
+        agent = result["agent_info"]["name"]
+        assert result["verifier_result"]["rewards"] == {"reward": agent == "oracle"}, path
+        trials[result["task_name"], agent] = path.parent
+    assert len(trials) == 2 * len(os.listdir(harbor.folder / "tasks")), output
+    assert leaks.engine_resources(engine, process.pid) == []
+    return trials
+
+
+@pytest.mark.docker
+def test_jobs_on_a_prebuilt_image_and_on_a_dockerfile(harbor, engine):
+    write_task(
+        harbor.folder / "tasks/prebuilt",
+        f'{PREBUILT}workdir = "/task"\nnetwork_mode = "no-network"\n[agent]\nuser = "nobody"',
+        solve="echo $(id -un) $(cat question) | tee /logs/artifacts/answer",
+        check='[ "$(cat /logs/artifacts/answer) $PWD" = "nobody 42 /task" ]',
+        question="42",
+    )
+    mark = f"harbor-test={os.urandom(6).hex()}"
+    write_task(
+        harbor.folder / "tasks/built",
+        '[environment]\nnetwork_mode = "no-network"\nenv = {WORD = "hello"}',
+        solve="until [ -s entered ]; do sleep 0.01; done; cp entered answer",
+        check='[ "$(cat /srv/answer)" = "hello sh -c sleep infinity" ]',
+        Dockerfile=f"""FROM {BASH}
+            LABEL {mark}
+            WORKDIR /srv
+            ENTRYPOINT ["sh", "-c", "echo $WORD $* > entered; exec \\"$@\\"", "entrypoint"]
+        """,
+    )
+    try:
+        trials = run_both_agents(harbor, engine)
+    finally:
+        for image in engine.images.list(filters={"label": mark}):
+            engine.images.remove(image.id)
+
+    solved = trials["prebuilt", "oracle"]
+    assert (solved / "agent/oracle.txt").read_text() == "nobody 42\n"
+    assert (solved / "artifacts/logs/artifacts/answer").read_text() == "nobody 42\n"
+
+
+@pytest.mark.docker
+@pytest.mark.compose
+def test_a_compose_job_is_judged_apart_on_its_sidecars_evidence(harbor, engine):
+    config = f"""
+        artifacts = [
+            {{source = "/srv/hello", service = "shop"}}, {{source = "/main", service = "shop"}}
+        ]
+        {PREBUILT}
+        network_mode = "no-network"
+        env = {{WORD = "hello"}}
+        [verifier.environment]
+        docker_image = "{DEBIAN}"
+        network_mode = "no-network"
+        [[verifier.collect]]
+        service = "shop"
+        command = "getent hosts main > /main || echo stopped in $PWD > /main"
+    """
+    order = "import sys, urllib.request as web; web.urlopen('http://shop/?order=' + sys.argv[1])"
+    write_task(
+        harbor.folder / "tasks/shop",
+        config,
+        solve=f'python3 -c "{order}" "$(cat /entered)$PWD"',
+        check="grep order=hello/ /srv/hello/requests",
+        **{"docker-compose.yaml": SHOP},
+    )
+
+    trials = run_both_agents(harbor, engine)
+
+    assert (trials["shop", "oracle"] / "artifacts/main").read_text() == "stopped in /\n"
+
+
+@pytest.mark.docker
+@pytest.mark.compose
+def test_commands_files_policies_and_refusals(harbor):
+    harbor.run("python", Path(__file__).with_name("harbor_programs") / "contract.py", DEBIAN)
+
+
+def test_subprocess_is_refused_with_the_reason(harbor):
+    write_task(harbor.folder / "tasks/any", PREBUILT, solve="true", check="true")
+
+    output = harbor.run(*job("--ek", "backend=subprocess"), code=1, COLUMNS="500")
+
+    assert "writes to /logs, /tests and /solution as root" in output
+    assert not list(harbor.folder.glob("jobs/*/*/result.json"))
+
+
+@pytest.mark.docker
+@pytest.mark.parametrize(
+    "interruption", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)]
+)
+async def test_an_interrupted_job_leaves_no_container(harbor, engine, interruption):
+    write_task(harbor.folder / "tasks/long", PREBUILT, solve="sleep 987", check="true")
+    process = harbor.start(*job(*OFFLINE, "--agent", "oracle"))
+
+    def is_solving():
+        assert process.poll() is None, process.stdout.read()
+        ours = {"id": leaks.containers_of(engine, process.pid) or "none", "status": "running"}
+        tops = (engine.api.top(found["Id"]) for found in engine.api.containers(filters=ours))
+        return any("sleep 987" in row for top in tops for row in top["Processes"])
+
+    await until(is_solving, 120)
+    process.send_signal(interruption)
+    await asyncio.to_thread(process.wait)
+
+    await until(lambda: not leaks.engine_resources(engine, process.pid))
