@@ -131,6 +131,7 @@ async def test_command_runs_the_entrypoint_as_docker_would(derive, caplog):
         with pytest.raises(ar.SandboxGone, match="idle"):
             await rt.run(["true"])
     flood = ["sh", "-c", "seq 500000; exit 3"]
+    options["network"] = ar.Network(allow=[])  # Its proxy opens while the sandbox is starting.
     async with ar.create(DOCKER, command=flood, **options) as rt:
         await until(lambda: "exited with code 3" in caplog.text)
         assert (await rt.shell(read)).stdout == f"nobody /var v {' '.join(flood)}\n"

@@ -51,8 +51,11 @@ class Networking:
     async def reach_host(self, port: int) -> Endpoint:
         return self._endpoint(await self._listen(Listener(partial(relay_to_harness, port))))
 
-    async def variables(self) -> dict[str, str]:
-        """What points a command at the proxy, which is opened for the first that needs it."""
+    async def variables(self, channel: Channel | None = None) -> dict[str, str]:
+        """What points a command at the proxy, which is opened for the first that needs it.
+
+        A sandbox that is still starting must pass its `channel`.
+        """
         if not self._egress or not isinstance(self._egress.network, Network):
             return {}
         async with self._opening_proxy:
@@ -60,7 +63,7 @@ class Networking:
                 from . import proxy
 
                 listener = Listener(partial(proxy.serve, self._dial), self._proxy_port)
-                port = (await self._listen(listener)).number
+                port = (await self._listen(listener, channel)).number
                 self._proxy_variables = proxy.proxy_variables(port, self._neighbours)
         return self._proxy_variables
 
@@ -104,8 +107,8 @@ class Networking:
     async def close(self) -> None:
         await asyncio.gather(*(self._close(port) for port in list(self._ports)))
 
-    async def _listen(self, listener: Listener) -> Listener:
-        channel = await self._channel()
+    async def _listen(self, listener: Listener, channel: Channel | None = None) -> Listener:
+        channel = channel or await self._channel()
         self._ports.append(listener)
         try:
             await uninterrupted(listener.listen(channel))

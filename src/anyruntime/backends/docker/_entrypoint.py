@@ -30,13 +30,13 @@ async def start_entrypoint(rt: DockerRuntime) -> asyncio.Task[None]:
     request = CommandRequest(
         argv=argv,
         cwd=image.workdir or "/",
-        env=config.env,
+        env={**await rt._networking.variables(rt._channel), **config.env},
         user=(image.user or "0") if config._can_switch_users() else None,
         max_output=0,
     )
     program = printable(argv[0], 100)
     try:
-        process = await commands.spawn(rt._channel, await rt._behind_proxy(request), True)
+        process = await commands.spawn(rt._channel, request, True)
     except OSError as error:
         raise StartFailed(f"{program} could not be started: {error}. Mend the image.") from None
     job = Job(process, request)
