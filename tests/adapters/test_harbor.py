@@ -16,19 +16,28 @@ ENV = ("--env", "anyruntime.adapters.harbor:Environment")
 OFFLINE = ("--ek", f"guest_image={DEBIAN}", "--ek", "pull=never")
 BASH = "anyruntime-test:bash"
 PREBUILT = f'[environment]\ndocker_image = "{DEBIAN}"\n'
-SHOP = f"""
+SHOP = """
 services:
   main:
-    entrypoint: [sh, -c, 'echo "$$WORD" > /entered; exec "$$@"', entrypoint]
-    depends_on: {{shop: {{condition: service_healthy}}}}
-    healthcheck: {{test: [CMD, test, -e, /entered], interval: 0.1s, retries: 600}}
+    entrypoint: [flock, /shared/main, sh, -c, 'echo "$$WORD" > /entered; exec "$$@"', entrypoint]
+    depends_on: {shop: {condition: service_healthy}}
+    healthcheck: {test: [CMD, test, -s, /entered], interval: 0.1s, retries: 600}
+    volumes: [shared:/shared]
   shop:
-    image: ${{PREBUILT_IMAGE_NAME}}
-    command: sh -c "mkdir /srv/$WORD; exec python3 -um http.server 80 2>/srv/$WORD/requests"
-    healthcheck:
-      test: [CMD, bash, -c, ": </dev/tcp/127.0.0.1/80"]
-      interval: 0.1s
-      retries: 600
+    image: ${PREBUILT_IMAGE_NAME}
+    command:
+      - python3
+      - -c
+      - |
+        import os, socket
+        server = socket.create_server(("", 80))
+        os.mkdir("/srv/$WORD")
+        while True:
+            with server.accept()[0] as client, open("/srv/$WORD/orders", "ab") as orders:
+                orders.write(client.makefile("rb").readline())
+    healthcheck: {test: [CMD, test, -d, /srv/$WORD], interval: 0.1s, retries: 600}
+    volumes: [shared:/shared]
+volumes: {shared: {}}
 """
 
 
@@ -37,12 +46,26 @@ def harbor(framework):
     return framework("harbor")
 
 
+@pytest.fixture
+def mark(engine):
+    """A label for a Dockerfile, by which its images are removed afterwards."""
+    label = f"harbor-test={os.urandom(6).hex()}"
+    yield label
+    for image in engine.images.list(filters={"label": label}):
+        for name in image.tags or [image.id]:
+            engine.images.remove(name)
+
+
+def verifier_script(check):
+    return f"#!/bin/bash\n{check}\necho $(($? == 0)) > /logs/verifier/reward.txt\n"
+
+
 def write_task(folder, config, solve, check, **environment):
     files = {
         "task.toml": config,
         "instruction.md": "Do it.",
         "solution/solve.sh": f"#!/bin/bash\n{solve}\n",
-        "tests/test.sh": f"#!/bin/bash\n{check}\necho $(($? == 0)) > /logs/verifier/reward.txt\n",
+        "tests/test.sh": verifier_script(check),
     }
     (folder / "environment").mkdir(parents=True)
     for name, text in (files | {f"environment/{k}": v for k, v in environment.items()}).items():
@@ -54,11 +77,11 @@ def job(*args):
     return "harbor", "run", "--path", "tasks", "--jobs-dir", "jobs", "--yes", *ENV, *args
 
 
-def run_both_agents(harbor, engine):
+def run_both_agents(harbor, engine, options=OFFLINE, **env):
     """Each trial's folder, by its task and agent. Checks the rewards, and that nothing is left."""
     config = harbor.folder / "job.json"
     config.write_text(json.dumps({"agents": [{"name": "oracle"}, {"name": "nop"}]}))
-    process = harbor.start(*job(*OFFLINE, "--config", config))
+    process = harbor.start(*job(*options, "--config", config), **env)
     output, _ = process.communicate()
     assert process.returncode == 0, output
     trials = {}
@@ -74,7 +97,7 @@ def run_both_agents(harbor, engine):
 
 
 @pytest.mark.docker
-def test_jobs_on_a_prebuilt_image_and_on_a_dockerfile(harbor, engine):
+def test_jobs_on_a_prebuilt_image_and_on_a_dockerfile(harbor, engine, mark):
     write_task(
         harbor.folder / "tasks/prebuilt",
         f'{PREBUILT}workdir = "/task"\nnetwork_mode = "no-network"\n[agent]\nuser = "nobody"',
@@ -82,7 +105,6 @@ def test_jobs_on_a_prebuilt_image_and_on_a_dockerfile(harbor, engine):
         check='[ "$(cat /logs/artifacts/answer) $PWD" = "nobody 42 /task" ]',
         question="42",
     )
-    mark = f"harbor-test={os.urandom(6).hex()}"
     write_task(
         harbor.folder / "tasks/built",
         '[environment]\nnetwork_mode = "no-network"\nenv = {WORD = "hello"}',
@@ -94,11 +116,8 @@ def test_jobs_on_a_prebuilt_image_and_on_a_dockerfile(harbor, engine):
             ENTRYPOINT ["sh", "-c", "echo $WORD $* > entered; exec \\"$@\\"", "entrypoint"]
         """,
     )
-    try:
-        trials = run_both_agents(harbor, engine)
-    finally:
-        for image in engine.images.list(filters={"label": mark}):
-            engine.images.remove(image.id)
+
+    trials = run_both_agents(harbor, engine)
 
     solved = trials["prebuilt", "oracle"]
     assert (solved / "agent/oracle.txt").read_text() == "nobody 42\n"
@@ -107,7 +126,9 @@ def test_jobs_on_a_prebuilt_image_and_on_a_dockerfile(harbor, engine):
 
 @pytest.mark.docker
 @pytest.mark.compose
-def test_a_compose_job_is_judged_apart_on_its_sidecars_evidence(harbor, engine):
+def test_a_compose_job_is_judged_apart_on_its_sidecars_evidence(harbor, engine, derive):
+    check = "grep -x hello/ /srv/hello/orders"
+    judge = derive(files={"/tests/test.sh": verifier_script(check)})
     config = f"""
         artifacts = [
             {{source = "/srv/hello", service = "shop"}}, {{source = "/main", service = "shop"}}
@@ -116,24 +137,54 @@ def test_a_compose_job_is_judged_apart_on_its_sidecars_evidence(harbor, engine):
         network_mode = "no-network"
         env = {{WORD = "hello"}}
         [verifier.environment]
-        docker_image = "{DEBIAN}"
+        docker_image = "{judge}"
         network_mode = "no-network"
         [[verifier.collect]]
         service = "shop"
-        command = "getent hosts main > /main || echo stopped in $PWD > /main"
+        command = "flock -n /shared/main echo stopped in $PWD > /main"
     """
-    order = "import sys, urllib.request as web; web.urlopen('http://shop/?order=' + sys.argv[1])"
     write_task(
         harbor.folder / "tasks/shop",
         config,
-        solve=f'python3 -c "{order}" "$(cat /entered)$PWD"',
-        check="grep order=hello/ /srv/hello/requests",
+        solve="exec 3<>/dev/tcp/shop/80; echo $(cat /entered)$PWD >&3; cat <&3",
+        check=check,
         **{"docker-compose.yaml": SHOP},
     )
 
     trials = run_both_agents(harbor, engine)
 
     assert (trials["shop", "oracle"] / "artifacts/main").read_text() == "stopped in /\n"
+
+
+@pytest.mark.slow
+@pytest.mark.docker
+@pytest.mark.compose
+@pytest.mark.parametrize(("trust", "host"), [("false", "hidden"), ("true", "seen")])
+def test_a_compose_job_builds_its_main_service(harbor, engine, mark, trust, host):
+    overlay = """
+        services:
+          main:
+            environment: {NAME: "${OF_THE_HOST:-hidden} $MAIN_IMAGE_NAME"}
+            volumes: ["./question:/question:ro"]
+    """
+    write_task(
+        harbor.folder / "tasks/built",
+        "[environment]\ncpus = 1\nmemory_mb = 256",
+        solve="echo $BUILT $(cat /question) $NAME > answer",
+        check=f"grep '^yes 42 {host} hb__' /answer",
+        Dockerfile=f"FROM {BASH}\nLABEL {mark}\nENV BUILT=yes",
+        question="42",
+        **{"docker-compose.yaml": overlay},
+    )
+    run_both_agents(harbor, engine, (*OFFLINE, "--ek", f"trust={trust}"), OF_THE_HOST="seen")
+
+
+@pytest.mark.slow
+def test_a_job_on_the_prime_standin(harbor, engine, prime):
+    config = f"{PREBUILT}storage_mb = 2048"
+    write_task(harbor.folder / "tasks/any", config, solve=": > /done", check="test -e /done")
+    standin = prime.env(harbor.env["HOME"])
+    run_both_agents(harbor, engine, ("--ek", "backend=prime"), **standin)
 
 
 @pytest.mark.docker

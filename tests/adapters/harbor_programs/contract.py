@@ -31,7 +31,7 @@ def environment(folder="empty", task=None, **kwargs):
     )
 
 
-async def output(env, command, **kwargs):
+async def output(env, command, /, **kwargs):
     result = await env.exec(command, **kwargs)
     assert result.return_code == 0, result
     return result.stdout.strip()
