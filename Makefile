@@ -39,7 +39,9 @@ compose: $(INSTALLED)
 
 wheels: .tools/wheels/fetched
 
-frameworks: $(FRAMEWORKS)
+# Outside CI, the tests of one that cannot be installed are skipped.
+frameworks: $(INSTALLED)
+	@$(MAKE) --silent --keep-going $(FRAMEWORKS) || [ "$$CI" != true ]
 
 # What the tests install in sandboxes, for this Python and for the test image's.
 .tools/wheels/fetched: tests/installs/requirements.txt | $(INSTALLED)

@@ -1,6 +1,8 @@
+import os
+
 import pytest
 
-from ..support.frameworks import Framework
+from ..support.frameworks import ENVIRONMENTS, Framework
 
 
 @pytest.fixture
@@ -9,6 +11,8 @@ def framework(tmp_path):
     made = []
 
     def named(name):
+        if not (ENVIRONMENTS / name / "installed").exists() and os.environ.get("CI") != "true":
+            pytest.skip(f"{name} is not installed: see what `make frameworks` says")
         made.append(Framework(name, tmp_path))
         return made[-1]
 

@@ -39,12 +39,18 @@ def test_make_says_what_it_skipped_and_fails_in_ci(clone):
     output = run("make", "probe", f"PYTHON={sys.executable}", cwd=clone)
     assert "docker is unavailable" in output
     assert " passed" in output
-    output = run("make", "test", "ARGS=-n0 tests/unit/test_owner.py tests/docker", cwd=clone)
+    output = run(
+        "make",
+        "test",
+        "--assume-old=frameworks",
+        "ARGS=-n0 tests/unit/test_owner.py tests/docker",
+        cwd=clone,
+    )
     assert " passed" in output
     assert "docker: The Docker engine at" in output
     for target in ("probe", "test"):
         with pytest.raises(AssertionError, match="Docker is required"):
-            run("make", target, cwd=clone, CI="true")
+            run("make", target, "--assume-old=frameworks", cwd=clone, CI="true")
 
 
 def test_it_installs_from_git_and_probes_outside_the_checkout(clone, tmp_path):
