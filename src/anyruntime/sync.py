@@ -211,8 +211,8 @@ class Runtime(_Facade[_ar.Runtime]):
     def expose(self, port: int, *, public: bool = False) -> Endpoint:
         return Endpoint(_call(self._inner.expose(port, public=public)))
 
-    def reach_host(self, port: int) -> Endpoint:
-        return Endpoint(_call(self._inner.reach_host(port)))
+    def reach_host(self, port: int, *, at: int | None = None) -> Endpoint:
+        return Endpoint(_call(self._inner.reach_host(port, at=at)))
 
     def snapshot(self, *, keep: bool = True) -> Snapshot:
         return Snapshot(_call(self._inner.snapshot(keep=keep)))

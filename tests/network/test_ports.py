@@ -306,3 +306,15 @@ async def test_an_mcp_servers_host_check_accepts_the_address(rt, harness):
             head = "POST /mcp HTTP/1.1\r\nHost: other.test\r\nContent-Type: application/json"
             writer.write(f"{head}\r\nContent-Length: 2\r\n\r\n{{}}".encode())
             assert b" 421 " in await reader.readline()
+
+
+async def test_reach_host_takes_the_port_that_it_is_given(rt):
+    async with serving(echo) as port:
+        async with await rt.reach_host(port) as picked:
+            with pytest.raises(ar.SandboxError, match=f"Port {picked.port} could not be opened"):
+                await rt.reach_host(port, at=picked.port)
+        with pytest.raises(ar.ConfigError):
+            await rt.reach_host(port, at=0)
+        await rt.reach_host(port, at=picked.port)
+        script = f"exec 3<> /dev/tcp/127.0.0.1/{picked.port}; echo there >&3; head -n 1 <&3"
+        assert (await rt.shell(script, shell="bash")).stdout == "there\n"

@@ -48,8 +48,9 @@ class Networking:
         self._ports.append(exposure := Exposure(port, self._channel))
         return self._endpoint(exposure)
 
-    async def reach_host(self, port: int) -> Endpoint:
-        return self._endpoint(await self._listen(Listener(partial(relay_to_harness, port))))
+    async def reach_host(self, port: int, at: int | None = None) -> Endpoint:
+        listener = Listener(partial(relay_to_harness, port), at or 0)
+        return self._endpoint(await self._listen(listener))
 
     async def variables(self, channel: Channel | None = None) -> dict[str, str]:
         """What points a command at the proxy, which is opened for the first that needs it.

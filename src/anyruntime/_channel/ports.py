@@ -122,6 +122,11 @@ class Listener(Port):
             answer = await channel.open({"op": "listen", "port": self.number}).result()
         except Refused as refused:
             cause = translate(refused, channel, path=LOOPBACK, user=None)
+            if self.number:
+                raise SandboxError(
+                    f"Port {self.number} could not be opened in sandbox {channel.name}: {cause}. "
+                    "End what holds it, or choose another."
+                ) from None
             raise SandboxError(
                 f"No port could be opened in sandbox {channel.name}: {cause}. "
                 "End some of its processes, or create a new one."

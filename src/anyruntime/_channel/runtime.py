@@ -266,7 +266,7 @@ class ChannelRuntime(Runtime):
         return await self._networking.expose(request.port)
 
     async def _reach_host(self, request: PortRequest) -> Endpoint:
-        return await self._networking.reach_host(request.port)
+        return await self._networking.reach_host(request.port, request.at)
 
     async def _set_network(self, request: NetworkRequest) -> None:
         try:

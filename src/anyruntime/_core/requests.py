@@ -61,6 +61,8 @@ class TransferRequest:
 @dataclass(frozen=True, kw_only=True)
 class PortRequest:
     port: int
+    at: int | None = None
+    """Only for `_reach_host`: the port to take in the sandbox. None is any."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -409,10 +409,18 @@ class Runtime(ABC):
             raise WrongType(f"public must be True or False, not {public!r}.")
         return await (self._expose_publicly if public else self._expose)(self._port(port))
 
-    async def reach_host(self, port: int) -> Endpoint:
-        """An address inside the sandbox that leads to this port of the harness's loopback."""
+    async def reach_host(self, port: int, *, at: int | None = None) -> Endpoint:
+        """An address inside the sandbox that leads to this port of the harness's loopback.
+
+        `at` is the port to take in the sandbox, for an address that must be known beforehand.
+        """
         self._require(Capability.HOST_ACCESS, "reach_host()")
-        return await self._reach_host(self._port(port))
+        at = None if at is None else arguments.check_port(at)
+        endpoint = await self._reach_host(replace(self._port(port), at=at))
+        if at not in (None, endpoint.port):
+            await endpoint.close()
+            raise Unsupported(f"The {self.config.type} backend picks the port. Leave `at` out.")
+        return endpoint
 
     async def set_network(self, policy: str | Network) -> None:
         """Change the egress policy, even if cancelled meanwhile. Returns once it is enforced."""

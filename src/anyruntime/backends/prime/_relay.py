@@ -100,8 +100,8 @@ class Relay:
     def last_active(self) -> float:
         return self._channel.last_active() if self._channel else 0.0
 
-    async def reach_host(self, port: int) -> Endpoint:
-        endpoint = await self._networking.reach_host(port)
+    async def reach_host(self, port: int, at: int | None) -> Endpoint:
+        endpoint = await self._networking.reach_host(port, at)
         self._is_listening = True
         return endpoint
 

@@ -148,7 +148,7 @@ class PrimeRuntime(Runtime):
         return await self._machine.public_ports.expose(request.port)
 
     async def _reach_host(self, request: PortRequest) -> Endpoint:
-        return await self._machine.relay.reach_host(request.port)
+        return await self._machine.relay.reach_host(request.port, request.at)
 
     async def _set_network(self, request: NetworkRequest) -> None:
         await self._machine.set_network(request.policy)
