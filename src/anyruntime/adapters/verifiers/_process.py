@@ -1,0 +1,49 @@
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
+
+from verifiers.v1.runtimes import RuntimeProcess
+
+import anyruntime as ar
+
+from ..._core.tasks import mark_retrieved
+from ._faults import as_sandbox_error
+from ._routes import HostRoutes
+
+
+class Process(RuntimeProcess):
+    def __init__(self, process: ar.Process, routes: HostRoutes) -> None:
+        self._process, self._routes = process, routes
+        self.stdout, self.stderr = _chunks(process.stdout), _chunks(process.stderr)
+        # Unlike `returncode`, this tells a poll that the sandbox has died.
+        self._exit = asyncio.create_task(process.wait())
+        self._exit.add_done_callback(mark_retrieved)
+
+    async def write(self, data: bytes) -> None:
+        with as_sandbox_error("write to a process"):
+            await self._routes.ready()  # The data may hold a new `host_url`.
+            await self._process.write(data)
+
+    async def wait(self) -> int:
+        with as_sandbox_error("wait for a process"):
+            return await asyncio.shield(self._exit)
+
+    async def poll(self) -> int | None:
+        await asyncio.sleep(0)  # A loop of polls must let the exit arrive.
+        return await self.wait() if self._exit.done() else self._process.returncode
+
+    async def terminate(self) -> None:
+        with as_sandbox_error("terminate a process"), suppress(ar.SandboxGone):
+            await self._process.terminate()
+
+    async def kill(self) -> None:
+        with as_sandbox_error("kill a process"), suppress(ar.SandboxGone):
+            await self._process.kill()
+
+
+async def _chunks(stream: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    with as_sandbox_error("read from a process"):
+        async for chunk in stream:
+            yield chunk
