@@ -80,6 +80,7 @@ __all__ = [
     "list_sandboxes",
     "list_snapshots",
     "register_backend",
+    "remove_sandbox",
 ]
 
 if _TYPE_CHECKING:
@@ -89,7 +90,7 @@ if _TYPE_CHECKING:
     from . import testing as testing
     from ._channel.runtime import ChannelRuntime
     from ._core.config import Compose, Mount, Network, RuntimeConfig
-    from ._core.inventory import gc, list_sandboxes, list_snapshots
+    from ._core.inventory import gc, list_sandboxes, list_snapshots, remove_sandbox
     from ._core.owner import SandboxInfo
     from .backends.docker import DockerConfig, DockerRuntime
     from .backends.prime import PrimeConfig, PrimeRuntime, PrimeVolume
@@ -100,7 +101,7 @@ else:
     _LAZY = {
         "._channel.runtime": ("ChannelRuntime",),
         "._core.config": ("Compose", "Mount", "Network", "RuntimeConfig"),
-        "._core.inventory": ("gc", "list_sandboxes", "list_snapshots"),
+        "._core.inventory": ("gc", "list_sandboxes", "list_snapshots", "remove_sandbox"),
         "._core.owner": ("SandboxInfo",),
         ".backends.docker": ("DockerConfig", "DockerRuntime"),
         ".backends.prime": ("PrimeConfig", "PrimeRuntime", "PrimeVolume"),

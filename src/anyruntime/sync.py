@@ -40,6 +40,7 @@ __all__ = [
     "gc",
     "list_sandboxes",
     "list_snapshots",
+    "remove_sandbox",
 ]
 
 _P = ParamSpec("_P")
@@ -335,6 +336,11 @@ def list_sandboxes(spec: Spec, **options: Any) -> list[_ar.SandboxInfo]:
 def list_snapshots(spec: Spec, **options: Any) -> list[Snapshot]:
     """Like `anyruntime.list_snapshots`."""
     return [*map(Snapshot, _call(inventory.list_snapshots(spec, **options)))]
+
+
+def remove_sandbox(spec: Spec, sandbox: _ar.SandboxInfo, **options: Any) -> None:
+    """Like `anyruntime.remove_sandbox`."""
+    _call(inventory.remove_sandbox(spec, sandbox, **options))
 
 
 def gc(spec: Spec, *, dry_run: bool = False, **options: Any) -> list[_ar.SandboxInfo]:

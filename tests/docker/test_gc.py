@@ -49,6 +49,12 @@ async def test_gc(rt, engine, proxy, harness):
         assert orphan in [found.id for found in await ar.gc(DOCKER)]
         left = {found["Id"] for found in engine.api.containers(all=True)}
         assert left & {orphan, rt.id, *spared.values()} == {rt.id, *spared.values()}
+        with pytest.raises(ar.ConfigError, match="list_sandboxes"):
+            await ar.remove_sandbox(DOCKER, rt.id)
+        (chosen,) = [s for s in await ar.list_sandboxes(DOCKER) if s.id == spared["another host"]]
+        await ar.remove_sandbox(DOCKER, chosen)
+        assert not engine.api.containers(all=True, filters={"id": chosen.id})
+        del spared["another host"]
     finally:
         for id in spared.values():
             engine.api.remove_container(id)

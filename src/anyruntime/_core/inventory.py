@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from .errors import WrongType
 from .factory import Spec, create
 from .owner import SandboxInfo
 from .snapshots import Snapshot
@@ -17,6 +18,15 @@ async def list_sandboxes(spec: Spec, **options: Any) -> list[SandboxInfo]:
 async def list_snapshots(spec: Spec, **options: Any) -> list[Snapshot]:
     """Every anyruntime snapshot on a backend, oldest first."""
     return sorted(await create(spec, **options)._list_snapshots(), key=lambda found: found.created)
+
+
+async def remove_sandbox(spec: Spec, sandbox: SandboxInfo, **options: Any) -> None:
+    """Remove one that `list_sandboxes` found. If its owner lives, the owner's calls fail."""
+    if not isinstance(sandbox, SandboxInfo):
+        raise WrongType(
+            f"sandbox cannot be {type(sandbox).__name__}. Pass one from list_sandboxes()."
+        )
+    await create(spec, **options)._remove(sandbox)
 
 
 async def gc(spec: Spec, *, dry_run: bool = False, **options: Any) -> list[SandboxInfo]:
