@@ -66,9 +66,11 @@ async def test_an_account_whose_uid_has_changed_runs_nothing(rt):
 @pytest.mark.parametrize("is_honoured", [True, False])
 async def test_the_images_user_and_workdir_are_the_platforms_to_apply(prime, derive, is_honoured):
     prime.configure(honours_image_user=is_honoured, honours_image_workdir=is_honoured)
-    async with ar.create(PRIME, image=derive("USER nobody", "WORKDIR /srv")) as rt:
+    async with ar.create(
+        PRIME, image=derive("USER nobody", "WORKDIR /srv"), fallback_workdir="/w"
+    ) as rt:
         seen = (await rt.shell("id -un; pwd")).stdout.split()
-        assert seen == (["nobody", "/srv"] if is_honoured else ["root", "/app"])
+        assert seen == (["nobody", "/srv"] if is_honoured else ["root", "/w"])
         await rt.write_bytes("/root/big", bytes(200_000), user="root")
         assert (await rt.run(["wc", "-c", "/root/big"], user="root")).stdout.startswith("200000")
 

@@ -65,6 +65,7 @@ class PrimeConfig(RuntimeConfig):
     build_timeout: Duration = 3600.0
     creates_per_min: Amount | None = None
     host_image: Image = "python:3.12-slim-trixie"
+    fallback_workdir: SandboxPath = "/app"
     guest_image: Image = DEFAULT_IMAGE
     public_domain: Annotated[str, Lowered, AfterValidator(_domain)] = "sandbox-v2-prod.pinfra.io"
     vm: bool = True

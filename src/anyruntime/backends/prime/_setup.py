@@ -48,7 +48,8 @@ async def set_up(helper: Helper, user: str | None, workdir: str | None) -> tuple
     await users.admit(default)
     owner = await users.identity(user)
     found = survey.stdout.decode(errors="surrogateescape")
-    workdir = workdir or (found if found.startswith("/") and "\0" not in found else "/app")
+    fallback = box.config.fallback_workdir
+    workdir = workdir or (found if found.startswith("/") and "\0" not in found else fallback)
     arguments = {"path": workdir, "owner": f"{owner.uid}:{owner.gid}"}
     made = await helper.ask(helper.controller, "make_workdir", arguments)
     if not made.is_whole:
