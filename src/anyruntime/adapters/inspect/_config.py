@@ -1,0 +1,150 @@
+"""From Inspect's sandbox config to an unstarted Runtime."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from inspect_ai.util import ComposeConfig, is_dockerfile
+
+import anyruntime as ar
+
+LABEL = "inspect-ai.task"
+PROFILE_VARIABLE = "ANYRUNTIME_INSPECT_PROFILE"
+TRUST_VARIABLE = "ANYRUNTIME_INSPECT_TRUST"
+
+# These two are what Inspect's own provider uses.
+_DEFAULT_IMAGE = "python:3.12-bookworm"
+_KEEP_ALIVE = ("tail", "-f", "/dev/null")
+
+_SOURCES = ("image", "dockerfile", "build_context", "build_args", "command", "compose", "snapshot")
+_BUILDKIT_SYNTAX = re.compile(
+    r"^\s*(#\s*syntax\s*=|(RUN|COPY|ADD)\s+(--(?!from=|chown=)|(--\S+\s+)+--(?!from=|chown=)"
+    r"|.*<<-?[\"']?[A-Za-z_]))",
+    re.IGNORECASE | re.MULTILINE,
+)
+
+
+@dataclass(frozen=True)
+class _Sample:
+    metadata: Mapping[str, object]
+    scratch: Path
+
+
+class _ComposeLoader(yaml.SafeLoader):
+    """Lets Compose's own tags, such as !reset, through."""
+
+
+_ComposeLoader.add_constructor("!reset", lambda *_: None)
+_ComposeLoader.add_constructor("!override", lambda *_: None)
+
+
+def default_spec() -> str:
+    return os.environ.get(PROFILE_VARIABLE, "").strip() or "docker"
+
+
+def runtime_for(
+    task_name: str, config: object, metadata: Mapping[str, object], scratch: Path
+) -> ar.Runtime:
+    """`scratch` takes a generated Compose file, and must last until the start is over."""
+    spec = default_spec()
+    if isinstance(config, str) and (
+        config.lower().endswith(".toml") or config in ar.backend_names()
+    ):
+        spec, config = config, None
+    profile = ar.create(spec)
+    base = profile.config
+    options = {key: getattr(base, key) for key in base.model_fields_set}
+    if config is not None:
+        options = {key: value for key, value in options.items() if key not in _SOURCES}
+        options |= _from_task(base, config, _Sample(metadata, scratch))
+    if "fallback_workdir" in type(base).model_fields:
+        options.setdefault("fallback_workdir", "/")
+    has_source = any(options.get(key) for key in _SOURCES if key != "command")
+    if ar.Capability.TASK_IMAGES in profile.capabilities and not has_source:
+        options["image"] = _DEFAULT_IMAGE
+    if ar.Capability.NETWORK_POLICY in profile.capabilities and not options.get("compose"):
+        options.setdefault("network", "none")
+    options.setdefault("name", task_name)
+    options["labels"] = {**base.labels, LABEL: task_name}
+    return ar.create(base.type, **options)
+
+
+def _from_task(base: ar.RuntimeConfig, config: object, sample: _Sample) -> dict[str, Any]:
+    if isinstance(config, ComposeConfig):
+        table = config.model_dump(mode="json", by_alias=True, exclude_none=True)
+        return {"compose": _generated(table, Path.cwd(), sample)}
+    if not isinstance(config, str):
+        raise ar.ConfigError(
+            f"The sandbox config cannot be {type(config).__name__}. Pass a ComposeConfig, or the "
+            "path of a Dockerfile, a Compose file or a TOML profile."
+        )
+    path = Path(config).absolute()
+    if is_dockerfile(config):
+        return _from_dockerfile(base, path, sample)
+    return {"compose": _project(path, path.parent, sample)}
+
+
+def _from_dockerfile(base: ar.RuntimeConfig, path: Path, sample: _Sample) -> dict[str, Any]:
+    """One container starts sooner, but only Compose builds with BuildKit or off Docker."""
+    if isinstance(base, ar.DockerConfig) and not _BUILDKIT_SYNTAX.search(_read(path)):
+        return {"dockerfile": path, "command": _KEEP_ALIVE}
+    service = {
+        "build": {"context": ".", "dockerfile": path.name.replace("$", "$$")},
+        "command": _KEEP_ALIVE,
+        "init": True,
+        **({} if "network" in base.model_fields_set else {"network_mode": "none"}),
+    }
+    return {"compose": _generated({"services": {"default": service}}, path.parent, sample)}
+
+
+def _generated(table: Mapping[str, object], folder: Path, sample: _Sample) -> ar.Compose:
+    file = sample.scratch / "compose.yaml"
+    file.write_text(json.dumps(table, ensure_ascii=False), encoding="utf-8")
+    return _project(file, folder, sample)
+
+
+def _project(file: Path, folder: Path, sample: _Sample) -> ar.Compose:
+    text, trust = _read(file), _is_trusted()
+    words = set(re.findall(r"\w+", text))
+    variables = {name: os.environ[name] for name in words & os.environ.keys()} if trust else {}
+    for key, value in sample.metadata.items():
+        if (name := f"SAMPLE_METADATA_{key.replace(' ', '_').upper()}") in text:
+            variables[name] = str(value)
+    main = _default_service(file, text)
+    return ar.Compose(files=file, main=main, variables=variables, trust=trust, directory=folder)
+
+
+def _default_service(file: Path, text: str) -> str:
+    """Inspect's rule, under which a service named `main` is like any other."""
+    try:
+        services = yaml.load(text, _ComposeLoader).get("services") or {}
+        marked = (name for name, keys in services.items() if keys and keys.get("x-default"))
+        return str(next(marked, "default"))
+    except (yaml.YAMLError, AttributeError, RecursionError):
+        raise ar.ConfigError(
+            f"{file} is not a Compose file of one YAML document. Mend it, or if it is a profile, "
+            "end its name in .toml."
+        ) from None
+
+
+def _is_trusted() -> bool:
+    value = os.environ.get(TRUST_VARIABLE, "").strip().lower()
+    if value not in ("", "0", "false", "1", "true"):
+        raise ar.ConfigError(f"{TRUST_VARIABLE} is neither true nor false. Set it to 1 or 0.")
+    return value in ("1", "true")
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig", errors="replace")
+    except OSError as error:
+        raise ar.ConfigError(
+            f"The sandbox config {path} cannot be read: {error.strerror}. Check the path."
+        ) from None

@@ -1,0 +1,165 @@
+"""Inspect's hooks, and its calls on one sandbox or service."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import logging
+import shlex
+import tempfile
+from collections.abc import Mapping
+from contextvars import ContextVar
+from pathlib import Path
+
+from inspect_ai.util import (
+    ExecResult,
+    SandboxConnection,
+    SandboxEnvironment,
+    SandboxEnvironmentLimits,
+    sandboxenv,
+)
+
+import anyruntime as ar
+
+from ._cleanup import clean_up
+from ._config import runtime_for
+from ._errors import as_inspect_errors
+
+_log = logging.getLogger("anyruntime")
+
+# Inspect hands what `task_init` binds to that config's samples and to its `task_cleanup`.
+_running: ContextVar[set[ar.Runtime]] = ContextVar("running")
+
+
+@sandboxenv(name="anyruntime")
+class AnyruntimeSandbox(SandboxEnvironment):
+    """`runtime` is this sandbox or service, for what Inspect has no call for."""
+
+    def __init__(self, runtime: ar.Runtime, whole: ar.Runtime) -> None:
+        super().__init__()
+        self.runtime, self._whole = runtime, whole
+
+    @classmethod
+    def config_files(cls) -> list[str]:
+        compose = ["compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml"]
+        return [*compose, "Dockerfile"]
+
+    @classmethod
+    async def task_init(cls, task_name: str, config: object) -> None:
+        """A bad config fails here once, rather than in every sample."""
+        with tempfile.TemporaryDirectory() as scratch:
+            runtime_for(task_name, config, {}, Path(scratch))
+        _running.set(_running.get(set()))
+
+    @classmethod
+    async def sample_init(
+        cls, task_name: str, config: object, metadata: Mapping[str, object]
+    ) -> dict[str, AnyruntimeSandbox]:
+        with tempfile.TemporaryDirectory() as scratch:
+            whole = await runtime_for(task_name, config, metadata, Path(scratch)).start()
+        try:
+            parts = await _running_parts(whole)
+        except BaseException:
+            await whole.stop()
+            raise
+        _running.get(set()).add(whole)
+        return {name: cls(part, whole) for name, part in parts.items()}
+
+    @classmethod
+    async def sample_cleanup(
+        cls,
+        task_name: str,
+        config: object,
+        environments: Mapping[str, AnyruntimeSandbox],
+        interrupted: bool,
+    ) -> None:
+        whole = next(iter(environments.values()))._whole
+        _running.get(set()).discard(whole)
+        await whole.stop()
+
+    @classmethod
+    async def task_cleanup(cls, task_name: str, config: object, cleanup: bool) -> None:
+        running = _running.get(set())
+        left = [*running]
+        running.clear()
+        if left and not cleanup:
+            _log.warning(
+                "A sandbox cannot outlive its eval, so the %d kept until now are being removed. "
+                "To keep one's files, take a snapshot or download them in the task.",
+                len(left),
+            )
+        await asyncio.gather(*(runtime.stop() for runtime in left))
+
+    @classmethod
+    async def cli_cleanup(cls, id: str | None) -> None:
+        await clean_up(id)
+
+    async def exec(
+        self,
+        cmd: list[str],
+        input: str | bytes | None = None,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        user: str | None = None,
+        timeout: int | None = None,
+        timeout_retry: bool = True,
+        concurrency: bool = True,
+    ) -> ExecResult[str]:
+        limit = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
+        with as_inspect_errors():
+            result = await self.runtime.run(
+                cmd,
+                input=input,
+                cwd=cwd or None,
+                env=env,
+                user=user or None,
+                timeout=timeout or None,  # As on Inspect's own provider, 0 is no limit.
+                max_output=2 * limit,  # Half of that is the tail, which is all that Inspect wants.
+            )
+        if result.exit_code == 126 and result.stderr == f"{cmd[0]}: Permission denied\n":
+            raise PermissionError(errno.EACCES, "Permission denied", cmd[0])
+        stdout, stderr = (
+            stream[-limit:].decode(errors="replace")
+            for stream in (result.stdout_bytes, result.stderr_bytes)
+        )
+        return ExecResult(result.ok, result.exit_code, stdout, stderr)
+
+    async def write_file(
+        self, file: str, contents: str | bytes, *, user: str | None = None
+    ) -> None:
+        data = contents.encode() if isinstance(contents, str) else contents
+        with as_inspect_errors():
+            await self.runtime.write_bytes(file or ".", data, user=user)
+
+    async def read_file(
+        self, file: str, text: bool = True, *, user: str | None = None
+    ) -> str | bytes:
+        limit = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
+        with as_inspect_errors():
+            data = await self.runtime.read_bytes(file or ".", user=user, max_bytes=limit)
+        return data.decode() if text else data
+
+    async def connection(self, *, user: str | None = None) -> SandboxConnection:
+        runtime, config = self.runtime, self._whole.config
+        if not isinstance(config, ar.DockerConfig):
+            raise NotImplementedError(f"The {config.type} backend has no command for logging in.")
+        words = ["docker"]
+        words += ["--host", config.docker_host] if config.docker_host else []
+        words += ["--context", config.docker_context] if config.docker_context else []
+        words += ["exec", "-it", "--workdir", runtime.workdir]
+        words += ["--user", user] if user else []
+        command = shlex.join([*words, runtime.id, "bash", "-l"])
+        return SandboxConnection(type="anyruntime", command=command, container=runtime.id)
+
+    def default_polling_interval(self) -> float:
+        return 2 if self._whole.billed else 0.2
+
+
+async def _running_parts(whole: ar.Runtime) -> dict[str, ar.Runtime]:
+    """The default comes first. A service that has done its work and exited is no sandbox."""
+    if not (compose := whole.config.compose):
+        return {"default": whole}
+    services = whole.services
+    main = compose.main or next(name for name in services if services[name].id == whole.id)
+    others = {name: part for name, part in services.items() if name != main and await part.alive()}
+    return {main: services[main], **others}

@@ -1,0 +1,211 @@
+"""Inspect's own checks, and real evals through its command line."""
+
+import json
+import os
+import shutil
+import signal
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from anyruntime._core.owner import Owner
+
+from ..support import leaks
+from ..support.specs import BUSYBOX, DEBIAN
+from ..support.waiting import until
+
+PROGRAMS = Path(__file__).with_name("inspect_programs")
+EVAL = ("eval", "--model", "mockllm/model", "--display", "plain", "--log-format", "json")
+PROFILE = f'type = "docker"\npull = "never"\nguest_image = "{DEBIAN}"\nimage = "{DEBIAN}"\n'
+# Three checks take a default user who is not root.
+AS_A_USER = 'user = "nobody"\nworkdir = "/work"\n'
+
+ENTRYPOINT = r'ENTRYPOINT ["sh", "-c", "echo \"$*\" > /entered; exec \"$@\"", "-"]'
+COMPOSE = f"""
+x-common: &common {{image: "{DEBIAN}", command: sleep 600, network_mode: none}}
+services:
+  main:
+    <<: *common
+    environment: {{WHO: "main$HOST_SECRET"}}
+  agent:
+    <<: *common
+    x-default: true
+    working_dir: /srv
+    environment: {{WHO: $SAMPLE_METADATA_FIRST_NAME}}
+"""
+IN_THE_SERVICES = {
+    "default": "Ada\n/srv\nfor the agent",
+    "by name": "Ada\n",
+    "main": "main\n/\nfor main",
+}
+
+
+@pytest.fixture
+def inspect(framework, tmp_path):
+    shutil.copy(PROGRAMS / "tasks.py", tmp_path)
+    write(tmp_path, "profile.toml", PROFILE)
+    made = framework("inspect")
+    made.env["ANYRUNTIME_INSPECT_PROFILE"] = "profile.toml"
+    return made
+
+
+def write(folder, name, text):
+    (path := folder / name).parent.mkdir(exist_ok=True)
+    path.write_text(text)
+
+
+def evaluate(inspect, names, *flags, sandbox="anyruntime", **env):
+    """Returns Inspect's output, and the one sample of each task."""
+    tasks = [f"tasks.py@{name}" for name in names]
+    output = inspect.run("inspect", *EVAL, *tasks, "--sandbox", sandbox, *flags, **env)
+    logs = [json.loads(path.read_text()) for path in inspect.folder.glob("logs/*_*.json")]
+    assert [log["status"] for log in logs] == ["success"] * len(names), output
+    return output, {log["eval"]["task"]: log["samples"][0] for log in logs}
+
+
+def assert_all_checks_pass(inspect, **env):
+    output = inspect.run("python", PROGRAMS / "self_checks.py", "checks.toml", **env)
+    outcomes = json.loads(output.splitlines()[-1])
+    assert len(outcomes) == 50
+    assert not (failed := [text for text in outcomes.values() if text != "passed"]), "".join(failed)
+
+
+@pytest.mark.docker
+def test_all_of_inspects_checks_pass_on_docker(inspect, tmp_path):
+    write(tmp_path, "checks.toml", PROFILE + AS_A_USER)
+    assert_all_checks_pass(inspect)
+
+
+@pytest.mark.slow
+def test_all_of_inspects_checks_pass_on_the_prime_standin(inspect, tmp_path, prime):
+    write(tmp_path, "checks.toml", f'type = "prime"\nimage = "{DEBIAN}"\n{AS_A_USER}')
+    assert_all_checks_pass(inspect, **prime.env(tmp_path / "home"))
+    assert len(prime.sandboxes(active=False)) == 1
+
+
+@pytest.fixture
+def dockerfile(tmp_path, engine, derive):
+    mark = f"inspect-test={os.urandom(6).hex()}"
+    base = derive(f"LABEL {mark}", "ENV BUILT=yes", ENTRYPOINT)  # Build steps take seconds each.
+    write(tmp_path, "image/Dockerfile", f"FROM {base}\n")
+    yield
+    built = engine.api.images("anyruntime-build", filters={"label": mark})
+    for tag in {tag for image in built for tag in image["RepoTags"]} - {base}:
+        engine.api.remove_image(tag)
+
+
+@pytest.mark.docker
+@pytest.mark.compose
+def test_tasks_written_for_docker_run_unchanged(inspect, tmp_path, dockerfile):
+    write(tmp_path, "project/compose.yaml", COMPOSE)
+    names = ["tools", "services", "compose_object", "no_config"]
+    _, samples = evaluate(inspect, names, "--max-tasks", "4", HOST_SECRET="hidden")
+
+    messages = [message for message in samples["tools"]["messages"] if message["role"] == "tool"]
+    place, started, null_byte, _, session = messages
+    assert place["content"] == "/\na note\nyes\nlo\n"
+    assert started["content"] == "tail -f /dev/null\nready\n"
+    assert null_byte["error"]["type"] == "parsing"
+    assert "42 in /etc" in session["content"]
+
+    assert samples["services"]["metadata"]["seen"] == IN_THE_SERVICES
+    assert samples["compose_object"]["metadata"]["seen"] == "default\n"
+    assert samples["no_config"]["metadata"]["seen"] == {
+        "network": "lo\n",
+        "missing program": 127,
+        "a script's own 126": 126,
+        "tail": "99\n1000\n",
+        "after a cancellation": "0\n",
+        "dead": ["SandboxUnavailableError"] * 2,
+    }
+
+
+def test_a_profile_selects_another_backend_and_nothing_outlives_the_eval(inspect, tmp_path):
+    write(tmp_path, "local.toml", 'type = "subprocess"\nenv = {MARK = "from the profile"}')
+    output, samples = evaluate(
+        inspect, ["where", "bad_configs"], "--no-sandbox-cleanup", sandbox="anyruntime:local.toml"
+    )
+    mark, workdir = samples["where"]["metadata"]["seen"].splitlines()
+    assert mark == "from the profile"
+    assert workdir.startswith(os.environ["TMPDIR"])
+    assert not os.path.exists(workdir)
+    assert "outlive" in output
+    refusals = samples["bad_configs"]["metadata"]["seen"]
+    assert "cannot be read" in refusals["absent.yaml"]
+    assert "cannot be read" in refusals["absent.toml"]
+    assert "not a Compose file" in refusals["tasks.py"]
+
+
+@pytest.mark.slow
+@pytest.mark.docker
+@pytest.mark.compose
+def test_trust_and_a_dockerfile_that_goes_through_compose(inspect, tmp_path, dockerfile):
+    more = "    cap_add: [SYS_PTRACE]\n  once: {<<: *common, command: 'true'}\n"
+    write(tmp_path, "project/compose.yaml", COMPOSE + more)
+    with (tmp_path / "image/Dockerfile").open("a") as file:
+        file.write("RUN : '<<LIKE_A_HEREDOC'\n")
+    names = ["tools", "services"]
+    trusted = {"ANYRUNTIME_INSPECT_TRUST": "1", "HOST_SECRET": " told"}
+    _, samples = evaluate(inspect, names, "--max-tasks", "2", **trusted)
+    assert samples["services"]["metadata"]["seen"]["main"] == "main told\n/\nfor main"
+    said = [message["content"] for message in samples["tools"]["messages"]]
+    assert {"/\na note\nyes\nlo\n", "tail -f /dev/null\nready\n"} <= {*map(str, said)}
+
+
+@pytest.mark.slow
+@pytest.mark.compose
+def test_a_tasks_compose_file_runs_on_the_prime_standin(inspect, tmp_path, prime):
+    write(tmp_path, "profile.toml", f'type = "prime"\nguest_image = "{DEBIAN}"')
+    write(tmp_path, "project/compose.yaml", COMPOSE)
+    _, samples = evaluate(inspect, ["services"], **prime.env(tmp_path / "home"))
+    assert samples["services"]["metadata"]["seen"] == IN_THE_SERVICES
+    assert len(prime.sandboxes(active=False)) == 1
+
+
+@pytest.mark.docker
+@pytest.mark.parametrize(
+    "how", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)], ids=str
+)
+async def test_an_interrupted_eval_leaves_no_container(inspect, tmp_path, engine, how):
+    (running := tmp_path / "running").mkdir()
+    args = (*EVAL, "tasks.py@endless", "--sandbox", "anyruntime")
+    process = inspect.start("inspect", *args, RUNNING=str(running))
+    await until(lambda: len(os.listdir(running)) == 2, 120)
+    assert {*leaks.containers_of(engine, process.pid)} == {*os.listdir(running)}
+    os.killpg(process.pid, how)
+    process.communicate()
+    if how == signal.SIGKILL:
+        await until(lambda: not leaks.engine_resources(engine, process.pid))
+    assert leaks.engine_resources(engine, process.pid) == []
+
+
+@pytest.mark.docker
+@pytest.mark.alone  # Another test's gc would take the orphans.
+def test_cleanup_takes_only_inspects_orphans_or_the_one_named(inspect, engine):
+    alive = Owner.current()
+    dead = replace(alive, started="0")
+    made = {}
+
+    def container(owner, labels):
+        name = f"anyruntime-test-{os.urandom(4).hex()}"
+        labels = {**labels, "anyruntime.name": name, "anyruntime.owner": owner.label()}
+        made[name] = engine.api.create_container(BUSYBOX, "true", name=name, labels=labels)["Id"]
+        return name
+
+    def left():
+        return {name for name in made if engine.api.containers(all=True, filters={"name": name})}
+
+    try:
+        orphan, in_use = (container(owner, {"inspect-ai.task": "t"}) for owner in (dead, alive))
+        not_inspects = container(dead, {})
+        output = inspect.run("inspect", "sandbox", "cleanup", "anyruntime")
+        assert f"Removed {orphan}" in output
+        assert f"Kept {in_use}" in output
+        assert left() == {in_use, not_inspects}
+        output = inspect.run("python", PROGRAMS / "clean_up.py", not_inspects, in_use)
+        assert "No sandbox of Inspect's" in output
+        assert left() == {not_inspects}
+    finally:
+        for name in left():
+            engine.api.remove_container(made[name])

@@ -1,0 +1,62 @@
+"""Usage: inspect_tasks.py {ours|own} IMAGE. Prints the seconds that Inspect takes for the tasks."""
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import docker
+from inspect_ai import Task, eval
+from inspect_ai.dataset import Sample
+from inspect_ai.solver import solver
+from inspect_ai.util import sandbox
+
+TASKS, COMMANDS, AT_ONCE = 10, 50, 4
+LABEL = "anyruntime-benchmark=inspect"
+
+
+@solver
+def commands():
+    async def solve(state, generate):
+        results = [await sandbox().exec(["echo", str(number)]) for number in range(COMMANDS)]
+        state.metadata["said"] = [result.stdout for result in results if result.success]
+        return state
+
+    return solve
+
+
+def remove_built_images():
+    api = docker.from_env().api
+    for image in api.images(filters={"label": LABEL}):
+        for tag in image["RepoTags"] or ():
+            api.remove_image(tag)
+
+
+def timed(tasks, config, logs):
+    task = Task([Sample("go") for _ in range(tasks)], solver=commands(), sandbox=config)
+    began = time.perf_counter()
+    (log,) = eval(task, model="mockllm/model", display="none", log_dir=logs, max_samples=AT_ONCE)
+    seconds = time.perf_counter() - began
+    if log.error and "validate_prereqs" in log.error.traceback:
+        print(log.error.message.splitlines()[0].removeprefix("ERROR: "))
+        sys.exit(3)
+    assert log.status == "success", log.error.traceback
+    expected = [f"{number}\n" for number in range(COMMANDS)]
+    assert [sample.metadata["said"] for sample in log.samples] == [expected] * tasks
+    return seconds
+
+
+def main(which, image):
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as logs:
+        (dockerfile := Path(folder, "Dockerfile")).write_text(f"FROM {image}\nLABEL {LABEL}\n")
+        config = ({"ours": "anyruntime", "own": "docker"}[which], str(dockerfile))
+        try:
+            timed(1, config, logs)  # Inspect imports much on first use, and the image is built.
+            seconds = timed(TASKS, config, logs)
+        finally:
+            remove_built_images()
+    print(seconds)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
