@@ -6,17 +6,15 @@ import hashlib
 import os
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 from ..._channel.boot import (
     LOADER,
     PYTHON_OPTIONS,
     NoUsablePython,
-    import_guest_source,
     loader_input,
 )
+from ..._channel.lending import MOUNT_POINT, copying_program
 from ..._core.errors import printable
 from ..._core.shared import shared
 from ..._core.tasks import uninterrupted
@@ -26,22 +24,6 @@ from ._images import Image, progress
 from ._spec import guest_container
 
 VOLUME_LABEL = "anyruntime.guest-python"
-_MOUNT_POINT = "/.anyruntime"
-# Started through its own loader, it needs no library of the image.
-LENT_PYTHON = (
-    f"{_MOUNT_POINT}/loader",
-    "--library-path",
-    f"{_MOUNT_POINT}/shared",
-    f"{_MOUNT_POINT}/bin/python3",
-)
-
-
-@cache
-def _copying_program() -> str:
-    copier = Path(__file__).with_name("_copy_python.py").read_text(encoding="utf-8")
-    return (
-        f"{import_guest_source()}exec({copier!a})\ncopy_python({_MOUNT_POINT!a})\nprint('copied')"
-    )
 
 
 @dataclass(frozen=True)
@@ -52,14 +34,14 @@ class LentPython:
     @property
     def volume(self) -> str:
         """Named for all that decides its content, so that it is never updated."""
-        digest = hashlib.sha256((self.image.id + _copying_program()).encode())
+        digest = hashlib.sha256((self.image.id + copying_program()).encode())
         return f"anyruntime-python-{digest.hexdigest()[:16]}"
 
     def mount(self, read_only: bool = True) -> dict[str, Any]:
         return {
             "Type": "volume",
             "Source": self.volume,
-            "Target": _MOUNT_POINT,
+            "Target": MOUNT_POINT,
             "ReadOnly": read_only,
             # Without NoCopy, an image could fill the volume that other sandboxes will run.
             "VolumeOptions": {"NoCopy": True, "Labels": {VOLUME_LABEL: self.image.name}},
@@ -82,7 +64,7 @@ class LentPython:
             await helper.create(spec)
             link = await helper.attach()
             await helper.start()
-            link.write(loader_input(_copying_program()))
+            link.write(loader_input(copying_program()))
             async with self.engine.deadline(timeout):
                 if not await link.read():
                     raise NoUsablePython(printable(link.diagnostics().strip().rpartition("\n")[2]))

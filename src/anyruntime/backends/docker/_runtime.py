@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..._channel.boot import NoUsablePython, boot
+from ..._channel.lending import LENT_PYTHON
 from ..._channel.link import Link
 from ..._channel.runtime import ChannelRuntime, Connection, ConnectRequest, GuestExit, RouteRequest
 from ..._core.capabilities import Capability
@@ -32,7 +33,7 @@ from ._engine import Engine, EngineError, engine_errors
 from ._entrypoint import start_entrypoint
 from ._images import Image, account_variables, ensure_image, find_image, not_local
 from ._inquiry import check_dns_closes
-from ._lending import LENT_PYTHON, LentPython
+from ._lending import LentPython
 from ._network import EngineNetwork, shared_network
 from ._spec import check_engine_can_honour, gpus_match, guest_container, host_settings
 

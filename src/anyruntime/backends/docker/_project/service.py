@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ...._channel.channel import Channel
+from ...._channel.lending import LENT_PYTHON
 from ...._channel.networking import Networking
 from ...._channel.runtime import ChannelRuntime, Connection, ConnectRequest
 from ...._core.capabilities import Capability
@@ -20,7 +21,6 @@ from .._attach import AttachLink
 from .._config import DockerConfig, can_switch_users
 from .._engine import EngineError, EngineUnreachable
 from .._images import account_variables, parse_env
-from .._lending import LENT_PYTHON
 from .health import Inspected
 from .images import GuestPython
 from .plan import PROXY_PORT
