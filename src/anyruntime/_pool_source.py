@@ -70,6 +70,7 @@ class Source:
     def __init__(self, model: Runtime, setup: Setup | None, setup_each: bool) -> None:
         """`model` is never started."""
         self._config, self._setup = model.config, setup
+        self._required = model._required
         self._wants_snapshot = (
             setup is not None and not setup_each and Capability.SNAPSHOTS in model.capabilities
         )
@@ -109,7 +110,7 @@ class Source:
 
     async def _start(self, snapshot: Snapshot | None) -> Runtime:
         options = {**self._copy_options, "snapshot": snapshot.id} if snapshot else {}
-        self._made.add(rt := create(self._config, **options))
+        self._made.add(rt := create(self._config, require=self._required, **options))
         try:
             await rt.start()
             await _check_alive(rt, "as soon as it had started")

@@ -78,6 +78,11 @@ def loader_input(program: str) -> bytes:
     return b"%d\n%b" % (len(data := program.encode()), data)
 
 
+def last_words(link: Link) -> str:
+    last_line = link.diagnostics().strip().rpartition("\n")[2]
+    return printable(last_line, 300) or "it exited without a word"
+
+
 async def boot(link: Link) -> None:
     """Start the guest on a link whose far end runs LOADER, unless that has been done."""
     if link._booted:
@@ -86,8 +91,7 @@ async def boot(link: Link) -> None:
     received = b""
     while len(received) < len(_HELLO) and _HELLO.startswith(received):
         if not (data := await link.read()):
-            last_line = link.diagnostics().strip().rpartition("\n")[2]
-            raise NoUsablePython(printable(last_line, 300) or "it exited without a word")
+            raise NoUsablePython(last_words(link))
         received += data
     if received != _HELLO:
         text = printable(received[:100].decode(errors="replace"))

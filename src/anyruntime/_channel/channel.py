@@ -44,6 +44,7 @@ class Channel:
         self._outgoing: list[bytes] = []
         self._failure: SandboxError | None = None
         self._tick_handle: asyncio.TimerHandle | None = None
+        self._beat_handle: asyncio.TimerHandle | None = None
         self._silent_ticks = 0
         self._listening = True
         self._reader = asyncio.create_task(self._read())
@@ -77,6 +78,12 @@ class Channel:
             self._silent_ticks = 0
             self._schedule_tick()
         return call
+
+    def beat(self, interval: float) -> None:
+        """From now on, show the guest that we live. That is not activity."""
+        self.open({"op": "ping"}, is_activity=False)
+        self.flush()
+        self._beat_handle = self._loop.call_later(interval, self.beat, interval)
 
     def queue(self, frame: bytes) -> None:
         self._outgoing.append(frame)
@@ -127,8 +134,8 @@ class Channel:
     def _stop_listening(self) -> None:
         self._listening = False
         self._link.close()
-        if self._tick_handle:
-            self._tick_handle.cancel()
+        for handle in filter(None, (self._tick_handle, self._beat_handle)):
+            handle.cancel()
 
     async def _read(self) -> None:
         decoder = framing.Decoder(framing.MAX_GUEST_FRAME)
@@ -162,6 +169,8 @@ class Channel:
             message = framing.parse_message(payload)
             if (reason := message.get("reason")) in ("lifetime", "idle"):
                 self.end(reason)
+            elif reason == "host_gone":
+                self.give_up("it heard nothing from us for its `orphan_timeout`, and ended")
             else:
                 self.end("lost", f"its guest crashed ({printable(str(message.get('detail')), 80)})")
         else:

@@ -43,6 +43,7 @@ from .networking import Networking
 
 # The guest keeps the lifetime. The host steps in this much later, if the guest has not.
 _LIFETIME_GRACE = 2.0
+_BEATS_PER_TIMEOUT = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +63,8 @@ class Connection:
     """Variables that win over HOME, USER and LOGNAME when acting as `image_user`."""
     base_env: Mapping[str, str] | None = field(default=None, repr=False)
     """What commands inherit. None is the guest's own, which a wrapper for Python may change."""
+    orphan_timeout: float | None = None
+    """For a stream that can die in silence: the guest ends after hearing nothing for so long."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,6 +151,8 @@ class ChannelRuntime(Runtime):
             explain_end=self._explain_end,
             on_end=self._on_end,
         )
+        if connection.orphan_timeout:
+            self._channel.beat(connection.orphan_timeout / _BEATS_PER_TIMEOUT)
         await self._set_up(connection, abandoned)
 
     async def _set_up(self, connection: Connection, abandoned: list[int]) -> None:
@@ -163,6 +168,7 @@ class ChannelRuntime(Runtime):
             "predecessor": self._guest_tag and [self._guest_tag, abandoned],
             "lifetime": config.lifetime,
             "idle_timeout": config.idle_timeout,
+            "orphan_timeout": connection.orphan_timeout,
         }
         try:
             own = await self._channel.open(setup).result()

@@ -26,6 +26,8 @@ from .policy import Rule
 from .profiles import base_folder
 
 LABEL_PREFIX = "anyruntime."
+DEFAULT_IMAGE = "python:3.12-slim"
+GIB = 1024**3
 
 
 def _duration(value: object, info: ValidationInfo) -> float | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .capabilities import parse_capabilities
-from .errors import ConfigError, Unsupported, WrongType
+from .errors import ConfigError, WrongType
 from .registry import backend_class
 from .runtime import Runtime
 
@@ -26,8 +26,8 @@ def create(spec: Spec = "subprocess", *, require: Iterable[str] = (), **options:
     required = parse_capabilities(require)
     config = resolve_config(spec, options)
     runtime = backend_class(config.type)(config)
-    for capability in sorted(required - runtime.capabilities):
-        raise Unsupported(runtime._lacks(capability, "Your `require`"))
+    runtime._required = required
+    runtime._check_required()
     return runtime
 
 

@@ -98,6 +98,7 @@ class Lifecycle:
     async def _start(self) -> None:
         with events.lifecycle(self._runtime, "start"):
             await self._runtime._start()
+            self._runtime._check_required()  # A start may take a capability away.
         self._running_since = time.monotonic()
 
     async def _start_or_explain(self) -> None:

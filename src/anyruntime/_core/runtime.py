@@ -73,6 +73,7 @@ class Runtime(ABC):
     capabilities: frozenset[Capability] = frozenset()
     billed: ClassVar[bool] = False
     """True where a sandbox costs money or cluster capacity. It is then probed only by name."""
+    _required: frozenset[Capability] = frozenset()
 
     def __init__(self, config: RuntimeConfig) -> None:
         if not isinstance(config, self.config_class):
@@ -504,6 +505,10 @@ class Runtime(ABC):
     def _require(self, capability: Capability, feature: str) -> None:
         if capability not in self.capabilities:
             raise Unsupported(self._lacks(capability, feature))
+
+    def _check_required(self) -> None:
+        for capability in sorted(self._required):
+            self._require(capability, "Your `require`")
 
     def _port(self, port: int) -> PortRequest:
         request = PortRequest(port=arguments.check_port(port))

@@ -52,10 +52,13 @@ class Sandbox:
         self.listeners: dict[int, socket] = {}
         self.busy_streams: set[int] = set()
         self._idle_timeout: float | None = None
+        self._orphan_timeout: float | None = None
         self._inherited_env = _original_environment()
 
     def configure(self, setup: Message) -> None:
         self._idle_timeout = setup.get("idle_timeout")
+        self._orphan_timeout = setup.get("orphan_timeout")
+        self.note_host()
         self._end_after("lifetime", setup.get("lifetime"))
         self._accounts = Accounts(setup.get("image_user"))
         self._default_user: str | None = setup.get("user") or setup.get("image_user")
@@ -72,6 +75,10 @@ class Sandbox:
 
     def own_name(self) -> str:
         return self._accounts.resolve(str(os.getuid())).env.get("USER", "")[:256]
+
+    def note_host(self) -> None:
+        if self._orphan_timeout:
+            self._end_after("host_gone", self._orphan_timeout)
 
     def note_activity(self) -> None:
         self._end_after("idle", None if self.busy_streams else self._idle_timeout)

@@ -95,6 +95,7 @@ class Server:
         self._sandbox.loop.watch(reader, READABLE, reap)
 
     def _receive(self) -> None:
+        self._sandbox.note_host()
         for stream, kind, lane, payload in self._decoder.feed(self._sandbox.wire.receive()):
             if kind == framing.OPEN:
                 self._open(stream, framing.parse_message(payload, framing.MAX_HOST_FRAME))

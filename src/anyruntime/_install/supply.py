@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from pathlib import Path
 
+from .._core.capabilities import Capability
 from .._core.errors import InstallFailed, SandboxError, printable
 from .._core.factory import create
 from .._core.runtime import Runtime
@@ -18,6 +19,8 @@ from .steps import step
 _WHERE = (
     *("docker_host", "docker_context", "pull", "pull_timeout", "guest_image", "start_timeout"),
     *("api_key", "team_id", "region", "arch", "creates_per_min", "build_timeout"),
+    *("kubeconfig", "context", "namespace", "pull_secrets", "restricted", "schedule_timeout"),
+    *("node_selector", "tolerations"),
 )
 _COPY = "/var/tmp/python"
 
@@ -55,8 +58,10 @@ def _launcher(folder: str) -> str:
 async def _fetch(rt: Runtime, image: str, draft: Path) -> cache.Facts:
     step(f"fetching the Python of {image}")
     options = {key: getattr(rt.config, key) for key in _WHERE if key in rt.config.model_fields_set}
+    if Capability.NETWORK_POLICY in type(rt).capabilities:
+        options["network"] = "none"
     try:
-        async with create(rt.config.type, image=image, network="none", **options) as lender:
+        async with create(rt.config.type, image=image, **options) as lender:
             copied = await lender.run(["python3", "-I", "-c", program("copy_python"), _COPY])
             if not copied.ok:
                 raise InstallFailed(printable(copied.stderr.strip().rpartition("\n")[2], 300))

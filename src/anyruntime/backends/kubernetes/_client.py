@@ -1,0 +1,207 @@
+"""One API client for all the sandboxes of a cluster on an event loop.
+
+The generated client's pool of 100 connections would be filled by our streams, and its WebSockets
+ignore a kubeconfig's proxy and server name. So only its credentials are used.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeVar
+
+import aiohttp
+import tenacity
+
+from ..._core.errors import AuthError, BackendUnavailable, printable, without_login
+from ..._core.tasks import cancel_all
+from . import _credentials
+from ._credentials import Credentials, Source
+
+T = TypeVar("T")
+
+_EXEC_PROTOCOLS = ("v5.channel.k8s.io", "v4.channel.k8s.io")
+_PASSING = (None, 429, 500, 502, 503, 504)
+_clients: dict[tuple[asyncio.AbstractEventLoop, Source], Client] = {}
+
+
+class ApiError(BackendUnavailable):
+    """`status` is None if no answer came. `cause` is the cluster's reason."""
+
+    def __init__(self, message: str, status: int | None = None, cause: str = "") -> None:
+        super().__init__(message)
+        self.status, self.cause = status, cause
+
+
+class Refusal(ApiError, AuthError):
+    """The credentials are not good, or their role does not allow it."""
+
+
+def _may_pass(error: BaseException) -> bool:
+    return isinstance(error, ApiError) and error.status in _PASSING
+
+
+class Client:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+        self._credentials: Credentials | None = None
+        self._loading = asyncio.Lock()
+        self._users = 0
+        self._key = asyncio.get_running_loop(), source
+        self._life = asyncio.create_task(self._stay_open())
+
+    @classmethod
+    def acquire(cls, source: Source) -> Client:
+        key = asyncio.get_running_loop(), source
+        client = _clients[key] = _clients.get(key) or cls(source)
+        client._users += 1
+        return client
+
+    async def release(self) -> None:
+        self._users -= 1
+        if not self._users:
+            self._retire()
+            await cancel_all([self._life])
+            await self._session.close()
+
+    def _retire(self) -> None:
+        if _clients.get(self._key) is self:
+            del _clients[self._key]
+
+    async def _stay_open(self) -> None:
+        """Until the last release, or the end of the event loop."""
+        try:
+            await asyncio.Event().wait()
+        finally:
+            self._retire()
+            await self._session.close()
+
+    async def credentials(self, rejected: Credentials | None = None) -> Credentials:
+        async with self._loading:
+            if self._credentials is None or self._credentials is rejected:
+                self._credentials = await _credentials.load(self.source)
+            return self._credentials
+
+    async def call(
+        self, method: str, path: str, seconds: float, body: object = None, **query: str
+    ) -> Any:
+        """Repeated after a passing fault, so it must be safe to repeat."""
+
+        async def send(url: str, options: dict[str, Any]) -> Any:
+            request = self._session.request(method, url, params=query, json=body, **options)
+            async with request as response:
+                return json.loads(await (await _checked(response)).read())
+
+        return await self._attempts(path, seconds, send)
+
+    @asynccontextmanager
+    async def watch(
+        self, path: str, seconds: float, **query: str
+    ) -> AsyncIterator[AsyncIterator[Any]]:
+        """The events end without an error if the stream is cut."""
+
+        async def send(url: str, options: dict[str, Any]) -> aiohttp.ClientResponse:
+            params = {"watch": "true", **query}
+            return await _checked(await self._session.get(url, params=params, **options))
+
+        async def events() -> AsyncIterator[Any]:
+            pending = b""
+            with suppress(aiohttp.ClientError, OSError, ValueError):
+                async for chunk in response.content.iter_any():
+                    *lines, pending = (pending + chunk).split(b"\n")
+                    for line in lines:
+                        yield json.loads(line)
+
+        response = await self._attempts(path, seconds, send)
+        try:
+            yield events()
+        finally:
+            response.close()
+
+    async def exec(
+        self, path: str, seconds: float, container: str, argv: Sequence[str]
+    ) -> aiohttp.ClientWebSocketResponse:
+        params = [("container", container), *(("command", word) for word in argv)]
+        params += [(stream, "true") for stream in ("stdin", "stdout", "stderr")]
+
+        async def send(url: str, options: dict[str, Any]) -> aiohttp.ClientWebSocketResponse:
+            websocket: aiohttp.ClientWebSocketResponse = await self._session.ws_connect(
+                url, params=params, protocols=_EXEC_PROTOCOLS, **options
+            )
+            return websocket
+
+        return await self._attempts(f"{path}/exec", seconds, send)
+
+    async def _attempts(
+        self, path: str, seconds: float, send: Callable[[str, dict[str, Any]], Awaitable[T]]
+    ) -> T:
+        async def once(credentials: Credentials) -> T:
+            try:
+                async with asyncio.timeout(seconds):
+                    return await send(credentials.server + path, credentials.options)
+            except aiohttp.ClientResponseError as error:
+                raise _api_error(credentials, error.status, error.message) from None
+            except (aiohttp.ClientError, OSError, ValueError) as error:
+                cause = str(error) or f"no answer in {seconds:g} s"
+                raise _api_error(credentials, None, cause) from None
+
+        async def with_renewal() -> T:
+            credentials = await self.credentials()
+            try:
+                return await once(credentials)
+            except ApiError as error:
+                if error.status != 401:
+                    raise
+            return await once(await self.credentials(rejected=credentials))
+
+        if self._session.closed:
+            raise ApiError("The event loop of this Kubernetes client has ended. Use a new runtime.")
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception(_may_pass),
+            stop=tenacity.stop_after_attempt(5) | tenacity.stop_after_delay(seconds),
+            wait=tenacity.wait_exponential(multiplier=0.1) + tenacity.wait_random(0, 0.1),
+            reraise=True,
+        )
+        return await retrying(with_renewal)
+
+
+@asynccontextmanager
+async def client_of(source: Source) -> AsyncIterator[Client]:
+    client = Client.acquire(source)
+    try:
+        yield client
+    finally:
+        await client.release()
+
+
+async def _checked(response: aiohttp.ClientResponse) -> aiohttp.ClientResponse:
+    if response.ok:
+        return response
+    async with response:
+        text = await response.text(errors="replace")
+    with suppress(ValueError, KeyError, TypeError):
+        text = str(json.loads(text)["message"])
+    raise aiohttp.ClientResponseError(
+        response.request_info, (), status=response.status, message=text
+    )
+
+
+def _api_error(credentials: Credentials, status: int | None, cause: str) -> ApiError:
+    cause, server = printable(cause, 1000).rstrip("."), without_login(credentials.server)
+    # Quotas and admission rules answer 403 too. A refused WebSocket gives no reason.
+    is_role = status == 403 and (" cannot " in cause or cause == "Invalid response status")
+    if status == 401 or is_role:
+        advice = "Log in again" if status == 401 else "Grant the role in kubernetes-rbac.yaml"
+        return Refusal(f"The cluster at {server} said {status}: {cause}. {advice}.", status, cause)
+    return ApiError(
+        f"The cluster at {server} cannot be used: {cause}. Check it with `kubectl get pods`.",
+        status,
+        cause,
+    )

@@ -1,0 +1,88 @@
+"""How to reach a cluster, and as whom. Importing this imports the client, which is slow."""
+
+from __future__ import annotations
+
+import os
+import ssl
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kubernetes_asyncio import config as loaders
+from kubernetes_asyncio.client import Configuration
+from kubernetes_asyncio.config import incluster_config
+
+from ..._core.errors import BackendUnavailable, printable
+from ..._core.tasks import in_thread
+
+
+@dataclass(frozen=True)
+class Source:
+    files: str | None
+    """Kubeconfigs, joined as in KUBECONFIG. None is the pod that the harness runs in."""
+    context: str | None
+
+    @classmethod
+    def find(cls, kubeconfig: Path | None, context: str | None) -> Source:
+        default = os.path.expanduser("~/.kube/config")
+        named = str(kubeconfig or os.environ.get("KUBECONFIG", "").strip())
+        is_in_cluster = "KUBERNETES_SERVICE_HOST" in os.environ and not os.path.exists(default)
+        if is_in_cluster and not named and not context:
+            return cls(None, None)
+        files = [os.path.expanduser(file) for file in (named or default).split(os.pathsep) if file]
+        if not any(map(os.path.isfile, files)):
+            raise BackendUnavailable(
+                f"There is no kubeconfig at {named or default}. Set `kubeconfig` or KUBECONFIG."
+            )
+        return cls(os.pathsep.join(map(os.path.abspath, files)), context)
+
+
+@dataclass(frozen=True)
+class Credentials:
+    server: str
+    namespace: str
+    options: dict[str, Any] = field(repr=False)
+    """For any request or WebSocket of aiohttp's."""
+
+
+async def load(source: Source) -> Credentials:
+    """Reads the files and runs the plugin afresh, so it also renews a token."""
+    found, namespace = Configuration(), "default"
+    try:
+        if source.files is None:
+            loaders.load_incluster_config(client_configuration=found)
+            with suppress(OSError):
+                folder = Path(incluster_config.SERVICE_TOKEN_FILENAME).parent
+                namespace = (folder / "namespace").read_text().strip()
+        else:
+            loader = await loaders.load_kube_config(source.files, source.context, found)
+            context: Any = loader.current_context
+            namespace = context["context"].get("namespace") or namespace
+        tls = await in_thread(_tls_context, found)
+    except Exception as error:  # The loaders raise whatever a malformed file leads to.
+        # A parser's message quotes the file, which may hold a key.
+        is_safe = isinstance(error, loaders.ConfigException | OSError)
+        cause = printable(str(error), 300).rstrip(".") if is_safe else type(error).__name__
+        raise BackendUnavailable(
+            f"The Kubernetes credentials in {source.files or 'this pod'} cannot be loaded: "
+            f"{cause}. Check them with `kubectl config view`."
+        ) from None
+    token = await found.get_api_key_with_prefix("BearerToken")
+    options = {
+        "ssl": tls,
+        "headers": {"Authorization": token.strip()} if token else {},
+        "proxy": found.proxy,
+        "server_hostname": found.tls_server_name,
+    }
+    return Credentials(str(found.host), namespace, options)
+
+
+def _tls_context(found: Configuration) -> ssl.SSLContext:
+    context = ssl.create_default_context(cafile=found.ssl_ca_cert)
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Many clusters' CAs predate its rules.
+    if not found.verify_ssl:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    if found.cert_file:
+        context.load_cert_chain(found.cert_file, found.key_file)
+    return context

@@ -1,0 +1,145 @@
+"""From a config to a pod. Free of I/O."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..._channel.boot import PYTHON_OPTIONS
+from ..._channel.lending import LENT_PYTHON, MOUNT_POINT
+from ..._core.config import DEFAULT_IMAGE, GIB
+from ..._core.owner import NAME_LABEL, owner_labels
+from . import _programs as programs
+from ._config import KubernetesConfig
+
+CONTAINER, LENDER = "sandbox", "lend-python"
+# A label's value takes few characters, so all of ours and the user's are here too, as JSON.
+LABELS_ANNOTATION = "anyruntime.labels"
+RESTRICTED_WORKDIR = "/sandbox"
+NOBODY = 65534
+
+_PULL_POLICIES = {"missing": "IfNotPresent", "never": "Never", "always": "Always"}
+_LABEL_WORD = re.compile(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?", re.ASCII)
+_LONGEST_DEADLINE = 2**31 - 1
+_LOCKED_DOWN = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What the image and the namespace turn out to need."""
+
+    is_restricted: bool = False
+    lacks_python: str | None = None
+    """Why the image's own will not do."""
+    image_user: str | None = None
+    """If it is not root. The pod then runs as root, so that the guest can switch."""
+
+    @property
+    def python(self) -> Sequence[str]:
+        return LENT_PYTHON if self.lacks_python else ("python3",)
+
+
+def manifest(config: KubernetesConfig, name: str, shape: Shape) -> dict[str, Any]:
+    labels = {**config.labels, **owner_labels(name)}
+    selectable = {k: v for k, v in config.labels.items() if all(map(_LABEL_WORD.fullmatch, (k, v)))}
+    pod = {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {
+            "labels": selectable,
+            "annotations": {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"},
+        },
+        "spec": _spec(config, name, shape),
+    }
+    # Last, as clean-up goes by them.
+    identity = {
+        "name": name,
+        "labels": {NAME_LABEL: name},
+        "annotations": {LABELS_ANNOTATION: json.dumps(labels)},
+    }
+    merged: dict[str, Any] = overlaid(overlaid(pod, config.pod_overlay), {"metadata": identity})
+    return merged
+
+
+def _spec(config: KubernetesConfig, name: str, shape: Shape) -> dict[str, Any]:
+    model, _ = config._gpu_request()
+    keeper = programs.keeper(name, config.orphan_timeout)
+    main = _container(config, shape, CONTAINER, config.image or DEFAULT_IMAGE)
+    main["command"] = [*shape.python, *PYTHON_OPTIONS, "-c", keeper]
+    spec: dict[str, Any] = {
+        "restartPolicy": "Never",
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": 1,
+        "runtimeClassName": config.runtime_class,
+        "nodeSelector": {**({config.gpu_label: model} if model else {}), **config.node_selector},
+        "tolerations": list(config.tolerations),
+        "imagePullSecrets": [{"name": secret} for secret in config.pull_secrets],
+        "containers": [main],
+        "volumes": [],
+    }
+    if config.lifetime:  # The guest keeps the real one. This one's clock runs during a pull.
+        backstop = config.lifetime + config.pull_timeout + config.start_timeout
+        spec["activeDeadlineSeconds"] = min(math.ceil(backstop), _LONGEST_DEADLINE)
+    if shape.is_restricted:
+        uid, gid = config._numeric_user() or (NOBODY, NOBODY)
+        spec["securityContext"] = {
+            "runAsNonRoot": True,
+            "runAsUser": uid,
+            "runAsGroup": gid,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        }
+        spec["volumes"].append({"name": "anyruntime-work", "emptyDir": {}})
+        main["volumeMounts"].append({"name": "anyruntime-work", "mountPath": RESTRICTED_WORKDIR})
+    elif shape.image_user:
+        main["securityContext"].update(runAsUser=0, runAsGroup=0)
+    if shape.lacks_python:
+        mount = {"name": "anyruntime-python", "mountPath": MOUNT_POINT}
+        lender = _container(config, shape, LENDER, config.guest_image)
+        lender["command"] = ["python3", *PYTHON_OPTIONS, "-c", programs.copier()]
+        lender["volumeMounts"].append(mount)
+        main["volumeMounts"].append({**mount, "readOnly": True})
+        spec["initContainers"] = [lender]
+        spec["volumes"].append({"name": mount["name"], "emptyDir": {}})
+    return spec
+
+
+def _container(config: KubernetesConfig, shape: Shape, name: str, image: str) -> dict[str, Any]:
+    amounts = {
+        "cpu": config.cpus and f"{math.ceil(config.cpus * 1000)}m",
+        "memory": config.memory_gb and round(config.memory_gb * GIB),
+        "ephemeral-storage": config.disk_gb and round(config.disk_gb * GIB),
+        config.gpu_resource: config._gpu_request()[1],
+    }
+    return {
+        "name": name,
+        "image": image,
+        "imagePullPolicy": _PULL_POLICIES[config.pull],
+        # Requests default to the limits. A quota wants them of the init container too.
+        "resources": {"limits": {key: str(amount) for key, amount in amounts.items() if amount}},
+        "securityContext": (
+            dict(_LOCKED_DOWN) if shape.is_restricted else {"capabilities": {"drop": ["NET_RAW"]}}
+        ),
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "volumeMounts": [],
+    }
+
+
+def overlaid(base: Any, overlay: Any) -> Any:
+    """Tables merge by key, and lists of named tables by name. Anything else is replaced."""
+    if isinstance(base, Mapping) and isinstance(overlay, Mapping):
+        return {**base, **{key: overlaid(base.get(key), value) for key, value in overlay.items()}}
+    if _are_named(base) and _are_named(overlay):
+        by_name = ({item["name"]: item for item in items} for items in (base, overlay))
+        return list(overlaid(*by_name).values())
+    return overlay
+
+
+def _are_named(items: object) -> bool:
+    return isinstance(items, list) and all(
+        isinstance(item, Mapping) and isinstance(item.get("name"), str) for item in items
+    )

@@ -1,0 +1,231 @@
+"""One pod's life, with no moment at which it can leak."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from datetime import datetime
+from typing import Any
+
+from ..._channel.boot import NoUsablePython
+from ..._channel.runtime import GuestExit
+from ..._core.errors import BackendUnavailable, StartFailed
+from ..._core.owner import NAME_LABEL, SandboxInfo
+from ..._core.tasks import uninterrupted
+from ..._core.watchdog import watchdog
+from ..._guest.framing import EXIT_CODES
+from . import _status as status
+from ._client import ApiError, Client, Refusal, client_of
+from ._config import KubernetesConfig
+from ._credentials import Source
+from ._link import ExecLink
+from ._manifest import CONTAINER, LABELS_ANNOTATION
+
+_log = logging.getLogger("anyruntime")
+
+_WATCHDOG_PATIENCE = 60.0
+# How long the kubelet may take to report an exit that the stream has shown already.
+_EXIT_NEWS_WAIT = 10.0
+_KILLED = 137
+
+
+class NeedsRestricting(StartFailed):
+    """The namespace enforces the restricted Pod Security Standard."""
+
+
+def pods_path(namespace: str) -> str:
+    return f"/api/v1/namespaces/{namespace}/pods"
+
+
+class Pod:
+    def __init__(self, client: Client, namespace: str, name: str, config: KubernetesConfig) -> None:
+        self._client, self._name, self._config = client, name, config
+        self._pods = pods_path(namespace)
+        self._path = f"{self._pods}/{name}"
+        self._link: ExecLink | None = None
+        self._may_exist = self._in_doubt = False
+
+    async def create(self, manifest: dict[str, Any]) -> None:
+        """The cluster finishes a request whether or not we wait, so `remove` must come after."""
+        await uninterrupted(self._create(manifest))
+
+    async def _create(self, manifest: dict[str, Any]) -> None:
+        self._may_exist = self._in_doubt = True
+        self._watch()
+        try:
+            # Strict, or a misspelt key of the overlay would be dropped.
+            seconds = self._config.start_timeout
+            await self._client.call("POST", self._pods, seconds, manifest, fieldValidation="Strict")
+        except ApiError as error:
+            if error.status is None or error.status >= 500:
+                raise
+            self._in_doubt = False
+            if not error.cause.endswith("already exists"):  # If so, a repeat has found our own.
+                self._may_exist = False
+                raise _refusal(error, self._name) from None
+        self._in_doubt = False
+        self._watch()
+
+    def _watch(self) -> None:
+        source = asdict(self._client.source)
+        watchdog.watch(
+            self._name, remove_orphan, source=source, path=self._path, in_doubt=self._in_doubt
+        )
+
+    async def until_running(self, python: str) -> None:
+        config, loop = self._config, asyncio.get_running_loop()
+        give_up_at, no_node = loop.time() + config.pull_timeout, None
+        selector = f"metadata.name={self._name}"
+        try:
+            async with asyncio.timeout_at(give_up_at) as deadline:
+                while True:
+                    watching = self._client.watch(
+                        self._pods, config.response_timeout, fieldSelector=selector
+                    )
+                    async with watching as events:
+                        async for event in events:
+                            if event["type"] == "ERROR":
+                                break
+                            if self._has_started(event, python):
+                                return
+                            had_none, no_node = no_node, status.unschedulable(event["object"])
+                            if not (had_none and no_node):
+                                soon = loop.time() + config.schedule_timeout
+                                deadline.reschedule(soon if no_node else give_up_at)
+                    if await self._get() is None:  # While no watch was open.
+                        raise self._failed("its pod was deleted. Try again")
+                    await asyncio.sleep(0.2)
+        except TimeoutError:
+            raise self._failed(
+                f"{no_node}. Ask for less, or raise `schedule_timeout` to wait for a node"
+                if no_node
+                else f"it was pending for {config.pull_timeout:g} s (`pull_timeout`). "
+                "See `kubectl get events`"
+            ) from None
+
+    def _has_started(self, event: dict[str, Any], python: str) -> bool:
+        pod = event["object"]
+        if event["type"] == "DELETED":
+            raise self._failed(f"{status.taken_away(pod) or 'its pod was deleted'}. Try again")
+        if status.lacks_program(pod, python):
+            raise NoUsablePython(f"{python} cannot be found or run")
+        if status.exit_of(pod) and not (status.is_out_of_memory(pod) or status.taken_away(pod)):
+            raise NoUsablePython(status.exit_of(pod))
+        if failure := status.start_failure(pod):
+            raise self._failed(failure)
+        return status.is_running(pod)
+
+    def _failed(self, cause: str) -> StartFailed:
+        return StartFailed(f"Sandbox {self._name} could not start: {cause}.")
+
+    async def exec(self, argv: Sequence[str]) -> ExecLink:
+        try:
+            seconds = self._config.response_timeout
+            self._link = ExecLink(await self._client.exec(self._path, seconds, CONTAINER, argv))
+        except ApiError as error:
+            if error.status is None or isinstance(error, Refusal):
+                raise
+            failure = (pod := await self._get()) and status.start_failure(pod)
+            raise self._failed(failure or f"exec got {error.status}. Check its node") from None
+        return self._link
+
+    async def _get(self) -> dict[str, Any] | None:
+        try:
+            return dict(await self._client.call("GET", self._path, self._config.response_timeout))
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return None
+
+    async def inspect_exit(self) -> GuestExit:
+        assert self._link
+        code = self._link.exit_code
+        if code in (EXIT_CODES["lifetime"], EXIT_CODES["idle"]):
+            return GuestExit(exit_code=code)
+        give_up_at = time.monotonic() + (_EXIT_NEWS_WAIT if code == _KILLED else 0)
+        with suppress(BackendUnavailable):
+            while pod := await self._get():
+                if cause := status.taken_away(pod):
+                    return GuestExit(cause=cause)
+                if status.exit_of(pod) or time.monotonic() >= give_up_at:
+                    if code == _KILLED and status.is_out_of_memory(pod):
+                        return GuestExit(out_of_memory=True)
+                    break
+                await asyncio.sleep(0.2)
+            else:
+                return GuestExit(cause="its pod was deleted")
+        if code is None:
+            return GuestExit(confirmed=False, cause="its stream was cut")
+        return GuestExit(exit_code=code, cause=f"its guest exited with code {code}")
+
+    async def remove(self) -> None:
+        """If the cluster does not confirm it, the watchdog tries again when this process ends."""
+        if self._link:
+            self._link.close()
+            await asyncio.wait([self._link.sending])
+        try:
+            seconds = self._config.start_timeout
+            existed = self._may_exist and await delete(self._client, self._path, seconds)
+        except BackendUnavailable as error:
+            _log.warning("The removal of pod %s is not confirmed: %s", self._name, error)
+            return
+        if existed or not self._in_doubt:
+            self._may_exist = self._in_doubt = False
+            watchdog.forget(self._name)
+
+
+def _refusal(error: ApiError, name: str) -> Exception:
+    if isinstance(error, Refusal):
+        return error
+    kind = NeedsRestricting if 'PodSecurity "restricted' in error.cause else StartFailed
+    advice = "Check the config against the cluster's reason."
+    if "exceeded quota" in error.cause:
+        advice = "Run fewer at once, ask for less, or raise the quota."
+    return kind(f"The cluster refused sandbox {name}: {error.cause}. {advice}")
+
+
+async def delete(client: Client, path: str, seconds: float) -> bool:
+    """Returns whether there was one. With no grace, its name and its quota are free at once."""
+    try:
+        await client.call("DELETE", path, seconds, gracePeriodSeconds="0")
+    except ApiError as error:
+        if error.status != 404:
+            raise
+        return False
+    return True
+
+
+async def list_ours(client: Client, namespace: str, config: KubernetesConfig) -> list[SandboxInfo]:
+    found, page = [], ""
+    while True:
+        query = {"labelSelector": NAME_LABEL, "limit": "500", "continue": page}
+        path, seconds = pods_path(namespace), config.response_timeout
+        listed = await client.call("GET", path, seconds, None, **query)
+        for metadata in (pod["metadata"] for pod in listed["items"] or ()):
+            with suppress(KeyError, ValueError, TypeError):  # It is not ours.
+                labels = json.loads(metadata["annotations"][LABELS_ANNOTATION])
+                if labels[NAME_LABEL] == (name := metadata["name"]):
+                    created = datetime.fromisoformat(metadata["creationTimestamp"]).timestamp()
+                    found.append(
+                        SandboxInfo(
+                            type=config.type, id=name, name=name, created=created, labels=labels
+                        )
+                    )
+        if not (page := listed["metadata"].get("continue")):
+            return found
+
+
+async def remove_orphan(source: dict[str, Any], path: str, in_doubt: bool) -> None:
+    """Run by the watchdog. A pod in doubt may be on its way still."""
+    give_up_at = time.monotonic() + _WATCHDOG_PATIENCE
+    async with client_of(Source(**source)) as client:
+        while time.monotonic() < give_up_at:
+            with suppress(BackendUnavailable):
+                if await delete(client, path, _WATCHDOG_PATIENCE) or not in_doubt:
+                    return
+            await asyncio.sleep(1)
