@@ -23,8 +23,10 @@ if select.select([door], [], [], {patience})[0]:
 """
 
 # Before the guest's loader. Only from inside can an image's user and folder be seen.
+# Stderr is held open, as containerd closes the stdin of an exec when either output ends.
 _PRELUDE = """
 import _socket, os, time
+os.dup(2)
 keeper = _socket.socket(_socket.AF_UNIX)
 while keeper.connect_ex({address!r}):
     time.sleep(0.01)
