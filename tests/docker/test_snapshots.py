@@ -119,6 +119,6 @@ async def test_a_kept_one_outlives_its_harness_and_gc_until_it_is_removed(harnes
 async def test_what_is_no_snapshot_is_refused_and_never_pulled():
     with pytest.raises(ar.StartFailed, match="has no snapshot"):
         await ar.create("docker", snapshot=DEBIAN).start()
-    with pytest.raises(ar.ConfigError, match="Compose project"):
+    with pytest.raises(ar.Unsupported, match="`compose` takes it away"):
         ar.create("docker", snapshot="some-id", compose="compose.yaml")
     assert "snapshots" not in ar.create("docker", compose="compose.yaml").capabilities

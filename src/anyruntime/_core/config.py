@@ -229,12 +229,6 @@ class RuntimeConfig(Model):
                 raise ValueError(f"{key!r} is reserved, like all that begin {LABEL_PREFIX!r}")
         return labels
 
-    @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        if self.snapshot and self.compose:
-            raise ValueError("a Compose project cannot start from a snapshot")
-        return self
-
     def _needs(self) -> dict[str, Capability]:
         """The capability that each option in use depends on."""
         if self.mounts and not self.supports_mounts:

@@ -63,11 +63,11 @@ class DockerRuntime(ChannelRuntime):
         return super().__new__(cls)
 
     def __init__(self, config: DockerConfig) -> None:
+        if config.compose:
+            self.capabilities -= {Capability.SNAPSHOTS}
         super().__init__(config)
         if not config._can_switch_users():
             self.capabilities -= {Capability.USER_SWITCHING}
-        if config.compose:
-            self.capabilities -= {Capability.SNAPSHOTS}
 
     def _is_default_user(self, user: str) -> bool:
         default = self.config.user or self._image_user or "root"
