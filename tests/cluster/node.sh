@@ -1,0 +1,163 @@
+#!/bin/bash
+# The first process in the cluster's namespaces. Only up.sh starts it.
+set -euo pipefail
+(($$ == 1)) || { echo "Run up.sh instead: this would change the host's mounts." >&2; exit 1; }
+state=$1
+role=$(dirname "$0")/../../runtimes/kubernetes-rbac.yaml
+address=10.200.0.1
+cd "$state"
+
+isolate() {
+    # Mounted afresh in a cgroup namespace, our subtree looks like the root.
+    umount --recursive --lazy /sys/fs/cgroup
+    mount -t sysfs sysfs /sys
+    mount -t tmpfs -o mode=755 tmpfs /sys/fs/cgroup
+    while read -r controllers _; do
+        mkdir "/sys/fs/cgroup/${controllers#name=}"
+        mount -t cgroup -o "${controllers/#name=/none,name=}" cgroup \
+            "/sys/fs/cgroup/${controllers#name=}"
+    done <cgroups
+
+    # Only net.* is the namespace's own. Plain files cover the six settings that kubelet checks.
+    mount --bind /proc/sys /proc/sys
+    mount --bind /proc/sys/net /proc/sys/net
+    mount -o remount,bind,ro /proc/sys
+    for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \
+        kernel/keys/root_maxkeys=1000000 kernel/keys/root_maxbytes=25000000; do
+        file=$state/sysctl/$(basename "${setting%=*}")
+        echo "${setting#*=}" >"$file"
+        mount --bind "$file" "/proc/sys/${setting%=*}"
+    done
+
+    # Paths that are fixed in kubelet, containerd and the network plugins.
+    mount -t tmpfs tmpfs /run
+    mount --bind var-lib /var/lib
+    mount --bind var-log /var/log
+    mount --make-rshared / # Among our own mounts only: unshare has made them private.
+
+    # No default route: nothing in here reaches the host or beyond.
+    hostname node1
+    ip link set lo up
+    ip link add cni0 type bridge
+    ip address add $address/24 dev cni0
+    ip link set cni0 up
+}
+
+make_keys() {
+    local new=(openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 7)
+    local signed=(-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE)
+    "${new[@]}" -subj /CN=test-ca -addext keyUsage=keyCertSign -keyout ca.key -out ca.crt
+    "${new[@]}" "${signed[@]}" -subj /CN=server -keyout server.key -out server.crt \
+        -addext subjectAltName=IP:127.0.0.1,IP:$address,DNS:localhost
+    "${new[@]}" "${signed[@]}" -subj /O=system:masters/CN=admin -keyout admin.key -out admin.crt
+    openssl genrsa -out accounts.key 2048
+}
+
+write_kubeconfig() { # NAME CREDENTIALS
+    cat >"$1.kubeconfig" <<YAML
+apiVersion: v1
+kind: Config
+current-context: test
+clusters:
+  - {name: test, cluster: {server: "https://127.0.0.1:6443", certificate-authority: $state/ca.crt}}
+users:
+  - {name: $1, user: {$2}}
+contexts:
+  - {name: test, context: {cluster: test, user: $1, namespace: sandboxes}}
+YAML
+}
+
+configure() {
+    : >resolv.conf
+    cat >cni/10-bridge.conflist <<JSON
+{"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "bridge", "bridge": "cni0", "ipam":
+  {"type": "host-local", "ranges": [[{"subnet": "10.200.0.0/24", "gateway": "$address"}]]}}]}
+JSON
+    cat >containerd.toml <<TOML
+version = 2
+root = "$state/containerd"
+state = "/run/containerd"
+[grpc]
+address = "$state/containerd.sock"
+[plugins."io.containerd.internal.v1.opt"]
+path = "$state/opt"
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "docker.io/library/anyruntime-test:pause"
+restrict_oom_score_adj = true # Root may lack CAP_SYS_RESOURCE.
+disable_apparmor = true
+[plugins."io.containerd.grpc.v1.cri".cni]
+bin_dir = "/usr/lib/cni"
+conf_dir = "$state/cni"
+TOML
+    cat >kubelet.yaml <<YAML
+apiVersion: kubelet.config.k8s.io/v1beta1
+kind: KubeletConfiguration
+containerRuntimeEndpoint: unix://$state/containerd.sock
+authentication:
+  anonymous: {enabled: false}
+  webhook: {enabled: false}
+  x509: {clientCAFile: $state/ca.crt}
+authorization: {mode: AlwaysAllow}
+tlsCertFile: $state/server.crt
+tlsPrivateKeyFile: $state/server.key
+cgroupDriver: cgroupfs
+failCgroupV1: false
+failSwapOn: false
+protectKernelDefaults: true
+oomScoreAdj: 0
+maxOpenFiles: $(ulimit -Hn)
+makeIPTablesUtilChains: false
+resolvConf: $state/resolv.conf
+volumePluginDir: $state/volume-plugins
+imageGCHighThresholdPercent: 100 # There is no registry to get an image back from.
+evictionHard: {memory.available: 100Mi}
+YAML
+}
+
+start() { "$@" >"log/$1.log" 2>&1 & }
+
+wait_until() {
+    local deadline=$((SECONDS + 180))
+    until "$@" >/dev/null 2>&1; do
+        ((SECONDS < deadline)) || { echo "Timed out: $*" >&2; return 1; }
+        sleep 0.3
+    done
+}
+
+node_is_usable() {
+    local fields='{.spec.taints}{.status.conditions[?(@.type=="Ready")].status}'
+    [[ $(kubectl get node node1 --output "jsonpath=$fields") == True ]]
+}
+
+isolate
+make_keys
+configure
+write_kubeconfig admin "client-certificate: $state/admin.crt, client-key: $state/admin.key"
+export KUBECONFIG=$state/admin.kubeconfig
+
+start containerd --config containerd.toml
+start etcd --data-dir etcd --listen-client-urls http://127.0.0.1:2379 \
+    --advertise-client-urls http://127.0.0.1:2379 --listen-peer-urls http://127.0.0.1:2380
+start kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address $address \
+    --tls-cert-file server.crt --tls-private-key-file server.key --client-ca-file ca.crt \
+    --authorization-mode RBAC --service-cluster-ip-range 10.201.0.0/24 \
+    --service-account-issuer https://localhost --service-account-key-file accounts.key \
+    --service-account-signing-key-file accounts.key --kubelet-preferred-address-types InternalIP \
+    --kubelet-client-certificate admin.crt --kubelet-client-key admin.key \
+    --kubelet-certificate-authority ca.crt
+wait_until kubectl get --raw /readyz
+
+alone=(--kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port 0)
+start kube-controller-manager "${alone[@]}" --service-account-private-key-file accounts.key \
+    --root-ca-file ca.crt --flex-volume-plugin-dir "$state/volume-plugins"
+start kube-scheduler "${alone[@]}"
+wait_until test -e has-pause # Or containerd would try to pull it.
+start kubelet --config kubelet.yaml --kubeconfig "$KUBECONFIG" --node-ip $address
+
+kubectl create namespace sandboxes
+kubectl apply --filename "$role"
+write_kubeconfig role "token: $(kubectl create token anyruntime --duration 24h)"
+wait_until node_is_usable
+wait_until kubectl get serviceaccount/default configmap/kube-root-ca.crt
+touch ready
+wait
