@@ -18,6 +18,18 @@ probe: images compose
 test: images compose wheels frameworks
 	$(BIN)/pytest --numprocesses 4 --maxschedchunk 1 $(ARGS)
 
+# On a throwaway Kubernetes, then on Podman. Both need root.
+.PHONY: test-cluster bench-cluster kubernetes
+test-cluster: images wheels kubernetes
+	tests/cluster/run.sh $(BIN)/pytest --numprocesses 3 --maxschedchunk 1 tests/cluster $(ARGS)
+	$(MAKE) test-podman
+
+bench-cluster: images kubernetes
+	tests/cluster/run.sh $(BIN)/python -m tests.benchmarks.kubernetes $(ARGS)
+
+kubernetes:
+	@tests/cluster/install.sh .tools/kubernetes
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -1,0 +1,103 @@
+"""Each fault is a typed error with the cluster's reason, and never an exit code."""
+
+import asyncio
+
+import pytest
+
+import anyruntime as ar
+
+from ..support.specs import BUSYBOX
+from ..support.waiting import started
+from .cluster import POD, apply, kubectl, pods, soon
+from .relay import Relay
+
+ABSENT = "anyruntime-test:absent"
+START_FAULTS = {
+    "too_large": ({"cpus": 500}, "Unschedulable.*Insufficient cpu"),
+    "no_gpu": ({"gpu": "A100"}, "Unschedulable"),
+    "no_such_node": ({"node_selector": {"pool": "none"}}, "didn't match Pod's node affinity"),
+    "absent_image": ({"image": ABSENT}, "absent could not be pulled: ErrImageNeverPull"),
+    "absent_guest_image": ({"image": BUSYBOX, "guest_image": ABSENT}, "absent could not be pulled"),
+    "no_python_to_lend": ({"image": BUSYBOX, "guest_image": BUSYBOX}, "python3"),
+    # Nothing listens there, on the cluster's own loopback.
+    "no_registry": ({"image": "127.0.0.1:1/none:1", "pull": "missing"}, "connection refused"),
+    "no_runtime_class": ({"runtime_class": "none"}, 'RuntimeClass "none" not found'),
+    "misspelt_overlay": ({"pod_overlay": {"spec": {"hostnam": "a"}}}, "unknown field.*hostnam"),
+}
+
+
+@pytest.mark.parametrize(("options", "reason"), START_FAULTS.values(), ids=START_FAULTS)
+async def test_a_start_that_cannot_succeed(options, reason):
+    with pytest.raises(ar.StartFailed, match=reason):
+        await ar.create(POD, schedule_timeout=0.5, **options).start()
+
+
+async def test_a_start_over_quota(namespace):
+    apply("v1", "ResourceQuota", "one", namespace.name, spec={"hard": {"pods": "1"}})
+    counted = "--for=jsonpath={.status.used.pods}=0"
+    kubectl("wait", "--namespace", namespace.name, counted, "resourcequota/one")
+    spec = namespace.spec()
+    async with ar.create(spec) as rt:
+        with pytest.raises(ar.StartFailed, match=r"exceeded quota: one.*raise the quota"):
+            await ar.create(spec).start()
+        assert (await rt.run(["true"])).ok
+
+
+async def test_a_namespace_that_the_role_does_not_cover():
+    with pytest.raises(ar.AuthError, match=r"cannot create resource.*kubernetes-rbac"):
+        await ar.create(POD, namespace="default").start()
+
+
+async def test_a_cancelled_start_leaves_no_pod(namespace):
+    rt = ar.create(namespace.spec(cpus=500, schedule_timeout=100))
+    starting = asyncio.create_task(rt.start())
+    await soon(lambda: pods(namespace.name))
+    starting.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await starting
+    assert pods(namespace.name) == []
+
+
+def evict(name):
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+    path = f"/api/v1/namespaces/sandboxes/pods/{name}/eviction"
+    kubectl("create", "--raw", path, "--filename", "-", input=eviction)
+
+
+def delete(name):
+    kubectl("delete", "pod", name, "--wait=false")
+
+
+@pytest.mark.parametrize(("end", "reason"), [(evict, "Eviction"), (delete, "was deleted")])
+async def test_a_pod_that_is_taken_away(end, reason):
+    async with ar.create(POD) as rt:
+        running = await started(rt, "sleep 600")
+        end(rt.name)
+        with pytest.raises(ar.SandboxGone, match=reason) as gone:
+            await running
+        assert (gone.value.reason, await rt.alive()) == ("lost", False)
+
+
+async def test_a_pod_that_its_node_evicts():
+    async with ar.create(POD, disk_gb=0.005) as rt:
+        with pytest.raises(ar.SandboxGone, match=r"Evicted.*ephemeral"):
+            await rt.shell("head -c 20000000 /dev/zero > large; sleep 200")
+
+
+async def test_out_of_memory():
+    async with ar.create(POD, memory_gb=0.06) as rt:
+        assert (await rt.run(["python3", "-c", "b'x' * 2**28"])).exit_code == 137
+        assert await rt.alive()
+        # Pages of a file in memory belong to no command, so in the end the guest is killed.
+        with pytest.raises(ar.SandboxGone) as gone:
+            await rt.write_bytes("/dev/shm/large", b"x" * 63 * 2**20)
+        assert gone.value.reason == "out_of_memory"
+
+
+async def test_a_cut_connection_is_unreachable(namespace):
+    async with Relay() as relay, ar.create(namespace.spec(server=relay.url)) as rt:
+        running = await started(rt, "sleep 600")
+        relay.cut()
+        with pytest.raises(ar.SandboxUnreachable):
+            await running
+    assert pods(namespace.name) == []
