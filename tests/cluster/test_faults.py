@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 import anyruntime as ar
+from anyruntime.backends.kubernetes._pod import Pod
 
 from ..support.specs import BUSYBOX
 from ..support.waiting import started
@@ -101,3 +102,15 @@ async def test_a_cut_connection_is_unreachable(namespace):
         with pytest.raises(ar.SandboxUnreachable):
             await running
     assert pods(namespace.name) == []
+
+
+async def test_a_cut_during_the_start_is_not_blamed_on_the_image(namespace, monkeypatch):
+    async def exec_and_cut(pod, argv, real=Pod.exec):
+        link = await real(pod, argv)
+        relay.cut()
+        return link
+
+    monkeypatch.setattr(Pod, "exec", exec_and_cut)
+    async with Relay() as relay:
+        with pytest.raises(ar.StartFailed, match="its stream was cut"):
+            await ar.create(namespace.spec(server=relay.url)).start()

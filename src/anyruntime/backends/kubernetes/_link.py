@@ -23,7 +23,7 @@ class ExecLink(Link):
         self._websocket, self._socket = websocket, websocket.get_extra_info("socket")
         self._queued, self._stderr, self._status = bytearray(), b"", b""
         self._has_data, self._has_room = asyncio.Event(), asyncio.Event()
-        self._is_closed = False
+        self._is_closed = self._has_ended = False
         if self._socket:
             keep_from_forks(self._socket.fileno())
         self.sending = asyncio.create_task(self._send_all())
@@ -39,6 +39,10 @@ class ExecLink(Link):
             causes = status["details"]["causes"]
             return int({cause["reason"]: cause["message"] for cause in causes}["ExitCode"])
         return None
+
+    @property
+    def was_cut(self) -> bool:
+        return self._has_ended and not self._status
 
     async def _send_all(self) -> None:
         try:
@@ -64,6 +68,7 @@ class ExecLink(Link):
                     self._stderr = (self._stderr + data)[-_KEPT_DIAGNOSTICS:]
                 elif stream == _STATUS and data:
                     self._status = data
+        self._has_ended = True
         return b""
 
     def write(self, data: bytes) -> None:

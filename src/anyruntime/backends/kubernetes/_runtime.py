@@ -135,6 +135,12 @@ class KubernetesRuntime(ChannelRuntime):
                 if not (found := re.fullmatch(rb"(\d+) (\d+) (/[^\0]*)\0", survey)):
                     raise NoUsablePython("it wrote to stdout in place of the guest")
                 await boot(link)
+        except NoUsablePython:
+            if not link.was_cut:
+                raise
+            raise StartFailed(
+                f"Sandbox {self.name} could not start: its stream was cut. Try again."
+            ) from None
         except TimeoutError:
             raise StartFailed(
                 f"The Python of sandbox {self.name} gave no answer in {seconds:g} s. "
