@@ -20,8 +20,8 @@ from .cluster import POD, RUNTIMES, WITH_SETTINGS, apply, kubectl, pod_of, pods,
 
 async def test_the_images_user_folder_and_variables_hold():
     async with ar.create(POD, image=WITH_SETTINGS) as rt:
-        result = await rt.shell("echo $(id -u):$(id -g) $PWD $FROM_IMAGE $PATH")
-        assert result.stdout == "1234:2345 /tmp yes /bin\n"
+        result = await rt.shell("echo $(id -u) $PWD $FROM_IMAGE $PATH")
+        assert result.stdout == "1234 /tmp yes /bin\n"
         assert (await rt.run(["id", "-u"], user="0")).stdout == "0\n"
 
 

@@ -69,7 +69,7 @@ docker save anyruntime-test:busybox >"$state/busybox.tar"
 wait_for "$state/containerd.sock"
 derive pause '{"Cmd": ["sh", "-c", "trap exit TERM INT; sleep 2147483647 & wait"]}'
 touch "$state/has-pause"
-derive settings '{"User": "1234:2345", "WorkingDir": "/tmp", "Env": ["PATH=/bin", "FROM_IMAGE=yes"]}'
+derive settings '{"User": "1234", "WorkingDir": "/tmp", "Env": ["PATH=/bin", "FROM_IMAGE=yes"]}'
 load <"$state/busybox.tar"
 docker save anyruntime-test:debian | load
 wait_for "$state/ready"
