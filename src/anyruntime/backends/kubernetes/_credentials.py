@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import ssl
 from contextlib import suppress
@@ -15,6 +16,9 @@ from kubernetes_asyncio.config import incluster_config
 
 from ..._core.errors import BackendUnavailable, printable
 from ..._core.tasks import in_thread
+
+# Or Python would print the errors that the loaders log before they raise them.
+logging.getLogger("kubernetes_asyncio").addHandler(logging.NullHandler())
 
 
 @dataclass(frozen=True)
