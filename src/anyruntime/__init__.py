@@ -51,6 +51,8 @@ __all__ = [
     "Mount",
     "Network",
     "PaymentRequired",
+    "PodmanConfig",
+    "PodmanRuntime",
     "Pool",
     "PoolTimeout",
     "PrimeConfig",
@@ -93,6 +95,7 @@ if _TYPE_CHECKING:
     from ._core.inventory import gc, list_sandboxes, list_snapshots, remove_sandbox
     from ._core.owner import SandboxInfo
     from .backends.docker import DockerConfig, DockerRuntime
+    from .backends.podman import PodmanConfig, PodmanRuntime
     from .backends.prime import PrimeConfig, PrimeRuntime, PrimeVolume
     from .backends.subprocess import SubprocessConfig, SubprocessRuntime
     from .pool import Pool
@@ -104,6 +107,7 @@ else:
         "._core.inventory": ("gc", "list_sandboxes", "list_snapshots", "remove_sandbox"),
         "._core.owner": ("SandboxInfo",),
         ".backends.docker": ("DockerConfig", "DockerRuntime"),
+        ".backends.podman": ("PodmanConfig", "PodmanRuntime"),
         ".backends.prime": ("PrimeConfig", "PrimeRuntime", "PrimeVolume"),
         ".backends.subprocess": ("SubprocessConfig", "SubprocessRuntime"),
         ".pool": ("Pool",),

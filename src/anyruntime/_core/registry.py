@@ -16,6 +16,7 @@ _BUILT_IN = {
     "subprocess": "anyruntime.backends.subprocess:SubprocessRuntime",
     "docker": "anyruntime.backends.docker:DockerRuntime",
     "prime": "anyruntime.backends.prime:PrimeRuntime",
+    "podman": "anyruntime.backends.podman:PodmanRuntime",
 }
 _registered: dict[str, type[Runtime]] = {}
 

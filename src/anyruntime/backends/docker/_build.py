@@ -88,4 +88,5 @@ async def _build(
             ) from None
     if image := await find_image(engine, tag):
         return image
-    raise StartFailed(f"Building {config.dockerfile} gave no image. Try `docker build` on it.")
+    program = engine.endpoint.product.lower()
+    raise StartFailed(f"Building {config.dockerfile} gave no image. Try `{program} build` on it.")

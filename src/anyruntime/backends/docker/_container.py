@@ -125,7 +125,8 @@ class Container:
             exists = await self._engine.get(f"/containers/{self.id}/json") is not None
             await self._collect_events(events, _EXIT_NEWS_WAIT if exists else _LATE_EVENTS_WAIT)
         except (EngineError, EngineUnreachable):
-            return GuestExit(confirmed=False, cause="the Docker engine does not answer")
+            product = self._engine.endpoint.product
+            return GuestExit(confirmed=False, cause=f"the {product} engine does not answer")
         if "die" not in events:
             cause = "its stream was cut" if exists else "its container was removed"
             return GuestExit(confirmed=not exists, cause=cause)

@@ -34,6 +34,8 @@ class Endpoint:
     tls_folder: str | None = None
     """Holds ca.pem, cert.pem and key.pem, each optional. None means no TLS."""
     verify: bool = True
+    product: str = "Docker"
+    """For messages. In lower case, it is the engine's command."""
 
     async def dial(self) -> Streams:
         """Raises OSError, or ValueError for a malformed address."""

@@ -24,9 +24,9 @@ _CHUNK = 256 * 1024
 class EngineError(Exception):
     """The engine answered with an error."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, product: str = "Docker") -> None:
         super().__init__(printable(message).rstrip("."))
-        self.status = status
+        self.status, self.product = status, product
 
 
 class EngineUnreachable(BackendUnavailable):
@@ -42,12 +42,13 @@ def engine_errors(kind: type[SandboxError], action: str) -> Iterator[None]:
     try:
         yield
     except EngineError as error:
+        failure = f"{error.product} could not {action}: {error}."
         if re.search("unable to find (user|group)", str(error)):
-            raise UnknownUser(f"Docker could not {action}: {error}. Add it to the image.") from None
+            raise UnknownUser(f"{failure} Add it to the image.") from None
         advice = "Check the config against the engine's reason."
         if "could not select device driver" in str(error):
             advice = "Install the NVIDIA Container Toolkit, or leave `gpu` out."
-        raise kind(f"Docker could not {action}: {error}. {advice}") from None
+        raise kind(f"{failure} {advice}") from None
 
 
 class _Response:
@@ -95,9 +96,16 @@ repeated_on_gateway_errors = tenacity.retry(
 
 
 class Engine:
+    _how_to_start = "Start Docker, or point DOCKER_HOST or `docker context use` at a running engine."
+    _how_to_get_in = "Join the group that owns its socket (usually `docker`), and log in again."
+    _how_to_upgrade = (
+        "is not a Linux Docker Engine of version 20.10 or newer. Upgrade it, or use another."
+    )
+
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         self.endpoint, self.timeout = endpoint, timeout
         self._prefix = ""
+        self.greeting: dict[bytes, bytes] = {}
         self.api_version: tuple[int, ...] = ()
 
     @classmethod
@@ -111,10 +119,9 @@ class Engine:
             raise engine._unreachable(f"it does not answer as an engine does ({error})") from None
         if engine.api_version < _OLDEST_API or headers.get(b"ostype", b"linux") != b"linux":
             raise BackendUnavailable(
-                f"The engine at {endpoint.host} (API {version}) is not a Linux Docker Engine "
-                "of version 20.10 or newer. Upgrade it, or use another."
+                f"The engine at {endpoint.host} (API {version}) {cls._how_to_upgrade}"
             )
-        engine._prefix = f"/v{version}"
+        engine._prefix, engine.greeting = f"/v{version}", headers
         return engine
 
     async def get(self, path: str, **query: object) -> Any:
@@ -139,7 +146,10 @@ class Engine:
     ) -> Any:
         """A request that changes something. It is never repeated."""
         async with self.deadline(timeout), self.exchange(method, path, query, body) as response:
-            return json.loads(await response.body() or b"null")
+            return self._parse(await response.body())
+
+    def _parse(self, answer: bytes) -> Any:
+        return json.loads(answer or b"null")
 
     @repeated_on_gateway_errors
     async def upgrade(
@@ -184,7 +194,8 @@ class Engine:
                 raise ConnectionResetError("it closed the connection")
             response.headers = dict(event.headers)
             if event.status_code >= 400:
-                raise EngineError(event.status_code, _error_text(await response.body()))
+                text = _error_text(await response.body())
+                raise EngineError(event.status_code, text, self.endpoint.product)
             yield response
             keep_open = response.http.their_state is h11.SWITCHED_PROTOCOL
         except TimeoutError:
@@ -223,14 +234,13 @@ class Engine:
             response.writer.write(ending)
 
     def _unreachable(self, cause: str, sent: bool = True) -> EngineUnreachable:
-        advice = "Start Docker, or point DOCKER_HOST or `docker context use` at a running engine."
+        advice = self._how_to_start
         if cause == _DENIED:
-            advice = "Join the group that owns its socket (usually `docker`), and log in again."
+            advice = self._how_to_get_in
         elif cause == _NO_DESCRIPTORS:
             advice = "Raise `ulimit -n`: each sandbox holds one."
-        return EngineUnreachable(
-            f"The Docker engine at {self.endpoint.host} cannot be used: {cause}. {advice}", sent
-        )
+        subject = f"The {self.endpoint.product} engine at {self.endpoint.host}"
+        return EngineUnreachable(f"{subject} cannot be used: {cause}. {advice}", sent)
 
 
 _DENIED = "permission denied"

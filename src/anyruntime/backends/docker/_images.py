@@ -48,22 +48,27 @@ async def find_image(engine: Engine, name: str) -> Image | None:
     return Image(found["Id"], name, user, workdir, env, config)
 
 
-def not_local(name: str) -> str:
-    return f"The image {name} is not on this engine, and pulling is off. Run `docker pull {name}`."
+def _command(engine: Engine, words: str) -> str:
+    return f"`{engine.endpoint.product.lower()} {words}`"
+
+
+def not_local(engine: Engine, name: str) -> str:
+    pull = _command(engine, f"pull {name}")
+    return f"The image {name} is not on this engine, and pulling is off. Run {pull}."
 
 
 async def ensure_image(engine: Engine, name: str, config: DockerConfig) -> Image:
     if image := await find_image(engine, name):
         return image
     if config.pull == "never":
-        raise StartFailed(not_local(name))
+        raise StartFailed(not_local(engine, name))
     try:
         async with asyncio.timeout(config.pull_timeout):
             return await shared((engine.endpoint, "pull", name), lambda: _pull(engine, name))
     except TimeoutError:
         raise StartFailed(
             f"Pulling {name} took more than {config.pull_timeout:g} s. "
-            f"Raise `pull_timeout`, or run `docker pull {name}` first."
+            f"Raise `pull_timeout`, or run {_command(engine, f'pull {name}')} first."
         ) from None
 
 
@@ -82,12 +87,13 @@ async def _pull(engine: Engine, name: str) -> Image:
         kind = AuthError if _REJECTED_LOGIN.search(str(error)) else StartFailed
         raise kind(
             f"The image {name} could not be pulled: {error}. "
-            "Check its name, and run `docker login` if it is private."
+            f"Check its name, and run {_command(engine, 'login')} if it is private."
         ) from None
     if image := await find_image(engine, name):
         progress.info("Pulled %s", name)
         return image
-    raise StartFailed(f"The pull of {name} ended without an image. Try `docker pull {name}`.")
+    pull = _command(engine, f"pull {name}")
+    raise StartFailed(f"The pull of {name} ended without an image. Try {pull}.")
 
 
 def raise_if_error(message: dict[str, Any]) -> None:

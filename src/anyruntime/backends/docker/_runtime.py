@@ -51,6 +51,7 @@ class DockerRuntime(ChannelRuntime):
     config: DockerConfig
     capabilities = frozenset(Capability)
 
+    _container_class = Container
     _container: Container | None = None
     _image_user: str | None = None
     _lent: LentPython | None = None
@@ -103,7 +104,7 @@ class DockerRuntime(ChannelRuntime):
         if self.config.pull == "never" and not has_other_source:
             with engine_errors(BackendUnavailable, f"look up the image {image}"):
                 if not await find_image(engine, image):
-                    raise BackendUnavailable(not_local(image))
+                    raise BackendUnavailable(not_local(engine, image))
 
     async def _start(self) -> None:
         with engine_errors(StartFailed, f"start sandbox {self.name}"):
@@ -187,9 +188,12 @@ class DockerRuntime(ChannelRuntime):
         if lent:
             spec["HostConfig"]["Mounts"].append(lent.mount())
         await self._destroy()
-        self._container = container = Container(self._engine, self.name, config.start_timeout)
-        await container.create(spec)
-        self.id = container.id or self.name
+        self._container = self._container_class(self._engine, self.name, config.start_timeout)
+        await self._container.create(spec)
+        self.id = self._container.id or self.name
+        return await self._start_guest(self._container, command[0])
+
+    async def _start_guest(self, container: Container, program: str) -> Link:
         link = await container.attach()
         # Joining the network takes as long as the guest's start, so the two are made to overlap.
         late_network = self._network if self._oci_runtime in _SEE_LATE_NETWORKS else None
@@ -198,9 +202,9 @@ class DockerRuntime(ChannelRuntime):
         try:
             await container.start()
         except EngineError as error:
-            if f'"{command[0]}"' not in str(error):
+            if f'"{program}"' not in str(error):
                 raise
-            raise NoUsablePython(f"{command[0]} cannot be found or run") from None
+            raise NoUsablePython(f"{program} cannot be found or run") from None
         steps = [self._boot(link), *([late_network.add(self.id)] if late_network else [])]
         for failure in await asyncio.gather(*steps, return_exceptions=True):
             if failure:  # The guest's comes first: a container that has exited cannot join.
@@ -260,8 +264,8 @@ class DockerRuntime(ChannelRuntime):
         ):
             raise Unsupported(
                 f"Sandbox {self.name} has changed {printable(volume)}, which its image declares as "
-                "a VOLUME, and Docker leaves volumes out of a snapshot. Keep those files "
-                "elsewhere, or use an image without that VOLUME."
+                f"a VOLUME, and {self._engine.endpoint.product} leaves volumes out of a snapshot. "
+                "Keep those files elsewhere, or use an image without that VOLUME."
             )
         try:
             async with self._kept_awake():
@@ -270,7 +274,7 @@ class DockerRuntime(ChannelRuntime):
             if not await self._alive():
                 raise self._lifecycle.why_gone() from None
             raise SandboxError(
-                f"Docker could not take a snapshot of {self.name}: {error}. "
+                f"{error.product} could not take a snapshot of {self.name}: {error}. "
                 "Check the engine's disk space."
             ) from None
 
@@ -321,11 +325,11 @@ async def _checked_info(engine: Engine, config: DockerConfig) -> dict[str, Any]:
     """The engine is slow to describe itself, so it is asked again only before a refusal."""
     if known := _engine_info.get(engine.endpoint):
         with suppress(MachineLacks):
-            check_engine_can_honour(config, known)
+            check_engine_can_honour(config, known, engine.endpoint.product)
             return known
     info: dict[str, Any] = await shared((engine.endpoint, "info"), lambda: engine.get("/info"))
     _engine_info[engine.endpoint] = info
-    check_engine_can_honour(config, info)
+    check_engine_can_honour(config, info, engine.endpoint.product)
     return info
 
 

@@ -74,8 +74,8 @@ async def image_of(engine: Engine, name: str) -> Image:
     if _ID.fullmatch(name) and (image := await find_image(engine, name)):
         return image
     raise StartFailed(
-        f"This Docker engine has no snapshot {printable(name, 100)!r}. See `runtime snapshots ls`; "
-        "the name of an image goes in `image`."
+        f"This {engine.endpoint.product} engine has no snapshot {printable(name, 100)!r}. "
+        "See `runtime snapshots ls`; the name of an image goes in `image`."
     )
 
 

@@ -69,11 +69,13 @@ def host_settings(config: DockerConfig) -> dict[str, Any]:
     return settings
 
 
-def check_engine_can_honour(config: DockerConfig, info: Mapping[str, Any]) -> None:
+def check_engine_can_honour(
+    config: DockerConfig, info: Mapping[str, Any], product: str = "Docker"
+) -> None:
     """The engine drops a limit that its kernel lacks, with no more than a warning."""
 
     def refuse(option: str, why: str) -> MachineLacks:
-        return MachineLacks(f"This Docker engine cannot honour {option!r}: {why}", option)
+        return MachineLacks(f"This {product} engine cannot honour {option!r}: {why}", option)
 
     controllers = {"cpus": "CpuCfsQuota", "memory_gb": "MemoryLimit", "pids_limit": "PidsLimit"}
     for option, flag in controllers.items():

@@ -1,0 +1,6 @@
+"""The Docker backend, on Podman's API socket."""
+
+from ._config import PodmanConfig
+from ._runtime import PodmanRuntime
+
+__all__ = ["PodmanConfig", "PodmanRuntime"]

@@ -1,0 +1,30 @@
+from __future__ import annotations
+
+from typing import Annotated, ClassVar
+
+from ..._core.capabilities import Capability
+from ..._core.config import Lowered, Text
+from ..._core.errors import UnsupportedOption
+from ..docker import DockerConfig
+
+# Podman's Docker API may take these and do nothing, so they wait for a proof.
+_UNPROVEN = ("gpu", "disk_gb", "oci_runtime")
+
+
+class PodmanConfig(DockerConfig):
+    """Options of the Podman backend: Docker's, with another way to name the engine."""
+
+    type: Annotated[str, Lowered] = "podman"
+    podman_host: Text | None = None
+    # As class variables, they are options no longer.
+    docker_host: ClassVar[None] = None  # type: ignore[misc]
+    docker_context: ClassVar[None] = None  # type: ignore[misc]
+
+    def _needs(self) -> dict[str, Capability]:
+        for option in _UNPROVEN:
+            if getattr(self, option) is not None:
+                raise UnsupportedOption(
+                    f"The {self.type} backend cannot honour {option!r}. Drop it, or use Docker.",
+                    option,
+                )
+        return super()._needs()

@@ -1,0 +1,67 @@
+"""Finding Podman's API socket, and making sure that Podman is behind it."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from ..._core.errors import BackendUnavailable
+from ..docker._endpoint import Endpoint
+from ..docker._engine import Engine
+
+_RUN = "/run"
+_HOW_TO_START = (
+    "Run `systemctl --user enable --now podman.socket` (as root, without --user) or "
+    "`podman system service --time=0`, or set CONTAINER_HOST to unix:// and the socket's path."
+)
+
+
+class PodmanEngine(Engine):
+    _how_to_start = _HOW_TO_START
+    _how_to_get_in = "Run as the socket's owner, or start a rootless Podman of your own."
+    _how_to_upgrade = "is not Podman 4 or newer. Upgrade it, or use another."
+
+    def _parse(self, answer: bytes) -> Any:
+        return None if answer.strip() == b"OK" else super()._parse(answer)
+
+    def _target(self, path: str, query: Mapping[str, object]) -> str:
+        """Podman's own API has versions of its own."""
+        target = super()._target(path, query)
+        return target.replace(self._prefix, "/v4.0.0", 1) if path.startswith("/libpod/") else target
+
+
+async def open_engine(host: str | None, timeout: float) -> Engine:
+    engine = await PodmanEngine.connect(find_endpoint(host), timeout)
+    if b"libpod-api-version" not in engine.greeting:
+        raise BackendUnavailable(
+            f"The engine at {engine.endpoint.host} is not Podman. Use the docker backend, or "
+            "point `podman_host` or CONTAINER_HOST at Podman's socket."
+        )
+    return engine
+
+
+def find_endpoint(host: str | None) -> Endpoint:
+    host = host or os.environ.get("CONTAINER_HOST", "").strip() or f"unix://{_usual_socket()}"
+    if not host.startswith(("unix://", "tcp://")):  # Not quoted: an ssh:// one may hold a password.
+        raise BackendUnavailable(
+            "Podman's address, in `podman_host` or CONTAINER_HOST, must begin with unix:// or "
+            "tcp://. For a Podman on another machine, forward its socket with `ssh -L`."
+        )
+    return Endpoint(host, product="Podman")
+
+
+def _usual_socket() -> str:
+    """Root's comes first only for root, as with the `podman` command."""
+    own = os.environ.get("XDG_RUNTIME_DIR") or f"{_RUN}/user/{os.geteuid()}"
+    folders = (own, _RUN) if os.geteuid() else (_RUN, own)
+    paths = [os.path.abspath(f"{folder}/podman/podman.sock") for folder in folders]
+    for path in paths:
+        with suppress(OSError):
+            if stat.S_ISSOCK(os.stat(path).st_mode):
+                return path
+    raise BackendUnavailable(
+        f"Podman has no API socket that this user can see at {' or '.join(paths)}. {_HOW_TO_START}"
+    )

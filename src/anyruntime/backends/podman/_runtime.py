@@ -1,0 +1,81 @@
+from __future__ import annotations
+
+import re
+from datetime import datetime
+
+from ..._channel.boot import NoUsablePython
+from ..._channel.link import Link
+from ..._channel.runtime import RouteRequest
+from ..._core.capabilities import Capability
+from ..._core.errors import BackendUnavailable, SandboxError
+from ..._core.owner import SandboxInfo
+from ..docker import DockerRuntime
+from ..docker._container import Container, remove_container
+from ..docker._engine import Engine, EngineError, engine_errors
+from ..docker._network import EngineNetwork
+from ._config import PodmanConfig
+from ._container import PodmanContainer
+from ._engine import open_engine
+from ._network import list_networks, remove_network
+
+
+class PodmanRuntime(DockerRuntime):
+    """Runs commands in a Podman container whose PID 1 is the guest."""
+
+    config_class = PodmanConfig
+    config: PodmanConfig
+    capabilities = frozenset(Capability) - {Capability.COMPOSE}
+
+    _container_class = PodmanContainer
+
+    async def _open_engine(self) -> Engine:
+        return await open_engine(self.config.podman_host, self.config.response_timeout)
+
+    async def _shared_network(self) -> EngineNetwork:
+        """Here it is shared with nobody, and comes and goes with the container."""
+        return EngineNetwork(self._engine, self.name, self.name, self.config.start_timeout)
+
+    async def _start_guest(self, container: Container, program: str) -> Link:
+        if not self._has_route:
+            await self._move(is_open=False)
+        try:
+            link = await container.attach()  # Podman sets the container up here already.
+            await container.start()
+        except EngineError as error:
+            if not re.search(f'["`]{re.escape(program)}["`]', str(error)):  # runc's, or crun's.
+                raise
+            raise NoUsablePython(f"{program} cannot be found or run") from None
+        await self._boot(link)
+        return link
+
+    async def _set_route(self, request: RouteRequest) -> None:
+        if request.is_open != self._has_route:
+            with engine_errors(SandboxError, f"change the network of {self.name}"):
+                await self._move(request.is_open)
+
+    async def _move(self, is_open: bool) -> None:
+        network = await self._shared_network()
+        await (network.add if is_open else network.remove)(self.id)
+        self._has_route = is_open
+
+    async def _list(self) -> list[SandboxInfo]:
+        """A network that has outlived its container is listed too, so that `gc` finds it."""
+        with engine_errors(BackendUnavailable, "list its networks"):
+            networks = await list_networks(await self._open_engine())
+        remains = [
+            SandboxInfo(
+                type=self.config.type,
+                id=network["name"],
+                name=network["name"],
+                created=datetime.fromisoformat(network["created"]).timestamp(),
+                labels=network["labels"],
+            )
+            for network in networks
+        ]
+        return [*{found.name: found for found in remains + await super()._list()}.values()]
+
+    async def _remove(self, sandbox: SandboxInfo) -> None:
+        with engine_errors(SandboxError, f"remove {sandbox.name}"):
+            engine = await self._open_engine()
+            await remove_container(engine, sandbox.id, self.config.start_timeout)
+            await remove_network(engine, sandbox.name, self.config.start_timeout)
