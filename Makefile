@@ -9,7 +9,7 @@ FOR_TEST_IMAGE := --only-binary :all: --python-version 3.11 $(foreach glibc,2014
 
 export PATH := $(PATH):$(CURDIR)/.tools/compose/bin
 
-.PHONY: probe test lint bench soak images compose wheels frameworks
+.PHONY: probe test test-podman lint bench soak images compose wheels frameworks
 
 probe: images compose
 	$(BIN)/runtime probe --image anyruntime-test:debian
@@ -17,6 +17,17 @@ probe: images compose
 # For example: make test ARGS="-m docker"
 test: images compose wheels frameworks
 	$(BIN)/pytest --numprocesses 4 --maxschedchunk 1 $(ARGS)
+
+# On a throwaway Podman. It needs root, cgroup v1, iptables and micromamba.
+test-podman: images .tools/podman/installed
+	tests/podman/service.sh run .tools/podman "anyruntime-test:debian anyruntime-test:busybox" \
+		$(BIN)/pytest tests/podman $(ARGS)
+
+.tools/podman/installed:
+	rm -rf $(@D)
+	micromamba create --yes --quiet --override-channels --channel conda-forge \
+		--prefix $(CURDIR)/$(@D) podman=5.8.2
+	@touch $@
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -27,6 +27,10 @@ from .support.waiting import until
 
 # Where `make` installs Compose, on a machine that has none.
 os.environ["PATH"] += f"{os.pathsep}{Path(__file__).parents[1] / '.tools/compose/bin'}"
+# No test meets a Podman of the user's own. `make test-podman` starts one, and names its folder.
+PODMAN_FOLDER = os.environ.get("ANYRUNTIME_TEST_PODMAN")
+os.environ["CONTAINER_HOST"] = f"unix://{PODMAN_FOLDER or Path(__file__).parent}/podman.sock"
+collect_ignore = [] if PODMAN_FOLDER else ["podman/test_sandboxes.py"]
 
 
 @functools.cache

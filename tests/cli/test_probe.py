@@ -31,6 +31,7 @@ def by_type(done):
 def test_every_backend_is_probed_and_the_image_goes_where_it_can(runtime):
     reports = by_type(runtime("probe", "--json", "--image", DEBIAN))
     assert "billed" in reports.pop("prime")["reason"]
+    assert "podman.socket" in reports.pop("podman")["reason"]
     assert list(reports) == ["subprocess", "docker"]
     for name, report in reports.items():
         declared = ar.backend_class(name).capabilities
@@ -95,7 +96,8 @@ def test_a_terminal_shows_progress_and_a_missing_requirement_fails():
 def test_matrix_starts_nothing(runtime, no_engine):
     assert by_type(runtime("matrix", "--json"))["docker"]["capabilities"]["task_images"] is True
     rows = [line.split() for line in runtime("matrix").stdout.decode().splitlines()]
-    assert rows[:2] == [["subprocess", "docker", "prime"], ["task_images", "no", "yes", "yes"]]
+    assert rows[0] == ["subprocess", "docker", "prime", "podman"]
+    assert rows[1] == ["task_images", "no", "yes", "yes", "yes"]
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,8 @@ class Runtime(ABC):
     capabilities: frozenset[Capability] = frozenset()
     billed: ClassVar[bool] = False
     """True where a sandbox costs money or cluster capacity. It is then probed only by name."""
+    _optional: ClassVar[bool] = False
+    """True where its absence is no fault even in CI, unless the tests name it."""
 
     def __init__(self, config: RuntimeConfig) -> None:
         if not isinstance(config, self.config_class):

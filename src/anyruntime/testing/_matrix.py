@@ -27,7 +27,7 @@ def matrix(needs: Iterable[str] = (), *, specs: Specs | None = None) -> list[Any
 
     `specs` is a list, or a mapping from test ids. It defaults to every backend that is not billed,
     with the image in ANYRUNTIME_TEST_IMAGE. A backend is skipped if it does not declare `needs`,
-    or if it is unavailable and CI is not "true".
+    or if it is unavailable and CI is not "true". Podman, unless it is named, is skipped in CI too.
     """
     needed = parse_capabilities(needs)
     return [
@@ -75,7 +75,10 @@ def _subjects(specs: Specs | None) -> list[tuple[str, Runtime, str | None]]:
     else:
         runtimes = _every_backend() if specs is None else [create(spec) for spec in specs]
         named = [(rt.config.type, rt) for rt in runtimes]
-    return [(name, rt, _why_unavailable(rt)) for name, rt in named]
+    return [
+        (name, rt, _why_unavailable(rt, even_in_ci=specs is None and rt._optional))
+        for name, rt in named
+    ]
 
 
 def _every_backend() -> list[Runtime]:
@@ -89,7 +92,9 @@ def _every_backend() -> list[Runtime]:
     return runtimes
 
 
-def _why_unavailable(rt: Runtime, needs: frozenset[Capability] | None = None) -> str | None:
+def _why_unavailable(
+    rt: Runtime, needs: frozenset[Capability] | None = None, even_in_ci: bool = False
+) -> str | None:
     """Of the backend, or with `needs`, of the programs that those capabilities take."""
 
     async def check() -> None:
@@ -98,7 +103,7 @@ def _why_unavailable(rt: Runtime, needs: frozenset[Capability] | None = None) ->
         for capability in needs or ():
             await rt._check_tools(capability)
 
-    if os.environ.get("CI", "").lower() == "true":
+    if os.environ.get("CI", "").lower() == "true" and not even_in_ci:
         return None
     try:
         with ThreadPoolExecutor(1) as thread:  # The caller may be inside an event loop.

@@ -144,6 +144,8 @@ class AnyruntimeSandbox(SandboxEnvironment):
         if not isinstance(config, ar.DockerConfig):
             raise NotImplementedError(f"The {config.type} backend has no command for logging in.")
         words = ["docker"]
+        if isinstance(config, ar.PodmanConfig):
+            words = ["podman", *(["--url", config.podman_host] if config.podman_host else [])]
         words += ["--host", config.docker_host] if config.docker_host else []
         words += ["--context", config.docker_context] if config.docker_context else []
         words += ["exec", "-it", "--workdir", runtime.workdir]

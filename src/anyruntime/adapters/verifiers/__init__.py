@@ -10,13 +10,17 @@ from verifiers.v1.runtimes import SubprocessBackend
 from ._backend import Backend
 from ._config import Config, ContainerConfig
 
-__all__ = ["Backend", "Config", "ContainerConfig", "Docker", "Prime", "Subprocess"]
+__all__ = ["Backend", "Config", "ContainerConfig", "Docker", "Podman", "Prime", "Subprocess"]
 
 
 class Docker(Backend, backend="docker"):
     def task_options(self) -> dict[str, Any]:
         # verifiers calls `disk` advisory in containers, and most engines cannot enforce it.
         return {**super().task_options(), "disk_gb": None}
+
+
+class Podman(Docker, backend="podman"):
+    pass
 
 
 class Prime(Backend, backend="prime"):

@@ -82,9 +82,7 @@ class DockerConfig(RuntimeConfig):
             raise ValueError("give either image or dockerfile")
         if (self.build_context or self.build_args) and not self.dockerfile:
             raise ValueError("build_context and build_args need a dockerfile")
-        for option in _SET_IN_COMPOSE_FILES:
-            if self.compose and getattr(self, option) != type(self).model_fields[option].default:
-                raise ValueError(f"with compose, {option} belongs in the Compose file")
+        self._check_compose()
         if self.docker_host and self.docker_context:
             raise ValueError("give either docker_host or docker_context")
         if self.memory_gb is not None and self.memory_gb < _LEAST_MEMORY_GB:
@@ -95,6 +93,11 @@ class DockerConfig(RuntimeConfig):
         if len(set(targets)) < len(targets) or "/" in targets:
             raise ValueError("each of the mounts needs a target of its own, other than /")
         return self
+
+    def _check_compose(self) -> None:
+        for option in _SET_IN_COMPOSE_FILES:
+            if self.compose and getattr(self, option) != type(self).model_fields[option].default:
+                raise ValueError(f"with compose, {option} belongs in the Compose file")
 
     def _can_switch_users(self) -> bool:
         return can_switch_users(self.cap_add, self.cap_drop)

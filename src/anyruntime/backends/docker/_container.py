@@ -31,10 +31,10 @@ _log = logging.getLogger("anyruntime")
 
 WATCHDOG_PATIENCE = 60.0
 # How long the engine may take to report an exit that the stream has shown already.
-_EXIT_NEWS_WAIT = 10.0
+EXIT_NEWS_WAIT = 10.0
 _LATE_EVENTS_WAIT = 0.3
 _OOM_CAUSES_EXIT_WITHIN_NS = 2 * 10**9
-_KILLED = 137
+KILLED = 137
 
 
 class Container:
@@ -123,7 +123,7 @@ class Container:
         events: dict[str, dict[str, Any]] = {}
         try:
             exists = await self._engine.get(f"/containers/{self.id}/json") is not None
-            await self._collect_events(events, _EXIT_NEWS_WAIT if exists else _LATE_EVENTS_WAIT)
+            await self._collect_events(events, EXIT_NEWS_WAIT if exists else _LATE_EVENTS_WAIT)
         except (EngineError, EngineUnreachable):
             product = self._engine.endpoint.product
             return GuestExit(confirmed=False, cause=f"the {product} engine does not answer")
@@ -136,7 +136,7 @@ class Container:
         oom_gap = died - events.get("oom", {}).get("timeNano", 0)
         return GuestExit(
             exit_code=code,
-            out_of_memory=code == _KILLED and oom_gap < _OOM_CAUSES_EXIT_WITHIN_NS,
+            out_of_memory=code == KILLED and oom_gap < _OOM_CAUSES_EXIT_WITHIN_NS,
             cause=f"its container exited with code {code}",
         )
 
@@ -151,7 +151,7 @@ class Container:
                     if event["Action"] == "oom" or "die" not in events:
                         events[event["Action"]] = event
                     if event["Action"] == "die":
-                        if "kill" in events or _exit_code(event) != _KILLED:
+                        if "kill" in events or _exit_code(event) != KILLED:
                             return
                         # The news of an out-of-memory kill may come after that of the exit.
                         deadline.reschedule(asyncio.get_running_loop().time() + _LATE_EVENTS_WAIT)

@@ -96,7 +96,9 @@ repeated_on_gateway_errors = tenacity.retry(
 
 
 class Engine:
-    _how_to_start = "Start Docker, or point DOCKER_HOST or `docker context use` at a running engine."
+    _how_to_start = (
+        "Start Docker, or point DOCKER_HOST or `docker context use` at a running engine."
+    )
     _how_to_get_in = "Join the group that owns its socket (usually `docker`), and log in again."
     _how_to_upgrade = (
         "is not a Linux Docker Engine of version 20.10 or newer. Upgrade it, or use another."

@@ -16,6 +16,8 @@ from ._engine import Engine, EngineError
 
 progress = logging.getLogger("anyruntime.progress")
 
+# On a snapshot whose image named no workdir, for which Podman writes "/".
+NO_WORKDIR_LABEL = "anyruntime.snapshot.no-workdir"
 _PROGRESS_INTERVAL = 1.0
 _REJECTED_LOGIN = re.compile("unauthorized|authentication required|no basic auth", re.IGNORECASE)
 
@@ -43,6 +45,8 @@ async def find_image(engine: Engine, name: str) -> Image | None:
     if found is None:
         return None
     config = found.get("Config") or {}
+    if config.get("WorkingDir") == "/" and NO_WORKDIR_LABEL in (config.get("Labels") or {}):
+        del config["WorkingDir"]
     env = parse_env(config.get("Env"))
     user, workdir = config.get("User") or None, config.get("WorkingDir") or None
     return Image(found["Id"], name, user, workdir, env, config)

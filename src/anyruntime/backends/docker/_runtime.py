@@ -278,6 +278,10 @@ class DockerRuntime(ChannelRuntime):
                 "Check the engine's disk space."
             ) from None
 
+    def _commit_request(self, config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+        """The body, and more of the query, that give a snapshot this config."""
+        return config, {}
+
     async def _list_snapshots(self) -> list[Snapshot]:
         with engine_errors(BackendUnavailable, "list its images"):
             return await snapshots.list_ours(await self._open_engine(), self)

@@ -29,18 +29,20 @@ _CONFLICT = 409
 async def commit(rt: DockerRuntime, keep: bool) -> Snapshot:
     engine, tag = rt._engine, os.urandom(8).hex()
     name = f"{_REPOSITORY}:{tag}"
+    config, query = rt._commit_request(_config(rt, name))
     _watch(engine, name, in_doubt=True)
     try:
         # Not paused: the guest would fall silent, and running commands would lose their time.
         await engine.call(
             "POST",
             "/commit",
-            _config(rt, name),
+            config,
             timeout=rt.config.build_timeout,
             container=rt.id,
             repo=_REPOSITORY,
             tag=tag,
             pause=0,
+            **query,
         )
     except EngineError:
         await remove(engine, name)  # A gateway's error does not say that none was made.
@@ -84,8 +86,13 @@ async def list_ours(engine: Engine, runtime: DockerRuntime) -> list[Snapshot]:
         Snapshot(runtime, id=name, created=found["Created"], source=found["Labels"][_SOURCE_LABEL])
         for found in await engine.get("/images/json", filters={"label": [_ID_LABEL]})
         # An image that was built on a snapshot has its labels too.
-        if (name := found["Labels"][_ID_LABEL]) in (found["RepoTags"] or ())
+        if (name := found["Labels"][_ID_LABEL]) in map(_short_name, found["RepoTags"] or ())
     ]
+
+
+def _short_name(tag: str) -> str:
+    """Podman spells out the registry that Docker leaves unsaid."""
+    return tag.removeprefix("docker.io/library/")
 
 
 async def remove(engine: Engine, name: str) -> bool:

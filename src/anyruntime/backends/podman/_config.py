@@ -20,6 +20,9 @@ class PodmanConfig(DockerConfig):
     docker_host: ClassVar[None] = None  # type: ignore[misc]
     docker_context: ClassVar[None] = None  # type: ignore[misc]
 
+    def _check_compose(self) -> None:
+        """Compose is refused whole, so advice on its options would mislead."""
+
     def _needs(self) -> dict[str, Capability]:
         for option in _UNPROVEN:
             if getattr(self, option) is not None:

@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
+import tenacity
+
+from ..._channel.runtime import GuestExit
 from ..._core.watchdog import watchdog
-from ..docker._container import Container
+from ..docker._container import EXIT_NEWS_WAIT, KILLED, Container
 from ..docker._engine import EngineError, EngineUnreachable
 from ._network import create_network, remove_network, remove_orphan
 
 _log = logging.getLogger("anyruntime")
+
+# Podman may answer with an error about a container that it is removing just then.
+_despite_a_removal = tenacity.retry(
+    retry=tenacity.retry_if_exception_type(EngineError),
+    stop=tenacity.stop_after_attempt(5),
+    wait=tenacity.wait_fixed(0.2),
+    reraise=True,
+)
 
 
 class PodmanContainer(Container):
@@ -20,9 +33,15 @@ class PodmanContainer(Container):
 
     async def create(self, spec: dict[str, Any]) -> None:
         await self._despite_cancellation(self._create_network())
-        # Even with no route, as a container that is created with no network can never join one.
-        settings = {**spec["HostConfig"], "NetworkMode": self._name}
-        await super().create({**spec, "HostConfig": settings})
+        settings = {
+            **spec["HostConfig"],
+            # Even with no route, as a container that is created with no network can never join one.
+            "NetworkMode": self._name,
+            # Podman has no event for running out of memory: only the container itself can tell.
+            "AutoRemove": False,
+        }
+        # That variable is Podman's own, and a snapshot would pass it on to commands.
+        await super().create({**spec, "HostConfig": settings, "UnsetEnv": ["container"]})
 
     async def _create_network(self) -> None:
         self._watch_network(in_doubt=True)
@@ -40,6 +59,28 @@ class PodmanContainer(Container):
         at, name = asdict(self._engine.endpoint), self._name
         watchdog.watch(f"{name}/network", remove_orphan, at=at, name=name, in_doubt=in_doubt)
         self._may_have_network, self._network_in_doubt = True, in_doubt
+
+    async def inspect_exit(self) -> GuestExit:
+        try:
+            with suppress(TimeoutError, EngineError):
+                async with (
+                    asyncio.timeout(EXIT_NEWS_WAIT),
+                    self._engine.exchange("POST", f"/containers/{self.id}/wait", {}) as response,
+                ):
+                    await response.body()
+            found = await _despite_a_removal(self._engine.get)(f"/containers/{self.id}/json")
+        except (EngineError, EngineUnreachable):
+            return GuestExit(confirmed=False, cause="the Podman engine does not answer")
+        if found is None:
+            return GuestExit(cause="its container was removed")
+        if found["State"]["Running"]:
+            return GuestExit(confirmed=False, cause="its stream was cut")
+        code = found["State"]["ExitCode"]
+        return GuestExit(
+            exit_code=code,
+            out_of_memory=code == KILLED and found["State"]["OOMKilled"],
+            cause=f"its container exited with code {code}",
+        )
 
     async def remove(self) -> None:
         await super().remove()

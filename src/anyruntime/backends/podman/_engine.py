@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,6 +14,7 @@ from ..docker._endpoint import Endpoint
 from ..docker._engine import Engine
 
 _RUN = "/run"
+_HOW_TO_UPGRADE = "is not Podman 5 or newer. Upgrade it, or use another."
 _HOW_TO_START = (
     "Run `systemctl --user enable --now podman.socket` (as root, without --user) or "
     "`podman system service --time=0`, or set CONTAINER_HOST to unix:// and the socket's path."
@@ -22,7 +24,7 @@ _HOW_TO_START = (
 class PodmanEngine(Engine):
     _how_to_start = _HOW_TO_START
     _how_to_get_in = "Run as the socket's owner, or start a rootless Podman of your own."
-    _how_to_upgrade = "is not Podman 4 or newer. Upgrade it, or use another."
+    _how_to_upgrade = _HOW_TO_UPGRADE
 
     def _parse(self, answer: bytes) -> Any:
         return None if answer.strip() == b"OK" else super()._parse(answer)
@@ -35,11 +37,14 @@ class PodmanEngine(Engine):
 
 async def open_engine(host: str | None, timeout: float) -> Engine:
     engine = await PodmanEngine.connect(find_endpoint(host), timeout)
-    if b"libpod-api-version" not in engine.greeting:
+    version = engine.greeting.get(b"libpod-api-version")
+    if version is None:
         raise BackendUnavailable(
             f"The engine at {engine.endpoint.host} is not Podman. Use the docker backend, or "
             "point `podman_host` or CONTAINER_HOST at Podman's socket."
         )
+    if not re.match(rb"[5-9]|\d\d", version):
+        raise BackendUnavailable(f"The engine at {engine.endpoint.host} {_HOW_TO_UPGRADE}")
     return engine
 
 

@@ -1,7 +1,9 @@
 from __future__ import annotations
 
+import json
 import re
 from datetime import datetime
+from typing import Any
 
 from ..._channel.boot import NoUsablePython
 from ..._channel.link import Link
@@ -12,6 +14,7 @@ from ..._core.owner import SandboxInfo
 from ..docker import DockerRuntime
 from ..docker._container import Container, remove_container
 from ..docker._engine import Engine, EngineError, engine_errors
+from ..docker._images import NO_WORKDIR_LABEL
 from ..docker._network import EngineNetwork
 from ._config import PodmanConfig
 from ._container import PodmanContainer
@@ -26,6 +29,7 @@ class PodmanRuntime(DockerRuntime):
     config: PodmanConfig
     capabilities = frozenset(Capability) - {Capability.COMPOSE}
 
+    _optional = True
     _container_class = PodmanContainer
 
     async def _open_engine(self) -> Engine:
@@ -36,10 +40,10 @@ class PodmanRuntime(DockerRuntime):
         return EngineNetwork(self._engine, self.name, self.name, self.config.start_timeout)
 
     async def _start_guest(self, container: Container, program: str) -> Link:
-        if not self._has_route:
-            await self._move(is_open=False)
         try:
             link = await container.attach()  # Podman sets the container up here already.
+            if not self._has_route:  # No sooner, or its loopback would stay down.
+                await self._move(is_open=False)
             await container.start()
         except EngineError as error:
             if not re.search(f'["`]{re.escape(program)}["`]', str(error)):  # runc's, or crun's.
@@ -57,6 +61,14 @@ class PodmanRuntime(DockerRuntime):
         network = await self._shared_network()
         await (network.add if is_open else network.remove)(self.id)
         self._has_route = is_open
+
+    def _commit_request(self, config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+        """Podman takes an empty field for one that was not given, and keeps the guest's."""
+        if not config.get("WorkingDir"):
+            config = {**config, "Labels": {**config["Labels"], NO_WORKDIR_LABEL: "true"}}
+        if config["Entrypoint"]:
+            return config, {}
+        return config, {"changes": f"ENTRYPOINT []\nCMD {json.dumps(config.get('Cmd') or [])}"}
 
     async def _list(self) -> list[SandboxInfo]:
         """A network that has outlived its container is listed too, so that `gc` finds it."""
