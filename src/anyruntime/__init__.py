@@ -53,6 +53,8 @@ __all__ = [
     "Mount",
     "Network",
     "PaymentRequired",
+    "PodmanConfig",
+    "PodmanRuntime",
     "Pool",
     "PoolTimeout",
     "PrimeConfig",
@@ -96,6 +98,7 @@ if _TYPE_CHECKING:
     from ._core.owner import SandboxInfo
     from .backends.docker import DockerConfig, DockerRuntime
     from .backends.kubernetes import KubernetesConfig, KubernetesRuntime
+    from .backends.podman import PodmanConfig, PodmanRuntime
     from .backends.prime import PrimeConfig, PrimeRuntime, PrimeVolume
     from .backends.subprocess import SubprocessConfig, SubprocessRuntime
     from .pool import Pool
@@ -108,6 +111,7 @@ else:
         "._core.owner": ("SandboxInfo",),
         ".backends.docker": ("DockerConfig", "DockerRuntime"),
         ".backends.kubernetes": ("KubernetesConfig", "KubernetesRuntime"),
+        ".backends.podman": ("PodmanConfig", "PodmanRuntime"),
         ".backends.prime": ("PrimeConfig", "PrimeRuntime", "PrimeVolume"),
         ".backends.subprocess": ("SubprocessConfig", "SubprocessRuntime"),
         ".pool": ("Pool",),

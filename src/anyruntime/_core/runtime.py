@@ -74,6 +74,8 @@ class Runtime(ABC):
     billed: ClassVar[bool] = False
     """True where a sandbox costs money or cluster capacity. It is then probed only by name."""
     _required: frozenset[Capability] = frozenset()
+    _optional: ClassVar[bool] = False
+    """True where its absence is no fault even in CI, unless the tests name it."""
 
     def __init__(self, config: RuntimeConfig) -> None:
         if not isinstance(config, self.config_class):

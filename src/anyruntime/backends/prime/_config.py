@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from ..._core.config import (
+    DEFAULT_IMAGE,
     Amount,
     Duration,
     Image,
@@ -19,7 +20,6 @@ from ..._core.config import (
     Text,
 )
 
-DEFAULT_IMAGE = "python:3.12-slim"
 _LONGEST_IDLE_MINUTES = 1440
 
 

@@ -11,10 +11,10 @@ from ipaddress import IPv4Network, ip_network
 from ...._channel.proxy import proxy_variables
 from ...._compose.model import Model
 from ...._compose.trust import Table
-from ...._core.config import Network
+from ...._core.config import GIB, Network
 from ...._core.errors import StartFailed
 from ...._core.owner import PROJECT_LABEL, owner_labels
-from .._config import GIB, DockerConfig, capability_name
+from .._config import DockerConfig, capability_name
 
 _log = logging.getLogger("anyruntime")
 
