@@ -88,8 +88,7 @@ async def crowd(config, args, witness):
 
 async def timings(config, alive):
     extra = [ar.create(config) for _ in range(SAMPLES)]
-    # As many sandboxes at either count, so that each command finds caches as warm.
-    sample = alive[:: max(1, len(alive) // 20)][:20] * 10
+    sample = (alive * 200)[:200]
     async with AsyncExitStack() as stack:
         for rt in extra:
             stack.push_async_callback(rt.stop)
