@@ -65,6 +65,8 @@ class Connection:
     """What commands inherit. None is the guest's own, which a wrapper for Python may change."""
     orphan_timeout: float | None = None
     """For a stream that can die in silence: the guest ends after hearing nothing for so long."""
+    ulimits: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    """The soft and hard limits of every command, by names such as "nofile". -1 is no limit."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,6 +171,7 @@ class ChannelRuntime(Runtime):
             "lifetime": config.lifetime,
             "idle_timeout": config.idle_timeout,
             "orphan_timeout": connection.orphan_timeout,
+            "ulimits": dict(connection.ulimits),
         }
         try:
             own = await self._channel.open(setup).result()

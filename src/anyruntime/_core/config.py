@@ -28,6 +28,11 @@ from .profiles import base_folder
 LABEL_PREFIX = "anyruntime."
 DEFAULT_IMAGE = "python:3.12-slim"
 GIB = 1024**3
+# A config declares those of these that its backend can honour. See container_options.py.
+_CONTAINER_OPTIONS = (
+    *("platform", "shm_gb", "tmpfs", "ulimits", "read_only", "extra_hosts"),
+    *("container_overlay", "build_target"),
+)
 
 
 def _duration(value: object, info: ValidationInfo) -> float | None:
@@ -208,6 +213,17 @@ class RuntimeConfig(Model):
     idle_timeout: OptionalDuration = None
     start_timeout: Duration = 120.0
     response_timeout: Duration = 20.0
+
+    def __init__(self, /, **options: Any) -> None:
+        fields = type(self).model_fields
+        for option in _CONTAINER_OPTIONS:
+            if option in fields or options.pop(option, None) in (None, False, (), [], {}):
+                continue
+            backend = options.get("type", fields["type"].default)
+            raise UnsupportedOption(
+                f"The {backend} backend cannot honour {option!r}. Drop it, or use Docker.", option
+            )
+        super().__init__(**options)
 
     @field_validator("gpu", mode="before")
     @classmethod

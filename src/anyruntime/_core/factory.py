@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .capabilities import parse_capabilities
-from .errors import ConfigError, WrongType
+from .errors import ConfigError, UnsupportedOption, WrongType
 from .registry import backend_class
 from .runtime import Runtime
 
@@ -72,6 +72,8 @@ def _load_profile(spec: str | os.PathLike[str], options: dict[str, Any]) -> Runt
     token = base_folder.set(str(path.absolute().parent))
     try:
         config = _build(stored["type"], stored)
+    except UnsupportedOption as error:
+        raise UnsupportedOption(f"In the profile {path}: {error}", error.option) from None
     except ConfigError as error:
         raise ConfigError(f"In the profile {path}: {error}") from None
     finally:

@@ -4,11 +4,12 @@ import posixpath
 from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from ..._core.arguments import encoded
 from ..._core.config import (
     DEFAULT_IMAGE,
+    Amount,
     Count,
     Duration,
     HostPath,
@@ -20,6 +21,7 @@ from ..._core.config import (
     Text,
     Variables,
 )
+from ..._core.container_options import ExtraHosts, Platform, Tmpfs, Ulimits
 
 # With less, the engine or the guest fails in ways that do not name the cause.
 _LEAST_MEMORY_GB = 1 / 64
@@ -63,6 +65,7 @@ class DockerConfig(RuntimeConfig):
     dockerfile: HostPath | None = None
     build_context: HostPath | None = None
     build_args: Variables = Field(default_factory=dict, repr=False)
+    build_target: Text | None = None
     build_timeout: Duration = 3600.0
     pull: Annotated[Literal["missing", "never"], Lowered] = "missing"
     pull_timeout: Duration = 1800.0
@@ -71,6 +74,13 @@ class DockerConfig(RuntimeConfig):
     pids_limit: Count | None = None
     cap_add: Annotated[tuple[_LinuxCapability, ...], Listed] = ()
     cap_drop: Annotated[tuple[_LinuxCapability, ...], Listed] = ()
+    platform: Platform | None = None
+    shm_gb: Amount | None = None
+    tmpfs: Tmpfs = Field(default_factory=dict)
+    ulimits: Ulimits = Field(default_factory=dict)
+    read_only: bool = False
+    extra_hosts: ExtraHosts = Field(default_factory=dict)
+    container_overlay: dict[str, JsonValue] = Field(default_factory=dict, repr=False)
     oci_runtime: Text | None = None
     docker_host: Text | None = None
     docker_context: Text | None = None

@@ -37,6 +37,7 @@ from ._inquiry import check_dns_closes
 from ._lending import LentPython
 from ._network import EngineNetwork, shared_network
 from ._spec import check_engine_can_honour, gpus_match, guest_container, host_settings
+from ._task_options import with_task_options
 
 # Finding out costs a failed start, so it is remembered by image id.
 _lacking_python: dict[str, str] = {}
@@ -139,6 +140,7 @@ class DockerRuntime(ChannelRuntime):
             image_user=image.user if config._can_switch_users() else None,
             base_env=image.env,
             image_env=account_variables(image.env),
+            ulimits=config.ulimits,
         )
 
     async def _launch_guest(self, image: Image, python_args: Sequence[str]) -> Link:
@@ -190,7 +192,7 @@ class DockerRuntime(ChannelRuntime):
             spec["HostConfig"]["Mounts"].append(lent.mount())
         await self._destroy()
         self._container = self._container_class(self._engine, self.name, config.start_timeout)
-        await self._container.create(spec)
+        await self._container.create(with_task_options(spec, image, config))
         self.id = self._container.id or self.name
         return await self._start_guest(self._container, command[0])
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..._channel.boot import PYTHON_OPTIONS
 from ..._channel.lending import LENT_PYTHON, MOUNT_POINT
 from ..._core.config import DEFAULT_IMAGE, GIB
+from ..._core.overlay import overlaid
 from ..._core.owner import NAME_LABEL, owner_labels
 from . import _programs as programs
 from ._config import KubernetesConfig
@@ -127,19 +128,3 @@ def _container(config: KubernetesConfig, shape: Shape, name: str, image: str) ->
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [],
     }
-
-
-def overlaid(base: Any, overlay: Any) -> Any:
-    """Tables merge by key, and lists of named tables by name. Anything else is replaced."""
-    if isinstance(base, Mapping) and isinstance(overlay, Mapping):
-        return {**base, **{key: overlaid(base.get(key), value) for key, value in overlay.items()}}
-    if _are_named(base) and _are_named(overlay):
-        by_name = ({item["name"]: item for item in items} for items in (base, overlay))
-        return list(overlaid(*by_name).values())
-    return overlay
-
-
-def _are_named(items: object) -> bool:
-    return isinstance(items, list) and all(
-        isinstance(item, Mapping) and isinstance(item.get("name"), str) for item in items
-    )
