@@ -1,10 +1,14 @@
 """Profiles, as people save and type them."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from pydantic import BaseModel
 
 import anyruntime as ar
+from anyruntime._cli.options import configure, parse_overrides
+from anyruntime._core import registry
 
 PROFILE = """\
 type = "docker"
@@ -70,6 +74,9 @@ def test_a_variant_gives_the_same_config(load, old, new):
         (PROFILE.encode("utf-16"), "not UTF-8"),
         ('type = "docker"\ncpus = 1\nCPUS = 2', "sets 'cpus' twice"),
         ('type = "docker"\ncpu = 1', "Did you mean 'cpus'"),
+        ('type = "docker"\ncompose = {main = "a", Main = "b"}', "sets 'main' twice"),
+        ('type = "kubernetes"\ntolerations = {key = "a", Key = "b"}', "names 'key' twice"),
+        ('type = "kubernetes"\npod_overlay.spec' + ".a" * 2000 + " = 1", "Invalid"),
         ("a = " + "[" * 100_000, "not valid TOML"),
         ("#" * 2_000_000, "over 1 MiB"),
     ],
@@ -89,3 +96,90 @@ def test_a_missing_profile_is_named(tmp_path):
 def test_the_ready_made_profiles_load():
     profiles = sorted(Path(__file__).parents[2].glob("runtimes/*.toml"))
     assert {ar.create(path).config.type for path in profiles} == {*ar.backend_names()}
+
+
+@pytest.mark.parametrize(
+    ("backend", "text", "options"),
+    [
+        (
+            "kubernetes",
+            'Node-Selector = {"example.com/Pool-A" = "x"}',
+            {"node_selector": {"example.com/Pool-A": "x"}},
+        ),
+        (
+            "kubernetes",
+            'tolerations = [{Key = "Spot", EFFECT = "NoExecute", tolerationSeconds = 5}]',
+            {"tolerations": ({"key": "Spot", "effect": "NoExecute", "tolerationSeconds": 5},)},
+        ),
+        (
+            "kubernetes",
+            'pod_overlay = {Spec = {priorityClassName = "a", HostName = "b", hostPID = false}}',
+            {
+                "pod_overlay": {
+                    "spec": {"priorityClassName": "a", "hostname": "b", "hostPID": False}
+                }
+            },
+        ),
+        (
+            "kubernetes",
+            'pod_overlay = {Metadata = {Labels = {Team = "A", my-job = "b"}}}',
+            {"pod_overlay": {"metadata": {"labels": {"Team": "A", "my-job": "b"}}}},
+        ),
+        (
+            "docker",
+            'Container-Overlay = {HostConfig = {Sysctls = {"net.A-b" = "1"}}}',
+            {"container_overlay": {"HostConfig": {"Sysctls": {"net.A-b": "1"}}}},
+        ),
+        ("docker", 'TMPFS = {"/My-Data" = "size=1m"}', {"tmpfs": {"/My-Data": "size=1m"}}),
+        ("docker", 'extra-hosts = {my-db = "10.0.0.1"}', {"extra_hosts": {"my-db": "10.0.0.1"}}),
+        ("docker", "ulimits = {NOFILE = {Soft = 1, Hard = 2}}", {"ulimits": {"nofile": (1, 2)}}),
+        ("docker", 'Network = {Allow = ["a.test"]}', {"network": ar.Network(allow="a.test")}),
+        (
+            "docker",
+            'mounts = {Source = "/a", TARGET = "/b", Read-Only = false}',
+            {"mounts": (ar.Mount(source="/a", target="/b", read_only=False),)},
+        ),
+        (
+            "docker",
+            'compose = {Files = "/a", Variables = {My_Tag = "1"}}',
+            {"compose": ar.Compose("/a", variables={"My_Tag": "1"})},
+        ),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_only_the_names_of_options_are_folded(load, backend, text, options):
+    from_profile = load(f'type = "{backend}"\n{text}')
+    assert {name: getattr(from_profile, name) for name in options} == options
+    assert configure(backend, parse_overrides(None, [text])) == from_profile
+
+
+def test_an_entry_on_the_command_line_is_folded_if_it_is_an_option():
+    settings = ["Network.Allow=a.test", "Labels.My-Job=x"]
+    config = configure("docker", parse_overrides(None, settings))
+    assert (config.network.allow, config.labels) == (("a.test",), {"My-Job": "x"})
+
+
+class Disk(BaseModel):
+    size_gb: int
+
+
+@dataclass
+class Login:
+    user_name: str
+
+
+class CloudConfig(ar.SubprocessConfig):
+    headers: dict[str, str] | None = None
+    disks: dict[str, list[Disk]] | None = None
+    login: Login | None = None
+
+
+def test_a_third_party_s_options_are_folded_by_their_types(load, monkeypatch):
+    class CloudRuntime(ar.backend_class("subprocess")):
+        config_class = CloudConfig
+
+    monkeypatch.setitem(registry._registered, "cloud", CloudRuntime)
+    text = 'Headers.X-Team = "a"\nDisks.My-Data = [{Size-GB = 2}]\nlogin.User-Name = "b"'
+    config = load(f'type = "cloud"\n{text}')
+    assert config.headers == {"X-Team": "a"}
+    assert (config.disks, config.login) == ({"My-Data": [Disk(size_gb=2)]}, Login("b"))

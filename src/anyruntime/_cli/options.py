@@ -10,7 +10,7 @@ import typer
 from .._core.config import Model, RuntimeConfig
 from .._core.errors import ConfigError, UnsupportedOption, suggestion
 from .._core.factory import create, resolve_config
-from .._core.profiles import option_name
+from .._core.profiles import folded, option_name
 from .._core.registry import backend_class
 
 SPEC_HELP = "A backend's name, or the path of a TOML profile."
@@ -49,9 +49,11 @@ def configure(spec: str, overrides: Overrides) -> RuntimeConfig:
     base = resolve_config(spec, {})
     options: dict[str, Any] = {}
     for option, entry, value in overrides:
+        given = {option: value if entry is None else {entry: value}}
+        value = folded(given, type(base))[option]
         if entry is not None:
             table = options.get(option, getattr(base, option, None))
-            value = {**(dict(table) if isinstance(table, dict | Model) else {}), entry: value}
+            value = {**(dict(table) if isinstance(table, dict | Model) else {}), **value}
         options[option] = value
     return create(resolve_config(base, options)).config
 

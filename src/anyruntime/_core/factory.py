@@ -65,13 +65,13 @@ def _load_profile(spec: str | os.PathLike[str], options: dict[str, Any]) -> Runt
     from pathlib import Path
 
     from .arguments import check_path
-    from .profiles import base_folder, read_profile
+    from .profiles import base_folder, folded, read_profile
 
     path = Path(os.path.expanduser(check_path(spec, "spec").strip()))
-    stored = read_profile(path)
+    backend, stored = read_profile(path)
     token = base_folder.set(str(path.absolute().parent))
     try:
-        config = _build(stored["type"], stored)
+        config = _build(backend, folded(stored, backend_class(backend).config_class))
     except UnsupportedOption as error:
         raise UnsupportedOption(f"In the profile {path}: {error}", error.option) from None
     except ConfigError as error:

@@ -18,12 +18,35 @@ from ..._core.config import (
 )
 
 _SHORTEST_ORPHAN_TIMEOUT = 1.0
+# The tables of a manifest whose keys are the user's own words.
+_FREE_TABLES = ("labels", "annotations", "nodeSelector", "matchLabels", "volumeAttributes")
+_ONE_WORD_FIELDS = ("hostname", "subdomain", "namespace", "nameservers")
 
 
 def check_namespace(name: str) -> str:
     if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", name):
         raise ValueError(f"{name!r} is not the name of a namespace")
     return name
+
+
+def _api_spelling(value: JsonValue) -> JsonValue:
+    """Lower the fields that are one word, as `Effect`. The cluster judges any other spelling."""
+    if isinstance(value, list):
+        return [_api_spelling(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    table: dict[str, JsonValue] = {}
+    for key, item in value.items():
+        name = key.strip()
+        if re.fullmatch(r"[A-Z]([a-z]*|[A-Z]*)", name) or name.lower() in _ONE_WORD_FIELDS:
+            name = name.lower()
+        if name in table:
+            raise ValueError(f"names {name!r} twice")
+        table[name] = item if name in _FREE_TABLES else _api_spelling(item)
+    return table
+
+
+_ApiTable = Annotated[dict[str, JsonValue], AfterValidator(_api_spelling)]
 
 
 class KubernetesConfig(RuntimeConfig):
@@ -42,11 +65,11 @@ class KubernetesConfig(RuntimeConfig):
     fallback_workdir: SandboxPath = "/app"
     restricted: bool | None = None
     node_selector: dict[Text, str] = Field(default_factory=dict)
-    tolerations: Annotated[tuple[dict[str, JsonValue], ...], Listed] = ()
+    tolerations: Annotated[tuple[_ApiTable, ...], Listed] = ()
     runtime_class: Text | None = None
     gpu_resource: Text = "nvidia.com/gpu"
     gpu_label: Text = "nvidia.com/gpu.product"
-    pod_overlay: dict[str, JsonValue] = Field(default_factory=dict, repr=False)
+    pod_overlay: _ApiTable = Field(default_factory=dict, repr=False)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
