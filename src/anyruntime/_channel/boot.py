@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import marshal
+import re
 from functools import cache
 from importlib.util import MAGIC_NUMBER
 from pathlib import Path
@@ -39,6 +40,18 @@ _HELLO = framing.frame(0, framing.HELLO)
 
 class NoUsablePython(StartFailed):
     """The guest did not come up. The message is the cause alone."""
+
+
+def blames_program(message: str, program: str) -> bool:
+    """Whether an OCI runtime's error says that a container's program cannot be found or run."""
+    name = re.escape(program)
+    wordings = (
+        rf'"{name}\\*"',  # runc and gVisor. An engine may escape the quotes.
+        rf"`{name}`",  # crun.
+        r"\bopen executable: ",  # Older releases of crun, for a file that cannot be run.
+        rf"failed to load (\S*/)?{name}: ",  # gVisor, for the same.
+    )
+    return bool(re.search("|".join(wordings), message))
 
 
 @cache

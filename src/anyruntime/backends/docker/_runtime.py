@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ..._channel.boot import NoUsablePython, boot
+from ..._channel.boot import NoUsablePython, blames_program, boot
 from ..._channel.lending import LENT_PYTHON
 from ..._channel.link import Link
 from ..._channel.runtime import ChannelRuntime, Connection, ConnectRequest, GuestExit, RouteRequest
@@ -205,7 +205,7 @@ class DockerRuntime(ChannelRuntime):
         try:
             await container.start()
         except EngineError as error:
-            if f'"{program}"' not in str(error):
+            if not blames_program(str(error), program):
                 raise
             raise NoUsablePython(f"{program} cannot be found or run") from None
         steps = [self._boot(link), *([late_network.add(self.id)] if late_network else [])]

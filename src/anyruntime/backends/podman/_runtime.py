@@ -1,11 +1,10 @@
 from __future__ import annotations
 
 import json
-import re
 from datetime import datetime
 from typing import Any
 
-from ..._channel.boot import NoUsablePython
+from ..._channel.boot import NoUsablePython, blames_program
 from ..._channel.link import Link
 from ..._channel.runtime import RouteRequest
 from ..._core.capabilities import Capability
@@ -46,7 +45,7 @@ class PodmanRuntime(DockerRuntime):
                 await self._move(is_open=False)
             await container.start()
         except EngineError as error:
-            if not re.search(f'["`]{re.escape(program)}["`]', str(error)):  # runc's, or crun's.
+            if not blames_program(str(error), program):
                 raise
             raise NoUsablePython(f"{program} cannot be found or run") from None
         await self._boot(link)
