@@ -9,7 +9,7 @@ FOR_TEST_IMAGE := --only-binary :all: --python-version 3.11 $(foreach glibc,2014
 
 export PATH := $(PATH):$(CURDIR)/.tools/compose/bin
 
-.PHONY: probe test test-podman lint bench soak images compose wheels frameworks
+.PHONY: probe test test-podman lint bench soak images compose engine wheels frameworks
 
 probe: images compose
 	$(BIN)/runtime probe --image anyruntime-test:debian
@@ -59,6 +59,9 @@ images: $(INSTALLED)
 
 compose: $(INSTALLED)
 	@$(BIN)/python runtimes/get_compose.py .tools/compose
+
+engine:
+	@tests/engines/install.sh
 
 wheels: .tools/wheels/fetched
 

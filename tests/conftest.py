@@ -2,6 +2,7 @@ import fcntl
 import functools
 import os
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import docker
@@ -18,6 +19,7 @@ from .prime_standin.fixtures import (  # noqa: F401
 )
 from .support import leaks, servers
 from .support.engine_proxy import EngineProxy
+from .support.engines import current_engine, running_engine
 from .support.harness import Harness
 from .support.images import DerivedImages
 from .support.internet import Internet
@@ -68,7 +70,8 @@ def pytest_collection_modifyitems(config, items):
         is_slow = item.get_closest_marker("slow") or is_repeat(item.nodeid)
         if is_slow and not config.getoption("slow"):
             item.add_marker(pytest.mark.skip(reason="slow: pass --slow"))
-        if "prime" in item.fixturenames:  # The stand-in's sandboxes are containers.
+        # The sandboxes of Prime's stand-in are containers.
+        if {"prime", "main_engine", "start_engine"} & {*item.fixturenames}:
             item.add_marker(pytest.mark.docker)
         if {"prime", "simulated_prime"} & {*item.fixturenames}:
             item.add_marker(pytest.mark.prime)
@@ -95,6 +98,19 @@ def engine():
     client = docker.from_env(timeout=120)
     yield client
     client.close()
+
+
+@pytest.fixture(scope="session")
+def main_engine():
+    """The throwaway engine that the tests run on, for those that need its registry or gVisor."""
+    return current_engine() or pytest.skip("needs the engine of tests/engines/run.sh")
+
+
+@pytest.fixture
+def start_engine():
+    """Starts more engines for one test. It takes the arguments of `running_engine`."""
+    with ExitStack() as stack:
+        yield lambda *args, **kwargs: stack.enter_context(running_engine(*args, **kwargs))
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
