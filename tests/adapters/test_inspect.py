@@ -51,7 +51,7 @@ def inspect(framework, tmp_path):
 
 
 def write(folder, name, text):
-    (path := folder / name).parent.mkdir(exist_ok=True)
+    (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
 
 
@@ -119,6 +119,86 @@ def test_tasks_written_for_docker_run_unchanged(inspect, tmp_path, dockerfile):
         "after a cancellation": "0\n",
         "dead": ["SandboxUnavailableError"] * 2,
     }
+
+
+def test_a_project_may_read_its_top_level_package_and_nothing_wider(inspect, tmp_path):
+    # Each row has the folders with an __init__.py, that of the Compose file, and the right answer.
+    rows = [
+        ("a a/b", "a/b/data/task", "a"),
+        ("lib/gaps lib/gaps/data/task", "lib/gaps/data/task", "lib/gaps"),
+        ("stray stray/src/c", "stray/src/c/task", "stray/src/c"),
+        ("", "plain/task", None),
+        ("env env/site-packages env/site-packages/d", "env/site-packages/d", "env/site-packages/d"),
+        ("env/site-packages", "env/site-packages/loose", None),
+        ("home", "home/task", None),
+        ("home home/e", "home/e/task", "home/e"),
+        ("everyones", "everyones/task", None),
+        (".", "above/task", None),  # It holds the home folder.
+    ]
+    for packages, project, _ in rows:
+        for package in packages.split():
+            write(tmp_path, f"{package}/__init__.py", "raise SystemExit('It was imported.')")
+        write(tmp_path, f"{project}/compose.yaml", COMPOSE.replace("\n", " \t\r\n"))
+    (tmp_path / "everyones").chmod(0o1777)
+    output = inspect.run(
+        "python",
+        PROGRAMS / "packages.py",
+        *(f"{project}/compose.yaml" for _, project, _ in rows),
+        PYTHONPATH=os.pathsep.join([str(tmp_path / "lib"), *os.getenv("PYTHONPATH", "").split()]),
+    )
+    assert json.loads(output) == [[str(tmp_path / right)] if right else [] for *_, right in rows]
+
+
+SUITE = """
+from inspect_ai import task
+from tasks import in_a_package
+
+@task
+def packaged():
+    return in_a_package("{0}/suite/tasks/one/compose.yaml")
+
+@task
+def generated():
+    return in_a_package("{0}/cache/compose.yaml")
+"""
+
+
+@pytest.mark.docker
+@pytest.mark.compose
+def test_a_task_reads_its_package_and_the_folders_that_the_user_names(inspect, tmp_path):
+    write(tmp_path, "suite/__init__.py", "")
+    write(tmp_path, "suite/evals/__init__.py", "")
+    write(tmp_path, "suite/evals/run.py", SUITE.format(tmp_path))
+    shutil.copy(PROGRAMS / "tasks.py", tmp_path / "suite/evals")
+    write(tmp_path, "suite/data/a", "of the package\n")
+    write(tmp_path, "named/a", "of the user\n")
+    service = f"image: '{DEBIAN}', command: sleep 600, network_mode: none, env_file: who.env"
+    write(tmp_path, "suite/servers/who.env", "WHO=shared")
+    write(tmp_path, "suite/servers/base.yaml", f"services: {{base: {{{service}}}}}")
+    for project, base, data in [
+        ("suite/tasks/one", "../../servers/base.yaml", "../../data"),
+        ("cache", tmp_path / "suite/servers/base.yaml", "../named"),
+    ]:
+        service = f"extends: {{file: {base}, service: base}}, volumes: ['{data}:/data:ro']"
+        write(tmp_path, f"{project}/compose.yaml", f"services: {{default: {{{service}}}}}")
+
+    def logs_of(*tasks, **env):
+        inspect.run("inspect", *EVAL, *tasks, "--sandbox", "anyruntime", **env)
+        paths = list(tmp_path.glob("logs/*_*.json"))
+        logs = [json.loads(path.read_text()) for path in paths]
+        shutil.rmtree(tmp_path / "logs")
+        return {log["eval"]["task"]: log for log in logs}
+
+    tasks = ("suite/evals/run.py@packaged", "suite/evals/run.py@generated")
+    logs = logs_of(*tasks)
+    seen = logs["packaged"]["samples"][0]["metadata"]["seen"]
+    assert seen == "shared\nof the package\nRead-only\n"
+    refusal = logs["generated"]["error"]["message"]
+    assert "named, outside the project" in refusal
+    assert "set ANYRUNTIME_INSPECT_TRUST=1" in refusal
+    assert "name that in ANYRUNTIME_INSPECT_READABLE" in refusal
+    logs = logs_of(tasks[1], ANYRUNTIME_INSPECT_READABLE=f" named {os.pathsep}")
+    assert logs["generated"]["samples"][0]["metadata"]["seen"] == "shared\nof the user\nRead-only\n"
 
 
 def test_a_profile_selects_another_backend_and_nothing_outlives_the_eval(inspect, tmp_path):

@@ -31,10 +31,10 @@ def write(folder):
 
 @pytest.fixture
 def project(write):
-    """An unstarted runtime. `main`, `variables` and `trust` go to Compose."""
+    """An unstarted runtime. Those options that are Compose's go to it."""
 
     def project(text, **options):
-        own = {key: options.pop(key) for key in ("main", "variables", "trust") if key in options}
+        own = {key: options.pop(key) for key in ar.Compose.model_fields if key in options}
         return ar.create(DOCKER, image=None, compose=ar.Compose(write(text), **own), **options)
 
     return project

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -14,9 +15,10 @@ import yaml
 from .._core.config import Compose
 from .._core.errors import ConfigError, UnsupportedOption, printable, suggestion
 from .._core.programs import ProgramFailed
+from .folders import OUTSIDE, Folders
 from .output import parse_config
 from .program import Program
-from .references import References, is_inside
+from .references import References
 from .trust import Table, reaching_the_host
 
 _log = logging.getLogger("anyruntime")
@@ -37,11 +39,15 @@ class Model:
 async def read_model(program: Program, compose: Compose, name: str, timeout: float) -> Model:
     files = [_file_at(path) for path in compose.files]
     folder = compose.directory or files[0].parent
+    folders = Folders(folder, compose.readable)
+    if missing := [path for path in compose.readable if not os.path.exists(path)]:
+        raise ConfigError(f"There is no folder or file at {missing[0]}. Check `readable`.")
     if not compose.trust:
-        references = References(folder, compose.variables)
+        references = References(folders, compose.variables)
         await asyncio.to_thread(references.scan_project, files, folder)
-        linked = [file for file in files if file.is_symlink() and not is_inside(file, folder)]
-        _refuse_untrusted([*references.outside, *(f"{file}, a link out of it" for file in linked)])
+        linked = [file for file in files if file.is_symlink() and not folders.may_read(file)]
+        links = [f"{file}, a link that leads {OUTSIDE}" for file in linked]
+        _refuse_untrusted([*references.outside, *links])
     args = ["--project-name", name, "--project-directory", str(folder)]
     args += [f"--file={file}" for file in files]
     try:
@@ -69,7 +75,7 @@ async def read_model(program: Program, compose: Compose, name: str, timeout: flo
             "compose",
         )
     if not compose.trust:
-        _refuse_untrusted(reaching_the_host(table, folder))
+        _refuse_untrusted(await asyncio.to_thread(list, reaching_the_host(table, folders)))
     return Model(table, choose_main(table["services"], compose.main))
 
 
@@ -85,13 +91,17 @@ def _listed(lines: Iterable[str]) -> str:
     return "".join(f"\n  {printable(line, 300)}" for line in list(dict.fromkeys(lines))[:50])
 
 
-def _refuse_untrusted(findings: Iterable[str]) -> None:
-    if listed := _listed(findings):
-        raise UnsupportedOption(
-            f"This Compose project reaches the host, so nothing was started:{listed}\n"
-            "Remove these, or pass Compose(..., trust=True) if you would run it as root yourself.",
-            "compose",
-        )
+def _refuse_untrusted(findings: list[str]) -> None:
+    if not findings:
+        return
+    advice = "Remove these, or pass Compose(..., trust=True) if you would run it as root yourself."
+    if any(finding.endswith(OUTSIDE) for finding in findings):
+        advice += " To let it only read a folder, name that in Compose(..., readable=[...])."
+    raise UnsupportedOption(
+        f"This Compose project reaches the host, so nothing was started:{_listed(findings)}\n"
+        f"{advice}",
+        "compose",
+    )
 
 
 def _cannot_be_honoured(table: Table, compose: Compose) -> Iterator[str]:

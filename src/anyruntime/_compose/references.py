@@ -16,15 +16,12 @@ import yaml
 from yaml import CSafeLoader as _Loader
 
 from .._core.errors import ConfigError, printable
+from .folders import OUTSIDE, Folders
 
 MAX_FILE_BYTES = 1024 * 1024
 _MAX_DEPTH = 100
 _REMOTE = re.compile(r"[A-Za-z][\w+.-]*:|[\w.-]+@|github\.com/|~")
 _BINARY = "tag:yaml.org,2002:binary"
-
-
-def is_inside(path: str | Path, folder: Path) -> bool:
-    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
 
 
 def _entries(node: yaml.Node | None) -> Iterator[tuple[str, yaml.Node]]:
@@ -54,16 +51,16 @@ def _items(node: yaml.Node) -> list[yaml.Node]:
 
 
 class References:
-    """Walks a project's files, and notes each reference that leads outside its folder."""
+    """Walks a project's files, and notes each reference that leads where it may not read."""
 
-    def __init__(self, root: Path, variables: Mapping[str, str]) -> None:
-        self._root, self._variables = root, variables
+    def __init__(self, folders: Folders, variables: Mapping[str, str]) -> None:
+        self._folders, self._variables = folders, variables
         self._seen: set[tuple[str, str, bool]] = set()
         self.outside: list[str] = []
 
     def scan_project(self, files: Sequence[Path], folder: Path, is_nested: bool = False) -> None:
-        if not is_inside(folder / ".env", self._root):
-            self.outside.append(f"{folder / '.env'}, a link that leads outside the project")
+        if not self._folders.may_read(folder / ".env"):
+            self.outside.append(f"{folder / '.env'}, a link that leads {OUTSIDE}")
         for file in files:
             self._scan(file, folder, is_nested)
 
@@ -119,11 +116,13 @@ class References:
             return None
         # Compose takes ".." out of a relative path before the kernel sees it.
         path = Path(text if os.path.isabs(text) else os.path.normpath(folder / text))
-        is_opaque = node.tag == _BINARY or "\0" in text or _REMOTE.match(text)
-        if is_opaque or not all(is_inside(p, self._root) for p in (path, os.path.normpath(path))):
-            self.outside.append(f"{where}: {text}, outside the project")
-            return None
-        return path
+        if node.tag == _BINARY or "\0" in text or _REMOTE.match(text):
+            self.outside.append(f"{where}: {text}, which is not a plain local path")
+        elif not self._folders.may_read(path):
+            self.outside.append(f"{where}: {text}, {OUTSIDE}")
+        else:
+            return path
+        return None
 
 
 def _nesting(event: yaml.Event) -> int:

@@ -6,11 +6,12 @@ import os
 import re
 from collections.abc import Iterator
 from ipaddress import ip_network
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from .._core.policy import is_public
-from .references import is_inside
+from .folders import OUTSIDE, Folders, spellings
 
 Table = dict[str, Any]
 
@@ -27,18 +28,23 @@ _OWN_NAMESPACES = {
     ),
 }
 _LOCAL_LOG_DRIVERS = ("json-file", "local", "none")
+# The others relabel the host's files, or let a mount below the bind be writable.
+_HARMLESS_BIND_OPTIONS = ("private", "rprivate", "enabled", "disabled", "readonly")
 
 
-def reaching_the_host(model: Table, folder: Path) -> Iterator[str]:
+def reaching_the_host(model: Table, folders: Folders) -> Iterator[str]:
     for name, service in model["services"].items():
-        yield from (f"services.{name}.{found}" for found in _in_service(service, folder))
+        yield from (f"services.{name}.{found}" for found in _in_service(service, folders))
+        if "host-gateway" in str(service.get("extra_hosts")) and _has_a_way_out(service, model):
+            yield f"services.{name}.extra_hosts: host-gateway, on a network that is not internal"
     for name, network in model.get("networks", {}).items():
         yield from (f"networks.{name}.{found}" for found in _in_network(network))
     for kind in ("volumes", "secrets", "configs"):
         for name, entry in model.get(kind, {}).items():
             found = _set(entry, "external", "driver_opts")
             found += ["driver"] * (entry.get("driver", "local") != "local")
-            found += _outside("file", entry.get("file"), folder)
+            if "file" in entry:  # Compose binds it.
+                found += _in_bind("file", {"source": entry["file"], "read_only": True}, folders)
             yield from (f"{kind}.{name}.{key}" for key in found)
     yield from _replaceable_binds(model)
 
@@ -47,13 +53,37 @@ def _set(table: Table, *keys: str) -> list[str]:
     return [key for key in keys if table.get(key)]
 
 
-def _outside(key: str, path: str | None, folder: Path) -> list[str]:
-    if path is None or (os.path.isabs(path) and is_inside(path, folder)):
-        return []
-    return [f"{key}: {path}, outside the project"]
+def _outside(key: str, path: str, folders: Folders) -> list[str]:
+    if not os.path.isabs(path):
+        return [f"{key}: {path}, which is not a plain local path"]
+    return [] if folders.may_read(path) else [f"{key}: {path}, {OUTSIDE}"]
 
 
-def _in_service(service: Table, folder: Path) -> Iterator[str]:
+def _in_bind(key: str, mount: Table, folders: Folders) -> Iterator[str]:
+    source, options = mount.get("source", ""), mount.get("bind", {})
+    if outside := _outside(key, source, folders):
+        yield from outside
+    elif folders.may_write(source):
+        return
+    elif not mount.get("read_only"):
+        yield f"{key}: {source}, which the project may only read (add :ro, or use a named volume)"
+    else:
+        for option, value in options.items():
+            if option != "create_host_path" and value not in _HARMLESS_BIND_OPTIONS:
+                yield f"{key}: {source}, which the project may only read ({option}: {value})"
+        gaps = islice(folders.gaps_in_read_only(source), 3)
+        yield from (f"{key}: {source}, which {gap}" for gap in gaps)
+
+
+def _has_a_way_out(service: Table, model: Table) -> bool:
+    """Without one, a name for the host leads nowhere."""
+    if mode := service.get("network_mode"):
+        return bool(mode != "none")
+    networks = (model.get("networks", {}).get(key, {}) for key in service.get("networks", ()))
+    return {network.get("internal") for network in networks} != {True}
+
+
+def _in_service(service: Table, folders: Folders) -> Iterator[str]:
     yield from _set(service, *_SERVICE_KEYS)
     for key, own in _OWN_NAMESPACES.items():
         if not re.fullmatch(own, mode := service.get(key, "")):
@@ -63,7 +93,7 @@ def _in_service(service: Table, folder: Path) -> Iterator[str]:
             yield f"security_opt: {option}"
     for mount in service.get("volumes", ()):
         if mount["type"] not in ("volume", "tmpfs"):
-            yield from _outside("volumes", mount.get("source", ""), folder)
+            yield from _in_bind("volumes", mount, folders)
     for key in ("post_start", "pre_stop"):
         yield from (f"{key}.privileged" for hook in service.get(key, ()) if hook.get("privileged"))
     if any(source.startswith("container:") for source in service.get("volumes_from", ())):
@@ -74,32 +104,29 @@ def _in_service(service: Table, folder: Path) -> Iterator[str]:
         yield "logging.driver"
     if str(service.get("oom_score_adj")).startswith("-"):
         yield "oom_score_adj"
-    if "host-gateway" in str(service.get("extra_hosts")):
-        yield "extra_hosts: host-gateway"
     # With IPv6, a container could reach the host at its bridge's link-local address.
     if any("disable_ipv6" in key for key in service.get("sysctls", ())):
         yield "sysctls: disable_ipv6"
     if any((own or {}).get("driver_opts") for own in service.get("networks", {}).values()):
         yield "networks.driver_opts"
     if build := service.get("build"):
-        yield from (f"build.{found}" for found in _in_build(build, folder))
+        yield from (f"build.{found}" for found in _in_build(build, folders))
 
 
-def _in_build(build: Table, folder: Path) -> Iterator[str]:
+def _in_build(build: Table, folders: Folders) -> Iterator[str]:
     yield from _set(build, *_BUILD_KEYS)
     if "host-gateway" in str(build.get("extra_hosts")):
         yield "extra_hosts: host-gateway"
     if build.get("network", "default") not in ("default", "none"):
         yield f"network: {build['network']}"
-    if outside := _outside("context", build["context"], folder):
+    if outside := _outside("context", build["context"], folders):
         yield from outside
     else:
         dockerfile = os.path.join(build["context"], build.get("dockerfile", "Dockerfile"))
-        for path in {dockerfile, os.path.normpath(dockerfile)}:
-            yield from _outside("dockerfile", path, folder)
+        yield from _outside("dockerfile", dockerfile, folders)
     for context in build.get("additional_contexts", {}).values():
         if not context.startswith(("service:", "docker-image://")):
-            yield from _outside("additional_contexts", context, folder)
+            yield from _outside("additional_contexts", context, folders)
 
 
 def _in_network(network: Table) -> Iterator[str]:
@@ -125,16 +152,18 @@ def _is_private_subnet(text: str) -> bool:
 def _replaceable_binds(model: Table) -> Iterator[str]:
     """A service could swap such a source for a link to the host's root before it is mounted."""
     binds = [
-        (f"services.{name}.volumes", mount["source"], not mount.get("read_only"))
+        (f"services.{name}.volumes", source, not mount.get("read_only"))
         for name, service in model["services"].items()
         for mount in service.get("volumes", ())
         if mount["type"] == "bind"
+        for source in spellings(mount["source"])
     ]
     binds += [
-        (f"{kind}.{name}.file", entry["file"], False)
+        (f"{kind}.{name}.file", source, False)
         for kind in ("secrets", "configs")
         for name, entry in model.get(kind, {}).items()
         if "file" in entry
+        for source in spellings(entry["file"])
     ]
     writable = {os.path.realpath(source) for _, source, is_writable in binds if is_writable}
     for where, source, _ in binds:

@@ -70,6 +70,8 @@ def _sandbox_path(value: Any) -> str:
 
 def _host_path(value: Any) -> Path:
     path = os.path.expanduser(check_path(value, "It").strip())
+    if not path:  # It would stand for the current folder.
+        raise ValueError("must be a path, not only spaces")
     return Path(os.path.abspath(os.path.join(base_folder.get(), path)))
 
 
@@ -162,13 +164,18 @@ def parse_network(value: object) -> NetworkPolicy:
 
 
 class Compose(Model):
-    """A Compose project. Each of `files` is laid over those before it; one may be a folder."""
+    """A Compose project. Each of `files` is laid over those before it; one may be a folder.
+
+    Without `trust`, the project may use only its own folder on the host. `readable` names further
+    folders or files that it may include, build from and bind read-only, but never write to.
+    """
 
     files: Annotated[tuple[HostPath, ...], Listed, Field(min_length=1)]
     main: Text | None = None
     variables: Variables = Field(default_factory=dict, repr=False)
     trust: bool = False
     directory: HostPath | None = None
+    readable: Annotated[tuple[HostPath, ...], Listed] = ()
 
     def __init__(self, /, *leading: Any, **options: Any) -> None:
         named = dict(zip(type(self).model_fields, leading, strict=False))

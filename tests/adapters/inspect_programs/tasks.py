@@ -73,6 +73,14 @@ def services():
 
 
 @task
+def in_a_package(config):
+    async def look():
+        return await shell("echo $WHO; cat /data/*; touch /data/new 2>&1 | grep -o Read-only")
+
+    return Task([Sample("go", sandbox=("docker", config))], solver=observe(look))
+
+
+@task
 def compose_object():
     def service(who):
         return ComposeService(

@@ -15,9 +15,12 @@ from inspect_ai.util import ComposeConfig, is_dockerfile
 
 import anyruntime as ar
 
+from ._packages import running_task_folder, top_level_package
+
 LABEL = "inspect-ai.task"
 PROFILE_VARIABLE = "ANYRUNTIME_INSPECT_PROFILE"
 TRUST_VARIABLE = "ANYRUNTIME_INSPECT_TRUST"
+READABLE_VARIABLE = "ANYRUNTIME_INSPECT_READABLE"
 
 # These two are what Inspect's own provider uses.
 _DEFAULT_IMAGE = "python:3.12-bookworm"
@@ -118,13 +121,33 @@ def _project(file: Path, folder: Path, sample: _Sample) -> ar.Compose:
         if (name := f"SAMPLE_METADATA_{key.replace(' ', '_').upper()}") in text:
             variables[name] = str(value)
     main = _default_service(file, text)
-    return ar.Compose(files=file, main=main, variables=variables, trust=trust, directory=folder)
+    readable = [*_own_packages(file, sample), *_named_folders()]
+    return ar.Compose(file, main, variables, trust=trust, directory=folder, readable=readable)
+
+
+def _own_packages(file: Path, sample: _Sample) -> list[Path]:
+    """The task's counts too, as it may generate its Compose file elsewhere."""
+    places = [running_task_folder(), None if file.parent == sample.scratch else file.parent]
+    packages = (top_level_package(place) for place in places if place)
+    return list(dict.fromkeys(filter(None, packages)))
+
+
+def _named_folders() -> list[Path]:
+    names = map(str.strip, os.environ.get(READABLE_VARIABLE, "").split(os.pathsep))
+    paths = [Path(os.path.expanduser(name)) for name in names if name]
+    if missing := [path for path in paths if not os.path.exists(path)]:
+        raise ar.ConfigError(
+            f"There is no folder or file at {missing[0]}. Check {READABLE_VARIABLE}, which takes "
+            f"paths with {os.pathsep!r} between them."
+        )
+    return paths
 
 
 def _default_service(file: Path, text: str) -> str:
     """Inspect's rule, under which a service named `main` is like any other."""
     try:
-        services = yaml.load(text, _ComposeLoader).get("services") or {}
+        # Compose takes tabs between words, and this parser does not.
+        services = yaml.load(text.replace("\t", " "), _ComposeLoader).get("services") or {}
         marked = (name for name, keys in services.items() if keys and keys.get("x-default"))
         return str(next(marked, "default"))
     except (yaml.YAMLError, AttributeError, RecursionError):

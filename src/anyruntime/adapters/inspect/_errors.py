@@ -15,6 +15,26 @@ from inspect_ai.util import (
 
 import anyruntime as ar
 
+from ._config import READABLE_VARIABLE, TRUST_VARIABLE
+
+_SETTINGS = {
+    "pass Compose(..., trust=True)": f"set {TRUST_VARIABLE}=1",
+    "Compose(..., readable=[...])": READABLE_VARIABLE,
+}
+
+
+@contextmanager
+def with_inspect_settings() -> Iterator[None]:
+    """A refusal advises arguments of `Compose`, which Inspect's user sets through variables."""
+    try:
+        yield
+    except ar.Unsupported as error:
+        message = str(error)
+        for argument, setting in _SETTINGS.items():
+            message = message.replace(argument, setting)
+        error.args = (message, *error.args[1:])
+        raise
+
 
 @contextmanager
 def as_inspect_errors() -> Iterator[None]:

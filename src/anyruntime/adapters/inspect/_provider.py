@@ -23,7 +23,7 @@ import anyruntime as ar
 
 from ._cleanup import clean_up
 from ._config import runtime_for
-from ._errors import as_inspect_errors
+from ._errors import as_inspect_errors, with_inspect_settings
 
 _log = logging.getLogger("anyruntime")
 
@@ -55,7 +55,7 @@ class AnyruntimeSandbox(SandboxEnvironment):
     async def sample_init(
         cls, task_name: str, config: object, metadata: Mapping[str, object]
     ) -> dict[str, AnyruntimeSandbox]:
-        with tempfile.TemporaryDirectory() as scratch:
+        with tempfile.TemporaryDirectory() as scratch, with_inspect_settings():
             whole = await runtime_for(task_name, config, metadata, Path(scratch)).start()
         try:
             parts = await _running_parts(whole)
