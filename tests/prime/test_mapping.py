@@ -45,6 +45,15 @@ async def test_timeouts_are_sent_in_whole_minutes(cloud, options, minutes):
         ({"mounts": "/a:/b"}, "cannot honour 'mounts'"),
         ({"volumes": "data"}, "name:target"),
         ({"compose": "compose.yaml", "image": "x"}, "host_image"),
+        ({"compose": "compose.yaml", "shm_gb": 1}, "shm_gb belongs in the Compose file"),
+        ({"platform": "linux/arm64", "arch": "amd64"}, "contradicts arch"),
+        ({"platform": "linux/arm/v7"}, "no VMs for the platform linux/arm/v7"),
+        ({"extra_hosts": "me:host-gateway"}, "no 'host-gateway'"),
+        ({"tmpfs": "/scratch"}, "cannot honour 'tmpfs'"),
+        ({"ulimits": "nofile=64"}, "cannot honour 'ulimits'"),
+        ({"read_only": True}, "cannot honour 'read_only'"),
+        ({"container_overlay": {"Hostname": "a"}}, "cannot honour 'container_overlay'"),
+        ({"build_target": "test"}, "cannot honour 'build_target'"),
         ({"network": {"allow": ["[::1]:80"]}}, "IPv6"),
         ({"network": {"block": ["example.com:22"]}}, "ports 80 and 443"),
         ({"network": {"allow": [f"h{n}.example" for n in range(1025)]}}, "more than 1024"),
@@ -53,6 +62,10 @@ async def test_timeouts_are_sent_in_whole_minutes(cloud, options, minutes):
 def test_what_the_platform_cannot_take_is_refused_up_front(options, reason):
     with pytest.raises(ar.ConfigError, match=reason):
         ar.create("prime", **options)
+
+
+async def test_platform_is_sent_as_arch(cloud):
+    assert (await sent(cloud, platform="Linux/AArch64"))["arch"] == "arm64"
 
 
 async def test_resources_and_placement(cloud):

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from ..._core.capabilities import Capability
 from ..._core.config import (
     DEFAULT_IMAGE,
     Amount,
@@ -19,6 +20,8 @@ from ..._core.config import (
     SandboxPath,
     Text,
 )
+from ..._core.container_options import HOST_GATEWAY, ExtraHosts, Platform
+from ..._core.errors import UnsupportedOption
 
 _LONGEST_IDLE_MINUTES = 1440
 
@@ -61,6 +64,9 @@ class PrimeConfig(RuntimeConfig):
     team_id: Text | None = None
     region: Text | None = None
     arch: Annotated[Literal["amd64", "arm64"] | None, Lowered] = None
+    platform: Platform | None = None
+    shm_gb: Amount | None = None
+    extra_hosts: ExtraHosts = Field(default_factory=dict)
     volumes: Annotated[tuple[Annotated[PrimeVolume, BeforeValidator(_volume)], ...], Listed] = ()
     build_timeout: Duration = 3600.0
     creates_per_min: Amount | None = None
@@ -88,6 +94,11 @@ class PrimeConfig(RuntimeConfig):
     def _platform_can_take_it(self) -> Self:
         if self.compose and self.image:
             raise ValueError("with compose, image belongs in the Compose file; see host_image")
+        for option in ("shm_gb", "extra_hosts"):
+            if self.compose and getattr(self, option):
+                raise ValueError(f"with compose, {option} belongs in the Compose file")
+        if self.platform and self.platform != f"linux/{self._arch()}":
+            raise ValueError(f"platform {self.platform} contradicts arch {self.arch}; give one")
         if self.cpus is not None and not self.cpus.is_integer():
             raise ValueError(f"cpus must be a whole number on Prime, not {self.cpus:g}")
         if self.gpu and not self._gpu_request()[0]:
@@ -100,6 +111,22 @@ class PrimeConfig(RuntimeConfig):
         if "idle_timeout" in self.model_fields_set and 0 < self._lifetime_minutes() < idle:
             raise ValueError("idle_timeout cannot be longer than lifetime on Prime")
         return self
+
+    def _needs(self) -> dict[str, Capability]:
+        if self._arch() not in (None, "amd64", "arm64"):
+            raise UnsupportedOption(
+                f"Prime has no VMs for the platform {self.platform}. "
+                "Use linux/amd64 or linux/arm64.",
+                "platform",
+            )
+        if HOST_GATEWAY in self.extra_hosts.values():
+            raise UnsupportedOption(
+                f"Prime has no {HOST_GATEWAY!r} for `extra_hosts`. Use reach_host().", "extra_hosts"
+            )
+        return super()._needs()
+
+    def _arch(self) -> str | None:
+        return self.arch or (self.platform and self.platform.removeprefix("linux/"))
 
     def _lifetime_minutes(self) -> int:
         return -1 if self.lifetime is None else _minutes(self.lifetime)

@@ -12,6 +12,7 @@ from typing import TypeVar
 from ..._core.config import NetworkPolicy
 from ..._core.errors import (
     BackendUnavailable,
+    CommandTimeout,
     SandboxError,
     SandboxGone,
     SandboxUnreachable,
@@ -40,6 +41,7 @@ from ._relay import Relay
 from ._removal import delete_networks, delete_sandbox, list_labelled, unless_missing
 from ._setup import set_up
 from ._snapshots import Snapshots
+from ._vm_options import apply_options
 
 T = TypeVar("T")
 R = TypeVar("R", ReadRequest, WriteRequest, TransferRequest)
@@ -69,6 +71,7 @@ class Machine:
         user, workdir = (None, "/") if config.compose else (config.user, config.workdir)
         try:
             self._users, self.workdir = await set_up(self.helper, user, workdir)
+            await apply_options(config, self.as_root)
             if config.network != "open" and not config.compose:
                 await await_policy(box)
         except (SandboxGone, SandboxUnreachable) as error:
@@ -113,6 +116,21 @@ class Machine:
 
     async def run(self, request: CommandRequest) -> Result:
         return await (await self.start_job(request)).finish()
+
+    async def as_root(self, script: str, timeout: float, *args: str) -> Result:
+        """Run a script of ours. One that times out gives a failed result."""
+        request = CommandRequest(
+            argv=("sh", "-c", script, "sh", *args),
+            cwd="/",
+            env={},
+            user="0",
+            timeout=timeout,
+            max_output=1024 * 1024,
+        )
+        try:
+            return await self.run(request)
+        except CommandTimeout as error:
+            return error.result
 
     async def start_job(self, request: CommandRequest) -> PrimeJob:
         return await PrimeJob(await self._command(request)).launch()

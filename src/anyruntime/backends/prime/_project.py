@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING
 
 from ..._channel.ports import Exposure
 from ..._core.config import Compose
-from ..._core.errors import CommandTimeout, StartFailed, printable
-from ..._core.requests import CommandRequest, NetworkRequest, TransferRequest
-from ..._core.results import Result
+from ..._core.errors import StartFailed, printable
+from ..._core.requests import NetworkRequest, TransferRequest
 from ..._core.tasks import gather_or_cancel
 from ..docker import DockerConfig
 from ..docker._engine import Engine
@@ -23,7 +22,7 @@ from ._machine import Machine
 from ._provision import progress
 
 if TYPE_CHECKING:
-    from ._compose import PrimeComposeRuntime
+    from ._runtime import PrimeRuntime
 
 _SOCKET = "/var/run/docker.sock"
 _LOG = "/var/log/anyruntime-dockerd.log"
@@ -32,11 +31,23 @@ _SHARED_OPTIONS = (
     *("name", "compose", "env", "user", "workdir", "fallback_workdir", "guest_image"),
     *("start_timeout", "response_timeout", "build_timeout"),
 )
+_ARCHIVES = "/opt/anyruntime/images/*.tar"
 
-_INSTALL = """
-command -v dockerd && exit
+# From Debian 13 on, the `docker` command and buildx are packages of their own.
+_INSTALL = f"""
+set -- {_ARCHIVES}
+if ! command -v dockerd; then
+    packages='docker[.]io|docker-cli|docker-buildx|iptables|ca-certificates'
+elif [ -e "$1" ] && ! command -v docker; then
+    packages=docker-cli
+else
+    exit 0
+fi
 export DEBIAN_FRONTEND=noninteractive
-apt-get update -qq && apt-get install -y -qq --no-install-recommends docker.io iptables
+apt-get update -qq &&
+    apt-get install -y -qq --no-install-recommends $(apt-cache pkgnames | grep -Ex "$packages") &&
+    apt-get clean || exit
+command -v dockerd && command -v docker || ! echo "It has no such package." >&2
 """
 _START = f"""
 echo 0 >/proc/self/oom_score_adj
@@ -44,8 +55,9 @@ if [ ! -S {_SOCKET} ]; then
     dockerd >{_LOG} 2>&1 &
     until grep -qs "API listen" {_LOG}; do kill -0 $! && sleep 0.1 || exit 1; done
 fi
-for archive in /opt/anyruntime/images/*.tar; do
+for archive in {_ARCHIVES}; do
     [ ! -e "$archive" ] || docker load -i "$archive" >>{_LOG} 2>&1 || exit 1
+    rm -f "$archive" 2>/dev/null || : # It may be on a read-only volume.
 done
 """
 
@@ -53,7 +65,7 @@ done
 class RemoteProject(ComposeRuntime):
     _exposure: Exposure | None = None
 
-    def __init__(self, owner: PrimeComposeRuntime, machine: Machine) -> None:
+    def __init__(self, owner: PrimeRuntime, machine: Machine) -> None:
         self._owner, self._machine = owner, machine
         # Private, as whoever can open the socket is root in the VM.
         self._folder = Path(tempfile.mkdtemp(prefix="prime-engine-"))
@@ -72,32 +84,19 @@ class RemoteProject(ComposeRuntime):
     async def _start_dockerd(self) -> None:
         config = self._owner.config
         progress.info("Starting a Docker engine in the VM")
-        installed = await self._as_root(_INSTALL, config.build_timeout)
+        installed = await self._machine.as_root(_INSTALL, config.build_timeout)
         if not installed.ok:
             raise StartFailed(
-                f"{config.host_image} has no dockerd, and apt could not install it. Set "
-                f"`host_image` to an image that has it. apt said:\n{printable(installed.stderr)}"
+                f"{config.host_image} lacks `dockerd` or `docker`, and apt could not install it. "
+                "Set `host_image` to an image that has both. "
+                f"apt said:\n{printable(installed.stderr)}"
             )
-        if not (await self._as_root(_START, config.start_timeout)).ok:
-            log = await self._as_root(f"tail -n 20 {_LOG}", config.response_timeout)
+        if not (await self._machine.as_root(_START, config.start_timeout)).ok:
+            log = await self._machine.as_root(f"tail -n 20 {_LOG}", config.response_timeout)
             raise StartFailed(
                 f"The Docker engine of {config.host_image} did not start. Check `host_image`, or "
                 f"raise `start_timeout`. Its log ends:\n{printable(log.stdout, 4000)}"
             )
-
-    async def _as_root(self, script: str, timeout: float, *args: str) -> Result:
-        request = CommandRequest(
-            argv=("sh", "-c", script, "sh", *args),
-            cwd="/",
-            env={},
-            user="0",
-            timeout=timeout,
-            max_output=1024 * 1024,
-        )
-        try:
-            return await self._machine.run(request)
-        except CommandTimeout as error:
-            return error.result
 
     async def _create(self) -> Containers:
         """The images are there, and no service has run."""
@@ -120,7 +119,9 @@ class RemoteProject(ComposeRuntime):
         for entry, key in mentions:
             source = Path(os.path.realpath(entry[key]))
             if not source.is_relative_to(_project_folder(compose)):
-                in_vm = await self._as_root('[ -e "$1" ]', self.config.response_timeout, entry[key])
+                in_vm = await self._machine.as_root(
+                    '[ -e "$1" ]', self.config.response_timeout, entry[key]
+                )
                 if in_vm.ok:
                     continue
             entry[key] = f"{_COPIES}{source}"

@@ -18,12 +18,18 @@ from ._labels import to_labels
 progress = logging.getLogger("anyruntime.progress")
 
 _FIRST_LOOK, _LATER_LOOKS = 2.0, 15.0
+# Prime's own defaults, 1 and 5, leave no room for an engine, its images and several services.
+_COMPOSE_MEMORY_GB, _COMPOSE_DISK_GB = 4, 20
 
 
 def create_request(config: PrimeConfig, name: str, team: str | None) -> CreateSandboxRequest:
     """`env` is left out, as the platform would show it to anyone who can list the sandbox."""
     gpu_type, gpu_count = config._gpu_request()
-    disk = {"docker_image": config._vm_image(), "disk_size_gb": config.disk_gb, "arch": config.arch}
+    disk = {
+        "docker_image": config._vm_image(),
+        "disk_size_gb": config.disk_gb or (_COMPOSE_DISK_GB if config.compose else None),
+        "arch": config._arch(),
+    }
     fields = {
         "name": name,
         "idempotency_key": name,
@@ -32,7 +38,7 @@ def create_request(config: PrimeConfig, name: str, team: str | None) -> CreateSa
         "timeout_minutes": config._lifetime_minutes(),
         "idle_timeout_minutes": config._idle_minutes(),
         "cpu_cores": config.cpus,
-        "memory_gb": config.memory_gb,
+        "memory_gb": config.memory_gb or (_COMPOSE_MEMORY_GB if config.compose else None),
         "gpu_type": gpu_type,
         "gpu_count": gpu_count,
         "team_id": team,

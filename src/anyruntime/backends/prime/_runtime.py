@@ -1,12 +1,20 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Mapping
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ..._core.capabilities import Capability
 from ..._core.endpoint import Endpoint
-from ..._core.errors import BackendUnavailable, SandboxGone, gone, printable
+from ..._core.errors import (
+    BackendUnavailable,
+    SandboxError,
+    SandboxGone,
+    Unsupported,
+    gone,
+    printable,
+)
 from ..._core.lifecycle import expiry
 from ..._core.owner import SandboxInfo
 from ..._core.process import Job, Process
@@ -28,6 +36,7 @@ from ._egress import egress_lists
 
 if TYPE_CHECKING:
     from ._machine import Machine
+    from ._project import RemoteProject
 
 
 class PrimeRuntime(Runtime):
@@ -39,14 +48,9 @@ class PrimeRuntime(Runtime):
     billed = True
 
     _machine: Machine
+    _project: RemoteProject | None = None
+    """With `compose`, it takes the calls that would go to the VM."""
     _deadlines: asyncio.Task[None] | None = None
-
-    def __new__(cls, config: object = None, *_: object, **__: object) -> PrimeRuntime:
-        if getattr(config, "compose", None) and cls is PrimeRuntime:
-            from ._compose import PrimeComposeRuntime
-
-            return super().__new__(PrimeComposeRuntime)
-        return super().__new__(cls)
 
     def __init__(self, config: PrimeConfig) -> None:
         if config.compose:
@@ -77,7 +81,17 @@ class PrimeRuntime(Runtime):
             await Program.find()
 
     def _image_in_use(self) -> str | None:
+        if self._project:
+            return self._project._image_in_use()
         return self._machine.image if self.config.snapshot else self.config._vm_image()
+
+    def _is_default_user(self, user: str) -> bool:
+        return self._project is not None and self._project._is_default_user(user)
+
+    def _services(self) -> Mapping[str, Runtime]:
+        if self.config.compose and not self._project:
+            raise SandboxError(f"Sandbox {self.name} has not started, so it has no services yet.")
+        return self._project._services() if self._project else {}
 
     def _platform_url(self) -> str | None:
         return self._machine.credentials.endpoint if hasattr(self, "_machine") else None
@@ -90,14 +104,26 @@ class PrimeRuntime(Runtime):
         await asyncio.sleep(0)  # It must have begun, to notice the end of the event loop.
 
     async def _provision(self, machine: Machine) -> None:
-        await machine.start(self._on_end)
-        self.workdir = machine.workdir
+        if self.config.compose:
+            from ._project import RemoteProject
+
+            self._project = project = RemoteProject(self, machine)
+            await project.start()
+            self.workdir = project.workdir
+            self.capabilities &= project.capabilities
+        else:
+            await machine.start(self._on_end)
+            self.workdir = machine.workdir
 
     def _on_end(self, why: SandboxGone) -> None:
         if self._deadlines:  # A start that is under way fails by itself.
+            if self._project:  # First, or the services would blame their engine.
+                self._project._end(why)
             self._lifecycle.end(why)
 
     def _last_active(self) -> float:
+        if self._project:
+            return self._project._last_active()
         return max(self._machine.box.last_active(), self._machine.relay.last_active())
 
     async def _keep_deadlines(self) -> None:
@@ -113,41 +139,52 @@ class PrimeRuntime(Runtime):
         self._lifecycle.end(gone(self.name, reason))
 
     async def _stop(self) -> None:
+        if self._project:
+            self._project._end(self._lifecycle.why_gone())
+            await self._project._lifecycle.stop(quietly=True)
         await cancel_all([self._deadlines] if self._deadlines else [])
         if hasattr(self, "_machine"):
             await self._machine.stop(self._lifecycle.why_gone())
 
     async def _alive(self) -> bool:
-        return await self._machine.alive()
+        return await (self._project or self._machine).alive()
 
     async def _run(self, request: CommandRequest) -> Result:
-        return await self._machine.run(request)
+        return await (self._project._run if self._project else self._machine.run)(request)
 
     async def _start_job(self, request: CommandRequest) -> Job:
-        return await self._machine.start_job(request)
+        return await (self._project._start_job if self._project else self._machine.start_job)(
+            request
+        )
 
     async def _spawn(self, request: CommandRequest) -> Process:
-        return await self._machine.spawn(request)
+        return await (self._project._spawn if self._project else self._machine.spawn)(request)
 
     async def _read(self, request: ReadRequest) -> bytes:
-        return await self._machine.read(request)
+        return await (self._project._read if self._project else self._machine.read)(request)
 
     async def _write(self, request: WriteRequest) -> None:
-        await self._machine.write(request)
+        await (self._project._write if self._project else self._machine.write)(request)
 
     async def _upload(self, request: TransferRequest) -> None:
-        await self._machine.upload(request)
+        await (self._project._upload if self._project else self._machine.upload)(request)
 
     async def _download(self, request: TransferRequest) -> None:
-        await self._machine.download(request)
+        await (self._project._download if self._project else self._machine.download)(request)
 
     async def _expose(self, request: PortRequest) -> Endpoint:
+        if self._project:
+            return await self._project._expose(request)
         return await self._machine.relay.expose(request.port)
 
     async def _expose_publicly(self, request: PortRequest) -> Endpoint:
+        if self._project:
+            raise Unsupported("A Compose service's port cannot be made public. Use plain expose().")
         return await self._machine.public_ports.expose(request.port)
 
     async def _reach_host(self, request: PortRequest) -> Endpoint:
+        if self._project:
+            return await self._project._reach_host(request)
         return await self._machine.relay.reach_host(request.port, request.at)
 
     async def _set_network(self, request: NetworkRequest) -> None:
