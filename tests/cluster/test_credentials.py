@@ -8,6 +8,7 @@ from kubernetes_asyncio.config import incluster_config
 import anyruntime as ar
 
 from .cluster import POD, STATE, apply, kubectl, pod_of, pods, soon, write_kubeconfig
+from .relay import Proxy
 
 PLUGIN = """printf '{"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential",
 "status": {"token": "%s"}}' "$(cat "$0")"
@@ -72,3 +73,50 @@ async def test_a_named_context(namespace, tmp_path):
 async def test_a_client_certificate():
     async with ar.create(POD, kubeconfig=f"{STATE}/admin.kubeconfig") as rt:
         assert (await rt.run(["true"])).ok
+
+
+async def test_a_kubeconfig_that_impersonates(namespace):
+    """The admin acts as a user whom only the second group lets in."""
+    binding = ("rolebinding", "team", "--role=anyruntime", "--group=team")
+    kubectl("create", *binding, "--namespace", namespace.name)
+    admin = {"client-certificate": f"{STATE}/admin.crt", "client-key": f"{STATE}/admin.key"}
+    with pytest.raises(ar.AuthError, match='User "ann" cannot create'):
+        await ar.create(namespace.spec({**admin, "as": "ann"})).start()
+    with pytest.raises(ar.AuthError, match=r"cannot impersonate.*`as`"):
+        await ar.create(namespace.spec({"token": namespace.token(), "as": "ann"})).start()
+    with pytest.raises(ar.BackendUnavailable, match="need `as`"):
+        await ar.create(namespace.spec({**admin, "as-groups": ["team"]})).start()
+
+    extra = {"example.com/scope": ["a", "b"]}
+    ann = {"as": "ann", "as-uid": "7", "as-groups": ["other", "team"], "as-user-extra": extra}
+    async with ar.create(namespace.spec({**admin, **ann})) as rt:
+        review = {"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}
+        path = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
+        seen = (await rt._client.call("POST", path, 60, review))["status"]["userInfo"]
+    groups = ["other", "team", "system:authenticated"]
+    assert seen == {"username": "ann", "uid": "7", "groups": groups, "extra": extra}
+
+
+async def test_https_proxy_and_no_proxy(namespace, monkeypatch):
+    """The node's own address stands for a far one, as no proxy is used for the loopback."""
+    spec = namespace.spec(server="https://10.200.0.1:6443")
+    monkeypatch.setenv("NO_PROXY", "example.com")
+    async with Proxy() as proxy, Proxy(status=407) as refusing:
+        monkeypatch.setenv("HTTPS_PROXY", proxy.url.replace("https://", "http://ann:secret@"))
+        async with ar.create(spec) as rt:
+            assert (await rt.run(["true"])).ok
+            assert proxy.asked[0].startswith("CONNECT 10.200.0.1:6443 ")
+            assert "Proxy-Authorization: Basic YW5uOnNlY3JldA==" in proxy.asked[0]
+            proxy.cut()
+            with pytest.raises((ar.SandboxUnreachable, ar.SandboxGone)):
+                await rt.run(["true"])
+
+        for scheme, cause in (("http", "the proxy said 407"), ("socks5", "SOCKS")):
+            monkeypatch.setenv(
+                "HTTPS_PROXY", refusing.url.replace("https://", f"{scheme}://a:secret@")
+            )
+            with pytest.raises(ar.BackendUnavailable, match=cause) as caught:
+                await ar.list_sandboxes(spec)
+            assert "secret" not in str(caught.value)
+        monkeypatch.setenv("NO_PROXY", "example.com, 10.200.0.0/16")
+        assert await ar.list_sandboxes(spec) == []

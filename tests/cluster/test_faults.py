@@ -20,8 +20,6 @@ START_FAULTS = {
     "absent_image": ({"image": ABSENT}, "absent could not be pulled: ErrImageNeverPull"),
     "absent_guest_image": ({"image": BUSYBOX, "guest_image": ABSENT}, "absent could not be pulled"),
     "no_python_to_lend": ({"image": BUSYBOX, "guest_image": BUSYBOX}, "python3"),
-    # Nothing listens there, on the cluster's own loopback.
-    "no_registry": ({"image": "127.0.0.1:1/none:1", "pull": "missing"}, "connection refused"),
     "no_runtime_class": ({"runtime_class": "none"}, 'RuntimeClass "none" not found'),
     "misspelt_overlay": ({"pod_overlay": {"spec": {"hostnam": "a"}}}, "unknown field.*hostnam"),
 }
@@ -40,7 +38,7 @@ async def test_a_start_over_quota(namespace):
     spec = namespace.spec()
     async with ar.create(spec) as rt:
         with pytest.raises(ar.StartFailed, match=r"exceeded quota: one.*raise the quota"):
-            await ar.create(spec).start()
+            await ar.create(spec, schedule_timeout=0.5).start()
         assert (await rt.run(["true"])).ok
 
 

@@ -14,7 +14,7 @@ from anyruntime.backends.kubernetes._credentials import Source
 from anyruntime.backends.kubernetes._link import ExecLink
 
 from ..support import packages
-from ..support.specs import DEBIAN
+from ..support.specs import BUSYBOX, DEBIAN
 from .cluster import POD, RUNTIMES, WITH_SETTINGS, apply, kubectl, pod_of, pods, soon
 
 
@@ -53,11 +53,14 @@ async def test_options_reach_the_pod(namespace):
         runtime_class="plain",
         pull_secrets=["registry"],
         pod_overlay=overlay,
+        labels={"team.example.com/job": "7", "empty": "", "Not.DNS/a": "b", "note": "two words"},
     )
     async with ar.create(spec) as rt:
         pod = pod_of(rt)
         assert " /extra " in await rt.read_text("/proc/mounts")
-    assert pod["metadata"]["labels"]["team"] == "rl"
+    labels = {"team": "rl", "team.example.com/job": "7", "empty": "", "anyruntime.name": rt.name}
+    assert pod["metadata"]["labels"] == labels
+    assert pod["metadata"]["annotations"]["karpenter.sh/do-not-disrupt"] == "true"
     assert pod["spec"]["nodeSelector"] == {"kubernetes.io/hostname": "node1"}
     assert toleration in pod["spec"]["tolerations"]
     assert pod["spec"]["runtimeClassName"] == "plain"
@@ -109,6 +112,24 @@ async def test_an_mcp_server_is_installed_and_served(restricted, tmp_path, monke
     ):
         answer = await client.call_tool("shell", {"script": "cat /etc/hostname"})
         assert answer.content[0].text.strip() == rt.name
+
+
+async def test_an_install_s_helper_pod_runs_where_the_user_s_do(namespace, tmp_path, monkeypatch):
+    """The quota lets in no pod of the default class, and the rest would break the helper."""
+    for name, value in packages.offline_uv(tmp_path).items():
+        monkeypatch.setenv(name, value)
+    apply("scheduling.k8s.io/v1", "PriorityClass", "rollouts", value=1)
+    others = {"scopeName": "PriorityClass", "operator": "NotIn", "values": ["rollouts"]}
+    quota = {"hard": {"pods": "0"}, "scopeSelector": {"matchExpressions": [others]}}
+    apply("v1", "ResourceQuota", "none", namespace.name, spec=quota)
+    own = {"name": "sandbox", "image": BUSYBOX, "env": [{"name": "PATH", "value": "/bin:/none"}]}
+    overlay = {"spec": {"priorityClassName": "rollouts", "containers": [own]}}
+    spec = namespace.spec(image=BUSYBOX, read_only=True, tmpfs="/var/lib", pod_overlay=overlay)
+    async with ar.create(spec) as rt:
+        installed = await ar.mcp.install(rt, packages.make_project(tmp_path / "tool", "print(7)"))
+        assert (await rt.run(installed.command(["tool"]))).stdout == "7\n"
+        with pytest.raises(ar.StartFailed, match="exceeded quota"):
+            await ar.create(namespace.spec(schedule_timeout=0.5)).start()
 
 
 async def test_a_client_with_120_streams_open_still_starts_a_pod():

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import asyncio
 import json
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import aiohttp
@@ -23,24 +25,60 @@ from ._credentials import Credentials, Source
 T = TypeVar("T")
 
 _EXEC_PROTOCOLS = ("v5.channel.k8s.io", "v4.channel.k8s.io")
-_PASSING = (None, 429, 500, 502, 503, 504)
+_FAULTS = (None, 500, 502, 503, 504)
+_ATTEMPTS_AFTER_FAULTS = 5
+# A quota is being updated for another pod, or a new quota or namespace is not ready yet.
+_NOT_YET = re.compile(
+    r'Operation cannot be fulfilled on |status unknown for quota|serviceaccount "default" not found'
+)
+_BACKOFF = tenacity.wait_exponential(multiplier=0.1, max=3) + tenacity.wait_random(0, 0.2)
 _clients: dict[tuple[asyncio.AbstractEventLoop, Source], Client] = {}
 
 
 class ApiError(BackendUnavailable):
     """`status` is None if no answer came. `cause` is the cluster's reason."""
 
+    retry_after: float | None = None
+    """The pause, in seconds, that the answer asked for."""
+
     def __init__(self, message: str, status: int | None = None, cause: str = "") -> None:
         super().__init__(message)
         self.status, self.cause = status, cause
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether the cluster is working, and would take the same request later."""
+        is_early = self.status in (403, 409) and bool(_NOT_YET.search(self.cause))
+        return is_early or self.status == 429 or self.retry_after is not None
 
 
 class Refusal(ApiError, AuthError):
     """The credentials are not good, or their role does not allow it."""
 
 
-def _may_pass(error: BaseException) -> bool:
-    return isinstance(error, ApiError) and error.status in _PASSING
+async def with_retries(attempt: Callable[[], Awaitable[T]], seconds: float) -> T:
+    """A busy cluster is asked until the deadline, and one that fails only a few times."""
+    faults = 0
+
+    def may_pass(error: BaseException) -> bool:
+        nonlocal faults
+        if not isinstance(error, ApiError):
+            return False
+        faults += not error.is_busy
+        return error.is_busy or (error.status in _FAULTS and faults < _ATTEMPTS_AFTER_FAULTS)
+
+    def pause(state: tenacity.RetryCallState) -> float:
+        error = state.outcome and state.outcome.exception()
+        assert isinstance(error, ApiError)
+        return (error.retry_after or 0) + _BACKOFF(state)
+
+    retrying = tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception(may_pass),
+        stop=tenacity.stop_before_delay(seconds),
+        wait=pause,
+        reraise=True,
+    )
+    return await retrying(attempt)
 
 
 class Client:
@@ -93,13 +131,18 @@ class Client:
         self, method: str, path: str, seconds: float, body: object = None, **query: str
     ) -> Any:
         """Repeated after a passing fault, so it must be safe to repeat."""
+        attempt = partial(self.call_once, method, path, seconds, body, **query)
+        return await with_retries(attempt, seconds)
 
+    async def call_once(
+        self, method: str, path: str, seconds: float, body: object = None, **query: str
+    ) -> Any:
         async def send(url: str, options: dict[str, Any]) -> Any:
             request = self._session.request(method, url, params=query, json=body, **options)
             async with request as response:
                 return json.loads(await (await _checked(response)).read())
 
-        return await self._attempts(path, seconds, send)
+        return await self._send(path, seconds, send)
 
     @asynccontextmanager
     async def watch(
@@ -119,7 +162,7 @@ class Client:
                     for line in lines:
                         yield json.loads(line)
 
-        response = await self._attempts(path, seconds, send)
+        response = await with_retries(partial(self._send, path, seconds, send), seconds)
         try:
             yield events()
         finally:
@@ -137,39 +180,36 @@ class Client:
             )
             return websocket
 
-        return await self._attempts(f"{path}/exec", seconds, send)
+        return await with_retries(partial(self._send, f"{path}/exec", seconds, send), seconds)
 
-    async def _attempts(
+    async def _send(
         self, path: str, seconds: float, send: Callable[[str, dict[str, Any]], Awaitable[T]]
     ) -> T:
         async def once(credentials: Credentials) -> T:
             try:
                 async with asyncio.timeout(seconds):
                     return await send(credentials.server + path, credentials.options)
+            except aiohttp.ClientHttpProxyError as error:  # Its text would show the password.
+                raise _api_error(credentials, None, f"the proxy said {error.status}") from None
             except aiohttp.ClientResponseError as error:
-                raise _api_error(credentials, error.status, error.message) from None
+                refusal = _api_error(credentials, error.status, error.message)
+                asked = error.headers.get("Retry-After", "") if error.headers else ""
+                if error.status in (429, *_FAULTS) and re.fullmatch("[0-9]{1,9}", asked):
+                    refusal.retry_after = int(asked)
+                raise refusal from None
             except (aiohttp.ClientError, OSError, ValueError) as error:
                 cause = str(error) or f"no answer in {seconds:g} s"
                 raise _api_error(credentials, None, cause) from None
 
-        async def with_renewal() -> T:
-            credentials = await self.credentials()
-            try:
-                return await once(credentials)
-            except ApiError as error:
-                if error.status != 401:
-                    raise
-            return await once(await self.credentials(rejected=credentials))
-
         if self._session.closed:
             raise ApiError("The event loop of this Kubernetes client has ended. Use a new runtime.")
-        retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception(_may_pass),
-            stop=tenacity.stop_after_attempt(5) | tenacity.stop_after_delay(seconds),
-            wait=tenacity.wait_exponential(multiplier=0.1) + tenacity.wait_random(0, 0.1),
-            reraise=True,
-        )
-        return await retrying(with_renewal)
+        credentials = await self.credentials()
+        try:
+            return await once(credentials)
+        except ApiError as error:
+            if error.status != 401:
+                raise
+        return await once(await self.credentials(rejected=credentials))
 
 
 @asynccontextmanager
@@ -189,7 +229,7 @@ async def _checked(response: aiohttp.ClientResponse) -> aiohttp.ClientResponse:
     with suppress(ValueError, KeyError, TypeError):
         text = str(json.loads(text)["message"])
     raise aiohttp.ClientResponseError(
-        response.request_info, (), status=response.status, message=text
+        response.request_info, (), status=response.status, message=text, headers=response.headers
     )
 
 
@@ -199,7 +239,11 @@ def _api_error(credentials: Credentials, status: int | None, cause: str) -> ApiE
     is_role = status == 403 and (" cannot " in cause or cause == "Invalid response status")
     if status == 401 or is_role:
         advice = "Log in again" if status == 401 else "Grant the role in kubernetes-rbac.yaml"
+        if "cannot impersonate" in cause:
+            advice = "Allow that, or take `as` out of the kubeconfig"
         return Refusal(f"The cluster at {server} said {status}: {cause}. {advice}.", status, cause)
+    if proxy := credentials.options["proxy"]:
+        server += f", through the proxy {without_login(proxy)},"
     return ApiError(
         f"The cluster at {server} cannot be used: {cause}. Check it with `kubectl get pods`.",
         status,

@@ -1,12 +1,14 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
+from ..._core.capabilities import Capability
 from ..._core.config import (
     DEFAULT_IMAGE,
+    Amount,
     Duration,
     HostPath,
     Image,
@@ -16,11 +18,27 @@ from ..._core.config import (
     SandboxPath,
     Text,
 )
+from ..._core.container_options import (
+    HOST_GATEWAY,
+    ExtraHosts,
+    Platform,
+    Tmpfs,
+    Ulimits,
+)
+from ..._core.errors import UnsupportedOption
+
+ARCH_LABEL = "kubernetes.io/arch"
+SHM = "/dev/shm"
+DNS_NAME = re.compile(
+    r"(?=.{1,253}$)[a-z0-9]([a-z0-9-]*[a-z0-9])?(\.[a-z0-9]([a-z0-9-]*[a-z0-9])?)*"
+)
 
 _SHORTEST_ORPHAN_TIMEOUT = 1.0
 # The tables of a manifest whose keys are the user's own words.
 _FREE_TABLES = ("labels", "annotations", "nodeSelector", "matchLabels", "volumeAttributes")
 _ONE_WORD_FIELDS = ("hostname", "subdomain", "namespace", "nameservers")
+# An emptyDir takes a size and can be read-only. The rest is how it is mounted anyway.
+_EMPTY_DIR_OPTIONS = re.compile(r"size=.*|r[ow]|exec|suid|dev|relatime|mode=0?1777|[ug]id=0")
 
 
 def check_namespace(name: str) -> str:
@@ -69,7 +87,18 @@ class KubernetesConfig(RuntimeConfig):
     runtime_class: Text | None = None
     gpu_resource: Text = "nvidia.com/gpu"
     gpu_label: Text = "nvidia.com/gpu.product"
+    platform: Platform | None = None
+    shm_gb: Amount | None = None
+    tmpfs: Tmpfs = Field(default_factory=dict)
+    ulimits: Ulimits = Field(default_factory=dict)
+    read_only: bool = False
+    extra_hosts: ExtraHosts = Field(default_factory=dict)
     pod_overlay: _ApiTable = Field(default_factory=dict, repr=False)
+
+    def __init__(self, /, **options: Any) -> None:
+        if options.get("container_overlay"):
+            raise _refusal("container_overlay", "a pod is not made by an engine", "Use pod_overlay")
+        super().__init__(**options)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -79,9 +108,44 @@ class KubernetesConfig(RuntimeConfig):
             raise ValueError("orphan_timeout must be at least 1 s")
         if self.restricted and self.user and not self._numeric_user():
             raise ValueError("with restricted, user must be a uid other than 0, or uid:gid")
+        if self.shm_gb and SHM in self.tmpfs:
+            raise ValueError(f"give either shm_gb or a tmpfs at {SHM}")
+        spec = self.pod_overlay.get("spec")
+        spec = spec if isinstance(spec, dict) else {}
+        if self.extra_hosts and "hostAliases" in spec:
+            raise ValueError("give either extra_hosts or hostAliases in pod_overlay")
+        selectors = {"node_selector": self.node_selector, "pod_overlay": spec.get("nodeSelector")}
+        for option, selector in selectors.items():
+            arch = selector.get(ARCH_LABEL) if isinstance(selector, dict) else None
+            if self.platform and arch not in (None, self._arch()):
+                raise ValueError(f"platform {self.platform} contradicts {arch!r} in {option}")
         return self
+
+    def _needs(self) -> dict[str, Capability]:
+        if self.platform and self.platform != f"linux/{self._arch()}":
+            cause = f"nodes have no label for the variant of {self.platform}"
+            raise _refusal("platform", cause, f"Use linux/{self._arch()}")
+        for path, text in self.tmpfs.items():
+            for option in filter(None, text.split(",")):
+                if not _EMPTY_DIR_OPTIONS.fullmatch(option):
+                    cause = f"an emptyDir, as at {path}, cannot be mounted with {option!r}"
+                    raise _refusal("tmpfs", cause, "Keep to `size` and `ro`")
+        for host, address in self.extra_hosts.items():
+            if address == HOST_GATEWAY:
+                raise _refusal("extra_hosts", f"a pod has no {address!r}", "Use reach_host()")
+            if not DNS_NAME.fullmatch(host):
+                cause = f"{host!r} is not a DNS name"
+                raise _refusal("extra_hosts", cause, "Keep to letters, digits, dots and hyphens")
+        return super()._needs()
+
+    def _arch(self) -> str | None:
+        return self.platform and self.platform.split("/")[1]
 
     def _numeric_user(self) -> tuple[int, int] | None:
         """As a pod's security context takes it."""
         found = re.fullmatch(r"([1-9]\d{0,9})(?::(\d{1,10}))?", self.user or "", re.ASCII)
         return (int(found[1]), int(found[2] or found[1])) if found else None
+
+
+def _refusal(option: str, cause: str, advice: str) -> UnsupportedOption:
+    return UnsupportedOption(f"Kubernetes cannot honour {option!r}: {cause}. {advice}.", option)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import logging
 import os
 import ssl
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, urlsplit
 
 from kubernetes_asyncio import config as loaders
 from kubernetes_asyncio.client import Configuration
@@ -16,6 +18,7 @@ from kubernetes_asyncio.config import incluster_config
 
 from ..._core.errors import BackendUnavailable, printable
 from ..._core.tasks import in_thread
+from ._proxy import proxy_from_environment
 
 # Or Python would print the errors that the loaders log before they raise them.
 logging.getLogger("kubernetes_asyncio").addHandler(logging.NullHandler())
@@ -53,6 +56,7 @@ class Credentials:
 async def load(source: Source) -> Credentials:
     """Reads the files and runs the plugin afresh, so it also renews a token."""
     found, namespace = Configuration(), "default"
+    headers: list[tuple[str, str]] = []
     try:
         if source.files is None:
             loaders.load_incluster_config(client_configuration=found)
@@ -63,7 +67,12 @@ async def load(source: Source) -> Credentials:
             loader = await loaders.load_kube_config(source.files, source.context, found)
             context: Any = loader.current_context
             namespace = context["context"].get("namespace") or namespace
+            # The loader ignores these fields, and has no public way to the user's entry.
+            headers += _impersonation(loader._user.value if loader._user else {})
+        proxy = _checked_proxy(found.proxy or proxy_from_environment(str(found.host), os.environ))
         tls = await in_thread(_tls_context, found)
+    except BackendUnavailable:
+        raise
     except Exception as error:  # The loaders raise whatever a malformed file leads to.
         # A parser's message quotes the file, which may hold a key.
         is_safe = isinstance(error, loaders.ConfigException | OSError)
@@ -72,14 +81,44 @@ async def load(source: Source) -> Credentials:
             f"The Kubernetes credentials in {source.files or 'this pod'} cannot be loaded: "
             f"{cause}. Check them with `kubectl config view`."
         ) from None
-    token = await found.get_api_key_with_prefix("BearerToken")
+    if token := await found.get_api_key_with_prefix("BearerToken"):
+        headers.append(("Authorization", token.strip()))
     options = {
         "ssl": tls,
-        "headers": {"Authorization": token.strip()} if token else {},
-        "proxy": found.proxy,
+        "headers": headers,
+        "proxy": proxy,
         "server_hostname": found.tls_server_name,
     }
     return Credentials(str(found.host), namespace, options)
+
+
+def _impersonation(user: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """The headers for a kubeconfig's `as`, `as-uid`, `as-groups` and `as-user-extra`."""
+    if not user.get("as") and any(map(user.get, ("as-uid", "as-groups", "as-user-extra"))):
+        raise loaders.ConfigException("as-uid, as-groups and as-user-extra need `as` beside them")
+    extras = user.get("as-user-extra") or {}
+    fields = {
+        "User": user.get("as"),
+        "Uid": user.get("as-uid"),
+        "Group": user.get("as-groups"),
+        **{f"Extra-{quote(key, safe='')}": values for key, values in extras.items()},
+    }
+    for name, given in fields.items():
+        for value in given if isinstance(given, list) else filter(None, [given]):
+            yield f"Impersonate-{name}", str(value)
+
+
+def _checked_proxy(proxy: str | None) -> str | None:
+    """The message leaves the address out, as it may hold a password."""
+    with suppress(ValueError):
+        url = urlsplit(proxy or "")
+        if not proxy or (url.scheme in ("http", "https") and url.hostname and url.port != 0):
+            return proxy
+    raise BackendUnavailable(
+        "The proxy for the Kubernetes cluster is not a valid http:// or https:// address, and "
+        "SOCKS is not supported. Change `proxy-url` in the kubeconfig, or HTTPS_PROXY, or name "
+        "the cluster in NO_PROXY."
+    )
 
 
 def _tls_context(found: Configuration) -> ssl.SSLContext:

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import json
 import math
+import posixpath
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Any
 
 from ..._channel.boot import PYTHON_OPTIONS
 from ..._channel.lending import LENT_PYTHON, MOUNT_POINT
 from ..._core.config import DEFAULT_IMAGE, GIB
+from ..._core.container_options import parse_tmpfs_options
 from ..._core.overlay import overlaid
 from ..._core.owner import NAME_LABEL, owner_labels
 from . import _programs as programs
-from ._config import KubernetesConfig
+from ._config import ARCH_LABEL, DNS_NAME, SHM, KubernetesConfig
 
 CONTAINER, LENDER = "sandbox", "lend-python"
 # A label's value takes few characters, so all of ours and the user's are here too, as JSON.
@@ -25,6 +28,11 @@ NOBODY = 65534
 
 _PULL_POLICIES = {"missing": "IfNotPresent", "never": "Never", "always": "Always"}
 _LABEL_WORD = re.compile(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?", re.ASCII)
+# Against the cluster autoscaler and Karpenter, which would evict the pod to free its node.
+_KEEP_NODE = {
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+    "karpenter.sh/do-not-disrupt": "true",
+}
 _LONGEST_DEADLINE = 2**31 - 1
 _LOCKED_DOWN = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 
@@ -38,21 +46,25 @@ class Shape:
     """Why the image's own will not do."""
     image_user: str | None = None
     """If it is not root. The pod then runs as root, so that the guest can switch."""
+    lacks_workdir: bool = False
+    """Whether the image names none. That matters only where the root is read-only."""
 
     @property
     def python(self) -> Sequence[str]:
         return LENT_PYTHON if self.lacks_python else ("python3",)
 
+    def fallback_workdir(self, config: KubernetesConfig) -> str:
+        return RESTRICTED_WORKDIR if self.is_restricted else config.fallback_workdir
+
 
 def manifest(config: KubernetesConfig, name: str, shape: Shape) -> dict[str, Any]:
     labels = {**config.labels, **owner_labels(name)}
-    selectable = {k: v for k, v in config.labels.items() if all(map(_LABEL_WORD.fullmatch, (k, v)))}
     pod = {
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": {
-            "labels": selectable,
-            "annotations": {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"},
+            "labels": {key: value for key, value in config.labels.items() if _is_label(key, value)},
+            "annotations": _KEEP_NODE,
         },
         "spec": _spec(config, name, shape),
     }
@@ -66,23 +78,40 @@ def manifest(config: KubernetesConfig, name: str, shape: Shape) -> dict[str, Any
     return merged
 
 
+def _is_label(key: str, value: str) -> bool:
+    prefix, slash, name = key.rpartition("/")
+    is_key = _LABEL_WORD.fullmatch(name) and (not slash or DNS_NAME.fullmatch(prefix))
+    return bool(is_key and (not value or _LABEL_WORD.fullmatch(value)))
+
+
 def _spec(config: KubernetesConfig, name: str, shape: Shape) -> dict[str, Any]:
-    model, _ = config._gpu_request()
+    wanted = {config.gpu_label: config._gpu_request()[0], ARCH_LABEL: config._arch()}
     keeper = programs.keeper(name, config.orphan_timeout)
     main = _container(config, shape, CONTAINER, config.image or DEFAULT_IMAGE)
     main["command"] = [*shape.python, *PYTHON_OPTIONS, "-c", keeper]
+    main["workingDir"] = folder_to_make(config, shape)
     spec: dict[str, Any] = {
         "restartPolicy": "Never",
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "terminationGracePeriodSeconds": 1,
         "runtimeClassName": config.runtime_class,
-        "nodeSelector": {**({config.gpu_label: model} if model else {}), **config.node_selector},
+        "nodeSelector": {**{k: v for k, v in wanted.items() if v}, **config.node_selector},
         "tolerations": list(config.tolerations),
         "imagePullSecrets": [{"name": secret} for secret in config.pull_secrets],
+        "hostAliases": [{"ip": ip, "hostnames": [host]} for host, ip in config.extra_hosts.items()],
         "containers": [main],
         "volumes": [],
     }
+    for number, (path, options) in enumerate(_tmpfs(config).items()):
+        volume, size = f"anyruntime-tmpfs-{number}", options.get("size")
+        spec["volumes"].append(
+            {"name": volume, "emptyDir": {"medium": "Memory", "sizeLimit": size}}
+        )
+        access = [option for option in options if option in ("ro", "rw")][-1:]
+        main["volumeMounts"].append(
+            {"name": volume, "mountPath": path, "readOnly": access == ["ro"]}
+        )
     if config.lifetime:  # The guest keeps the real one. This one's clock runs during a pull.
         backstop = config.lifetime + config.pull_timeout + config.start_timeout
         spec["activeDeadlineSeconds"] = min(math.ceil(backstop), _LONGEST_DEADLINE)
@@ -94,8 +123,10 @@ def _spec(config: KubernetesConfig, name: str, shape: Shape) -> dict[str, Any]:
             "runAsGroup": gid,
             "seccompProfile": {"type": "RuntimeDefault"},
         }
-        spec["volumes"].append({"name": "anyruntime-work", "emptyDir": {}})
-        main["volumeMounts"].append({"name": "anyruntime-work", "mountPath": RESTRICTED_WORKDIR})
+        if not (config.read_only or RESTRICTED_WORKDIR in config.tmpfs):
+            work = {"name": "anyruntime-work"}
+            spec["volumes"].append({**work, "emptyDir": {}})
+            main["volumeMounts"].append({**work, "mountPath": RESTRICTED_WORKDIR})
     elif shape.image_user:
         main["securityContext"].update(runAsUser=0, runAsGroup=0)
     if shape.lacks_python:
@@ -107,6 +138,23 @@ def _spec(config: KubernetesConfig, name: str, shape: Shape) -> dict[str, Any]:
         spec["initContainers"] = [lender]
         spec["volumes"].append({"name": mount["name"], "emptyDir": {}})
     return spec
+
+
+def _tmpfs(config: KubernetesConfig) -> dict[str, dict[str, str]]:
+    shm = {SHM: {"size": str(math.ceil(config.shm_gb * GIB))}} if config.shm_gb else {}
+    return {**shm, **{path: parse_tmpfs_options(text) for path, text in config.tmpfs.items()}}
+
+
+def folder_to_make(config: KubernetesConfig, shape: Shape) -> str | None:
+    """A workdir on a read-only root. The node makes a container's folder before it locks the root.
+
+    One on a tmpfs is left to the guest, which gives it to the default user.
+    """
+    workdir = config.workdir or (shape.lacks_workdir and shape.fallback_workdir(config))
+    if not (config.read_only and workdir):
+        return None
+    folder = PurePosixPath(posixpath.normpath(workdir))
+    return None if any(map(folder.is_relative_to, (SHM, *config.tmpfs))) else str(folder)
 
 
 def _container(config: KubernetesConfig, shape: Shape, name: str, image: str) -> dict[str, Any]:
@@ -122,9 +170,10 @@ def _container(config: KubernetesConfig, shape: Shape, name: str, image: str) ->
         "imagePullPolicy": _PULL_POLICIES[config.pull],
         # Requests default to the limits. A quota wants them of the init container too.
         "resources": {"limits": {key: str(amount) for key, amount in amounts.items() if amount}},
-        "securityContext": (
-            dict(_LOCKED_DOWN) if shape.is_restricted else {"capabilities": {"drop": ["NET_RAW"]}}
-        ),
+        "securityContext": {
+            **(_LOCKED_DOWN if shape.is_restricted else {"capabilities": {"drop": ["NET_RAW"]}}),
+            "readOnlyRootFilesystem": config.read_only or None,
+        },
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [],
     }

@@ -20,18 +20,21 @@ from ..._core.tasks import uninterrupted
 from ..._core.watchdog import watchdog
 from ..._guest.framing import EXIT_CODES
 from . import _status as status
-from ._client import ApiError, Client, Refusal, client_of
+from ._client import ApiError, Client, Refusal, client_of, with_retries
 from ._config import KubernetesConfig
 from ._credentials import Source
 from ._link import ExecLink
 from ._manifest import CONTAINER, LABELS_ANNOTATION
 
 _log = logging.getLogger("anyruntime")
+_progress = logging.getLogger("anyruntime.progress")
 
 _WATCHDOG_PATIENCE = 60.0
 # How long the kubelet may take to report an exit that the stream has shown already.
 _EXIT_NEWS_WAIT = 10.0
 _KILLED = 137
+# The kubelet pauses for 10, 20 and 40 s between these.
+_PULL_ATTEMPTS = 4
 
 
 class NeedsRestricting(StartFailed):
@@ -49,25 +52,45 @@ class Pod:
         self._path = f"{self._pods}/{name}"
         self._link: ExecLink | None = None
         self._may_exist = self._in_doubt = False
+        self._pull_error: str | None = None
+        self._last_pull_error: str | None = None
+        self._failed_pulls = 0
 
     async def create(self, manifest: dict[str, Any]) -> None:
         """The cluster finishes a request whether or not we wait, so `remove` must come after."""
-        await uninterrupted(self._create(manifest))
+        room_by = time.monotonic() + self._config.schedule_timeout
 
-    async def _create(self, manifest: dict[str, Any]) -> None:
+        async def attempt() -> None:
+            try:
+                await uninterrupted(self._post(manifest))
+            except ApiError as error:
+                # A quota goes on counting a deleted pod for a moment, such as the one we replace.
+                if "exceeded quota" in error.cause and time.monotonic() < room_by:
+                    error.retry_after = 0
+                raise
+
+        try:
+            await with_retries(attempt, self._config.start_timeout)
+        except ApiError as error:
+            if error.status is None or error.status >= 500:
+                raise
+            raise _refusal(error, self._name) from None
+
+    async def _post(self, manifest: dict[str, Any]) -> None:
+        was_in_doubt, seconds = self._in_doubt, self._config.start_timeout
         self._may_exist = self._in_doubt = True
         self._watch()
         try:
             # Strict, or a misspelt key of the overlay would be dropped.
-            seconds = self._config.start_timeout
-            await self._client.call("POST", self._pods, seconds, manifest, fieldValidation="Strict")
+            await self._client.call_once(
+                "POST", self._pods, seconds, manifest, fieldValidation="Strict"
+            )
         except ApiError as error:
             if error.status is None or error.status >= 500:
                 raise
-            self._in_doubt = False
             if not error.cause.endswith("already exists"):  # If so, a repeat has found our own.
-                self._may_exist = False
-                raise _refusal(error, self._name) from None
+                self._may_exist = self._in_doubt = was_in_doubt
+                raise
         self._in_doubt = False
         self._watch()
 
@@ -101,10 +124,11 @@ class Pod:
                         raise self._failed("its pod was deleted. Try again")
                     await asyncio.sleep(0.2)
         except TimeoutError:
+            why = f": {self._last_pull_error}" if self._last_pull_error else ""
             raise self._failed(
                 f"{no_node}. Ask for less, or raise `schedule_timeout` to wait for a node"
                 if no_node
-                else f"it was pending for {config.pull_timeout:g} s (`pull_timeout`). "
+                else f"it was pending for {config.pull_timeout:g} s (`pull_timeout`){why}. "
                 "See `kubectl get events`"
             ) from None
 
@@ -118,7 +142,19 @@ class Pod:
             raise NoUsablePython(status.exit_of(pod))
         if failure := status.start_failure(pod):
             raise self._failed(failure)
+        self._count_failed_pulls(pod)
         return status.is_running(pod)
+
+    def _count_failed_pulls(self, pod: dict[str, Any]) -> None:
+        """The kubelet tries again by itself, and without end."""
+        before, self._pull_error = self._pull_error, status.pull_error(pod)
+        if not (error := self._pull_error) or error == before:
+            return
+        self._last_pull_error = error
+        self._failed_pulls += not status.is_throttled(error)
+        if self._failed_pulls >= _PULL_ATTEMPTS:
+            raise self._failed(f"{error}. Check that the node can reach the registry")
+        _progress.info("%s. The node will try again", error)
 
     def _failed(self, cause: str) -> StartFailed:
         return StartFailed(f"Sandbox {self._name} could not start: {cause}.")
@@ -186,11 +222,13 @@ def _refusal(error: ApiError, name: str) -> Exception:
     advice = "Check the config against the cluster's reason."
     if "exceeded quota" in error.cause:
         advice = "Run fewer at once, ask for less, or raise the quota."
+    elif error.is_busy:
+        advice = "Start fewer at once, or raise `start_timeout`."
     return kind(f"The cluster refused sandbox {name}: {error.cause}. {advice}")
 
 
 async def delete(client: Client, path: str, seconds: float) -> bool:
-    """Returns whether there was one. With no grace, its name and its quota are free at once."""
+    """Returns whether there was one. With no grace, its name is free at once."""
     try:
         await client.call("DELETE", path, seconds, gracePeriodSeconds="0")
     except ApiError as error:

@@ -19,7 +19,7 @@ from ..._core.owner import SandboxInfo
 from ..._core.tasks import in_thread
 from . import _programs as programs
 from ._config import KubernetesConfig
-from ._manifest import NOBODY, RESTRICTED_WORKDIR, Shape, manifest
+from ._manifest import NOBODY, Shape, folder_to_make, manifest
 
 if TYPE_CHECKING:
     from ._client import Client
@@ -83,9 +83,10 @@ class KubernetesRuntime(ChannelRuntime):
         from ._pod import NeedsRestricting, Pod
 
         config, namespace = self.config, await self._namespace(client)
-        key = client.source, namespace, config.image, config.restricted, repr(config.pod_overlay)
+        image = config.image, config.platform
+        key = client.source, namespace, image, config.restricted, repr(config.pod_overlay)
         shape = _shapes.get(key) or Shape(is_restricted=bool(config.restricted))
-        while True:  # Each pass but the last learns one of the shape's three facts.
+        while True:  # Each pass but the last learns another of the shape's facts.
             if shape.is_restricted:
                 self.capabilities -= {Capability.USER_SWITCHING}
                 self._user(config.user)  # It refuses one that the pod cannot be.
@@ -103,18 +104,24 @@ class KubernetesRuntime(ChannelRuntime):
                     raise self._no_python(shape.lacks_python, error) from None
                 shape = replace(shape, lacks_python=str(error))
             else:
-                if user.startswith("0:") or shape.is_restricted or shape.image_user:
+                tried = shape
+                if not (user.startswith("0:") or shape.is_restricted or shape.image_user):
+                    shape = replace(shape, image_user=user)
+                if folder == "/" and not config.workdir:
+                    shape = replace(shape, lacks_workdir=True)
+                has_folder = folder_to_make(config, shape) == folder_to_make(config, tried)
+                if has_folder and shape.image_user == tried.image_user:
                     break
-                shape = replace(shape, image_user=user)
         _shapes[key] = shape
         if not user.startswith("0:"):  # The overlay or the cluster has the last word.
             self.capabilities -= {Capability.USER_SWITCHING}
-        fallback = RESTRICTED_WORKDIR if shape.is_restricted else config.fallback_workdir
+        fallback = shape.fallback_workdir(config)
         return Connection(
             link=link,
             workdir=config.workdir or (fallback if folder == "/" else folder),
             image_user=shape.image_user if user.startswith("0:") else None,
             orphan_timeout=config.orphan_timeout,
+            ulimits=config.ulimits,
         )
 
     async def _launch(

@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
+from ..._channel.boot import blames_program
 from ..._core.errors import printable
 from ._manifest import CONTAINER
 
 Json = dict[str, Any]
 
-_PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
+_PULL_ERRORS = ("ErrImagePull", "RegistryUnavailable")
+_BAD_IMAGES = ("ErrImageNeverPull", "InvalidImageName", "SignatureValidationFailed")
+# What another pull would not change. Each has a space, so that no image's name can match.
+_PULL_REFUSALS = re.compile(
+    r": not found|(manifest|name) unknown|no match for platform|no image found in"
+    r"|access denied|: denied: |is denied|401 unauthorized|403 forbidden|: unauthorized: "
+    r"|authentication required|no basic auth credentials|x509: ",
+    re.IGNORECASE,
+)
+_THROTTLED = re.compile(r"pull QPS exceeded|429 Too Many Requests|: toomanyrequests: ")
 _CREATE_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 
 
@@ -62,7 +73,24 @@ def is_out_of_memory(pod: Json) -> bool:
 
 def lacks_program(pod: Json, program: str) -> bool:
     said = (_state(pod, "terminated") or _state(pod, "waiting")).get("message", "")
-    return f'"{program}"' in said
+    return blames_program(said, program)
+
+
+def pull_error(pod: Json) -> str | None:
+    """Why a pull has just failed. It is None again while the kubelet waits to repeat it."""
+    for found in _containers(pod):
+        if (found["state"].get("waiting") or {}).get("reason") in _PULL_ERRORS:
+            return _not_pulled(found)
+    return None
+
+
+def is_throttled(pull_error: str) -> bool:
+    return bool(_THROTTLED.search(pull_error))
+
+
+def _not_pulled(container: Json) -> str:
+    cause = _reason(container["state"]["waiting"])
+    return f"{printable(container['image'], 300)} could not be pulled: {cause}"
 
 
 def start_failure(pod: Json) -> str | None:
@@ -74,10 +102,12 @@ def start_failure(pod: Json) -> str | None:
     for found in _containers(pod):
         waiting, ended = (found["state"].get(key) or {} for key in ("waiting", "terminated"))
         image = printable(found["image"], 300)
-        if waiting.get("reason") in _PULL_FAILURES:
-            return f"{image} could not be pulled: {_reason(waiting)}. Check it, and `pull_secrets`"
+        reason, said = waiting.get("reason"), waiting.get("message", "")
+        was_tried = reason in (*_PULL_ERRORS, "ImagePullBackOff")
+        if reason in _BAD_IMAGES or (was_tried and _PULL_REFUSALS.search(said)):
+            return f"{_not_pulled(found)}. Check it, and `pull_secrets`"
         has_failed = ended and (ended["exitCode"] or found["name"] == CONTAINER)
-        if has_failed or waiting.get("reason") in _CREATE_FAILURES:
+        if has_failed or reason in _CREATE_FAILURES:
             cause = _reason(ended or waiting)
             return f"its container {found['name']}, of {image}, failed: {cause}. Check that image"
     return None
