@@ -5,24 +5,16 @@ from __future__ import annotations
 import shlex
 from pathlib import Path
 
-from .._core.capabilities import Capability
 from .._core.errors import InstallFailed, SandboxError, printable
-from .._core.factory import create
 from .._core.runtime import Runtime
 from .._core.tasks import in_turn
 from . import cache
 from .drafts import draft_in
+from .helper_sandbox import WRITABLE_FOLDER, helper_sandbox
 from .site import Python, Site, program
 from .steps import step
 
-# The options that say where a sandbox runs, and none that say what is in it.
-_WHERE = (
-    *("docker_host", "docker_context", "pull", "pull_timeout", "guest_image", "start_timeout"),
-    *("api_key", "team_id", "region", "arch", "creates_per_min", "build_timeout"),
-    *("kubeconfig", "context", "namespace", "pull_secrets", "restricted", "schedule_timeout"),
-    *("node_selector", "tolerations"),
-)
-_COPY = "/var/tmp/python"
+_COPY = f"{WRITABLE_FOLDER}/python"
 
 
 def lender_of(rt: Runtime) -> str | None:
@@ -57,11 +49,8 @@ def _launcher(folder: str) -> str:
 
 async def _fetch(rt: Runtime, image: str, draft: Path) -> cache.Facts:
     step(f"fetching the Python of {image}")
-    options = {key: getattr(rt.config, key) for key in _WHERE if key in rt.config.model_fields_set}
-    if Capability.NETWORK_POLICY in type(rt).capabilities:
-        options["network"] = "none"
     try:
-        async with create(rt.config.type, image=image, **options) as lender:
+        async with helper_sandbox(rt, image) as lender:
             copied = await lender.run(["python3", "-I", "-c", program("copy_python"), _COPY])
             if not copied.ok:
                 raise InstallFailed(printable(copied.stderr.strip().rpartition("\n")[2], 300))
