@@ -11,6 +11,7 @@ from anyruntime._core.session_script import MarkScanner
 from anyruntime.testing import matrix
 
 from ..support.specs import BARE_DOCKER, DOCKER, PRIME, on_standin
+from ..support.waiting import until
 
 EVERY_SHELL = pytest.mark.parametrize(
     ("spec", "shell"),
@@ -32,6 +33,15 @@ async def open_session(rt, shell, tmp_path):
     for program in ("sh", "sleep", "cat", "setsid", "head"):
         (tmp_path / program).symlink_to(shutil.which(program))
     return await rt.session(env={"PATH": str(tmp_path)})
+
+
+ENDED = "[Z-]"
+
+
+async def is_in_state(rt, pid, pattern):
+    """A process that is gone has the state "-"."""
+    read = f"read a b state c < /proc/{pid}/stat || state=-"
+    return (await rt.shell(f"{read}; case $state in {pattern}) ;; *) false;; esac")).ok
 
 
 def outcome(result):
@@ -75,9 +85,11 @@ async def test_results_are_exact_and_bad_scripts_do_no_harm(spec, shell, tmp_pat
         assert (traced.stdout, traced.stderr.lstrip("+")) == ("a\n", " echo a\n")
 
 
+# BusyBox on glibc sometimes deadlocks on being interrupted in this, and its session is then closed.
+BUSY_LOOP = "while :; do :; done"
 STUCK = [
     "sleep 60",
-    "while :; do :; done",
+    BUSY_LOOP,
     "inner() { sleep 60; }; outer() { while :; do inner; done; }; outer",
     "echo $(sleep 60) > late",
     "sleep 60 & wait",
@@ -89,27 +101,40 @@ STUCK = [
 @EVERY_SHELL
 async def test_a_timeout_ends_its_script_and_nothing_else(spec, shell, tmp_path):
     async with ar.create(spec) as rt, await open_session(rt, shell, tmp_path) as session:
-        is_running = "read a b state c < /proc/${0}/stat && [ $state != Z ]".format
-        await session.run("kept=yes; sleep 60 & earlier=$!")
+        earlier = (await session.run("kept=yes; sleep 600 & echo $!")).stdout.strip()
         await session.run("trap : INT")
         for script in STUCK[:: 2 if spec.type == "prime" else 1]:
+            if script == BUSY_LOOP and spec == BARE_DOCKER:
+                continue
             with pytest.raises(ar.CommandTimeout) as caught:
                 await session.run(f"echo began; {script}; : > late\n: > late", timeout=0.1)
             assert caught.value.result.stdout in ("began\n", "")
             after = await session.run("set +e; echo $kept; [ ! -e late ]")
             assert outcome(after) == (0, "yes\n", ""), script
 
-        daemon = "(setsid sh -c 'echo $$ > pid; exec sleep 60' &); sleep 60"
+        daemon = "(setsid sh -c 'echo $$ > pid; exec sleep 600' &); sleep 60"
         running = asyncio.create_task(session.run(daemon))
         await rt.shell("until [ -s pid ]; do sleep 0.01; done")
-        assert (await rt.shell(f"read pid < pid; {is_running('pid')}")).ok
+        pid = (await rt.read_text("pid")).strip()
+        assert not await is_in_state(rt, pid, ENDED)
         running.cancel()
         with pytest.raises(asyncio.CancelledError):
             await running
-        assert not (await session.run(f"read pid < pid; {is_running('pid')}")).ok
-        assert (await session.run(is_running("earlier") + " && echo $earlier > pid")).ok
+        await until(lambda: is_in_state(rt, pid, ENDED))
+        assert outcome(await session.run("echo $kept")) == (0, "yes\n", "")
+        assert not await is_in_state(rt, earlier, ENDED)
         await session.close()
-        assert not (await rt.shell(f"read pid < pid; {is_running('pid')}")).ok
+        await until(lambda: is_in_state(rt, earlier, ENDED))
+
+
+@EVERY_SHELL
+async def test_a_job_that_ends_between_scripts_does_not_end_the_shell(spec, shell, tmp_path):
+    async with ar.create(spec) as rt, await open_session(rt, shell, tmp_path) as session:
+        job, own = (await session.run("sleep 600 & echo $! $$")).stdout.split()
+        await until(lambda: is_in_state(rt, own, "S"))
+        await rt.shell(f"kill -9 {job}", check=True)
+        await until(lambda: is_in_state(rt, job, ENDED))
+        assert outcome(await session.run("echo alive"))[:2] == (0, "alive\n")
 
 
 @pytest.mark.parametrize("shell", ["bash", "sh"])

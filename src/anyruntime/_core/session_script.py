@@ -11,11 +11,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 # An interactive shell survives errors that end any other, such as `${unset?}` or `$(if)`. Given
-# a file to read, bash is one without prompts.
+# a file to read, bash is one without prompts. BusyBox needs the file too: on stdin it takes a read
+# that a signal cuts short for the end of its input, and so exits when a job in the background does.
 LAUNCH = (
     "sh",
     "-c",
-    "command -v bash >/dev/null 2>&1 && exec bash --norc --noediting -i +H /dev/stdin; exec sh -i",
+    "command -v bash >/dev/null 2>&1 && exec bash --norc --noediting -i +H /dev/stdin; "
+    "case $(sh --help 2>&1 </dev/null) in BusyBox*) [ -r /dev/stdin ] && exec sh -i /dev/stdin; "
+    "esac; exec sh -i",
 )
 BEGUN = "begun"
 
