@@ -9,14 +9,32 @@ FOR_TEST_IMAGE := --only-binary :all: --python-version 3.11 $(foreach glibc,2014
 
 export PATH := $(PATH):$(CURDIR)/.tools/compose/bin
 
-.PHONY: probe test test-podman lint bench soak images compose engine wheels frameworks
+# ENGINE says where the tests and the benchmark run: on your `own` Docker engine, on a `throwaway`
+# one, which needs root, or on `either`, which is the throwaway one where that can be started.
+ON_own :=
+ON_throwaway := tests/engines/run.sh
+ON_either := tests/engines/run.sh --or-own
+ON_ENGINE = $(if $(filter own throwaway either,$(ENGINE)),$(ON_$(ENGINE)),\
+	$(error ENGINE must be own, throwaway or either))
+
+.PHONY: probe test test-quick test-engines test-podman lint bench soak
+.PHONY: images compose engine wheels frameworks
 
 probe: images compose
 	$(BIN)/runtime probe --image anyruntime-test:debian
 
 # For example: make test ARGS="-m docker"
+test: ENGINE = own
 test: images compose wheels frameworks
-	$(BIN)/pytest --numprocesses 4 --maxschedchunk 1 $(ARGS)
+	$(ON_ENGINE) $(BIN)/pytest --numprocesses 4 --maxschedchunk 1 $(ARGS)
+
+# About a minute. It needs only .venv, and its tests are aimed at an engine that is not there.
+test-quick: $(INSTALLED)
+	DOCKER_HOST=unix://$(CURDIR)/no-engine.sock $(BIN)/pytest --quick --numprocesses 4 $(ARGS)
+
+# The conformance checks on each kind of Docker engine. All but your own need root.
+test-engines: images compose engine
+	$(BIN)/pytest --numprocesses 2 --maxschedchunk 1 tests/engines/test_conformance.py $(ARGS)
 
 # On a throwaway Kubernetes, then on Podman. Both need root.
 .PHONY: test-cluster bench-cluster kubernetes
@@ -47,8 +65,9 @@ lint: $(INSTALLED)
 	$(BIN)/mypy --strict src
 
 # For example: make bench ARGS="--only peers --write"
+bench: ENGINE = either
 bench: images compose wheels frameworks $(PEERS) .tools/swe-rex-wheels/fetched
-	$(BIN)/python -m tests.benchmarks.bench $(ARGS)
+	$(ON_ENGINE) $(BIN)/python -m tests.benchmarks.bench $(ARGS)
 
 # For example: make soak ARGS="--sandboxes 10 --episodes 40 --seed 7"
 soak: images

@@ -33,6 +33,7 @@ os.environ["PATH"] += f"{os.pathsep}{Path(__file__).parents[1] / '.tools/compose
 PODMAN_FOLDER = os.environ.get("ANYRUNTIME_TEST_PODMAN")
 os.environ["CONTAINER_HOST"] = f"unix://{PODMAN_FOLDER or Path(__file__).parent}/podman.sock"
 collect_ignore = [] if PODMAN_FOLDER else ["podman/test_sandboxes.py"]
+collect_ignore.append("engines/test_conformance.py")  # `make test-engines` names it.
 
 
 @functools.cache

@@ -1,27 +1,15 @@
 #!/bin/bash
 # The first process in the cluster's namespaces. Only up.sh starts it.
 set -euo pipefail
-(($$ == 1)) || { echo "Run up.sh instead: this would change the host's mounts." >&2; exit 1; }
+source "$(dirname "$0")/../support/namespaces.sh"
 state=$1
 role=$(dirname "$0")/../../runtimes/kubernetes-rbac.yaml
 address=10.200.0.1
 cd "$state"
 
-isolate() {
-    # Mounted afresh in a cgroup namespace, our subtree looks like the root.
-    umount --recursive --lazy /sys/fs/cgroup
-    mount -t sysfs sysfs /sys
-    mount -t tmpfs -o mode=755 tmpfs /sys/fs/cgroup
-    while read -r controllers _; do
-        mkdir "/sys/fs/cgroup/${controllers#name=}"
-        mount -t cgroup -o "${controllers/#name=/none,name=}" cgroup \
-            "/sys/fs/cgroup/${controllers#name=}"
-    done <cgroups
-
-    # Only net.* is the namespace's own. Plain files cover the six settings that kubelet checks.
-    mount --bind /proc/sys /proc/sys
-    mount --bind /proc/sys/net /proc/sys/net
-    mount -o remount,bind,ro /proc/sys
+prepare_system() {
+    protect_sysctls
+    # Plain files cover the six settings that kubelet checks.
     for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \
         kernel/keys/root_maxkeys=1000000 kernel/keys/root_maxbytes=25000000; do
         file=$state/sysctl/$(basename "${setting%=*}")
@@ -30,27 +18,14 @@ isolate() {
     done
 
     # Paths that are fixed in kubelet, containerd and the network plugins.
-    mount -t tmpfs tmpfs /run
     mount --bind var-lib /var/lib
     mount --bind var-log /var/log
-    mount --make-rshared / # Among our own mounts only: unshare has made them private.
 
     # No default route: nothing in here reaches the host or beyond.
     hostname node1
-    ip link set lo up
     ip link add cni0 type bridge
     ip address add $address/24 dev cni0
     ip link set cni0 up
-}
-
-make_keys() {
-    local new=(openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 7)
-    local signed=(-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE)
-    "${new[@]}" -subj /CN=test-ca -addext keyUsage=keyCertSign -keyout ca.key -out ca.crt
-    "${new[@]}" "${signed[@]}" -subj /CN=server -keyout server.key -out server.crt \
-        -addext subjectAltName=IP:127.0.0.1,IP:$address,DNS:localhost
-    "${new[@]}" "${signed[@]}" -subj /O=system:masters/CN=admin -keyout admin.key -out admin.crt
-    openssl genrsa -out accounts.key 2048
 }
 
 write_kubeconfig() { # NAME CREDENTIALS
@@ -98,7 +73,7 @@ authentication:
   webhook: {enabled: false}
   x509: {clientCAFile: $state/ca.crt}
 authorization: {mode: AlwaysAllow}
-tlsCertFile: $state/server.crt
+tlsCertFile: $state/server.pem
 tlsPrivateKeyFile: $state/server.key
 cgroupDriver: cgroupfs
 failCgroupV1: false
@@ -116,34 +91,28 @@ YAML
 
 start() { "$@" >"log/$1.log" 2>&1 & }
 
-wait_until() {
-    local deadline=$((SECONDS + 180))
-    until "$@" >/dev/null 2>&1; do
-        ((SECONDS < deadline)) || { echo "Timed out: $*" >&2; return 1; }
-        sleep 0.3
-    done
-}
-
 node_is_usable() {
     local fields='{.spec.taints}{.status.conditions[?(@.type=="Ready")].status}'
     [[ $(kubectl get node node1 --output "jsonpath=$fields") == True ]]
 }
 
-isolate
-make_keys
+isolate prepare_system
+make_keys IP:$address /O=system:masters/CN=admin
+cp ca.pem ca.crt # As Kubernetes names it.
+openssl genrsa -out accounts.key 2048
 configure
-write_kubeconfig admin "client-certificate: $state/admin.crt, client-key: $state/admin.key"
+write_kubeconfig admin "client-certificate: $state/cert.pem, client-key: $state/key.pem"
 export KUBECONFIG=$state/admin.kubeconfig
 
 start containerd --config containerd.toml
 start etcd --data-dir etcd --listen-client-urls http://127.0.0.1:2379 \
     --advertise-client-urls http://127.0.0.1:2379 --listen-peer-urls http://127.0.0.1:2380
 start kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address $address \
-    --tls-cert-file server.crt --tls-private-key-file server.key --client-ca-file ca.crt \
+    --tls-cert-file server.pem --tls-private-key-file server.key --client-ca-file ca.crt \
     --authorization-mode RBAC --service-cluster-ip-range 10.201.0.0/24 \
     --service-account-issuer https://localhost --service-account-key-file accounts.key \
     --service-account-signing-key-file accounts.key --kubelet-preferred-address-types InternalIP \
-    --kubelet-client-certificate admin.crt --kubelet-client-key admin.key \
+    --kubelet-client-certificate cert.pem --kubelet-client-key key.pem \
     --kubelet-certificate-authority ca.crt
 wait_until kubectl get --raw /readyz
 

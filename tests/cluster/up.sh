@@ -6,42 +6,14 @@ set -euo pipefail
 state=$(realpath -m "${1:?usage: up.sh STATE}")
 here=$(dirname "$(realpath "$0")")
 programs=$(realpath -e "$here/../../.tools/kubernetes/bin")
+source "$here/../support/namespaces.sh"
 
-fail() { echo "$1" >&2; exit 1; }
-((EUID == 0)) || fail "The test cluster needs root."
-[[ -d /sys/fs/cgroup/memory ]] || fail "The test cluster needs cgroup v1."
+check_host "The test cluster"
 [[ -z $(ls -A "$state" 2>/dev/null) ]] || fail "$state is not empty. Name a new folder."
-mkdir -p "$state"/{log,sysctl,cni,var-lib,var-log}
+mkdir -p "$state"/{sysctl,cni,var-lib,var-log}
 chmod 700 "$state"
-trap '"$here/down.sh" "$state"' EXIT
-
-# A new cgroup below ours in each hierarchy, so that the caller's limits still hold.
-while IFS=: read -r _ controllers path; do
-    parent=/sys/fs/cgroup/${controllers#name=}${path%/}
-    [[ -n $controllers && -d $parent ]] || continue
-    cgroup=$parent/anyruntime-cluster-$$
-    mkdir "$cgroup"
-    echo "$controllers $cgroup" >>"$state/cgroups"
-    if [[ $controllers == cpuset ]]; then # It takes no process until these are set.
-        for file in cpuset.cpus cpuset.mems; do cat "$parent/$file" >"$cgroup/$file"; done
-    fi
-done </proc/self/cgroup
-
-(
-    while read -r _ cgroup; do echo $BASHPID >"$cgroup/cgroup.procs"; done <"$state/cgroups"
-    exec env -i HOME="$state" PATH="$programs:/usr/sbin:/usr/bin:/sbin:/bin" \
-        setsid unshare --net --mount --pid --uts --ipc --cgroup --kill-child --mount-proc \
-        --propagation private bash "$here/node.sh" "$state"
-) </dev/null >"$state/log/node.log" 2>&1 &
-pid=$!
-echo $pid >"$state/pid"
-
-wait_for() {
-    until [[ -e $1 ]]; do
-        kill -0 $pid 2>/dev/null || fail "The cluster did not start: $(tail "$state/log/node.log")"
-        sleep 0.1
-    done
-}
+trap stop EXIT
+launch PATH="$programs:/usr/sbin:/usr/bin:/sbin:/bin" bash "$here/node.sh" "$state"
 
 load() { ctr --address "$state/containerd.sock" --namespace k8s.io images import - >/dev/null; }
 

@@ -7,11 +7,20 @@ address=10.200.0.1 # On loopback, but outside 127/8, where the engine would not 
 user=4242
 cd "$state"
 
+# Keeps our changes to a folder from the host.
+add_private_layer() {
+    mkdir -p "/run/layers$1"/{upper,work}
+    mount -t overlay -o "lowerdir=$1,upperdir=/run/layers$1/upper,workdir=/run/layers$1/work" \
+        overlay "$1"
+}
+
 prepare_system() {
-    mkdir /run/{tools,etc,etc-work}
+    # A rootless engine needs /proc uncovered, and cannot write the kernel's settings anyway.
+    [[ -n $rootless ]] || protect_sysctls
+    mkdir /run/tools
     mount --bind -o ro "$tools" /run/tools
-    # A private layer over /etc holds the registry's name and the rootless user.
-    mount -t overlay -o lowerdir=/etc,upperdir=/run/etc,workdir=/run/etc-work overlay /etc
+    add_private_layer /opt # containerd makes /opt/containerd.
+    add_private_layer /etc
     rm -rf /etc/{docker,containerd,resolv.conf}
     echo "nameserver 127.0.0.1" >/etc/resolv.conf # Nothing listens, so a lookup fails at once.
     echo "$address registry.test" >>/etc/hosts
@@ -53,16 +62,12 @@ run_rootless() {
     mount --bind /run/tun /dev/net/tun
     install -d -m 700 -o $user -g $user data run
     ln -s run/docker.sock docker.sock
-    # It needs /proc uncovered, and cannot write the kernel's settings anyway.
     HOME=$state/data XDG_RUNTIME_DIR=$state/run PATH=/run/bin:$PATH \
         setpriv --reuid $user --regid $user --clear-groups \
         sh /run/tools/bin/dockerd-rootless.sh --config-file "$state/daemon.json"
 }
 
 run_as_root() {
-    protect_sysctls
-    mkdir /run/opt
-    mount --bind /run/opt /opt # containerd makes /opt/containerd.
     dockerd --config-file daemon.json --host "unix://$state/docker.sock" --group 0 \
         --host tcp://127.0.0.1:2376 --tlsverify --tlscacert tls/ca.pem \
         --tlscert tls/server.pem --tlskey tls/server.key
@@ -72,8 +77,7 @@ is_ready_or_has_ended() {
     ! kill -0 "$engine" || grep -q "API listen on /" log/dockerd.log
 }
 
-isolate
-prepare_system
+isolate prepare_system
 (cd tls && make_keys IP:$address,DNS:registry.test /CN=client)
 export SSL_CERT_FILE=$state/tls/ca.pem
 configure_registry

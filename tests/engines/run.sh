@@ -1,10 +1,20 @@
 #!/bin/bash
-# Runs a command on a new engine, which is stopped however the command ends: run.sh COMMAND...
+# Runs a command on a new engine, which is stopped however the command ends:
+#   run.sh [--or-own] COMMAND...
 # It gets a copy of the test images from the caller's engine. IMAGES="debian bash" copies fewer.
+# With --or-own, the command runs on the caller's engine where no other can be started.
 set -euo pipefail
 here=$(dirname "$0")
 source "$here/../support/namespaces.sh"
-(($#)) || fail "usage: run.sh COMMAND..."
+if [[ ${1:-} == --or-own ]]; then
+    shift
+    [[ -z ${ANYRUNTIME_TEST_ENGINE:-} ]] || exec "$@"
+    if ! (check_host "The test engine") || ! "$here/install.sh"; then
+        echo "Your own engine is used instead." >&2
+        exec "$@"
+    fi
+fi
+(($#)) || fail "usage: run.sh [--or-own] COMMAND..."
 check_host "The test engine"
 "$here/install.sh"
 images=()

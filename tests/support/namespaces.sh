@@ -8,7 +8,7 @@ wait_until() {
     local deadline=$((SECONDS + 180))
     until "$@" >/dev/null 2>&1; do
         ((SECONDS < deadline)) || fail "Timed out: $*"
-        sleep 0.1
+        sleep 0.2
     done
 }
 
@@ -58,8 +58,8 @@ stop_with() { # PID
     ) </dev/null >/dev/null 2>&1 &
 }
 
-# For the launched process, before anything else.
-isolate() {
+# For the launched process, before anything else. The function makes the service's own mounts.
+isolate() { # FUNCTION
     local controllers
     (($$ == 1)) || fail "Run up.sh instead: this would change the host's mounts."
     # Mounted afresh in a cgroup namespace, our subtree looks like the root.
@@ -72,8 +72,9 @@ isolate() {
             "/sys/fs/cgroup/${controllers#name=}"
     done <"$state/cgroups"
     mount -t tmpfs -o mode=755 tmpfs /run # It hides the host's engine.
-    mount --make-rshared /                # Among our own mounts only: unshare has made them private.
     ip link set lo up                     # There is no route to the host or beyond.
+    "$1"
+    mount --make-rshared / # Among our own mounts only: unshare has made them private.
 }
 
 # Makes the kernel's settings read-only, except net.*, which are the namespace's own.
