@@ -23,7 +23,6 @@ from .support.engines import current_engine, running_engine
 from .support.harness import Harness
 from .support.images import DerivedImages
 from .support.internet import Internet
-from .support.repeats import is_repeat
 from .support.specs import DOCKER
 from .support.waiting import until
 
@@ -60,6 +59,22 @@ def _spread(items, is_chosen):
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption(
+        "--quick", action="store_true", help="only short tests that need no engine or download"
+    )
+
+
+def _marks(item):
+    return {mark.name for mark in item.iter_markers()}
+
+
+def _is_slow(item):
+    return any(not slow.args or {*slow.args} & _marks(item) for slow in item.iter_markers("slow"))
+
+
+def _is_quick(item):
+    needs_more = _marks(item) & {"docker", "compose", "prime_live", "wheels", "lengthy"}
+    return not (needs_more or "framework" in item.fixturenames or _is_slow(item))
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -m is applied.
@@ -68,18 +83,20 @@ def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: (_runs_alone(item), not item.get_closest_marker("timeout")))
     _spread(items, _takes_the_dns_port)
     for item in items:
-        is_slow = item.get_closest_marker("slow") or is_repeat(item.nodeid)
-        if is_slow and not config.getoption("slow"):
-            item.add_marker(pytest.mark.skip(reason="slow: pass --slow"))
         # The sandboxes of Prime's stand-in are containers.
         if {"prime", "main_engine", "start_engine"} & {*item.fixturenames}:
             item.add_marker(pytest.mark.docker)
         if {"prime", "simulated_prime"} & {*item.fixturenames}:
             item.add_marker(pytest.mark.prime)
-        marks = {mark.name for mark in item.iter_markers()}
+        if _is_slow(item) and not config.getoption("slow"):
+            item.add_marker(pytest.mark.skip(reason="slow: pass --slow"))
+        marks = _marks(item)
         for mark in ("docker", "compose") if "subprocess" not in marks else ():
             if mark in marks and (reason := _why_not(mark)):
                 item.add_marker(pytest.mark.skip(reason=f"{mark}: {reason}"))
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[item for item in items if not _is_quick(item)])
+        items[:] = filter(_is_quick, items)
 
 
 @pytest.fixture(scope="session", autouse=True)

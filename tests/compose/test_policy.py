@@ -45,7 +45,9 @@ async def services_reach_one_another(rt):
     return all([(await asker.run(["curl", "-sf", host])).ok for asker, host in asks])
 
 
-@pytest.mark.parametrize("policy", ["none", ALLOW], ids=["none", "allow"])
+@pytest.mark.parametrize(
+    "policy", [pytest.param("none", marks=pytest.mark.slow), ALLOW], ids=["none", "allow"]
+)
 async def test_closed_at_start_then_open_then_closed(project, outside, policy):
     async with project(services(outside), network=policy) as rt:
         assert (await ways_out(rt, outside), await services_reach_one_another(rt)) == (set(), True)

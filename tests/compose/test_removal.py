@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import time
 
 import pytest
 
@@ -10,7 +9,7 @@ import anyruntime as ar
 
 from ..support import leaks
 from ..support.specs import DOCKER, source_of
-from ..support.waiting import until
+from ..support.waiting import allowing_for_load, cancel_after, growing_delays, until
 
 pytestmark = [pytest.mark.docker, pytest.mark.compose]
 
@@ -49,17 +48,14 @@ async def test_stop_removes_everything(project, engine):
 
 
 async def test_cancelling_at_any_moment_of_start(project, engine):
-    began = time.monotonic()
-    async with project(PROJECT):
-        whole = time.monotonic() - began
-    for step in range(1, 13):
-        task = asyncio.create_task(project(PROJECT).start())
-        await asyncio.sleep(whole * (step / 13) ** 2)
-        while task.cancel():
-            await asyncio.sleep(0.01)
+    for step, delay in enumerate(growing_delays(1.5)):
+        task = await cancel_after(20 * delay, project(PROJECT).start(), repeatedly=True)
         if not task.cancelled():
             await task.result().stop()
         assert (kinds(engine, os.getpid()), leaks.descendants(os.getpid())) == (set(), {}), step
+        if not task.cancelled():
+            break
+    assert step
 
 
 @pytest.mark.alone
@@ -68,7 +64,7 @@ async def test_a_killed_harness(owner, engine):
     await program.line()
     assert kinds(engine, program.pid) == {"container", "network", "volume"}
     await program.kill()
-    await until(lambda: not kinds(engine, program.pid), seconds=5)
+    await until(lambda: not kinds(engine, program.pid), allowing_for_load(5))
 
 
 @pytest.mark.parametrize("kind", ["network", "container"])

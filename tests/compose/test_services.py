@@ -9,7 +9,7 @@ from anyruntime.testing import CHECKS
 
 from ..support.servers import connected, echo, serving
 from ..support.specs import BUSYBOX, DOCKER
-from ..support.waiting import exists, started, until
+from ..support.waiting import allowing_for_load, exists, impatient, started, until
 
 pytestmark = [pytest.mark.docker, pytest.mark.compose]
 
@@ -48,12 +48,11 @@ async def test_grading_against_the_live_services(project):
 
 async def test_grading_in_a_fresh_sandbox(project, tmp_path, engine):
     async with project(SHOP) as rt:
-        await rt.shell("curl -s shop/order/42; (sleep 3; curl -s shop/order/late) &")
+        await rt.shell("curl -s shop/order/42; sleep 600 &")
         await rt.service("main").stop()
         assert not engine.api.inspect_container(rt.id)["State"]["Running"]
         with pytest.raises(ar.SandboxGone, match="was stopped"):
             await rt.run(["true"])
-        await asyncio.sleep(3)
         await rt.service("shop").download("/requests.log", tmp_path / "log")
     with pytest.raises(ar.SandboxGone):
         await rt.service("shop").run(["true"])
@@ -65,14 +64,15 @@ async def test_grading_in_a_fresh_sandbox(project, tmp_path, engine):
 @pytest.mark.parametrize("attack", ["kill -9 $PPID", "kill -9 -1", "kill -STOP $PPID"])
 async def test_a_killed_guest_is_an_error_and_the_next_call_reconnects(project, attack):
     text = f"services: {{main: {{{LIMITS}}}}}"
-    async with project(text, response_timeout=4) as rt, serving(echo) as port:
+    async with project(text) as rt, serving(echo) as port:
         endpoint = await rt.expose((await rt.reach_host(port)).port)
         await rt.write_text("kept", "state")
         in_flight = await started(rt, "sleep 60")
         assert (await rt.shell("pgrep -fx 'sleep 60'")).ok
-        for call in (rt.shell(f"echo x >> log; {attack}; sleep 60"), in_flight):
-            with pytest.raises(ar.SandboxUnreachable, match="outcome of the call is unknown"):
-                await call
+        async with impatient(rt, allowing_for_load(2)):
+            for call in (rt.shell(f"echo x >> log; {attack}; sleep 60"), in_flight):
+                with pytest.raises(ar.SandboxUnreachable, match="outcome of the call is unknown"):
+                    await call
         assert await asyncio.gather(rt.read_text("kept"), rt.read_text("log")) == ["state", "x\n"]
         assert not (await rt.shell("pgrep -fx 'sleep 60'")).ok
         async with connected(endpoint) as (reader, writer):

@@ -11,6 +11,7 @@ import anyruntime as ar
 from anyruntime.backends.docker._project import health, images, plan
 
 from ..support.specs import BUSYBOX, DEBIAN
+from ..support.waiting import allowing_for_load
 
 pytestmark = [pytest.mark.docker, pytest.mark.compose]
 
@@ -46,10 +47,11 @@ async def test_one_shots_health_checks_and_entrypoints(project):
 
 
 async def test_a_long_start_period_outlasts_the_start_timeout(project):
-    check = "{test: 'test -e /ready', interval: 1.5s, timeout: 1s, retries: 1, start_period: 1m}"
-    command = "sh -c 'sleep 14; : > /ready; sleep 600'"
+    check = "{test: 'test -e /ready', interval: 1.5s, timeout: 1s, retries: 1, start_period: 9m}"
+    seconds = round(allowing_for_load(7))
+    command = f"sh -c 'sleep {seconds + 2}; : > /ready; sleep 600'"
     text = f"""services: {{main: {{command: "{command}", healthcheck: {check}}}}}"""
-    async with project(text, start_timeout=10) as rt:
+    async with project(text, start_timeout=seconds) as rt:
         assert await rt.read_bytes("/ready") == b""
 
 
@@ -77,8 +79,9 @@ async def test_a_failed_start_names_the_service_and_quotes_its_log(project, serv
 
 
 async def test_a_service_that_never_finishes_is_named(project):
-    with pytest.raises(ar.StartFailed, match="not ready in 8 s"):
-        await project(f"services: {{main: {{{AWAITS}}}, bad: }}", start_timeout=8).start()
+    seconds = round(allowing_for_load(7))
+    with pytest.raises(ar.StartFailed, match=f"not ready in {seconds} s"):
+        await project(f"services: {{main: {{{AWAITS}}}, bad: }}", start_timeout=seconds).start()
 
 
 async def test_copies_with_fixed_names_and_ports_are_kept_apart(project, caplog):

@@ -5,7 +5,7 @@ import pytest
 import anyruntime as ar
 
 from ..support.specs import BUSYBOX, DOCKER
-from ..support.waiting import started
+from ..support.waiting import started, until
 
 pytestmark = pytest.mark.docker
 
@@ -16,6 +16,10 @@ LIMITS = {"memory_gb": 0.125, "pids_limit": 100, "cpus": 1, "network": "none"}
 async def rt():
     async with ar.create(DOCKER, **LIMITS) as rt:
         yield rt
+
+
+async def succeeds(rt, script):
+    return (await rt.shell(script)).ok
 
 
 async def still_works(rt):
@@ -36,7 +40,9 @@ async def test_small_commands_die_before_the_larger_guest(rt):
 
 
 async def test_a_guest_that_runs_out_of_memory_is_an_error(rt):
-    swap_scores = "sleep 0.2; echo 1000 > /proc/1/oom_score_adj; echo 0 > /proc/$$/oom_score_adj"
+    # The guest has a command's score while it starts one, and then takes back its own.
+    wait = "until [ $(cat /proc/1/oom_score_adj) != $(cat /proc/$$/oom_score_adj) ]; do :; done"
+    swap_scores = f"{wait}; echo 1000 > /proc/1/oom_score_adj; echo 0 > /proc/$$/oom_score_adj"
     with pytest.raises(ar.SandboxGone, match="memory_gb") as caught:
         await rt.shell(f"{swap_scores}; exec dd if=/dev/zero of=/dev/null bs=1G count=1")
     assert caught.value.reason == "out_of_memory"
@@ -55,7 +61,7 @@ async def test_a_fork_bomb_ends_at_its_timeout(rt):
     async with ar.create(DOCKER, **LIMITS | {"memory_gb": 1}) as rt:
         with pytest.raises(ar.CommandTimeout):
             await rt.run(["python3", "-Sc", bomb], timeout=2)
-        assert (await rt.shell("sleep 1; pgrep -c python3")).stdout == "1\n"
+        await until(lambda: succeeds(rt, "[ $(pgrep -c python3) = 1 ]"))
 
 
 async def test_a_full_process_table_is_not_an_exit_code():
@@ -83,7 +89,7 @@ async def test_root_cannot_reach_the_guests_stream(rt):
 
 async def test_orphans_are_reaped(rt):
     await rt.shell("for n in $(seq 50); do (true &); done")
-    assert "Z" not in (await rt.shell("sleep 0.3; ps -e -o stat=")).stdout
+    await until(lambda: succeeds(rt, "[ $(pgrep -c -P 1) = 1 ]"))  # Only this shell is left.
 
 
 async def test_the_agent_may_clear_port_8000_and_serve_on_it(rt):

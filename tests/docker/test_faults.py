@@ -10,7 +10,7 @@ from anyruntime._core.watchdog import watchdog
 
 from ..support import leaks
 from ..support.specs import DOCKER, source_of
-from ..support.waiting import started, until
+from ..support.waiting import allowing_for_load, impatient, started, until
 
 pytestmark = pytest.mark.docker
 
@@ -46,7 +46,7 @@ async def test_a_restart_between_two_calls_is_reported(rt, engine):
 
 
 async def test_a_paused_container_is_unreachable_and_removed(engine):
-    async with ar.create(DOCKER, response_timeout=2) as rt:
+    async with ar.create(DOCKER) as rt, impatient(rt, 2):
         engine.api.pause(rt.id)
         with pytest.raises(ar.SandboxUnreachable, match="silent for 2 s"):
             await rt.run(["true"])
@@ -55,7 +55,7 @@ async def test_a_paused_container_is_unreachable_and_removed(engine):
 @pytest.mark.parametrize("cut", [True, False], ids=["cut", "silent"])
 async def test_a_command_whose_reply_is_lost_is_not_repeated(proxy, tmp_path, cut):
     log = tmp_path / "log"
-    async with through(proxy, mounts=f"{tmp_path}:/out:rw", response_timeout=2) as rt:
+    async with through(proxy, mounts=f"{tmp_path}:/out:rw") as rt, impatient(rt, 2):
         proxy.mute_streams = True
         running = asyncio.create_task(rt.shell("echo x >> /out/log"))
         await until(lambda: log.exists() and log.read_text())
@@ -71,8 +71,9 @@ async def test_a_command_whose_reply_is_lost_is_not_repeated(proxy, tmp_path, cu
 )
 async def test_an_engine_that_goes_silent_fails_the_start(proxy, pattern):
     proxy.on(pattern, lambda request: request.hang(), times=1)
-    rt = through(proxy, response_timeout=2, start_timeout=2)
-    with pytest.raises(ar.BackendUnavailable, match="no answer in 2 s"):
+    seconds = round(allowing_for_load(2))
+    rt = through(proxy, response_timeout=seconds, start_timeout=seconds)
+    with pytest.raises(ar.BackendUnavailable, match=f"no answer in {seconds} s"):
         await rt.start()
     assert proxy.seen(pattern)
     watchdog.forget(rt.name)  # A create that went unanswered is watched until the harness ends.
@@ -165,7 +166,7 @@ async def test_a_harness_killed_between_create_and_start_leaves_nothing(proxy, h
     await until(lambda: proxy.seen("POST .*/attach"))
     assert leaks.containers_of(engine, program.pid)
     await program.kill()
-    await until(lambda: not leaks.containers_of(engine, program.pid), seconds=5)
+    await until(lambda: not leaks.containers_of(engine, program.pid), allowing_for_load(5))
     await program.close()
 
 
@@ -185,7 +186,7 @@ async def test_a_create_that_lands_after_the_harness_died_is_removed(proxy, harn
     await until(lambda: proxy.seen("GET /containers/json"))
     died.set()
     await landed.wait()
-    await until(lambda: proxy.seen("DELETE .*") and not leaks.containers_of(engine, program.pid), 5)
+    await until(lambda: proxy.seen("DELETE .*") and not leaks.containers_of(engine, program.pid))
     await program.close()
 
 

@@ -17,7 +17,13 @@ ACCOUNTS = {
 WHO = ["sh", "-c", "echo $(id -u) $(id -G) $HOME"]
 
 
-@pytest.mark.parametrize("user", ["agent", "1000", "agent:tools", "1000:2000", "4242", "4242:7"])
+@pytest.mark.parametrize(
+    "user",
+    [
+        *("agent", "1000", "agent:tools", "1000:2000"),
+        *(pytest.param(user, marks=pytest.mark.slow) for user in ("4242", "4242:7")),
+    ],
+)
 async def test_the_images_user_is_who_docker_would_make_it(derive, engine, user):
     image = derive(f"USER {user}", files=ACCOUNTS)
     expected = engine.containers.run(image, WHO, remove=True, network_mode="none")

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import random
 import subprocess
 import sys
 from contextlib import AsyncExitStack
@@ -14,7 +13,7 @@ import anyruntime as ar
 from anyruntime._install import cache
 
 from ..support.packages import make_project, make_wheel
-from ..support.waiting import until
+from ..support.waiting import cancel_after, growing_deadlines, growing_delays, until
 
 # Each build leaves a line, then waits while `hold` exists.
 BACKEND = """
@@ -111,7 +110,7 @@ async def test_an_entry_that_lost_its_end_is_never_used(rt, counted, file):
 
 async def test_the_deadline_ends_the_build_and_names_the_step(rt, counted):
     (hold := counted.parent / "hold").touch()
-    for seconds in (1, 5, 20):  # Longer, until the build has had time to begin.
+    for seconds in growing_deadlines(1):
         with pytest.raises(ar.InstallFailed, match=f"more than {seconds} s") as caught:
             await ar.mcp.install(rt, counted, timeout=seconds)
         if builds(counted):
@@ -124,19 +123,14 @@ async def test_the_deadline_ends_the_build_and_names_the_step(rt, counted):
 
 
 async def test_cancelling_at_any_moment_leaves_the_next_attempt_able(rt, tmp_path):
-    rng, loop = random.Random(0), asyncio.get_running_loop()
-    began = loop.time()
-    await ar.mcp.install(rt, make_wheel(tmp_path, "tool", "0"))
-    whole, cancelled = loop.time() - began, 0
-    for version in range(1, 13):
+    for version, delay in enumerate(growing_delays(1.6)):
         wheel = make_wheel(tmp_path, "tool", str(version))
-        task = asyncio.create_task(ar.mcp.install(rt, wheel))
-        await asyncio.sleep(rng.random() * whole)
-        cancelled += task.cancel()
-        await asyncio.wait([task])
+        task = await cancel_after(delay, ar.mcp.install(rt, wheel))
         assert await works(rt, installed := await ar.mcp.install(rt, wheel))
         assert (leftovers(installed), list(cache.root().glob("*/*.draft-*"))) == ([], [])
-    assert cancelled
+        if not task.cancelled():
+            break
+    assert version and task.result().uploaded
 
 
 async def test_a_failure_in_the_sandbox_is_not_recorded(rt, counted):

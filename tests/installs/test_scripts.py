@@ -8,6 +8,7 @@ from anyruntime.scripts import _needs, prepare_script, run_script
 
 from ..support.packages import make_wheel
 from ..support.specs import DOCKER, on_every_backend
+from ..support.waiting import timed_out_after_output
 
 HEADER = '# /// script\n# requires-python = ">=3.8"\n# dependencies = [\n#   "dep",\n# ]\n# ///\n'
 CHILD = """
@@ -44,9 +45,9 @@ async def test_a_scripts_own_uv_settings_are_used(rt, tmp_path, monkeypatch):
 
 
 async def test_a_script_needs_no_metadata_and_a_timeout_is_its_own(rt):
-    with pytest.raises(ar.CommandTimeout) as caught:
-        await run_script(rt, "print('begun', flush=True); import time; time.sleep(60)", timeout=2)
-    assert caught.value.result.stdout == "begun\n"
+    script = "print('begun', flush=True); import time; time.sleep(600)"
+    error = await timed_out_after_output(lambda seconds: run_script(rt, script, timeout=seconds))
+    assert error.result.stdout == "begun\n"
 
 
 @pytest.mark.docker

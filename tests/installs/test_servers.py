@@ -5,6 +5,7 @@ import json
 import random
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 from mcp import Client, ClientSession, MCPError
@@ -15,7 +16,9 @@ from anyruntime.mcp._transport import lines
 from ..support import packages
 from ..support.pieces import pieces
 from ..support.specs import BARE_DOCKER, DEBIAN, DOCKER, PRIME, on_standin
-from ..support.waiting import exists, until
+from ..support.waiting import exists, growing_deadlines, have_ended, until
+
+pytestmark = pytest.mark.wheels
 
 CLOSED = ar.create(DOCKER, network="none").config
 SANDBOXES = [
@@ -128,12 +131,17 @@ async def test_a_call_that_is_never_answered_and_a_crash_show_stderr(rt, toolbox
             with pytest.raises(MCPError, match=r"(?s)exited with code 9.*last words"):
                 await call(session, "crash")
     silent = ["sh", "-c", "echo thinking >&2; exec sleep 60"]
-    async with (
-        ar.mcp.stdio(rt, toolbox, silent, call_timeout=0.5) as streams,
-        ClientSession(*streams) as session,
-    ):
-        with pytest.raises(MCPError, match=r"(?s)did not answer initialize in 0\.5 s.*thinking"):
-            await session.initialize()
+    for seconds in growing_deadlines(0.5):
+        async with (
+            ar.mcp.stdio(rt, toolbox, silent, call_timeout=seconds) as streams,
+            ClientSession(*streams) as session,
+        ):
+            with pytest.raises(
+                MCPError, match=f"did not answer initialize in {seconds} s"
+            ) as caught:
+                await session.initialize()
+        if "thinking" in str(caught.value):
+            break
 
 
 async def test_a_crash_at_start_is_an_error_with_its_stderr_and_no_secret(rt, toolbox):
@@ -165,24 +173,24 @@ async def test_nor_does_one_that_is_lost_under_an_http_server(rt, toolbox):
         async with ar.mcp.serve(
             rt, toolbox, ["python", "-m", "http.server", "{port}", "-b", "127.0.0.1"]
         ):
-            await rt.spawn(["sh", "-c", "sleep 0.1; kill -9 $PPID"])
-            await asyncio.sleep(1)
+            with suppress(ar.SandboxGone):
+                await rt.shell("kill -9 $PPID; sleep 600")
 
 
 async def test_a_server_ends_with_its_block_even_when_cancelled(rt, toolbox):
-    argv = ["sh", "-c", "trap '' TERM; while :; do echo >> beats; sleep 0.02; done"]
+    argv = ["sh", "-c", "trap '' TERM; echo $$ > new; mv new pid; exec sleep 600"]
 
     async def hold():
         async with ar.mcp.stdio(rt, toolbox, argv):
             await asyncio.Event().wait()
 
     holding = asyncio.create_task(hold())
-    await until(lambda: exists(rt, "beats"), seconds=200)
+    await until(lambda: exists(rt, "pid"), seconds=200)
+    pid = (await rt.read_text("pid")).strip()
+    assert not await have_ended(rt, pid)
     holding.cancel()
     await asyncio.wait([holding])
-    beats = await rt.read_text("beats")
-    await asyncio.sleep(0.3)
-    assert await rt.read_text("beats") == beats
+    await until(lambda: have_ended(rt, pid))
 
 
 async def test_lines_are_whole_however_they_are_cut():

@@ -1,7 +1,6 @@
 """What the checks leave out, because it needs a full image or takes too long for a probe."""
 
 import asyncio
-import random
 import sys
 import time
 
@@ -10,7 +9,16 @@ import pytest
 import anyruntime as ar
 
 from ..support.specs import on_every_backend, source_of
-from ..support.waiting import exists, started, until
+from ..support.waiting import (
+    allowing_for_load,
+    cancel_after,
+    growing_delays,
+    have_ended,
+    impatient,
+    started,
+    timed_out_after_output,
+    until,
+)
 
 pytestmark = on_every_backend()
 
@@ -23,25 +31,38 @@ async def rt(spec):
 
 @pytest.fixture
 def patience(spec):
-    """Each of Prime's calls starts processes, which a busy machine is slow at."""
-    return 2.5 if spec.type == "prime" else 1
+    """Each of Prime's calls starts processes, which takes a while."""
+    return allowing_for_load(2.5 if spec.type == "prime" else 1)
 
 
-async def test_only_the_callers_deadline_counts(spec, patience):
-    async with ar.create(spec, response_timeout=patience) as rt:
-        assert (await rt.shell("sleep 3; echo done")).stdout == "done\n"
-        await asyncio.sleep(1.5)
-        assert await rt.alive()
+@pytest.fixture
+async def impatient_rt(spec, patience):
+    if spec.type == "prime":
+        async with ar.create(spec, response_timeout=patience) as rt:
+            yield rt
+    else:
+        async with ar.create(spec) as rt, impatient(rt, patience):
+            yield rt
 
 
-async def test_a_stalled_event_loop_is_not_blamed_on_the_sandbox(spec, patience):
-    async with ar.create(spec, response_timeout=patience) as rt:
-        running = asyncio.create_task(rt.shell("sleep 0.5; echo done", timeout=1))
-        await asyncio.sleep(0.1)
-        time.sleep(3)
-        assert (await running).stdout == "done\n"
+@pytest.mark.slow("prime")
+async def test_only_the_callers_deadline_counts(impatient_rt, patience):
+    rt = impatient_rt
+    assert (await rt.shell(f"sleep {2 * patience}; echo done")).stdout == "done\n"
+    await asyncio.sleep(1.5 * patience)
+    assert await rt.alive()
 
 
+@pytest.mark.slow("prime")
+async def test_a_stalled_event_loop_is_not_blamed_on_the_sandbox(impatient_rt, patience):
+    rt = impatient_rt
+    running = asyncio.create_task(rt.shell("sleep 0.3; echo done", timeout=0.5 + patience))
+    await asyncio.sleep(0.1)
+    time.sleep(1 + 2 * patience)
+    assert (await running).stdout == "done\n"
+
+
+@pytest.mark.slow("prime")
 async def test_the_harnesss_stdin_is_never_read(spec, harness):
     program = harness(f"""
         with ar.sync.create({source_of(spec)}) as rt:
@@ -55,38 +76,40 @@ async def test_the_harnesss_stdin_is_never_read(spec, harness):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the tag is in the environment")
+@pytest.mark.slow("prime")
 async def test_a_daemon_that_clears_its_environment_is_killed(rt):
-    loop = "while :; do echo >> beats; sleep 0.02; done"
-    task = await started(rt, f"(env -i setsid sh -c '{loop}' &); sleep 60")
-    await until(lambda: exists(rt, "beats"))
+    task = await started(rt, "(env -i setsid sh -c 'echo $$ > pid; exec sleep 600' &); sleep 600")
+    await rt.shell("until [ -s pid ]; do sleep 0.02; done")
+    pid = (await rt.read_text("pid")).strip()
+    assert not await have_ended(rt, pid)
     task.cancel()
     await asyncio.wait([task])
-    beats = await rt.read_bytes("beats")
-    await asyncio.sleep(0.5)
-    assert await rt.read_bytes("beats") == beats
+    await until(lambda: have_ended(rt, pid))
 
 
 async def test_a_stopped_command_still_times_out(rt):
-    with pytest.raises(ar.CommandTimeout) as caught:
-        await rt.shell("echo begun; kill -STOP $$", timeout=1)
-    assert (caught.value.result.stdout, caught.value.result.exit_code) == ("begun\n", 137)
-    assert isinstance(caught.value, TimeoutError)
+    script = "echo begun; kill -STOP $$"
+    error = await timed_out_after_output(lambda seconds: rt.shell(script, timeout=seconds))
+    assert (error.result.stdout, error.result.exit_code) == ("begun\n", 137)
+    assert isinstance(error, TimeoutError)
 
 
+@pytest.mark.slow("prime")
 async def test_cancelling_at_any_moment_leaves_no_command(rt):
-    rng, reach = random.Random(0), 0.1 if rt.billed else 0.005
-    for _ in range(30 if rt.billed else 100):
-        call = rng.choice([rt.run, rt.spawn, rt.start_job])
-        task = asyncio.create_task(call(["sh", "-c", "echo >> began; sleep 1; : > late"]))
-        await asyncio.sleep(rng.choice([0, rng.random() * reach]))
-        task.cancel()
-        await asyncio.wait([task])
-        if not task.cancelled():
-            await task.result().kill()
-    await asyncio.sleep(1.5)
-    assert (await exists(rt, "began"), await exists(rt, "late")) == (True, False)
+    argv = ["sh", "-c", "echo $$ >> pids; exec sleep 600"]
+    for call in (rt.spawn, rt.start_job, rt.run):
+        await rt.write_text("pids", "")
+        for delay in growing_delays(1.3 if rt.billed else 1.1):
+            for _ in range(1 if rt.billed else 5):
+                task = await cancel_after(delay, call(argv))
+                if not task.cancelled():
+                    await task.result().kill()
+            if pids := (await rt.read_text("pids")).split():
+                break
+        await until(lambda: have_ended(rt, *pids))
 
 
+@pytest.mark.slow("prime")
 async def test_120_live_processes_leave_room_for_a_command_and_a_kill(rt):
     processes = await asyncio.gather(*(rt.spawn(["cat"]) for _ in range(120)))
     assert (await rt.shell("echo hi")).stdout == "hi\n"
@@ -96,6 +119,7 @@ async def test_120_live_processes_leave_room_for_a_command_and_a_kill(rt):
     assert await anext(processes[-1].stdout) == b"still here"
 
 
+@pytest.mark.slow("prime", "subprocess")
 async def test_the_guest_leaks_no_descriptors(rt):
     """Four a command would run past the guest's limit."""
     for _ in range(1500 if isinstance(rt, ar.ChannelRuntime) else 3):
@@ -115,12 +139,14 @@ async def test_stdin_can_be_opened_by_name_after_its_end(rt):
         assert result.stdout == (data or "")
 
 
+@pytest.mark.slow("prime")
 async def test_a_script_may_begin_with_a_dash_or_be_empty(rt):
     assert (await rt.shell("-x 2>/dev/null; echo ran")).stdout == "ran\n"
     assert (await rt.shell("")).ok
     assert (await rt.shell("echo ${BASH_VERSION+bash}", shell="bash")).stdout == "bash\n"
 
 
+@pytest.mark.slow("prime")
 async def test_names_that_are_not_utf8_survive(rt):
     if sys.platform == "darwin":
         pytest.skip("its file system refuses such names")
@@ -142,6 +168,7 @@ async def test_no_error_quotes_a_variable(rt):
         assert "s3cret" not in f"{error} {error!r}"
 
 
+@pytest.mark.slow("prime")
 async def test_text_that_cannot_be_sent_is_a_config_error(rt):
     for attempt in (
         rt.run(["echo", "😀" * 5_700_000]),

@@ -20,6 +20,7 @@ RUN_ELSEWHERE = (
 )
 
 
+@pytest.mark.slow("docker", "prime")  # The next test runs these, without a start for each.
 @pytest.mark.parametrize(("check", "spec"), CELLS)
 async def test_cell(check, spec):
     await check.run(spec)

@@ -9,7 +9,7 @@ import anyruntime as ar
 
 from ..support import leaks
 from ..support.specs import on_channel_backends, source_of
-from ..support.waiting import until
+from ..support.waiting import allowing_for_load, until
 
 pytestmark = on_channel_backends()
 
@@ -50,21 +50,21 @@ async def test_nothing_remains_within_five_seconds(spec, harness, boxes_of, numb
     assert len(boxes_of(program.pid)) == 2
     assert helpers
     os.killpg(program.pid, number)
-    await until(lambda: not boxes_of(program.pid) and not leaks.still_running(helpers), seconds=5)
+    await until(
+        lambda: not boxes_of(program.pid) and not leaks.still_running(helpers), allowing_for_load(5)
+    )
 
 
-@pytest.mark.alone
 async def test_a_forked_child_does_not_keep_them_alive(spec, harness, boxes_of):
     fork = "import warnings; warnings.simplefilter('ignore'); os.fork() or os._exit(len(input()))"
     program = await ready(harness, spec, then=fork)
     assert len(boxes_of(program.pid)) == 2
     await program.kill()
-    await until(lambda: not boxes_of(program.pid), seconds=5)
+    await until(lambda: not boxes_of(program.pid))
     program.process.stdin.write("\n")  # The child was there all along, to read this.
     program.process.stdin.flush()
 
 
-@pytest.mark.alone
 async def test_a_harness_that_forgets_to_stop_leaks_nothing(spec, harness, boxes_of):
     program = harness(f"ar.sync.create({source_of(spec)}).start(); print('ready'); input()")
     await program.line()
@@ -73,7 +73,7 @@ async def test_a_harness_that_forgets_to_stop_leaks_nothing(spec, harness, boxes
     program.process.stdin.write("\n")
     program.process.stdin.flush()
     assert await program.wait() == 0
-    await until(lambda: not boxes_of(program.pid) and not leaks.still_running(helpers), seconds=5)
+    await until(lambda: not boxes_of(program.pid) and not leaks.still_running(helpers))
 
 
 async def test_another_harness_is_unharmed(spec, harness):

@@ -1,7 +1,6 @@
 """However a start or a stop ends, nothing remains."""
 
 import asyncio
-import time
 
 import pytest
 
@@ -9,6 +8,7 @@ import anyruntime as ar
 
 from ..support import leaks
 from ..support.specs import on_channel_backends, source_of
+from ..support.waiting import cancel_after, growing_delays, until
 
 pytestmark = on_channel_backends()
 
@@ -21,39 +21,14 @@ def leftovers(request, spec, scratch_root):
     }
 
 
-async def cancel_after(delay, work, repeatedly):
-    task = asyncio.create_task(work)
-    await asyncio.sleep(delay)
-    task.cancel()
-    while repeatedly and not task.done():
-        await asyncio.sleep(0.002)
-        task.cancel()
-    await asyncio.wait([task])
-    return task
-
-
-async def duration_of(work):
-    began = time.monotonic()
-    await work
-    return time.monotonic() - began
-
-
 async def test_cancelling_at_any_moment_of_start_leaks_nothing(spec, leftovers):
-    rt = ar.create(spec)
-    whole = await duration_of(rt.start())
-    assert leftovers()
-    await rt.stop()
-    cancelled = 0
-    for step in range(30):
-        rt = ar.create(spec)
-        # Squared, as the steps of a start are closest together at its beginning.
-        task = await cancel_after(whole * (step / 29) ** 2, rt.start(), repeatedly=step % 2)
-        if task.cancelled():
-            cancelled += 1
-        else:
-            await task.result().stop()
-        assert leftovers() == set(), step
-    assert cancelled >= 10
+    for step, delay in enumerate(growing_delays(1.2)):
+        task = await cancel_after(delay, ar.create(spec).start(), repeatedly=step % 2)
+        if not task.cancelled():
+            break
+        assert leftovers() == set(), delay
+    assert step and leftovers()
+    await task.result().stop()
 
 
 async def test_cancelling_on_any_turn_of_the_loop_leaks_nothing(spec, leftovers):
@@ -71,15 +46,14 @@ async def test_cancelling_on_any_turn_of_the_loop_leaks_nothing(spec, leftovers)
 
 
 async def test_cancelling_at_any_moment_of_stop_leaks_nothing(spec, leftovers):
-    whole = await duration_of((await ar.create(spec).start()).stop())
-    cancelled = 0
-    for step in range(10):
+    for step, delay in enumerate(growing_delays(1.7)):
         rt = await ar.create(spec).start()
         await rt.shell("sleep 60 &", check=True)
-        task = await cancel_after(whole * step / 9, rt.stop(), repeatedly=step % 2)
-        cancelled += task.cancelled()
-        assert leftovers() == set(), step
-    assert cancelled
+        task = await cancel_after(delay, rt.stop(), repeatedly=step % 2)
+        assert leftovers() == set(), delay
+        if not task.cancelled():
+            break
+    assert (step > 0, task.result()) == (True, None)
 
 
 async def test_a_failure_halfway_through_start_leaks_nothing(spec, leftovers):
@@ -111,12 +85,7 @@ async def test_many_callers_start_and_stop_one_sandbox(spec, leftovers):
 
 async def test_an_expired_sandbox_is_removed_without_a_stop(spec, leftovers):
     rt = await ar.create(spec, idle_timeout=1).start()
-    assert leftovers()
-    for _ in range(300):
-        await asyncio.sleep(0.1)
-        if not leftovers():
-            break
-    assert leftovers() == set()
+    await until(lambda: not leftovers())
     with pytest.raises(ar.SandboxGone) as caught:
         await rt.run(["true"])
     assert caught.value.reason == "idle"

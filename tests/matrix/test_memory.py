@@ -35,6 +35,7 @@ def growth(spec, harness):
     return measure
 
 
+@pytest.mark.slow("subprocess")
 async def test_500_mb_of_output(growth):
     work = "(await rt.shell('head -c 500000000 /dev/zero; echo end')).stdout_bytes[-4:]"
     ending, mib = await growth(work)
@@ -56,6 +57,7 @@ async def test_output_that_nobody_reads(growth):
     assert mib < 10
 
 
+@pytest.mark.slow("subprocess")
 async def test_1_gib_up_and_down(growth, tmp_path):
     source, copy = tmp_path / "source", tmp_path / "copy"
     with source.open("wb") as file:
@@ -87,9 +89,10 @@ async def slow_readers(rt):
     inside = await rt.reach_host(server.sockets[0].getsockname()[1])
     outside = await rt.expose(inside.port)
     clients[:] = [socket.create_connection((outside.host, outside.port)) for _ in range(10)]
-    await asyncio.sleep(3)
+    served = [await asyncio.to_thread(client.recv, 1) for client in clients]
+    await asyncio.sleep(2)  # Time for a relay that does not hold back to fill its memory.
     server.close()
-    return all(client.recv(1) for client in clients) and (await rt.run(["true"])).ok
+    return all(served) and (await rt.run(["true"])).ok
 """
 
 

@@ -30,8 +30,10 @@ OLDEST_PYTHON = os.environ.get("ANYRUNTIME_TEST_PYTHON37")
 @pytest.mark.parametrize(
     ("backend", "options"),
     [
-        pytest.param(PlainRuntime, {"prelude": NO_LOCKS_LIMIT}, id="no_locks_limit"),
-        pytest.param(PlainRuntime, {"prelude": NO_PROC}, id="no_proc"),
+        pytest.param(
+            PlainRuntime, {"prelude": NO_LOCKS_LIMIT}, id="no_locks_limit", marks=pytest.mark.slow
+        ),
+        pytest.param(PlainRuntime, {"prelude": NO_PROC}, id="no_proc", marks=pytest.mark.slow),
         pytest.param(SpawnOnlyRuntime, {}, id="run_from_spawn"),
         pytest.param(
             PlainRuntime,

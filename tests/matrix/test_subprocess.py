@@ -13,7 +13,7 @@ import pytest
 import anyruntime as ar
 
 from ..support import leaks
-from ..support.waiting import started, until
+from ..support.waiting import allowing_for_load, started, until
 
 pytestmark = pytest.mark.subprocess
 
@@ -80,7 +80,7 @@ async def test_a_killed_guest_is_an_error_and_takes_its_commands_along():
 
 
 async def test_a_frozen_guest_is_unreachable():
-    async with ar.create(response_timeout=1) as rt:
+    async with ar.create(response_timeout=allowing_for_load(1)) as rt:
         with pytest.raises(ar.SandboxUnreachable, match="outcome of the call is unknown"):
             await rt.shell("kill -STOP $PPID; sleep 60")
         assert not await rt.alive()

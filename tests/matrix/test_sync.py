@@ -64,22 +64,24 @@ async def test_it_works_inside_a_running_event_loop(spec):
 
 
 @on_every_backend()
+@pytest.mark.slow("prime")
 async def test_an_interrupt_kills_the_command_and_spares_the_sandbox(spec, harness):
     program = harness(f"""
         import threading
         with ar.sync.create({source_of(spec)}) as rt:
             def announce():
-                rt.shell("until [ -e began ]; do sleep 0.02; done")
+                rt.shell("until [ -s pid ]; do sleep 0.02; done")
                 print("running")
             threading.Thread(target=announce).start()
             try:
-                rt.shell(": > began; sleep 2; : > late")
+                rt.shell("echo $$ > pid; exec sleep 600")
             except KeyboardInterrupt:
-                print(rt.shell("sleep 2.5; ls").stdout.split())
+                wait = "while ps -o stat= -p $(cat pid) | grep -qv Z; do sleep 0.02; done"
+                print(rt.shell(wait + "; echo ended").stdout.strip())
     """)
     assert await program.line() == "running"
     os.kill(program.pid, signal.SIGINT)
-    assert await program.line() == "['began']"
+    assert await program.line() == "ended"
     assert await program.wait() == 0
 
 

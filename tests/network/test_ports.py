@@ -21,7 +21,7 @@ from ..support.servers import connected, echo, serving
 from ..support.specs import on_every_backend, source_of
 from ..support.waiting import until
 
-pytestmark = on_every_backend({"port_exposure", "host_access"})
+pytestmark = [on_every_backend({"port_exposure", "host_access"}), pytest.mark.slow("prime")]
 
 WEB_SERVER = """
 import http.server as h, socket, sys

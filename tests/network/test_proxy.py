@@ -15,6 +15,7 @@ import anyruntime as ar
 from ..support.internet import PUBLIC
 from ..support.servers import connected, echo, serving, serving_files
 from ..support.specs import DOCKER
+from ..support.waiting import until
 
 pytestmark = [pytest.mark.docker, pytest.mark.network_policy, pytest.mark.usefixtures("internet")]
 
@@ -208,12 +209,15 @@ async def test_damaged_requests_dial_only_what_is_allowed(rt, http, internet, ca
 
 
 async def test_a_client_that_gives_up_is_not_waited_for(rt):
-    left = asyncio.Event()
+    arrived, left = asyncio.Event(), asyncio.Event()
 
     async def silent(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        arrived.set()
         await reader.read()
         left.set()
 
     async with serving(silent) as port:
-        assert (await rt.run(["curl", "-m1", f"good.test:{port}"])).exit_code == 28
-        await asyncio.wait_for(left.wait(), 30)
+        async with await rt.spawn(["curl", f"good.test:{port}"]):
+            await until(arrived.is_set)
+        await until(left.is_set)

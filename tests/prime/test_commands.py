@@ -8,7 +8,7 @@ import pytest
 import anyruntime as ar
 
 from ..support.specs import PRIME, source_of
-from ..support.waiting import exists, until
+from ..support.waiting import allowing_for_load, exists, timed_out_after_output, until
 
 
 async def test_env_values_are_on_no_command_line(rt, prime):
@@ -97,7 +97,7 @@ async def test_a_full_tmp_stops_no_command(rt):
 
 async def test_input_is_whole_or_an_error(rt):
     data = bytes(1_000_000)
-    script = "sleep 0.1; pkill {} -f '^cat .*input'; wc -c"
+    script = "until pkill {} -f '^cat .*input'; do sleep 0.02; done; wc -c"
     assert (await rt.shell(script.format("-TERM"), input=data)).stdout == "1000000\n"
     with pytest.raises(ar.SandboxError, match="input or output of a command was lost"):
         await rt.shell(script.format("-KILL"), input=data)
@@ -159,14 +159,15 @@ async def test_waiting_for_a_job_shows_its_output_so_far(rt):
 
 async def test_a_command_that_ended_in_time_is_not_timed_out_by_a_slow_poll(rt, prime):
     prime.inject("job_batch", "stall")
-    assert (await rt.shell("(sleep 2; : > late) & echo hi", timeout=1)).stdout == "hi\n"
+    seconds = allowing_for_load(1)
+    script = f"(sleep {seconds + 1}; : > late) & echo hi"
+    assert (await rt.shell(script, timeout=seconds)).stdout == "hi\n"
     await until(lambda: exists(rt, "late"))
 
 
 async def test_a_timeout_reaches_through_su(rt):
-    with pytest.raises(ar.CommandTimeout):
-        await rt.run(["su", "-s", "/bin/sh", "nobody", "-c", ": > /tmp/began; sleep 77"], timeout=1)
-    assert await exists(rt, "/tmp/began")
+    argv = ["su", "-s", "/bin/sh", "nobody", "-c", "echo began; sleep 777"]
+    await timed_out_after_output(lambda seconds: rt.run(argv, timeout=seconds), first=1)
     assert "sleep 77" not in (await rt.run(["ps", "ax"])).stdout
 
 

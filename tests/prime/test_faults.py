@@ -8,18 +8,21 @@ import anyruntime as ar
 from anyruntime._core.watchdog import watchdog
 
 from ..support.specs import PRIME
-from ..support.waiting import exists, until
+from ..support.waiting import allowing_for_load, exists, until
 
 FAULTS = [401, 402, 429, 502, "cut", "stall", "stall_after"]
 LOOK = "verb=look"
-PATIENCE = {"response_timeout": 0.7, "start_timeout": 1.5}
+
+
+def short_deadlines():
+    return {"response_timeout": allowing_for_load(0.7), "start_timeout": allowing_for_load(1.5)}
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("route", ["create", "status_batch", "start"])
 async def test_a_lasting_fault_at_start_leaks_nothing(cloud, route, fault):
     cloud.inject(route, fault, times=None)
-    rt = ar.create("prime", **PATIENCE)
+    rt = ar.create("prime", **short_deadlines())
     with pytest.raises((ar.BackendUnavailable, ar.StartFailed)) as caught:
         await rt.start()
     # A create that was neither refused nor found may still land.
@@ -43,10 +46,19 @@ async def test_one_blip_goes_unnoticed(cloud, route, fault):
     assert any(request["fault"] for request in cloud.requests(route))
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize(("route", "match"), [("launch", None), ("start", LOOK)])
+@pytest.mark.parametrize(
+    ("route", "match", "fault"),
+    [
+        *(("launch", None, fault) for fault in FAULTS),
+        *(("start", LOOK, fault) for fault in (401, 502, "cut", "stall")),
+        *(
+            pytest.param("start", LOOK, fault, marks=pytest.mark.slow)
+            for fault in (402, 429, "stall_after")
+        ),
+    ],
+)
 async def test_a_lasting_fault_in_a_command_is_never_an_exit_code(cloud, route, match, fault):
-    async with ar.create("prime", **PATIENCE) as rt:
+    async with ar.create("prime", **short_deadlines()) as rt:
         cloud.inject(route, fault, times=None, match=match)
         with pytest.raises(ar.SandboxUnreachable, match="outcome is unknown"):
             await rt.run(["true"], env={"TOKEN": "s3cret"})
@@ -57,7 +69,7 @@ async def test_a_lasting_fault_in_a_command_is_never_an_exit_code(cloud, route, 
 @pytest.mark.parametrize("fault", FAULTS)
 async def test_a_job_outlasts_an_outage_of_the_platform(cloud, fault):
     cloud.configure(job_seconds=0.3)
-    async with ar.create("prime", **PATIENCE) as rt:
+    async with ar.create("prime", **short_deadlines()) as rt:
         cloud.inject("job_batch", fault, times=None)
         assert (await rt.run(["true"])).ok
 
@@ -65,7 +77,7 @@ async def test_a_job_outlasts_an_outage_of_the_platform(cloud, fault):
 @pytest.mark.parametrize("idle_timeout", [None, 0.3])
 async def test_an_outage_of_everything_is_an_error_in_bounded_time(cloud, idle_timeout):
     cloud.configure(job_seconds=1000)
-    async with ar.create("prime", idle_timeout=idle_timeout, **PATIENCE) as rt:
+    async with ar.create("prime", idle_timeout=idle_timeout, **short_deadlines()) as rt:
         job = await rt.start_job(["true"])
         for route in ("job_batch", "start", "get"):
             cloud.inject(route, 502, times=None)
@@ -109,7 +121,7 @@ async def test_missing_output_is_fetched_again_and_never_taken_for_none(rt, prim
 
 
 async def test_a_launch_that_arrives_after_its_caller_gave_up_runs_nothing(prime):
-    async with ar.create(PRIME, response_timeout=2) as rt:
+    async with ar.create(PRIME, response_timeout=allowing_for_load(2)) as rt:
         prime.inject("launch", "late")
         with pytest.raises(ar.SandboxUnreachable):
             await rt.shell(": > ran")

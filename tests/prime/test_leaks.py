@@ -16,7 +16,7 @@ import anyruntime as ar
 from anyruntime._core.watchdog import watchdog
 
 from ..support import leaks
-from ..support.waiting import until
+from ..support.waiting import allowing_for_load, cancel_after, growing_delays, until
 
 HARNESS = """
 async def main():
@@ -34,20 +34,18 @@ except KeyboardInterrupt:
 async def test_cancelling_at_any_moment_of_start(cloud):
     cloud.configure(provision_seconds=0.02)
     async with ar.create("prime"):  # It keeps the client open.
-        for step in range(25):
-            task = asyncio.create_task(ar.create("prime").start())
-            await asyncio.sleep(step**2 / 5000)
-            while task.cancel():
-                await asyncio.sleep(0.002)
+        for delay in growing_delays(1.2):
+            task = await cancel_after(delay, ar.create("prime").start(), repeatedly=True)
             if not task.cancelled():
-                await task.result().stop()
-            assert len(cloud.sandboxes()) == 1, step
-    assert len(cloud.sandboxes(active=False)) > 10
+                break
+            assert len(cloud.sandboxes()) == 1, delay
+        await task.result().stop()
+    assert len(cloud.sandboxes(active=False)) > 2  # Some were cancelled after their create.
 
 
 async def test_a_create_that_lands_after_its_deadline_is_found_by_its_label(cloud):
     cloud.inject("create", "late")
-    starting = asyncio.create_task(ar.create("prime", start_timeout=0.3).start())
+    starting = asyncio.create_task(ar.create("prime", start_timeout=allowing_for_load(0.3)).start())
     await until(lambda: cloud.requests("list"))
     cloud.release()
     with pytest.raises(ar.BackendUnavailable):

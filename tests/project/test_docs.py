@@ -67,6 +67,9 @@ def examples(language, split=lambda block: [block]):
         for number, example in enumerate(part for block in blocks for part in split(block)):
             marks = [pytest.mark.docker] if "docker" in example.lower() else []
             marks += [pytest.mark.compose] if "compose=" in example else []
+            marks += [pytest.mark.wheels] if "ar.mcp" in example else []
+            if example.startswith("runtime probe"):  # tests/cli runs such commands too.
+                marks += [pytest.mark.slow]
             if '"prime"' in example:
                 marks += [pytest.mark.prime_standin, pytest.mark.docker]
             local = example.replace("python:3.12-slim", DEBIAN)  # Tests pull nothing.

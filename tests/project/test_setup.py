@@ -9,11 +9,12 @@ from pathlib import Path
 
 import pytest
 
+from ..support.engines import current_engine
 from ..support.packages import WHEELS
 
 ROOT = Path(__file__).parents[2]
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.timeout(600), pytest.mark.wheels]
 
 
 @pytest.fixture
@@ -53,6 +54,7 @@ def test_make_says_what_it_skipped_and_fails_in_ci(clone):
             run("make", target, "--assume-old=frameworks", cwd=clone, CI="true")
 
 
+@pytest.mark.skipif(bool(current_engine()), reason="the throwaway engine's network has no index")
 def test_it_installs_from_git_and_probes_outside_the_checkout(clone, tmp_path):
     """A wheel is made of it on the way."""
     run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)

@@ -11,7 +11,7 @@ from anyruntime._core.session_script import MarkScanner
 from anyruntime.testing import matrix
 
 from ..support.specs import BARE_DOCKER, DOCKER, PRIME, on_standin
-from ..support.waiting import until
+from ..support.waiting import have_ended, until
 
 EVERY_SHELL = pytest.mark.parametrize(
     ("spec", "shell"),
@@ -33,15 +33,6 @@ async def open_session(rt, shell, tmp_path):
     for program in ("sh", "sleep", "cat", "setsid", "head"):
         (tmp_path / program).symlink_to(shutil.which(program))
     return await rt.session(env={"PATH": str(tmp_path)})
-
-
-ENDED = "[Z-]"
-
-
-async def is_in_state(rt, pid, pattern):
-    """A process that is gone has the state "-"."""
-    read = f"read a b state c < /proc/{pid}/stat || state=-"
-    return (await rt.shell(f"{read}; case $state in {pattern}) ;; *) false;; esac")).ok
 
 
 def outcome(result):
@@ -116,24 +107,24 @@ async def test_a_timeout_ends_its_script_and_nothing_else(spec, shell, tmp_path)
         running = asyncio.create_task(session.run(daemon))
         await rt.shell("until [ -s pid ]; do sleep 0.01; done")
         pid = (await rt.read_text("pid")).strip()
-        assert not await is_in_state(rt, pid, ENDED)
+        assert not await have_ended(rt, pid)
         running.cancel()
         with pytest.raises(asyncio.CancelledError):
             await running
-        await until(lambda: is_in_state(rt, pid, ENDED))
+        await until(lambda: have_ended(rt, pid))
         assert outcome(await session.run("echo $kept")) == (0, "yes\n", "")
-        assert not await is_in_state(rt, earlier, ENDED)
+        assert not await have_ended(rt, earlier)
         await session.close()
-        await until(lambda: is_in_state(rt, earlier, ENDED))
+        await until(lambda: have_ended(rt, earlier))
 
 
 @EVERY_SHELL
 async def test_a_job_that_ends_between_scripts_does_not_end_the_shell(spec, shell, tmp_path):
     async with ar.create(spec) as rt, await open_session(rt, shell, tmp_path) as session:
         job, own = (await session.run("sleep 600 & echo $! $$")).stdout.split()
-        await until(lambda: is_in_state(rt, own, "S"))
-        await rt.shell(f"kill -9 {job}", check=True)
-        await until(lambda: is_in_state(rt, job, ENDED))
+        is_waiting = f"read a b state c < /proc/{own}/stat && [ $state = S ]"
+        await rt.shell(f"until {is_waiting}; do :; done; kill -9 {job}", check=True)
+        await until(lambda: have_ended(rt, job))
         assert outcome(await session.run("echo alive"))[:2] == (0, "alive\n")
 
 

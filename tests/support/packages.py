@@ -26,7 +26,7 @@ build-backend = "uv_build"
 
 def offline_uv(folder, *more_links):
     """The variables that keep uv and our cache to this folder."""
-    links = [str(path) for path in (WHEELS, *more_links)]
+    links = [str(path) for path in (WHEELS, *more_links) if path.exists()]
     (folder / "uv.toml").write_text(f"no-index = true\nfind-links = {links!r}\n")
     return {
         "UV_CONFIG_FILE": str(folder / "uv.toml"),
