@@ -214,15 +214,18 @@ async def test_builds_take_no_tag_from_another_task(project, folder, engine, bui
     assert engine.images.get(DEBIAN).id == debian
 
 
-async def test_other_build_keys_need_buildx(project, folder, engine, builder):
-    (folder / "Dockerfile").write_text(f"FROM {BUSYBOX}\n")
-    rt = project("services: {main: {build: {context: ., labels: {built: by-buildx}}}}")
+async def test_other_build_keys_need_buildx(project, folder, builder):
+    (folder / "f").write_text("secret")
+    (folder / "Dockerfile").write_text(
+        f"FROM {BUSYBOX}\nRUN --mount=type=secret,id=f cp /run/secrets/f /f\n"
+    )
+    rt = project("{services: {main: {build: {context: ., secrets: [f]}}}, secrets: {f: {file: f}}}")
     if builder == "classic":
-        with pytest.raises(ar.Unsupported, match="buildx plugin for labels"):
+        with pytest.raises(ar.Unsupported, match="buildx plugin for secrets"):
             await rt.start()
     else:
         async with rt:
-            assert engine.containers.get(rt.id).labels["built"] == "by-buildx"
+            assert await rt.read_text("/f") == "secret"
 
 
 async def test_a_failed_build_names_the_service(project, folder, builder):

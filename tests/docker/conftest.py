@@ -2,6 +2,7 @@ import pytest
 
 import anyruntime as ar
 
+from ..support.registry import PrivateImages, Settings
 from ..support.specs import DOCKER
 
 
@@ -9,3 +10,15 @@ from ..support.specs import DOCKER
 async def rt():
     async with ar.create(DOCKER) as rt:
         yield rt
+
+
+@pytest.fixture
+def settings(tmp_path_factory, monkeypatch):
+    return Settings(tmp_path_factory.mktemp("docker") / "settings", monkeypatch)
+
+
+@pytest.fixture
+def private(main_engine, settings, tmp_path_factory):
+    images = PrivateImages(main_engine, tmp_path_factory.mktemp("docker") / "pusher")
+    yield images
+    images.remove()

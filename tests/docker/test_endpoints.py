@@ -13,7 +13,7 @@ import trustme
 import anyruntime as ar
 
 from ..support import leaks
-from ..support.specs import DOCKER
+from ..support.specs import DEBIAN, DOCKER
 from ..support.waiting import until
 
 pytestmark = pytest.mark.docker
@@ -68,6 +68,83 @@ async def test_tls_from_the_environment(proxy, tls_host, monkeypatch, tmp_path):
     trustme.CA().cert_pem.write_to_path(tmp_path / "ca.pem")
     with pytest.raises(ar.BackendUnavailable, match="certificate verify failed"):
         await goes_through(proxy)
+
+
+@pytest.fixture
+def real_tls(main_engine, monkeypatch, tmp_path):
+    """A copy of the files with which the real engine is reached over TLS."""
+    folder = shutil.copytree(main_engine.tls_folder, tmp_path / "tls")
+    monkeypatch.setenv("DOCKER_HOST", main_engine.tls_host)
+    monkeypatch.setenv("DOCKER_TLS_VERIFY", "1")
+    monkeypatch.setenv("DOCKER_CERT_PATH", str(folder))
+    return folder
+
+
+async def test_a_real_engine_builds_and_runs_over_tls(real_tls, tmp_path, engine):
+    (task := tmp_path / "task").mkdir()
+    (task / "data").write_bytes(data := os.urandom(3_000_000))
+    (task / "Dockerfile").write_text(f"FROM {DEBIAN}\nCOPY data /\n")
+    async with ar.create(DOCKER, image=None, dockerfile=task) as rt:
+        assert await rt.read_bytes("/data") == data
+    engine.api.remove_image(rt._image_in_use())
+
+
+def another_ca(folder):
+    trustme.CA().cert_pem.write_to_path(folder / "ca.pem")
+
+
+def another_client(folder):
+    client = trustme.CA().issue_cert("client.invalid")
+    client.cert_chain_pems[0].write_to_path(folder / "cert.pem")
+    client.private_key_pem.write_to_path(folder / "key.pem")
+
+
+def unreadable_key(folder):
+    (folder / "key.pem").unlink()
+    (folder / "key.pem").mkdir()  # Root can read a file of any mode.
+
+
+def encrypted_key(folder):
+    key = (folder / "key.pem").read_bytes()
+    encrypt = ["openssl", "pkey", "-aes128", "-passout", "pass:word", "-out", folder / "key.pem"]
+    subprocess.run(encrypt, input=key, check=True)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (another_ca, "Put the CA that signed its certificate in {}/ca.pem"),
+        (lambda folder: (folder / "ca.pem").write_text("?"), "{}/ca.pem holds no PEM"),
+        (lambda folder: (folder / "cert.pem").unlink(), "client certificate, add {}/cert.pem."),
+        (another_client, "Check that {}/cert.pem is in date"),
+        (unreadable_key, "{}/key.pem cannot be read"),
+        (encrypted_key, "{}/key.pem are not a PEM certificate and its unencrypted key"),
+    ],
+)
+async def test_a_fault_of_tls_names_its_file(real_tls, spoil, words):
+    spoil(real_tls)
+    with pytest.raises(ar.BackendUnavailable) as caught:
+        await ar.create(DOCKER).start()
+    assert words.format(real_tls) in str(caught.value)
+    assert "Start Docker" not in str(caught.value)
+
+
+async def test_tls_on_one_side_alone_names_the_setting(real_tls, proxy, monkeypatch):
+    async def answer_in_plain(reader, writer):
+        writer.write(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+        await reader.read()
+        writer.close()
+        answered.set()
+
+    answered = asyncio.Event()
+    async with await asyncio.start_server(answer_in_plain, "127.0.0.1", 0) as plain:
+        host = f"tcp://127.0.0.1:{plain.sockets[0].getsockname()[1]}"
+        with pytest.raises(ar.BackendUnavailable, match="plain HTTP: unset DOCKER_TLS_VERIFY"):
+            await ar.create(DOCKER, docker_host=host).start()
+        await answered.wait()
+    monkeypatch.delenv("DOCKER_TLS_VERIFY")
+    with pytest.raises(ar.BackendUnavailable, match="wants TLS: set DOCKER_TLS_VERIFY"):
+        await ar.create(DOCKER).start()
 
 
 @needs_cli

@@ -102,3 +102,13 @@ async def test_gpus_are_asked_for_and_their_absence_is_explained(proxy):
         await ar.create(DOCKER, docker_host=proxy.host, gpu="A100:999").start()
     body = json.loads(proxy.seen("POST /containers/create")[0].body)
     assert body["HostConfig"]["DeviceRequests"] == [{"Count": 999, "Capabilities": [["gpu"]]}]
+
+
+async def test_the_model_of_a_gpu_is_checked(derive, monkeypatch):
+    """The engine has no GPU, so it is asked for none, and a script stands in for nvidia-smi."""
+    monkeypatch.setattr(ar.DockerConfig, "_gpu_request", lambda self: (self.gpu, 0))
+    image = derive(files={"/usr/local/bin/nvidia-smi": "#!/bin/sh\necho NVIDIA A100-SXM4\n"})
+    async with ar.create(DOCKER, image=image, gpu="A100", network="none") as rt:
+        assert await rt.alive()
+    with pytest.raises(ar.StartFailed, match="NVIDIA A100-SXM4, not A10"):
+        await ar.create(DOCKER, image=image, gpu="A10", network="none").start()

@@ -1,4 +1,4 @@
-"""Pulls, with a stand-in for the engine's side of them: no test asks a registry."""
+"""Pulls from a real registry, with TLS and a login. A proxy stages what it cannot be made to do."""
 
 import asyncio
 import base64
@@ -9,14 +9,129 @@ import os
 import pytest
 
 import anyruntime as ar
+from anyruntime._core import shared
 
-from ..support.specs import DEBIAN, DOCKER
+from ..support.registry import PrivateImages
+from ..support.specs import BARE_DOCKER, BUSYBOX, DEBIAN, DOCKER
 from ..support.waiting import until
 
 pytestmark = pytest.mark.docker
 
 PULL = "POST /images/create"
 REGISTRY = "registry.invalid"
+
+
+async def read(image, path="/name", **options):
+    async with ar.create(BARE_DOCKER, image=image, **{"pull": "missing", **options}) as rt:
+        return (await rt.read_text(path)).strip()
+
+
+@pytest.fixture
+def helper(settings, tmp_path, monkeypatch):
+    """Makes a shell script the credential helper of every registry."""
+
+    def install(script):
+        (program := tmp_path / "docker-credential-vault").write_text(f"#!/bin/sh\n{script}\n")
+        program.chmod(0o755)
+
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    settings.update(credsStore="vault")
+    return install
+
+
+async def test_a_private_image_takes_the_users_login(main_engine, private, settings):
+    name = private.push()
+    with pytest.raises(ar.AuthError, match=f"docker login {main_engine.registry}"):
+        await read(name)
+    settings.log_in(main_engine, "wrong")
+    with pytest.raises(ar.AuthError, match="docker login"):
+        await read(name)
+    settings.log_in(main_engine)
+    with pytest.raises(ar.StartFailed, match="pulling is off"):
+        await read(name, pull="never")
+    assert await read(name) == name
+
+
+async def test_a_credential_helper_is_asked_about_the_images_registry(main_engine, private, helper):
+    answer = json.dumps({"Username": main_engine.username, "Secret": main_engine.password})
+    helper(f'[ "$1 $(cat)" = "get {main_engine.registry}" ] && echo \'{answer}\'')
+    name = private.push()
+    assert await read(name) == name
+
+
+@pytest.mark.parametrize("name", ["unauthorized", "task:unauthorized", "toomanyrequests:EOF"])
+async def test_a_name_is_not_taken_for_the_registrys_reason(main_engine, settings, name):
+    settings.log_in(main_engine)
+    with pytest.raises(ar.StartFailed, match="Check its name"):
+        await read(f"{main_engine.registry}/{name}")
+
+
+async def test_an_image_of_another_platform_is_named(main_engine, private, settings):
+    settings.log_in(main_engine)
+    with pytest.raises(ar.StartFailed, match=r"(?s)linux/s390x.*`platform`"):
+        await read(private.push(), platform="linux/s390x")
+
+
+async def test_platforms_and_outages_on_the_containerd_store(
+    start_engine, settings, tmp_path, caplog, monkeypatch
+):
+    """They share an engine, as it is slow to fill."""
+    engine = start_engine(store="containerd", images=(BUSYBOX, DEBIAN))
+    private = PrivateImages(engine, tmp_path / "pusher")
+    settings.log_in(engine)
+    monkeypatch.setenv("DOCKER_HOST", engine.host)
+
+    # The programs of both are this machine's, so no emulator is needed.
+    lines = ("FROM scratch", "COPY --from=0 / /", "ARG TARGETARCH", "ENV ARCH=$TARGETARCH")
+    both = private.push(
+        *(*lines, "COPY <<END /arch", "$TARGETARCH", "END"),
+        base=f"--platform=$BUILDPLATFORM {BUSYBOX}",
+        platforms="linux/amd64,linux/arm64",
+    )
+    for arch, pull in (("arm64", "missing"), ("amd64", "missing"), ("arm64", "never")):
+        async with ar.create(BARE_DOCKER, image=both, pull=pull, platform=arch) as rt:
+            assert (await rt.shell("echo $ARCH; cat /arch")).stdout.split() == [arch, arch]
+    monkeypatch.setenv("DOCKER_DEFAULT_PLATFORM", "linux/arm64")
+    assert await read(both, "/arch") == "arm64"
+    assert await read(both, "/arch", platform="x86_64") == "amd64"
+    monkeypatch.delenv("DOCKER_DEFAULT_PLATFORM")
+
+    with pytest.raises(ar.StartFailed, match="Check its name"):
+        await read(f"{engine.registry}/task:unauthorized")
+    name = private.push()
+    engine.stop_registry()
+    with pytest.raises(ar.StartFailed, match=r"connection refused.* network fault") as caught:
+        await read(name)
+    assert "login" not in str(caught.value)
+
+    class Mend(logging.Handler):
+        def emit(self, record):
+            if "again" in record.getMessage():
+                engine.start_registry()
+
+    caplog.set_level(logging.INFO, "anyruntime.progress")
+    monkeypatch.setattr(logging.getLogger("anyruntime.progress"), "handlers", [Mend()])
+    assert await read(name) == name
+    assert f"Pulling {name} again, after a network fault" in caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        (None, "is not on PATH"),
+        ("echo the vault is sealed; exit 1", "the vault is sealed"),
+        ("exit 1", "it failed"),
+        ("echo s3cret", "did not answer with JSON"),
+        ("exec sleep 600", "took more than"),
+    ],
+)
+async def test_a_broken_credential_helper_is_named(proxy, helper, script, words):
+    if script:
+        helper(script)
+    patience = {"pull_timeout": 4} if "sleep" in str(script) else {}
+    with pytest.raises(ar.AuthError, match=f"docker-credential-vault.*{words}") as caught:
+        await read(f"{REGISTRY}/task", docker_host=proxy.host, **patience)
+    assert "s3cret" not in str(caught.value)
 
 
 @pytest.fixture
@@ -60,8 +175,7 @@ async def test_one_pull_serves_every_waiter_and_outlives_the_first(proxy, regist
     first = asyncio.create_task(episode(proxy, image=image))
     await until(lambda: proxy.seen(PULL))
     others = asyncio.gather(*(episode(proxy, image=image) for _ in range(3)))
-    await until(lambda: len(proxy.seen(f"GET /images/{image}/json")) == 5)
-    await asyncio.sleep(0.2)
+    await until(lambda: [flight.waiters for flight in shared._flights.values()] == [4])
     first.cancel()
     await asyncio.wait([first])
     registry.set()
@@ -107,3 +221,25 @@ async def test_the_error_gives_the_registrys_reason(proxy, image, streamed, reas
     proxy.on(PULL, refuse)
     with pytest.raises(kind, match=reason):
         await episode(proxy, image=image)
+
+
+@pytest.mark.parametrize(
+    "reason",
+    [
+        "short read: expected 9000000 bytes but got 2000000: unexpected EOF",
+        "received unexpected HTTP status: 503 Service Unavailable",
+    ],
+)
+async def test_a_cut_layer_is_pulled_again(proxy, engine, image, reason):
+    async def cut(request):
+        request.begin_stream()
+        request.send(errorDetail={"message": reason}, error=reason)
+
+    async def serve(request):
+        engine.api.tag(DEBIAN, image)
+        request.begin_stream()
+
+    proxy.on(PULL, cut, times=1)
+    proxy.on(PULL, serve)
+    assert await episode(proxy, image=image) == "hi\n"
+    assert len(proxy.seen(PULL)) == 2

@@ -32,19 +32,6 @@ def test_an_exception_reaches_into_an_ignored_folder(tmp_path):
     assert list(BuildContext.scan(tmp_path, None).files) == ["Dockerfile", "d/e/keep"]
 
 
-def test_base_images_leave_out_stages_and_variables(tmp_path):
-    lines = [
-        "from --platform=linux a:1 as One",
-        "FROM one",
-        "FROM $B",
-        "FROM scratch",
-        "FROM \\",
-        "c",
-    ]
-    (tmp_path / "Dockerfile").write_bytes("\r\n".join(lines).encode())
-    assert BuildContext.scan(tmp_path, None).base_images() == ["a:1", "c"]
-
-
 def test_limits_become_the_engines_units():
     settings = host_settings(ar.DockerConfig(cpus=1.5, memory_gb=0.5, disk_gb=2, gpu=2))
     assert settings["NanoCpus"] == 1_500_000_000

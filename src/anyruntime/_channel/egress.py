@@ -64,12 +64,17 @@ class Egress:
         await cancel_all([task for task, target in self._connections.items() if refusal(*target)])
 
     @asynccontextmanager
-    async def connect(self, host: str | Address, port: int) -> AsyncIterator[HostSocket]:
-        """Dials the very address that it checked. A tighter policy cancels the calling task."""
+    async def connect(
+        self, host: str | Address, port: int, pinned: Address | None = None
+    ) -> AsyncIterator[HostSocket]:
+        """Dials the very address that it checked. A tighter policy cancels the calling task.
+
+        A `pinned` address takes the place of the lookup, and is checked as its result would be.
+        """
         task = asyncio.current_task()
         assert task
         cause = ""
-        for address in await self._addresses(host, port):
+        for address in await self._addresses(host, port, pinned):
             if not self.allows(host, port, address):
                 continue
             self._connections[task] = (host, port, address)
@@ -87,11 +92,14 @@ class Egress:
                 del self._connections[task]
         raise Unreachable(f"{authority(host, port)} could not be reached: {cause}")
 
-    async def _addresses(self, host: str | Address, port: int) -> list[Address]:
+    async def _addresses(
+        self, host: str | Address, port: int, pinned: Address | None
+    ) -> list[Address]:
         self._check(host, port, [None])
+        target = pinned or host
         try:
             async with self._lookups:
-                addresses = await resolve(host) if isinstance(host, str) else [host]
+                addresses = await resolve(target) if isinstance(target, str) else [target]
         except OSError:
             raise Unreachable(f"{host} could not be resolved") from None
         self._check(host, port, [*addresses])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 from ipaddress import ip_address
@@ -12,6 +12,7 @@ from ipaddress import ip_address
 import tenacity
 
 from .._core.config import Network
+from .._core.container_options import HOST_GATEWAY
 from .._core.endpoint import Endpoint
 from .._core.errors import SandboxError
 from .._core.policy import Address
@@ -39,6 +40,8 @@ class Networking:
         self._locate = locate
         self._channel, self._egress = channel, egress
         self._proxy_port, self._neighbours = proxy_port, neighbours
+        self.extra_hosts: Mapping[str, str] = {}
+        self.open_env: Mapping[str, str] = {}
         self._ports: list[Port] = []
         self._proxy_variables: dict[str, str] = {}
         self._opening_proxy = asyncio.Lock()
@@ -58,7 +61,7 @@ class Networking:
         A sandbox that is still starting must pass its `channel`.
         """
         if not self._egress or not isinstance(self._egress.network, Network):
-            return {}
+            return dict(self.open_env) if self._egress and self._egress.network == "open" else {}
         async with self._opening_proxy:
             if not self._proxy_variables:
                 from . import proxy
@@ -76,6 +79,9 @@ class Networking:
         loopback = ip_address(LOOPBACK) if host == "localhost" else host
         if str(loopback) in LOOPBACKS and not isinstance(loopback, str):
             own = [] if self._egress.allows(host, port, loopback) else [*LOOPBACKS]
+        pinned = self._pinned_address(host)
+        if pinned and pinned.is_loopback:  # In /etc/hosts, that means the sandbox itself.
+            own = [str(pinned)]
         inside = None
         with suppress(OSError, SandboxError):
             if own:
@@ -84,11 +90,15 @@ class Networking:
         if inside:
             with closing(inside):
                 yield inside
-        elif own and LOOPBACK not in own:
+        elif own and (pinned or LOOPBACK not in own):
             raise Unreachable(f"{host}:{port} refused the connection")
         else:
-            async with self._egress.connect(host, port) as outside:
+            async with self._egress.connect(host, port, pinned) as outside:
                 yield outside
+
+    def _pinned_address(self, host: str | Address) -> Address | None:
+        address = self.extra_hosts.get(str(host), HOST_GATEWAY)
+        return None if address == HOST_GATEWAY else ip_address(address)
 
     async def listen_again(self, channel: Channel) -> None:
         """Give a new guest the ports of the one that ended."""

@@ -12,6 +12,7 @@ from .._core.capabilities import Capability
 from .._core.config import RuntimeConfig
 from .._core.endpoint import Endpoint
 from .._core.errors import (
+    MachineLacks,
     SandboxError,
     SandboxGone,
     SandboxUnreachable,
@@ -67,6 +68,10 @@ class Connection:
     """For a stream that can die in silence: the guest ends after hearing nothing for so long."""
     ulimits: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     """The soft and hard limits of every command, by names such as "nofile". -1 is no limit."""
+    extra_hosts: Mapping[str, str] = field(default_factory=dict)
+    """The addresses that the caller has given to host names. The proxy then uses them too."""
+    open_env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Variables that commands get only while the network is open, such as a company's proxy."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,6 +141,8 @@ class ChannelRuntime(Runtime):
             ConnectRequest(python_args=(*PYTHON_OPTIONS, "-c", LOADER))
         )
         self._link, self.workdir = connection.link, connection.workdir
+        self._networking.extra_hosts = connection.extra_hosts
+        self._networking.open_env = connection.open_env
         try:
             async with asyncio.timeout(config.start_timeout):
                 await boot(connection.link)
@@ -178,6 +185,13 @@ class ChannelRuntime(Runtime):
             self._guest_account = (str(own.get("uid")), str(own.get("user")))
             self._guest_tag = tag if type(tag := own.get("tag")) is int else None
         except Refused as refused:
+            if refused.message.get("code") == "cannot_limit":
+                raise MachineLacks(
+                    f"Sandbox {self.name} cannot have the limit "
+                    f"{printable(str(refused.message.get('detail')), 20)!r} of `ulimits`: it is "
+                    "above the hard limit that the sandbox was given. Ask for less.",
+                    "ulimits",
+                ) from None
             user = user or connection.image_user
             error = translate(refused, self._channel, path=self.workdir, user=user)
             if not isinstance(error, OSError):

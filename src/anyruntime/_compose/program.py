@@ -10,6 +10,7 @@ from pathlib import Path
 
 from .._core.errors import ToolMissing, printable
 from .._core.programs import ProgramFailed, run_program
+from .._engine.settings import extra_plugin_folders, settings_folder
 
 _PLUGIN_FOLDERS = ("/usr/local/lib", "/usr/local/libexec", "/usr/lib", "/usr/libexec")
 _VERSION_TIMEOUT = 60.0
@@ -22,9 +23,10 @@ _versions: dict[tuple[Path, int], str] = {}
 
 
 def docker_plugins(name: str) -> Iterator[Path]:
-    own = Path(os.environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker"))
-    folders = [own, *(Path(folder, "docker") for folder in _PLUGIN_FOLDERS)]
-    return _programs(folder / "cli-plugins" / f"docker-{name}" for folder in folders)
+    """In the order in which the `docker` command looks for them."""
+    usual = [settings_folder(), *(Path(folder, "docker") for folder in _PLUGIN_FOLDERS)]
+    folders = [*extra_plugin_folders(), *(folder / "cli-plugins" for folder in usual)]
+    return _programs(folder / f"docker-{name}" for folder in folders)
 
 
 def _programs(paths: Iterator[Path]) -> Iterator[Path]:

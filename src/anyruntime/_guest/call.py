@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 
 from .framing import ERROR, RESULT, ProtocolError, message_frame
+from .launch import CannotLimit
 from .tree import TooLarge
 from .users import CannotSwitch, NoSuchUser
 
@@ -31,6 +32,8 @@ def _describe(error: Exception) -> Message:
         name = errno.errorcode.get(error.errno or 0, "EIO")
         path = error.filename if isinstance(error.filename, str) else ""
         return {"code": "os", "errno": name, "path": path[:4096]}
+    if isinstance(error, CannotLimit):
+        return {"code": "cannot_limit", "detail": str(error)}
     codes = {NoSuchUser: "unknown_user", CannotSwitch: "cannot_switch", TooLarge: "too_large"}
     # Only the type: the text of an exception could quote a variable's value.
     return {"code": codes.get(type(error), "internal"), "detail": type(error).__name__}

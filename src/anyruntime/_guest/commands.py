@@ -66,7 +66,7 @@ class Command(Call):
                 else:
                     self._open_pipes(request["inputs"], child_ends)
                 try:
-                    return launch(argv, env, child_ends, request["pty"])
+                    return launch(argv, env, child_ends, request["pty"], sandbox.limits)
                 except OSError as error:
                     if error.errno == errno.E2BIG:
                         raise Refusal("arguments_too_long") from None

@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import errno
 import os
+import resource
 
 from .accelerated import signal
 from .terminal import take_control
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    Limits = dict[int, tuple[int, int]]
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _CATCHABLE = {*range(1, 32)} - {signal.SIGKILL, signal.SIGSTOP}
@@ -14,10 +19,31 @@ _CATCHABLE = {*range(1, 32)} - {signal.SIGKILL, signal.SIGSTOP}
 _IGNORED = [number for number in _CATCHABLE if signal.getsignal(number) == signal.SIG_IGN]
 
 
-def launch(argv: list[str], env: dict[str, str], fds: dict[int, int], pty: bool) -> int:
+class CannotLimit(Exception):
+    """The message is the name of the limit."""
+
+
+def allow_limits(named: dict[str, list[int]]) -> Limits:
+    """Make sure that a child can take these limits, and return them by number."""
+    limits = {}
+    for name, (soft, hard) in named.items():
+        try:
+            number = getattr(resource, "RLIMIT_" + name.upper())
+            own_soft, own_hard = resource.getrlimit(number)
+            if own_hard != resource.RLIM_INFINITY and not 0 <= hard <= own_hard:
+                resource.setrlimit(number, (own_soft, hard))
+        except (AttributeError, OSError, ValueError):
+            raise CannotLimit(name) from None
+        limits[number] = (soft, hard)
+    return limits
+
+
+def launch(
+    argv: list[str], env: dict[str, str], fds: dict[int, int], pty: bool, limits: Limits
+) -> int:
     """Start argv and return its pid. `fds` maps the child's descriptors to ours."""
     program = _locate(argv[0], env.get("PATH", DEFAULT_PATH))
-    if hasattr(os, "posix_spawn") and not pty:
+    if hasattr(os, "posix_spawn") and not pty and not limits:
         try:
             return os.posix_spawn(
                 program,
@@ -30,7 +56,7 @@ def launch(argv: list[str], env: dict[str, str], fds: dict[int, int], pty: bool)
             )
         except NotImplementedError:  # A Python built for glibc before 2.26 has no setsid here.
             pass
-    return _fork_and_exec(program, argv, env, fds, pty)
+    return _fork_and_exec(program, argv, env, fds, pty, limits)
 
 
 def _locate(name: str, path: str) -> str:
@@ -45,7 +71,12 @@ def _locate(name: str, path: str) -> str:
 
 
 def _fork_and_exec(
-    program: str, argv: list[str], env: dict[str, str], fds: dict[int, int], pty: bool
+    program: str,
+    argv: list[str],
+    env: dict[str, str],
+    fds: dict[int, int],
+    pty: bool,
+    limits: Limits,
 ) -> int:
     report_reader, report_writer = os.pipe()
     with open(report_reader, "rb") as report:
@@ -60,6 +91,8 @@ def _fork_and_exec(
                         os.dup2(ours, its)
                     if pty:
                         take_control()
+                    for number, limit in limits.items():
+                        resource.setrlimit(number, limit)
                     os.execve(program, argv, env)
                 except OSError as error:
                     os.write(report_writer, b"%d" % (error.errno or errno.EINVAL))

@@ -6,7 +6,7 @@ import os
 import time
 
 from . import kernel
-from .launch import DEFAULT_PATH
+from .launch import DEFAULT_PATH, allow_limits
 from .lineage import Lineage
 from .loop import Loop
 from .users import Accounts, Identity, NoSuchUser
@@ -60,6 +60,7 @@ class Sandbox:
         self._orphan_timeout = setup.get("orphan_timeout")
         self.note_host()
         self._end_after("lifetime", setup.get("lifetime"))
+        self.limits = allow_limits(setup["ulimits"])
         self._accounts = Accounts(setup.get("image_user"))
         self._default_user: str | None = setup.get("user") or setup.get("image_user")
         self._image_env: dict[str, str] = setup.get("image_env", {})

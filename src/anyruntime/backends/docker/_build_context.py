@@ -15,10 +15,12 @@ from pathlib import Path
 from typing import IO
 
 from ..._core.errors import ConfigError
+from ._dockerfile import Dockerfile
 
 # For a Dockerfile that is outside its context, or that the context ignores.
 _SPARE_NAME = ".anyruntime.Dockerfile"
 _RULES = ".dockerignore"
+_MAX_DOCKERFILE_BYTES = 16 * 1024 * 1024  # BuildKit takes no more.
 
 
 class IgnoreRules:
@@ -54,6 +56,9 @@ class BuildContext:
     dockerfile_name: str
     files: dict[str, Path]
     """Each name in the archive, and its source."""
+    dockerfile: Dockerfile
+    is_verbatim: bool
+    """Whether the Dockerfile is to be built exactly as it is saved."""
 
     @classmethod
     def scan(cls, dockerfile: Path, root: Path | None) -> BuildContext:
@@ -62,6 +67,8 @@ class BuildContext:
         root = root or dockerfile.parent
         if not dockerfile.is_file():
             raise ConfigError(f"There is no Dockerfile at {dockerfile}. Check `dockerfile`.")
+        if dockerfile.stat().st_size > _MAX_DOCKERFILE_BYTES:
+            raise ConfigError(f"The Dockerfile {dockerfile} is over 16 MiB. Is it the right file?")
         if not root.is_dir():
             raise ConfigError(f"There is no folder at {root}. Check `build_context`.")
         own_rules = dockerfile.with_name(dockerfile.name + _RULES)
@@ -77,19 +84,9 @@ class BuildContext:
         if name not in files or dockerfile.is_symlink():
             name = _SPARE_NAME
             files[name] = dockerfile.resolve()
-        return cls(name, files)
-
-    def base_images(self) -> list[str]:
-        """What the FROM lines name, apart from earlier stages and names with variables."""
-        text = self.files[self.dockerfile_name].read_text("utf-8-sig", errors="replace")
-        stages, bases = {"scratch"}, []
-        line = r"^[ \t]*FROM[ \t]+(?:--\S+[ \t]+)*(\S+)(?:[ \t]+AS[ \t]+(\S+))?[ \t]*$"
-        text = re.sub(r"\\[ \t]*\n", "", text)
-        for base, stage in re.findall(line, text, re.IGNORECASE | re.MULTILINE):
-            if "$" not in base and base.lower() not in stages:
-                bases.append(base)
-            stages.add(stage.lower())
-        return bases
+        content = dockerfile.read_bytes()
+        parsed = Dockerfile(content)
+        return cls(name, files, parsed, parsed.content == content)
 
     def digest(self) -> str:
         """Covers names, modes, links and bytes, and not times or owners."""
@@ -103,21 +100,40 @@ class BuildContext:
             digest.update(ascii((name, mode, content)).encode())
         return digest.hexdigest()
 
-    def archive(self, file: IO[bytes]) -> None:
+    @property
+    def archived_name(self) -> str:
+        """Where a builder that reads the Dockerfile from the archive finds it."""
+        return self.dockerfile_name if self.is_verbatim else _SPARE_NAME
+
+    def archive(self, file: IO[bytes], with_dockerfile: bool) -> None:
+        """Each folder is followed by what is in it. Without `with_dockerfile`, the Dockerfile is
+        there only as any other file is.
+        """
         with tarfile.open(fileobj=file, mode="w") as archive:
-            for name, source in self.files.items():
+            for name, source in self._with_folders().items():
+                archive.inodes.clear()  # type: ignore[attr-defined]  # A hard link becomes a copy.
                 archive.add(source, name, recursive=False, filter=_owned_by_root)
-            if self.dockerfile_name == _SPARE_NAME:
-                self._hide_spare_dockerfile(archive)
+            if with_dockerfile and self.archived_name == _SPARE_NAME:
+                _add(archive, _SPARE_NAME, self.dockerfile.content)
+                # The engine keeps a Dockerfile from COPY only if .dockerignore names it.
+                kept = self.files.get(_RULES)
+                rules = kept.read_bytes() if kept else _RULES.encode()
+                _add(archive, _RULES, rules + f"\n{_SPARE_NAME}\n".encode())
         file.seek(0)
 
-    def _hide_spare_dockerfile(self, archive: tarfile.TarFile) -> None:
-        """The engine keeps a Dockerfile from COPY only if the archive's .dockerignore names it."""
-        kept = self.files.get(_RULES)
-        rules = (kept.read_bytes() if kept else _RULES.encode()) + f"\n{_SPARE_NAME}\n".encode()
-        member = tarfile.TarInfo(_RULES)
-        member.size = len(rules)
-        archive.addfile(member, io.BytesIO(rules))
+    def _with_folders(self) -> dict[str, Path]:
+        """The files, and also each ignored folder in which something is kept."""
+        entries = {name: source for name, source in self.files.items() if name != _SPARE_NAME}
+        for name, source in list(entries.items()):
+            while (name := posixpath.dirname(name)) and name not in entries:
+                entries[name] = source = source.parent
+        return dict(sorted(entries.items(), key=lambda entry: os.fsencode(entry[0]).split(b"/")))
+
+
+def _add(archive: tarfile.TarFile, name: str, data: bytes) -> None:
+    member = tarfile.TarInfo(name)
+    member.size = len(data)
+    archive.addfile(member, io.BytesIO(data))
 
 
 def _owned_by_root(member: tarfile.TarInfo) -> tarfile.TarInfo:

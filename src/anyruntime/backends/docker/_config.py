@@ -4,11 +4,12 @@ import posixpath
 from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Field, JsonValue, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from ..._core.arguments import encoded
 from ..._core.config import (
     DEFAULT_IMAGE,
+    GIB,
     Amount,
     Count,
     Duration,
@@ -22,6 +23,7 @@ from ..._core.config import (
     Variables,
 )
 from ..._core.container_options import ExtraHosts, Platform, Tmpfs, Ulimits
+from ._overlay import ContainerOverlay
 
 # With less, the engine or the guest fails in ways that do not name the cause.
 _LEAST_MEMORY_GB = 1 / 64
@@ -40,6 +42,7 @@ _SET_IN_COMPOSE_FILES = (
     "cap_add",
     "cap_drop",
     "oci_runtime",
+    "container_overlay",
 )
 
 
@@ -80,7 +83,7 @@ class DockerConfig(RuntimeConfig):
     ulimits: Ulimits = Field(default_factory=dict)
     read_only: bool = False
     extra_hosts: ExtraHosts = Field(default_factory=dict)
-    container_overlay: dict[str, JsonValue] = Field(default_factory=dict, repr=False)
+    container_overlay: ContainerOverlay = Field(default_factory=dict, repr=False)
     oci_runtime: Text | None = None
     docker_host: Text | None = None
     docker_context: Text | None = None
@@ -89,8 +92,8 @@ class DockerConfig(RuntimeConfig):
     def _consistent(self) -> Self:
         if self.image and self.dockerfile:
             raise ValueError("give either image or dockerfile")
-        if (self.build_context or self.build_args) and not self.dockerfile:
-            raise ValueError("build_context and build_args need a dockerfile")
+        if (self.build_context or self.build_args or self.build_target) and not self.dockerfile:
+            raise ValueError("build_context, build_args and build_target need a dockerfile")
         self._check_compose()
         if self.docker_host and self.docker_context:
             raise ValueError("give either docker_host or docker_context")
@@ -98,18 +101,27 @@ class DockerConfig(RuntimeConfig):
             raise ValueError(f"memory_gb must be at least {_LEAST_MEMORY_GB} (16 MiB)")
         if self.cpus is not None and self.cpus < _LEAST_CPUS:
             raise ValueError(f"cpus must be at least {_LEAST_CPUS}")
+        if self.shm_gb and (round(self.shm_gb * GIB) < 1 or "/dev/shm" in self.tmpfs):
+            raise ValueError("shm_gb must be a byte or more, and tmpfs must leave out /dev/shm")
         targets = [posixpath.normpath(mount.target) for mount in self.mounts]
+        targets += self.tmpfs
         if len(set(targets)) < len(targets) or "/" in targets:
-            raise ValueError("each of the mounts needs a target of its own, other than /")
+            raise ValueError("each of the mounts and tmpfs needs a target of its own, other than /")
         return self
 
     def _check_compose(self) -> None:
         for option in _SET_IN_COMPOSE_FILES:
-            if self.compose and getattr(self, option) != type(self).model_fields[option].default:
+            default = type(self).model_fields[option].get_default(call_default_factory=True)
+            if self.compose and getattr(self, option) != default:
                 raise ValueError(f"with compose, {option} belongs in the Compose file")
 
     def _can_switch_users(self) -> bool:
-        return can_switch_users(self.cap_add, self.cap_drop)
+        overlay: dict[str, Any] = self.container_overlay
+        host = overlay.get("HostConfig", {})
+        return can_switch_users(
+            [*self.cap_add, *map(str, host.get("CapAdd", ()))],
+            [*self.cap_drop, *map(str, host.get("CapDrop", ()))],
+        )
 
     def _for_image(self, image: str | None, **options: Any) -> DockerConfig:
         """Another image on the same engine, with the same patience."""

@@ -59,9 +59,11 @@ class Container:
         except OSError:
             self._in_doubt = is_repeat
             raise
+        body = dict(spec)
+        query = {"name": self._name, "platform": body.pop("Platform", "")}
         try:
             created = await self._engine.call(
-                "POST", "/containers/create", spec, name=self._name, timeout=self._timeout
+                "POST", "/containers/create", body, timeout=self._timeout, **query
             )
         except EngineError as error:
             self._in_doubt = is_repeat or is_gateway_error(error)

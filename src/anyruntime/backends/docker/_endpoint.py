@@ -8,20 +8,19 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
-import json
 import os
 import shlex
 import socket
-import ssl
 import subprocess
 import threading
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
 from ..._channel.link import READ_SIZE
 from ..._core.errors import BackendUnavailable
+from ..._engine.settings import field_of, read_json, settings_folder
+from ._tls import tls_context
 
 _DEFAULT_HOST = "unix:///var/run/docker.sock"
 
@@ -47,26 +46,15 @@ class Endpoint:
         if separator and scheme != "tcp":
             raise ValueError("its address must begin with unix://, tcp:// or ssh://")
         url = urlsplit(self.host if separator else f"tcp://{self.host}")
-        tls = None if self.tls_folder is None else await asyncio.to_thread(self._tls_context)
+        tls = (
+            None
+            if self.tls_folder is None
+            else await asyncio.to_thread(tls_context, self.tls_folder, self.verify)
+        )
         port = url.port or (2376 if tls else 2375)
         return await asyncio.open_connection(
             url.hostname or "localhost", port, ssl=tls, limit=READ_SIZE
         )
-
-    def _tls_context(self) -> ssl.SSLContext:
-        assert self.tls_folder is not None
-        ca, cert, key = (Path(self.tls_folder, f"{name}.pem") for name in ("ca", "cert", "key"))
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        if not self.verify:
-            context.check_hostname = False
-            context.verify_mode = ssl.CERT_NONE
-        elif ca.exists():
-            context.load_verify_locations(ca)
-        else:
-            context.load_default_certs()
-        if cert.exists() and key.exists():
-            context.load_cert_chain(cert, key)
-        return context
 
     async def _dial_ssh(self) -> Streams:
         url = urlsplit(self.host)
@@ -92,13 +80,15 @@ class Endpoint:
 
 def find_endpoint(host: str | None = None, context: str | None = None) -> Endpoint:
     env = os.environ
-    folder = Path(env.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker")).absolute()
+    folder = settings_folder()
     if not context:
         host = host or env.get("DOCKER_HOST", "").strip()
     if not context and not host:
-        context = env.get("DOCKER_CONTEXT") or _read(folder / "config.json").get("currentContext")
+        context = env.get("DOCKER_CONTEXT") or field_of(
+            read_json(folder / "config.json"), "currentContext", str
+        )
     if context and context != "default":
-        return _context_endpoint(folder, str(context))
+        return _context_endpoint(folder, context)
     verify = bool(env.get("DOCKER_TLS_VERIFY"))
     if verify or env.get("DOCKER_TLS"):
         certificates = os.path.abspath(env.get("DOCKER_CERT_PATH") or folder)
@@ -108,7 +98,7 @@ def find_endpoint(host: str | None = None, context: str | None = None) -> Endpoi
 
 def _context_endpoint(folder: Path, name: str) -> Endpoint:
     key = hashlib.sha256(os.fsencode(name)).hexdigest()
-    stored = _read(folder / "contexts" / "meta" / key / "meta.json")
+    stored = read_json(folder / "contexts" / "meta" / key / "meta.json")
     docker = stored.get("Endpoints", {}).get("docker")
     if not docker:
         raise BackendUnavailable(
@@ -120,14 +110,3 @@ def _context_endpoint(folder: Path, name: str) -> Endpoint:
     return Endpoint(
         docker.get("Host") or _DEFAULT_HOST, str(certificates) if uses_tls else None, verify
     )
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes().strip() or b"{}"))
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError, TypeError) as error:
-        raise BackendUnavailable(
-            f"Docker's settings in {path} cannot be read: {error}. Mend it, or set DOCKER_HOST."
-        ) from None

@@ -14,8 +14,9 @@ from urllib.parse import quote, urlencode
 import h11
 import tenacity
 
-from ..._core.errors import BackendUnavailable, SandboxError, UnknownUser, printable
+from ..._core.errors import BackendUnavailable, MachineLacks, SandboxError, UnknownUser, printable
 from ._endpoint import Endpoint, Streams
+from ._tls import advice_on_tls
 
 _OLDEST_API = (1, 41)  # Engine 20.10
 _CHUNK = 256 * 1024
@@ -27,6 +28,12 @@ class EngineError(Exception):
     def __init__(self, status: int, message: str, product: str = "Docker") -> None:
         super().__init__(printable(message).rstrip("."))
         self.status, self.product = status, product
+
+
+def raise_if_error(message: dict[str, Any]) -> None:
+    """A streamed reply begins with 200, and reports a failure in its body."""
+    if error := (message.get("errorDetail") or {}).get("message") or message.get("error"):
+        raise EngineError(200, str(error))
 
 
 class EngineUnreachable(BackendUnavailable):
@@ -45,6 +52,10 @@ def engine_errors(kind: type[SandboxError], action: str) -> Iterator[None]:
         failure = f"{error.product} could not {action}: {error}."
         if re.search("unable to find (user|group)", str(error)):
             raise UnknownUser(f"{failure} Add it to the image.") from None
+        if re.search("(error setting|could not set|setrlimit).*rlimit", str(error), re.IGNORECASE):
+            raise MachineLacks(
+                f"{failure} Lower `ulimits` to the engine's own.", "ulimits"
+            ) from None
         advice = "Check the config against the engine's reason."
         if "could not select device driver" in str(error):
             advice = "Install the NVIDIA Container Toolkit, or leave `gpu` out."
@@ -63,7 +74,10 @@ class _Response:
 
     async def next_event(self) -> object:
         while (event := self.http.next_event()) is h11.NEED_DATA:
-            self.http.receive_data(await self.reader.read(_CHUNK))
+            data = await self.reader.read(_CHUNK)
+            if not data and self.http.their_state is h11.SEND_RESPONSE:
+                raise ConnectionResetError("it closed the connection")
+            self.http.receive_data(data)
         return event
 
     async def chunks(self) -> AsyncIterator[bytes]:
@@ -118,7 +132,8 @@ class Engine:
             version = headers[b"api-version"].decode()
             engine.api_version = tuple(map(int, version.split(".")))
         except (EngineError, KeyError, ValueError) as error:
-            raise engine._unreachable(f"it does not answer as an engine does ({error})") from None
+            cause = f"it does not answer as an engine does ({error})"
+            raise engine._unreachable(cause, error=error) from None
         if engine.api_version < _OLDEST_API or headers.get(b"ostype", b"linux") != b"linux":
             raise BackendUnavailable(
                 f"The engine at {endpoint.host} (API {version}) {cls._how_to_upgrade}"
@@ -155,10 +170,10 @@ class Engine:
 
     @repeated_on_gateway_errors
     async def upgrade(
-        self, path: str, body: object = None, **query: object
+        self, path: str, body: object = None, headers: Mapping[str, str] = {}, **query: object
     ) -> tuple[Streams, bytes]:
         """Turn a request into a raw stream. Also returns what has been read of it already."""
-        headers = {"Connection": "Upgrade", "Upgrade": "tcp"}
+        headers = {"Connection": "Upgrade", "Upgrade": "tcp", **headers}
         async with self.deadline(), self.exchange("POST", path, query, body, headers) as response:
             if response.http.their_state is not h11.SWITCHED_PROTOCOL:
                 raise self._unreachable("something on the way does not pass on raw streams")
@@ -187,7 +202,7 @@ class Engine:
         try:
             response = _Response(await self.endpoint.dial())
         except (OSError, ValueError) as error:
-            raise self._unreachable(_cause(error), sent=False) from None
+            raise self._unreachable(_cause(error), sent=False, error=error) from None
         keep_open = False
         try:
             await self._send(response, method, self._target(path, query), body, headers, file)
@@ -203,7 +218,8 @@ class Engine:
         except TimeoutError:
             raise
         except (OSError, h11.ProtocolError, json.JSONDecodeError) as error:
-            raise self._unreachable(f"the exchange broke off ({_cause(error)})") from None
+            cause = f"the exchange broke off ({_cause(error)})"
+            raise self._unreachable(cause, error=error) from None
         finally:
             if not keep_open and not response.writer.is_closing():
                 response.writer.transport.abort()
@@ -235,8 +251,13 @@ class Engine:
         if ending := response.http.send(h11.EndOfMessage()):
             response.writer.write(ending)
 
-    def _unreachable(self, cause: str, sent: bool = True) -> EngineUnreachable:
+    def _unreachable(
+        self, cause: str, sent: bool = True, error: Exception | None = None
+    ) -> EngineUnreachable:
         advice = self._how_to_start
+        # Once the engine has answered, its TLS is known to work.
+        if error and not self.greeting and not self.endpoint.host.startswith(("unix:", "ssh:")):
+            advice = advice_on_tls(self.endpoint.tls_folder, error) or advice
         if cause == _DENIED:
             advice = self._how_to_get_in
         elif cause == _NO_DESCRIPTORS:

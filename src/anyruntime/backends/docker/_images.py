@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import re
-import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..._core.errors import AuthError, StartFailed, printable
+from ..._core.container_options import normal_platform
+from ..._core.errors import StartFailed
 from ..._core.shared import shared
+from ..._engine.credentials import find_login, registry_of
+from ..._engine.settings import default_platform
 from ._config import DockerConfig
-from ._engine import Engine, EngineError
+from ._engine import Engine
+from ._pull import command_for, pull
 
 progress = logging.getLogger("anyruntime.progress")
 
 # On a snapshot whose image named no workdir, for which Podman writes "/".
 NO_WORKDIR_LABEL = "anyruntime.snapshot.no-workdir"
-_PROGRESS_INTERVAL = 1.0
-_REJECTED_LOGIN = re.compile("unauthorized|authentication required|no basic auth", re.IGNORECASE)
+_INSPECTS_BY_PLATFORM = (1, 49)  # Engine 28.1
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Image:
     workdir: str | None
     env: dict[str, str] = field(repr=False)
     config: dict[str, Any] = field(repr=False)
+    platform: str | None = None
 
 
 def parse_env(entries: list[str] | None) -> dict[str, str]:
@@ -40,101 +42,85 @@ def account_variables(env: dict[str, str]) -> dict[str, str]:
     return {name: env[name] for name in ("HOME", "USER", "LOGNAME") if name in env}
 
 
-async def find_image(engine: Engine, name: str) -> Image | None:
-    found = await engine.get(f"/images/{name}/json")
+def wanted_platform(config: DockerConfig) -> str | None:
+    return config.platform or default_platform()
+
+
+def _serves(actual: str | None, wanted: str) -> bool:
+    """An image that names no variant, or a request that names none, goes with any."""
+    pairs = zip((actual or wanted).split("/"), wanted.split("/"), strict=False)
+    return all(ours == theirs for ours, theirs in pairs)
+
+
+def _platform_of(inspected: dict[str, Any]) -> str | None:
+    parts = (inspected.get(key) for key in ("Os", "Architecture", "Variant"))
+    try:
+        return normal_platform("/".join(filter(None, parts)))
+    except ValueError:
+        return None
+
+
+async def find_image(engine: Engine, name: str, platform: str | None = None) -> Image | None:
+    """On the containerd store a name may stand for several platforms, and `platform` picks one.
+
+    Elsewhere the image that has the name is returned, whatever its platform.
+    """
+    path = f"/images/{name}/json"
+    found = await engine.get(path)
     if found is None:
         return None
+    if platform and _platform_of(found) != platform and engine.api_version >= _INSPECTS_BY_PLATFORM:
+        wanted = dict(zip(("os", "architecture", "variant"), platform.split("/"), strict=False))
+        # The engine finds an image only by the id of the whole, and not by that of one platform.
+        found = {**(await engine.get(path, platform=wanted) or found), "Id": found["Id"]}
     config = found.get("Config") or {}
     if config.get("WorkingDir") == "/" and NO_WORKDIR_LABEL in (config.get("Labels") or {}):
         del config["WorkingDir"]
     env = parse_env(config.get("Env"))
     user, workdir = config.get("User") or None, config.get("WorkingDir") or None
-    return Image(found["Id"], name, user, workdir, env, config)
+    return Image(found["Id"], name, user, workdir, env, config, _platform_of(found))
 
 
-def _command(engine: Engine, words: str) -> str:
-    return f"`{engine.endpoint.product.lower()} {words}`"
+def not_local(engine: Engine, name: str, platform: str | None = None) -> str:
+    pull = command_for(engine, f"pull --platform {platform} {name}" if platform else f"pull {name}")
+    what = f"{name} for {platform}" if platform else name
+    return f"The image {what} is not on this engine, and pulling is off. Run {pull}."
 
 
-def not_local(engine: Engine, name: str) -> str:
-    pull = _command(engine, f"pull {name}")
-    return f"The image {name} is not on this engine, and pulling is off. Run {pull}."
+async def ensure_image(
+    engine: Engine, name: str, config: DockerConfig, platform: str | None = None
+) -> Image:
+    """With no `platform`, any local image of that name serves, as it does for `docker run`."""
 
+    async def find() -> Image | None:
+        image = await find_image(engine, name, platform)
+        return image if image and (not platform or _serves(image.platform, platform)) else None
 
-async def ensure_image(engine: Engine, name: str, config: DockerConfig) -> Image:
-    if image := await find_image(engine, name):
+    async def fetch() -> Image:
+        if image := await find():  # Another pull has ended since we looked.
+            return image
+        # The helper's deadline comes first, so that the error can name it.
+        patience = min(config.response_timeout, config.pull_timeout / 2)
+        await pull(engine, name, platform, await find_login(registry_of(name), patience))
+        if image := await find():
+            return image
+        if other := await find_image(engine, name):
+            raise StartFailed(
+                f"The image {name} is for {other.platform}, not {platform}. "
+                "Change `platform` or DOCKER_DEFAULT_PLATFORM."
+            )
+        again = command_for(engine, f"pull {name}")
+        raise StartFailed(f"The pull of {name} ended without an image. Try {again}.")
+
+    if image := await find():
         return image
     if config.pull == "never":
-        raise StartFailed(not_local(engine, name))
+        raise StartFailed(not_local(engine, name, platform))
     try:
         async with asyncio.timeout(config.pull_timeout):
-            return await shared((engine.endpoint, "pull", name), lambda: _pull(engine, name))
+            return await shared((engine.endpoint, "pull", name, platform), fetch)
     except TimeoutError:
         raise StartFailed(
             f"Pulling {name} took more than {config.pull_timeout:g} s. "
-            f"Raise `pull_timeout`, or run {_command(engine, f'pull {name}')} first."
+            f"Raise `pull_timeout`, or run {command_for(engine, f'pull {name}')} first."
         ) from None
-
-
-async def _pull(engine: Engine, name: str) -> Image:
-    if image := await find_image(engine, name):  # Another pull has ended since we looked.
-        return image
-    query, headers = await asyncio.to_thread(_pull_request, name)
-    progress.info("Pulling %s", name)
-    tally = _Tally(name)
-    try:
-        async with engine.exchange("POST", "/images/create", query, None, headers) as response:
-            async for message in response.messages():
-                raise_if_error(message)
-                tally.add(message)
-    except EngineError as error:
-        kind = AuthError if _REJECTED_LOGIN.search(str(error)) else StartFailed
-        raise kind(
-            f"The image {name} could not be pulled: {error}. "
-            f"Check its name, and run {_command(engine, 'login')} if it is private."
-        ) from None
-    if image := await find_image(engine, name):
-        progress.info("Pulled %s", name)
-        return image
-    pull = _command(engine, f"pull {name}")
-    raise StartFailed(f"The pull of {name} ended without an image. Try {pull}.")
-
-
-def raise_if_error(message: dict[str, Any]) -> None:
-    """A streamed reply begins with 200, and reports a failure in its body."""
-    if error := (message.get("errorDetail") or {}).get("message") or message.get("error"):
-        raise EngineError(200, str(error))
-
-
-def _pull_request(name: str) -> tuple[dict[str, str], dict[str, str]]:
-    from docker import auth, errors, utils
-
-    repository, tag = utils.parse_repository_tag(name)
-    try:
-        registry, _ = auth.resolve_repository_name(repository)
-        credentials = auth.load_config().resolve_authconfig(registry)
-    except (errors.DockerException, RuntimeError, ValueError) as error:
-        raise AuthError(
-            f"Docker's credentials for {name} could not be read ({type(error).__name__}). "
-            "Check the credential helper in Docker's config.json, or run `docker login`."
-        ) from None
-    headers = {"X-Registry-Auth": auth.encode_header(credentials).decode()} if credentials else {}
-    # With no tag, the engine would pull every one.
-    return {"fromImage": repository, "tag": tag or "latest"}, headers
-
-
-class _Tally:
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._layers: dict[str, tuple[int, int]] = {}
-        self._next_report = 0.0
-
-    def add(self, message: dict[str, Any]) -> None:
-        detail = message.get("progressDetail") or {}
-        if message.get("status") != "Downloading" or not detail.get("total"):
-            return
-        self._layers[str(message.get("id"))] = (detail.get("current", 0), detail["total"])
-        if time.monotonic() >= self._next_report:
-            self._next_report = time.monotonic() + _PROGRESS_INTERVAL
-            done, total = (sum(sizes) / 1e6 for sizes in zip(*self._layers.values(), strict=True))
-            progress.info("Pulling %s: %.0f of %.0f MB", printable(self._name), done, total)

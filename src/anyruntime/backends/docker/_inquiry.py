@@ -38,7 +38,7 @@ def _throwaway(image: Image, config: DockerConfig, network: str) -> DockerRuntim
     from ._runtime import DockerRuntime
 
     options = {"name": "inquiry", "user": "0", "workdir": "/", "network": network}
-    return DockerRuntime(config._for_image(image.name, **options))
+    return DockerRuntime(config._for_image(image.name, platform=image.platform, **options))
 
 
 async def lent_python_for(engine: Engine, image: Image, config: DockerConfig) -> LentPython | None:

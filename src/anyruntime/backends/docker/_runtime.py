@@ -1,12 +1,12 @@
 from __future__ import annotations
 
 import asyncio
-import posixpath
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from ..._channel import commands
 from ..._channel.boot import NoUsablePython, blames_program, boot
 from ..._channel.lending import LENT_PYTHON
 from ..._channel.link import Link
@@ -26,18 +26,20 @@ from ..._core.owner import NAME_LABEL, SandboxInfo
 from ..._core.requests import CommandRequest, SnapshotRequest
 from ..._core.shared import shared
 from ..._core.snapshots import Snapshot
+from ..._engine.settings import configured_proxies
 from . import _snapshots as snapshots
 from ._config import DockerConfig
 from ._container import Container, list_ours, project_of, remove_container
+from ._emulation import check_programs_run
 from ._endpoint import Endpoint, find_endpoint
 from ._engine import Engine, EngineError, engine_errors
 from ._entrypoint import start_entrypoint
-from ._images import Image, account_variables, ensure_image, find_image, not_local
+from ._images import Image, account_variables, ensure_image, find_image, not_local, wanted_platform
 from ._inquiry import check_dns_closes
 from ._lending import LentPython
 from ._network import EngineNetwork, shared_network
 from ._spec import check_engine_can_honour, gpus_match, guest_container, host_settings
-from ._task_options import with_task_options
+from ._task_options import inherited_env, with_task_options, workdir_of
 
 # Finding out costs a failed start, so it is remembered by image id.
 _lacking_python: dict[str, str] = {}
@@ -111,6 +113,8 @@ class DockerRuntime(ChannelRuntime):
     async def _start(self) -> None:
         with engine_errors(StartFailed, f"start sandbox {self.name}"):
             await super()._start()
+        if self._lent:
+            await check_programs_run(self._channel, self._image)
         if model := self.config._gpu_request()[0]:
             await self._check_gpus(model)
         if self.config.command is not None:
@@ -128,19 +132,23 @@ class DockerRuntime(ChannelRuntime):
 
             image = await ensure_built(engine, config)
         else:
-            image = await ensure_image(engine, config.image or DEFAULT_IMAGE, config)
+            image = await ensure_image(
+                engine, config.image or DEFAULT_IMAGE, config, wanted_platform(config)
+            )
         self._image, self._image_user = image, image.user
         self._has_route = config.network == "open"
         self._network = await self._shared_network() if self._has_route else None
         link = await self._launch_guest(image, request.python_args)
         return Connection(
             link=link,
-            workdir=config.workdir or posixpath.join("/", image.workdir or config.fallback_workdir),
+            workdir=workdir_of(image, config),
             # Without the right to switch, the engine has started the guest as that user.
             image_user=image.user if config._can_switch_users() else None,
-            base_env=image.env,
+            base_env=inherited_env(image, config),
             image_env=account_variables(image.env),
             ulimits=config.ulimits,
+            extra_hosts=config.extra_hosts,
+            open_env=configured_proxies(engine.endpoint.host),
         )
 
     async def _launch_guest(self, image: Image, python_args: Sequence[str]) -> Link:
@@ -251,7 +259,7 @@ class DockerRuntime(ChannelRuntime):
         """The engine hands out GPUs by count, so their model can only be checked afterwards."""
         argv = ("nvidia-smi", "--query-gpu=name", "--format=csv,noheader")
         request = CommandRequest(argv=argv, cwd="/", env={}, user=None, timeout=60, max_output=4096)
-        result = await self._run(request)
+        result = await commands.run(self._channel, request)  # `_run` waits for the start to end.
         names = result.stdout.splitlines() if result.ok else []
         if not gpus_match(model, names):
             found = printable(", ".join(names)) or "GPUs that nvidia-smi does not name"

@@ -13,10 +13,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Annotated
 
+from pydantic import Field
+
 from ..._channel.link import READ_SIZE, StreamLink
 from ..._channel.runtime import ChannelRuntime, Connection, ConnectRequest, GuestExit
 from ..._core.capabilities import Capability
 from ..._core.config import Listed, Lowered, RuntimeConfig, Text
+from ..._core.container_options import Ulimits
 from ..._core.errors import SandboxError, StartFailed
 from ..._core.owner import NAME_LABEL, SandboxInfo, owner_labels
 from . import _supervisor
@@ -31,6 +34,7 @@ class SubprocessConfig(RuntimeConfig):
 
     type: Annotated[str, Lowered] = "subprocess"
     inherit_env: Annotated[tuple[Text, ...], Listed] = ()
+    ulimits: Ulimits = Field(default_factory=dict)
 
 
 class _SupervisorLink(StreamLink):
@@ -84,7 +88,8 @@ class SubprocessRuntime(ChannelRuntime):
         link = _SupervisorLink(*streams)
         assert self._process.stderr
         link.stderr = self._process.stderr
-        return Connection(link=link, workdir=self.config.workdir or str(scratch / _supervisor.WORK))
+        workdir = self.config.workdir or str(scratch / _supervisor.WORK)
+        return Connection(link=link, workdir=workdir, ulimits=self.config.ulimits)
 
     async def _inspect_exit(self) -> GuestExit:
         assert self._process

@@ -8,6 +8,7 @@ import json
 import os
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from ...._compose.program import docker_plugins
 from ...._compose.trust import Table
@@ -18,13 +19,16 @@ from ...._core.tasks import gather_or_cancel
 from .._build import REPOSITORY, ensure_built
 from .._config import DockerConfig
 from .._engine import Engine
-from .._images import Image, ensure_image, progress
+from .._images import Image, ensure_image, progress, wanted_platform
 from .._inquiry import lent_python_for
 from .._lending import LentPython
 from .driver import Driver
 from .plan import Plan, without_unset
 
-_CLASSIC_BUILD_KEYS = {"context", "dockerfile", "dockerfile_inline", "args", "target"}
+_OWN_BUILD_KEYS = (
+    *("context", "dockerfile", "dockerfile_inline", "args", "target", "platforms"),
+    *("labels", "network"),
+)
 
 # None is the image's own. An error is why there is none, and waits until the service is used.
 GuestPython = LentPython | SandboxError | None
@@ -49,6 +53,8 @@ class ServiceImages:
         for name, service in services.items():
             service.pop("build", None)
             service.update(image=self.images[name].name, pull_policy="never")
+            if wanted_platform(self._config_for(service, None)) and self.images[name].platform:
+                service["platform"] = self.images[name].platform
             if isinstance(lent := self.pythons[name], LentPython):
                 volumes = self._plan.table.setdefault("volumes", {})
                 volumes[volume_key] = {"name": lent.volume, "external": True}
@@ -71,22 +77,32 @@ class ServiceImages:
             if name == self._plan.main:
                 raise failure from None
 
+    def _config_for(self, service: Table, image: str | None, **options: Any) -> DockerConfig:
+        platform = service.get("platform") or self._config.platform
+        return self._config._for_image(image, platform=platform, **options)
+
     async def _find_or_pull(self, service: Table) -> Image:
-        config = self._config._for_image(service["image"])
+        config = self._config_for(service, service["image"])
         if service.get("pull_policy") == "never" or service.get("x-local"):
             config = config.model_copy(update={"pull": "never"})
-        return await ensure_image(self._engine, service["image"], config)
+        return await ensure_image(self._engine, service["image"], config, wanted_platform(config))
 
     async def _build(self, name: str, service: Table) -> Image:
+        """We build what we can ourselves, as we then know when nothing needs building."""
         build = {**service["build"], "args": without_unset(service["build"].get("args", {}))}
-        if any(docker_plugins("buildx")):
+        if len(platforms := build.get("platforms", ())) == 1:
+            service.setdefault("platform", platforms[0])
+        needing = [key for key in build if key not in _OWN_BUILD_KEYS and not key.startswith("x-")]
+        if not os.path.isabs(build["context"]):
+            needing.append("a remote context")
+        if needing:
             try:
-                return await self._build_with_compose(name, service, build)
+                if any(docker_plugins("buildx")):
+                    return await self._build_with_compose(name, service, build)
             except StartFailed as error:
                 if "compose build requires buildx" not in str(error):  # It is too old.
                     raise
-        # Compose's own fallback leaves the container of a failed step behind, with no label.
-        if needing := sorted(set(build) - _CLASSIC_BUILD_KEYS):
+            # Compose's own fallback leaves the container of a failed step behind, with no label.
             raise ToolMissing(
                 f"services.{name}.build needs a current buildx plugin for {', '.join(needing)}. "
                 "Install it, or remove them.",
@@ -97,13 +113,21 @@ class ServiceImages:
             if "dockerfile_inline" in build:
                 dockerfile = Path(folder, "Dockerfile")
                 dockerfile.write_text(build["dockerfile_inline"], encoding="utf-8")
-            sources = {"dockerfile": dockerfile, "build_context": Path(build["context"])}
-            config = self._config._for_image(None, build_args=build["args"], **sources)
-            return await ensure_built(self._engine, config, build.get("target"))
+            config = self._config_for(
+                service,
+                None,
+                dockerfile=dockerfile,
+                build_context=Path(build["context"]),
+                build_args=build["args"],
+                build_target=build.get("target"),
+            )
+            settings = {"labels": build.get("labels"), "networkmode": build.get("network")}
+            return await ensure_built(self._engine, config, settings)
 
     async def _build_with_compose(self, name: str, service: Table, build: Table) -> Image:
         """BuildKit keeps the cache. The tag stands for the recipe, and moves with its content."""
-        built = {"build": build, **{key: service[key] for key in ("platform",) if key in service}}
+        platform = wanted_platform(self._config_for(service, None))
+        built = {"build": build, **({"platform": platform} if platform else {})}
         digest = hashlib.sha256(json.dumps(built, sort_keys=True).encode()).hexdigest()
         tag = f"{REPOSITORY}:{digest[:32]}"
         table = {"services": {name: {**built, "image": tag}}}
@@ -122,4 +146,6 @@ class ServiceImages:
             raise StartFailed(
                 f"Its build failed. Mend the Dockerfile. Its log ends:\n{error}"
             ) from None
-        return await self._find_or_pull({"image": tag, "pull_policy": "never"})
+        return await self._find_or_pull(
+            {"image": tag, "pull_policy": "never", "platform": platform}
+        )

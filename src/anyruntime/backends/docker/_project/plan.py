@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 import random
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from ipaddress import IPv4Network, ip_network
 
@@ -15,6 +16,7 @@ from ...._core.config import GIB, Network
 from ...._core.errors import StartFailed
 from ...._core.owner import PROJECT_LABEL, owner_labels
 from .._config import DockerConfig, capability_name
+from .._task_options import engine_tmpfs, engine_ulimits
 
 _log = logging.getLogger("anyruntime")
 
@@ -62,6 +64,7 @@ class Plan:
         for key, service in self.services.items():
             self._adapt(key, service)
         self._limit_main()
+        self._shape_main()
         if isinstance(config.network, Network) and not self.outward:
             _log.warning("Sandbox %s: its file gives no service a way out, and no list does.", name)
 
@@ -156,6 +159,23 @@ class Plan:
             | {"bind": {"create_host_path": False}}
             for m in config.mounts
         )
+
+    def _shape_main(self) -> None:
+        """Each option is laid over what the file says of the same thing."""
+        config, main = self._config, self.services[self.main]
+        if config.shm_gb:
+            main["shm_size"] = round(config.shm_gb * GIB)
+        if config.read_only:
+            main["read_only"] = True
+        for name, (soft, hard) in engine_ulimits(config).items():
+            main.setdefault("ulimits", {})[name] = {"soft": soft, "hard": hard}
+        for key, separator, entries in (
+            ("tmpfs", ":", engine_tmpfs(config)),
+            ("extra_hosts", "=", config.extra_hosts),
+        ):
+            if entries:
+                kept = [e for e in main.get(key, ()) if re.split("[:=]", e)[0] not in entries]
+                main[key] = kept + [separator.join(entry) for entry in entries.items()]
 
 
 def without_unset(variables: Mapping[str, str | None]) -> dict[str, str]:

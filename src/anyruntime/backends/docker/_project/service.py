@@ -47,7 +47,7 @@ class Service(ChannelRuntime):
         # The project keeps the deadlines, as a guest that ended would not end its container.
         options: dict[str, object] = {"lifetime": None, "idle_timeout": None}
         if key != plan.main:
-            options.update(env={}, user=None, workdir=None)
+            options.update(env={}, user=None, workdir=None, ulimits={}, extra_hosts={})
         super().__init__(project.config.model_copy(update=options))
         if not self._can_switch:
             self.capabilities -= {Capability.USER_SWITCHING}
@@ -153,6 +153,8 @@ class Service(ChannelRuntime):
             image_user=own_user if self._can_switch else None,
             image_env=account_variables(env),
             base_env=self._project._without_proxy_variables(env),
+            ulimits=self.config.ulimits,
+            extra_hosts=self.config.extra_hosts,
         )
 
     async def _why_ended(self, patience: float = 0.0) -> SandboxGone | None:

@@ -1,0 +1,1 @@
+"""What the backends on a container engine, and Compose, have in common."""

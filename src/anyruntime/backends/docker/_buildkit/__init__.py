@@ -1,0 +1,1 @@
+"""The client's side of a BuildKit build, which the `docker` command leaves to its buildx plugin."""

@@ -1,0 +1,81 @@
+"""The option `container_overlay`: anything else of the engine's create request."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, JsonValue
+
+from ..._core.config import LABEL_PREFIX
+from ..._core.errors import suggestion
+from ..._core.overlay import overlaid
+
+_FREE = {
+    **dict.fromkeys(("Hostname", "Domainname", "MacAddress", "StopSignal"), str),
+    **dict.fromkeys(("ExposedPorts", "Volumes", "Labels", "Healthcheck", "HostConfig"), dict),
+    "Env": list,
+    "StopTimeout": int,
+}
+_STREAM = "the guest's stream needs it as it is"
+_NETWORK = "use the option network, or a Compose file"
+_CLEAN_UP = "the sandbox must go when its guest ends"
+_TAKEN = {
+    **dict.fromkeys(("AttachStdin", "AttachStdout", "AttachStderr"), _STREAM),
+    **dict.fromkeys(("Tty", "OpenStdin", "StdinOnce"), _STREAM),
+    **dict.fromkeys(("Entrypoint", "Cmd"), "use the option command"),
+    **dict.fromkeys(("NetworkingConfig", "NetworkDisabled", "HostConfig.NetworkMode"), _NETWORK),
+    **dict.fromkeys(("HostConfig.AutoRemove", "HostConfig.RestartPolicy"), _CLEAN_UP),
+    "Image": "use the option image",
+    "User": "use the option user",
+    "WorkingDir": "use the option workdir",
+    "HostConfig.Runtime": "use the option oci_runtime",
+}
+# We read these back, or set them too, so they need one spelling and one type.
+_KNOWN_SETTINGS = {
+    **dict.fromkeys(("CapAdd", "CapDrop", "Mounts", "Binds", "Ulimits", "ExtraHosts"), list),
+    "Tmpfs": dict,
+    "ReadonlyRootfs": bool,
+}
+
+
+def _checked(table: dict[str, Any], kinds: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The engine ignores letter case in these keys, so no check may depend on it."""
+    taken = {key.casefold(): advice for key, advice in _TAKEN.items()}
+    spellings = {key.casefold(): key for key in kinds}
+    checked = {}
+    for given, value in table.items():
+        key = spellings.get(given.strip().casefold(), given.strip())
+        if advice := taken.get((prefix + key).casefold()):
+            raise ValueError(f"{prefix}{key} cannot be set: {advice}")
+        if key in checked:
+            raise ValueError(f"{prefix}{key} is set twice")
+        if not isinstance(value, kinds.get(key, object)):
+            raise ValueError(f"{prefix}{key} must be of type {kinds[key].__name__}")
+        checked[key] = value
+    return checked
+
+
+def _overlay(given: dict[str, Any]) -> dict[str, Any]:
+    overlay = _checked(given, _FREE)
+    for key in overlay.keys() - _FREE.keys():  # The engine would ignore it in silence.
+        hint = suggestion(key, list(_FREE))
+        raise ValueError(f"the request has no {key!r}; most settings go in HostConfig. {hint}")
+    if "HostConfig" in overlay:
+        overlay["HostConfig"] = _checked(overlay["HostConfig"], _KNOWN_SETTINGS, "HostConfig.")
+    if any(key.lower().startswith(LABEL_PREFIX) for key in overlay.get("Labels", ())):
+        raise ValueError(f"labels that begin {LABEL_PREFIX!r} are reserved")
+    if not all(isinstance(entry, str) and "=" in entry for entry in overlay.get("Env", ())):
+        raise ValueError("each entry of Env must be NAME=value")
+    return overlay
+
+
+ContainerOverlay = Annotated[dict[str, JsonValue], AfterValidator(_overlay)]
+
+
+def with_overlay(spec: dict[str, Any], overlay: dict[str, Any]) -> dict[str, Any]:
+    """Lists are added to, or an overlay would drop our mounts and give back NET_RAW."""
+    merged: dict[str, Any] = overlaid(spec, overlay)
+    for key, items in overlay.get("HostConfig", {}).items():
+        if isinstance(items, list):
+            merged["HostConfig"][key] = [*(spec["HostConfig"].get(key) or ()), *items]
+    return merged

@@ -1,0 +1,114 @@
+"""Reading a Dockerfile, and the messages of a BuildKit session."""
+
+import random
+
+import pytest
+
+from anyruntime.backends.docker._buildkit.protobuf import Message, encode
+from anyruntime.backends.docker._dockerfile import Base, Dockerfile
+from anyruntime.backends.docker._dockerfile_words import Lexer
+
+
+def bases(text, target=None, skips_stages=False, **arguments):
+    predefined = {"TARGETARCH": "arm64", "BUILDPLATFORM": "linux/amd64"}
+    return Dockerfile(text.encode()).bases(arguments, predefined, target, skips_stages)
+
+
+def names(text, *args, **arguments):
+    return [base.name for base in bases(text, *args, **arguments)]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            "\ufefffrom a:1 as One\r\nFROM one\r\nFROM scratch\r\n  FROM\t\\ \r\n# c\r\n\r\nc",
+            "a:1 c",
+        ),
+        ("FROM a\nRUN psql <<SQL\nSELECT 1\nFROM users\nSQL\nFROM b", "a b"),
+        ("FROM a\nCOPY <<-'A B' <<\"C\" /\n\tFROM x\n\tA B\nFROM y\n C\nC\nFROM b", "a b"),
+        ("FROM a\nRUN cat 3<< END\nFROM x\nEND\nONBUILD RUN <<END\nFROM y\nEND", "a"),
+        ("FROM a\nRUN echo '<<END' \"a <<END\" <<<END\nFROM b\nEND", "a b"),
+        ("FROM a\nENV X=<<END\nFROM b\nEND", "a b"),
+        ("FROM a\nRUN echo $((1 << 2))\nFROM b", "a b"),
+        ("FROM a\nRUN echo \\\nFROM x", "a"),
+        ("# escape=`\nFROM a\nRUN echo \\\nFROM `\nb", "a b"),
+        ("# a comment\n# escape=`\nFROM a\nRUN echo `\nFROM b", "a b"),
+        ("FROM a AS x\nCOPY --from=X / /\nCOPY --from=0 --link / /\nCOPY --from='b' / /", "a b"),
+        ("FROM a\nRUN --mount=type=bind,from=b,target=/b ls --from=x", "a b"),
+        ("ARG A=a B='b c' N\nARG T=${A}:1\nFROM $T$N\nARG A=late\nFROM $A", "a:1 a"),
+        ("FROM a AS s-arm64\nFROM s-$TARGETARCH", "a"),
+    ],
+)
+def test_the_images_of_a_dockerfile(text, expected):
+    assert names(text) == expected.split()
+
+
+def test_an_argument_counts_only_if_it_is_declared():
+    assert names("ARG A=a\nFROM $A${B:-b}", A="given-", B="ignored") == ["given-b"]
+
+
+def test_buildkit_needs_only_what_the_target_needs():
+    text = "FROM a AS a\nFROM b AS b\nFROM c AS c\nCOPY --from=a / /\nFROM d"
+    assert names(text, None, True) == ["d"]
+    assert names(text, "C", True) == ["a", "c"]
+    assert names(text, "c", False) == ["a", "b", "c"]
+
+
+def test_a_stage_passes_its_platform_on():
+    text = "FROM --platform=$BUILDPLATFORM a AS s\nFROM s\nCOPY --from=b / /\nFROM c"
+    assert bases(text) == [Base("a", "linux/amd64"), Base("b", "linux/amd64"), Base("c", None)]
+
+
+@pytest.mark.parametrize(
+    ("word", "expected"),
+    [
+        ("${E:-x}${E-y}${U-z}", "xz"),
+        ("${V:+x}${E:+y}${E+z}${U+w}", "xz"),
+        ("${U:-${E:-$V}}", "3.12.1"),
+        ("'$V'\"$V\"\\$V", "$V3.12.1$V"),
+        ("${V%.*}|${V%%.*}|${V#*.}|${V##*.}|${V%x}", "3.12|3|12.1|1|3.12.1"),
+        ("${V/./-}|${V//./}|${V:?}", "3-12.1|3121|3.12.1"),
+        *[(word, None) for word in ("${V", "${U:?}", "${V/*./}", "${V^^}", "${U:-" * 50)],
+    ],
+)
+def test_substitution(word, expected):
+    assert Lexer("\\").expand(word, {"V": "3.12.1", "E": ""}) == expected
+
+
+def test_arguments_cannot_multiply_without_end():
+    assert names("ARG A=a\n" + "ARG A=$A$A$A$A\n" * 100 + "FROM $A") == [None]
+
+
+def test_leaving_out_the_frontend_keeps_the_other_directives():
+    dockerfile = Dockerfile(b"#Syntax = docker/dockerfile:1\n# check=skip=all\nFROM a")
+    assert dockerfile.frontend == "docker/dockerfile:1"
+    assert dockerfile.without_frontend().content == b"# escape=\\\n# check=skip=all\nFROM a"
+
+
+def test_any_text_is_read_without_an_error():
+    pieces = ["FROM ", "ARG ", "RUN ", "COPY ", "ONBUILD ", " AS ", "<<E", "<<-", "E", "a", "0"]
+    pieces += ["--from=", "--mount=from=", "--platform="]
+    pieces += [*"\n\n\n\n    \\`'\"${}:-+#%/=\t\0", "# syntax=", "# escape=`", "\udcff"]
+    chance, found = random.Random(13), 0
+    for _ in range(3000):
+        text = "FROM " * chance.randrange(2) + "".join(chance.choices(pieces, k=40))
+        dockerfile = Dockerfile(text.encode(errors="surrogateescape"))
+        dockerfile.buildkit_features()
+        found += len(dockerfile.bases({"a": "b"}, {}, chance.choice([None, "a"]), True))
+    assert found > 100
+
+
+def test_a_message_is_framed_as_the_specification_shows():
+    assert encode({1: 150, 2: b"testing"}) == bytes.fromhex("089601 1207") + b"testing"
+
+
+def test_messages_survive_a_round_trip_and_bad_bytes_are_refused():
+    chance = random.Random(13)
+    for _ in range(500):
+        number, data = chance.getrandbits(chance.randrange(1, 65)), chance.randbytes(200)
+        encoded = encode({1: number, 300: data})
+        message = Message(encoded)
+        assert (message.integer(1), message.data(300), message.text(2)) == (number, data, "")
+        with pytest.raises(ValueError, match="cut short"):
+            Message(encoded[: -chance.randrange(1, 203)])
