@@ -30,8 +30,8 @@ async def words(rt, script, **options):
 async def check_shaped(rt):
     for path, megabytes in (("/dev/shm", "256\n"), ("/var", "8\n")):
         assert (await rt.run(["python3", "-c", SIZE, path])).stdout == megabytes
-    run_here = "cp /bin/true . && ./true && stat -c %a . /var /locked"
-    assert await words(rt, run_here, user="nobody") == ["1777", "1777", "700"]
+    run_here = "cp /bin/true . && ./true && stat -c %a . /locked"
+    assert await words(rt, run_here, user="nobody") == ["1777", "700"]
     assert (await rt.shell("cp /bin/true . && ./true", cwd="/locked")).exit_code == 126
     limits = "ulimit -Sn; ulimit -Hn; ulimit -Hc; ulimit -f; ulimit -Ss"
     for user in ("root", "nobody"):

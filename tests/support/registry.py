@@ -32,6 +32,7 @@ class PrivateImages:
         folder.mkdir()
         pair = base64.b64encode(f"{engine.username}:{engine.password}".encode()).decode()
         settings = json.loads((engine.folder / "client/config.json").read_text())
+        self.plugin_folders = settings["cliPluginsExtraDirs"]
         settings["auths"] = {engine.registry: {"auth": pair}}
         (folder / "config.json").write_text(json.dumps(settings))
 

@@ -1,9 +1,11 @@
 """Reading a Dockerfile, and the messages of a BuildKit session."""
 
+import io
 import random
 
 import pytest
 
+from anyruntime.backends.docker._build_context import BuildContext
 from anyruntime.backends.docker._buildkit.protobuf import Message, encode
 from anyruntime.backends.docker._dockerfile import Base, Dockerfile
 from anyruntime.backends.docker._dockerfile_words import Lexer
@@ -112,3 +114,13 @@ def test_messages_survive_a_round_trip_and_bad_bytes_are_refused():
         assert (message.integer(1), message.data(300), message.text(2)) == (number, data, "")
         with pytest.raises(ValueError, match="cut short"):
             Message(encoded[: -chance.randrange(1, 203)])
+
+
+def test_linked_ignore_rules_bring_no_outside_file_into_the_context(tmp_path):
+    (context := tmp_path / "context").mkdir()
+    (tmp_path / "Dockerfile").write_text("FROM scratch")
+    (tmp_path / "private").write_text("s3cret")
+    (context / ".dockerignore").symlink_to(tmp_path / "private")
+    BuildContext.scan(tmp_path, context).archive(archive := io.BytesIO(), with_dockerfile=True)
+    assert b"FROM scratch" in archive.getvalue()
+    assert b"s3cret" not in archive.getvalue()

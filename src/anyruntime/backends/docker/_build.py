@@ -8,7 +8,7 @@ import json
 import logging
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import IO
@@ -62,6 +62,32 @@ async def ensure_built(
         ) from None
 
 
+async def ensure_bases(
+    engine: Engine, config: DockerConfig, dockerfile: Dockerfile, provided: Container[str] = ()
+) -> list[str | None]:
+    """Find or pull the images that a build reads, apart from those `provided` in another way.
+
+    Returns their ids. None is one that is left to the builder, which also says what is malformed.
+    """
+
+    async def ensure(base: Base) -> str | None:
+        if not base.name or base.name in provided or not _is_image_name(base.name):
+            return None
+        try:
+            platform = normal_platform(base.platform) if base.platform else wanted_platform(config)
+        except ValueError:
+            return None
+        return (await ensure_image(engine, base.name, config, platform)).id
+
+    predefined = await platform_arguments(engine, dockerfile, wanted_platform(config))
+    skips_stages = builder_of(engine) is not Builder.CLASSIC
+    bases = await asyncio.to_thread(
+        dockerfile.bases, config.build_args, predefined, config.build_target, skips_stages
+    )
+    ids = {base: await ensure(base) for base in dict.fromkeys(bases)}
+    return [ids[base] for base in bases]
+
+
 def _is_image_name(text: str) -> bool:
     """A Dockerfile may be untrusted, and the name becomes part of a request's path."""
     return bool(re.fullmatch(r"\w[\w.:@-]*(/\w[\w.:@-]*)*", text, re.ASCII))
@@ -83,31 +109,16 @@ class _Build:
         """Get the base images. Returns the tag, and whether it stands for all of the inputs."""
         config, dockerfile = self.config, self.context.dockerfile
         check_syntax(self.engine, dockerfile, config.dockerfile)
-        if dockerfile.uses_platform_arguments:
-            self._predefined = await platform_arguments(self.engine, self._platform)
-        skips_stages = self._builder is not Builder.CLASSIC
-        bases = await asyncio.to_thread(
-            dockerfile.bases, config.build_args, self._predefined, config.build_target, skips_stages
-        )
-        ids = {base: await self._get(base) for base in dict.fromkeys(bases)}
+        self._predefined = await platform_arguments(self.engine, dockerfile, self._platform)
+        ids = await ensure_bases(self.engine, config, dockerfile)
         # Each part after the first three is there only if it is used, so that the images of
         # earlier versions keep their tags, unless those versions built them wrongly.
-        inputs = [self.digest, [ids[base] for base in bases], config.build_args]
+        inputs = [self.digest, ids, config.build_args]
         has_heredoc = HEREDOC in dockerfile.buildkit_features()
         more = {**self.settings, **self._predefined, "platform": self._platform}
         more = {key: value for key, value in (*more.items(), ("heredoc", has_heredoc)) if value}
         text = json.dumps([*inputs, *filter(None, [config.build_target, more])], sort_keys=True)
-        return f"{REPOSITORY}:{hashlib.sha256(text.encode()).hexdigest()[:32]}", all(ids.values())
-
-    async def _get(self, base: Base) -> str | None:
-        """The image's id. None leaves it to the builder, which also says what is malformed."""
-        if not base.name or not _is_image_name(base.name):
-            return None
-        try:
-            platform = normal_platform(base.platform) if base.platform else self._platform
-        except ValueError:
-            return None
-        return (await ensure_image(self.engine, base.name, self.config, platform)).id
+        return f"{REPOSITORY}:{hashlib.sha256(text.encode()).hexdigest()[:32]}", all(ids)
 
     async def run(self, tag: str, is_exact: bool) -> Image:
         engine, config = self.engine, self.config

@@ -23,6 +23,14 @@ _RULES = ".dockerignore"
 _MAX_DOCKERFILE_BYTES = 16 * 1024 * 1024  # BuildKit takes no more.
 
 
+def read_dockerfile(path: Path) -> bytes:
+    if not path.is_file():
+        raise ConfigError(f"There is no Dockerfile at {path}. Check `dockerfile`.")
+    if path.stat().st_size > _MAX_DOCKERFILE_BYTES:
+        raise ConfigError(f"The Dockerfile {path} is over 16 MiB. Is it the right file?")
+    return path.read_bytes()
+
+
 class IgnoreRules:
     """A .dockerignore. The Docker SDK's own matcher ignores case, which Docker does not."""
 
@@ -65,10 +73,7 @@ class BuildContext:
         if dockerfile.is_dir():
             dockerfile /= "Dockerfile"
         root = root or dockerfile.parent
-        if not dockerfile.is_file():
-            raise ConfigError(f"There is no Dockerfile at {dockerfile}. Check `dockerfile`.")
-        if dockerfile.stat().st_size > _MAX_DOCKERFILE_BYTES:
-            raise ConfigError(f"The Dockerfile {dockerfile} is over 16 MiB. Is it the right file?")
+        content = read_dockerfile(dockerfile)
         if not root.is_dir():
             raise ConfigError(f"There is no folder at {root}. Check `build_context`.")
         own_rules = dockerfile.with_name(dockerfile.name + _RULES)
@@ -84,7 +89,6 @@ class BuildContext:
         if name not in files or dockerfile.is_symlink():
             name = _SPARE_NAME
             files[name] = dockerfile.resolve()
-        content = dockerfile.read_bytes()
         parsed = Dockerfile(content)
         return cls(name, files, parsed, parsed.content == content)
 
@@ -117,7 +121,8 @@ class BuildContext:
                 _add(archive, _SPARE_NAME, self.dockerfile.content)
                 # The engine keeps a Dockerfile from COPY only if .dockerignore names it.
                 kept = self.files.get(_RULES)
-                rules = kept.read_bytes() if kept else _RULES.encode()
+                # Through a link, an untrusted context could copy in any file of this machine.
+                rules = kept.read_bytes() if kept and not kept.is_symlink() else _RULES.encode()
                 _add(archive, _RULES, rules + f"\n{_SPARE_NAME}\n".encode())
         file.seek(0)
 

@@ -6,10 +6,11 @@ import os
 from enum import Enum
 
 from ..._core.errors import StartFailed
-from ._dockerfile import HEREDOC, Dockerfile
+from ._dockerfile import Dockerfile
 from ._engine import Engine
 
 _FIRST_API_WITH_HEREDOCS = (1, 42)  # Engine 23
+_OLD_FEATURES = ("--mount", "--chmod", " in FROM")
 _OFF = ("0", "f", "false")
 
 
@@ -38,15 +39,20 @@ def check_syntax(engine: Engine, dockerfile: Dockerfile, name: object) -> None:
             "DOCKER_BUILDKIT, or turn on the feature `buildkit` in the engine's daemon.json."
         )
     is_old = builder is Builder.BUILDKIT and engine.api_version < _FIRST_API_WITH_HEREDOCS
-    if is_old and HEREDOC in features and not dockerfile.frontend:
+    newer = [feature for feature in features if not feature.endswith(_OLD_FEATURES)]
+    if is_old and newer and not dockerfile.frontend:
         raise StartFailed(
-            f"{name} has a heredoc, which this engine's BuildKit is too old for. Use Engine 23 or "
+            f"This engine's BuildKit is too old for {', '.join(newer)} in {name}. Use Engine 23 or "
             "newer, or begin the file with `# syntax=docker/dockerfile:1` and let that be pulled."
         )
 
 
-async def platform_arguments(engine: Engine, platform: str | None) -> dict[str, str]:
-    """The values that BuildKit gives to TARGETARCH and its kind."""
+async def platform_arguments(
+    engine: Engine, dockerfile: Dockerfile, platform: str | None
+) -> dict[str, str]:
+    """The values that BuildKit gives to TARGETARCH and its kind, if the Dockerfile uses any."""
+    if not dockerfile.uses_platform_arguments:
+        return {}
     own = f"linux/{(await engine.get('/version'))['Arch']}"
     arguments: dict[str, str] = {}
     for prefix, text in (("BUILD", own), ("TARGET", platform or own)):

@@ -16,8 +16,11 @@ from ...._core.errors import SandboxError, StartFailed, ToolMissing
 from ...._core.programs import ProgramFailed
 from ...._core.shared import shared
 from ...._core.tasks import gather_or_cancel
-from .._build import REPOSITORY, ensure_built
+from .._build import REPOSITORY, ensure_bases, ensure_built
+from .._build_context import read_dockerfile
+from .._builder import check_syntax
 from .._config import DockerConfig
+from .._dockerfile import Dockerfile
 from .._engine import Engine
 from .._images import Image, ensure_image, progress, wanted_platform
 from .._inquiry import lent_python_for
@@ -92,22 +95,8 @@ class ServiceImages:
         build = {**service["build"], "args": without_unset(service["build"].get("args", {}))}
         if len(platforms := build.get("platforms", ())) == 1:
             service.setdefault("platform", platforms[0])
-        needing = [key for key in build if key not in _OWN_BUILD_KEYS and not key.startswith("x-")]
         if not os.path.isabs(build["context"]):
-            needing.append("a remote context")
-        if needing:
-            try:
-                if any(docker_plugins("buildx")):
-                    return await self._build_with_compose(name, service, build)
-            except StartFailed as error:
-                if "compose build requires buildx" not in str(error):  # It is too old.
-                    raise
-            # Compose's own fallback leaves the container of a failed step behind, with no label.
-            raise ToolMissing(
-                f"services.{name}.build needs a current buildx plugin for {', '.join(needing)}. "
-                "Install it, or remove them.",
-                "compose",
-            )
+            return await self._build_with_buildx(name, service, build, ["a remote context"])
         with tempfile.TemporaryDirectory() as folder:
             dockerfile = Path(build["context"], build.get("dockerfile", "Dockerfile"))
             if "dockerfile_inline" in build:
@@ -121,8 +110,32 @@ class ServiceImages:
                 build_args=build["args"],
                 build_target=build.get("target"),
             )
-            settings = {"labels": build.get("labels"), "networkmode": build.get("network")}
-            return await ensure_built(self._engine, config, settings)
+            needing = [k for k in build if k not in _OWN_BUILD_KEYS and not k.startswith("x-")]
+            if not needing:
+                settings = {"labels": build.get("labels"), "networkmode": build.get("network")}
+                return await ensure_built(self._engine, config, settings)
+            # Left to buildx, they would be pulled despite `pull`, and by a credential helper
+            # that lacks the harness's variables.
+            parsed = await asyncio.to_thread(lambda: Dockerfile(read_dockerfile(dockerfile)))
+        check_syntax(self._engine, parsed, "Its Dockerfile")
+        await ensure_bases(self._engine, config, parsed, build.get("additional_contexts", ()))
+        return await self._build_with_buildx(name, service, build, needing)
+
+    async def _build_with_buildx(
+        self, name: str, service: Table, build: Table, needing: list[str]
+    ) -> Image:
+        try:
+            if any(docker_plugins("buildx")):
+                return await self._build_with_compose(name, service, build)
+        except StartFailed as error:
+            if "compose build requires buildx" not in str(error):  # It is too old.
+                raise
+        # Compose's own fallback leaves the container of a failed step behind, with no label.
+        raise ToolMissing(
+            f"services.{name}.build needs a current buildx plugin for {', '.join(needing)}. "
+            "Install it, or remove them.",
+            "compose",
+        )
 
     async def _build_with_compose(self, name: str, service: Table, build: Table) -> Image:
         """BuildKit keeps the cache. The tag stands for the recipe, and moves with its content."""

@@ -1,0 +1,58 @@
+"""Services are built as `dockerfile=` is, with BuildKit and the user's login."""
+
+import os
+
+import pytest
+
+import anyruntime as ar
+
+from ..support.registry import PrivateImages, Settings
+
+pytestmark = [pytest.mark.docker, pytest.mark.compose]
+
+DOCKERFILE = """ARG BASE
+FROM $BASE AS task
+COPY <<END /query
+FROM users
+END
+FROM anyruntime-test:missing
+"""
+
+
+@pytest.fixture
+def base(main_engine, engine, tmp_path, monkeypatch):
+    """A private image. The user is logged in, and has Compose and buildx in an extra folder."""
+    private, label = PrivateImages(main_engine, tmp_path / "pusher"), f"t={os.urandom(4).hex()}"
+    name = private.push(f"LABEL {label}")
+    settings = Settings(tmp_path / "settings", monkeypatch)
+    settings.update(cliPluginsExtraDirs=private.plugin_folders)
+    settings.log_in(main_engine)
+    yield name
+    for image in engine.images.list("anyruntime-build", filters={"label": label}):
+        engine.images.remove(image.tags[0])
+    private.remove()
+
+
+async def test_a_private_base_and_a_heredoc_are_built_once(base, project, folder, proxy, engine):
+    (folder / "Dockerfile").write_text(DOCKERFILE)
+    (folder / ".dockerignore").write_text("*")
+    build = f"{{context: ., target: task, labels: {{a: b}}, args: {{BASE: '{base}'}}}}"
+    text = f"services: {{main: {{build: {build}}}}}"
+    with pytest.raises(ar.StartFailed, match="pulling is off"):
+        await project(text).start()
+    for options in ({"pull": "missing"}, {"docker_host": proxy.host}):
+        async with project(text, **options) as rt:
+            assert (await rt.shell("cat /name /query")).stdout == f"{base}\nFROM users\n"
+            assert engine.containers.get(rt.id).labels["a"] == "b"
+    assert proxy.seen("POST /containers/create") and not proxy.seen("POST /build")
+
+
+async def test_buildx_keeps_to_the_option_pull(base, project, folder):
+    (folder / "more").mkdir()
+    (folder / "more/f").write_text("more")
+    (folder / "Dockerfile").write_text(f"FROM {base}\nCOPY --from=extra f /f\n")
+    text = "services: {main: {build: {context: ., additional_contexts: {extra: ./more}}}}"
+    with pytest.raises(ar.StartFailed, match="pulling is off"):
+        await project(text).start()
+    async with project(text, pull="missing") as rt:
+        assert await rt.read_text("/f") == "more"
