@@ -87,6 +87,150 @@ async def test_a_cancelled_one_is_removed_and_a_slow_one_is_not_idleness(engine,
     assert images_of(engine, rt) == []
 
 
+@pytest.mark.parametrize("status", [None, 502], ids=["cut", "bad_gateway"])
+async def test_one_whose_reply_is_lost_is_removed(engine, proxy, status):
+    async def lose_reply(request):
+        await request.forward(lose_reply=True)
+        assert images_of(engine, rt)
+        if status:
+            request.reply(status, {"message": "bad gateway"})
+
+    proxy.on("POST /commit", lose_reply)
+    async with ar.create(QUICK, docker_host=proxy.host) as rt:
+        with pytest.raises(ar.SandboxError, match=r"broke off|bad gateway"):
+            await rt.snapshot()
+        assert images_of(engine, rt) == []
+
+
+async def test_one_that_is_made_after_its_request_has_failed_goes_with_the_sandbox(engine, proxy):
+    proxy.fail("POST /commit", 504)
+    async with ar.create(QUICK, docker_host=proxy.host) as rt:
+        with pytest.raises(ar.SandboxError, match="staged failure"):
+            await rt.snapshot()
+        (request,) = proxy.seen("POST /commit")
+        repository, tag = request.query["repo"], request.query["tag"]
+        engine.api.commit(rt.id, repository, tag, conf=json.loads(request.body))
+        assert images_of(engine, rt)
+    assert images_of(engine, rt) == []
+
+
+async def test_a_pause_longer_than_the_response_timeout_harms_no_call(engine, proxy):
+    async def slowly(request):
+        assert request.query["pause"] == "1"
+        engine.api.pause(rt.id)
+        await asyncio.sleep(2.5 * rt.config.response_timeout)  # Its silence is what is tested.
+        engine.api.unpause(rt.id)
+        await request.forward()
+
+    proxy.fail("POST /commit", 500, times=1)
+    proxy.on("POST /commit", slowly)
+    async with ar.create(QUICK, docker_host=proxy.host, response_timeout=2) as rt:
+        late = asyncio.create_task(rt.run(["sleep", "60"], timeout=1))
+        async with await rt.spawn(["cat"]) as running:
+            await (await rt.snapshot()).delete()
+            await running.write("alive")
+            assert await anext(running.stdout) == b"alive"
+        with pytest.raises(ar.CommandTimeout):
+            await late
+
+
+async def test_the_containerd_store_takes_one_while_a_log_grows(start_engine):
+    own = start_engine(store="containerd")
+    spec = ar.create(QUICK, docker_host=own.host).config
+    async with ar.create(spec) as rt:
+        await rt.shell("echo first > state; head -c 20000000 /dev/zero > log", check=True)
+        async with await rt.spawn(["sh", "-c", "echo; while :; do echo line >> log; done"]) as job:
+            await anext(job.stdout)
+            first = await rt.snapshot()
+            assert job.returncode is None
+    async with ar.create(spec, snapshot=first.id) as copy:
+        assert (await copy.shell("cat state; tail -c 5 log")).stdout == "first\nline\n"
+        await copy.shell("rm log; echo second >> state", check=True)
+        second = await copy.snapshot()
+    assert {found.id for found in await ar.list_snapshots(spec)} == {first.id, second.id}
+    await first.delete()
+    async with ar.create(spec, snapshot=second.id) as last:
+        assert (await last.shell("cat state; ls")).stdout == "first\nsecond\nstate\n"
+    await second.delete()
+    assert own.docker("images", "--all", "--format", "{{.Repository}}:{{.Tag}}").split() == [DEBIAN]
+
+
+async def test_gvisors_own_overlay_is_refused_and_a_pool_sets_each_sandbox_up(main_engine, engine):
+    async def setup(rt):
+        await rt.write_text("state", rt.name)
+
+    spec = ar.create(QUICK, oci_runtime="runsc").config
+    async with ar.Pool(spec, size=1, setup=setup) as pool, pool.acquire() as rt:
+        assert await rt.read_text("state") == rt.name
+        with pytest.raises(ar.Unsupported, match="--overlay2=none"):
+            await rt.snapshot()
+        assert images_of(engine, rt) == []
+
+
+async def test_gvisor_without_its_overlay_keeps_all_but_its_own_tmp(main_engine):
+    user = {"user": "nobody", "cap_drop": "ALL", "workdir": "/var/tmp/work"}
+    async with ar.create(QUICK, oci_runtime="runsc-no-overlay", **user) as rt:
+        await rt.write_text("state", "kept")
+        snapshot = await rt.snapshot()
+        try:
+            async with ar.create(rt.config, snapshot=snapshot.id) as copy:
+                assert (await copy.shell("ls -A; cat state")).stdout == "state\nkept"
+        finally:
+            await snapshot.delete()
+        await rt.write_text("/tmp/file", "")
+        with pytest.raises(ar.Unsupported, match="changed /tmp, which is a tmpfs"):
+            await rt.snapshot()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tmpfs": "/a b"},
+        {"container_overlay": {"HostConfig": {"Mounts": [{"Type": "tmpfs", "Target": "/a b"}]}}},
+        {"container_overlay": {"Volumes": {"/a b": {}}}},
+    ],
+    ids=["tmpfs", "overlaid_tmpfs", "overlaid_volume"],
+)
+async def test_files_in_a_tmpfs_or_a_volume_are_not_lost_in_silence(options, tmp_path):
+    async with ar.create(QUICK, mounts=f"{tmp_path}:/host:rw", **options) as rt:
+        await rt.shell("echo > /host/file; echo > /dev/shm/file", check=True)
+        await (await rt.snapshot()).delete()
+        await rt.run(["mkdir", "/a b/folder"], check=True)
+        with pytest.raises(ar.Unsupported, match="changed /a b, which is a tmpfs or a volume"):
+            await rt.snapshot()
+
+
+async def test_a_tmpfs_that_holds_only_the_empty_workdir_is_no_obstacle():
+    async with ar.create(QUICK, tmpfs="/tmp", workdir="/tmp/deep/work") as rt:
+        await rt.shell("echo > /tmp/passing; echo > passing; rm /tmp/passing passing", check=True)
+        await (await rt.snapshot()).delete()
+
+
+async def test_it_gains_no_workdir_variable_or_label_from_the_create_request(engine):
+    overlay = {"WorkingDir": "/made", "Env": ["KEY=s3cret"], "Labels": {"label": "s3cret"}}
+    async with ar.create(QUICK, container_overlay=overlay) as rt:
+        snapshot = await rt.snapshot()
+    try:
+        config = engine.api.inspect_image(snapshot.id)["Config"]
+        assert ("s3cret" in json.dumps(config), config["WorkingDir"]) == (False, "/")
+        async with ar.create(QUICK, snapshot=snapshot.id) as copy:
+            assert (await copy.shell("pwd; echo ${KEY-unset}")).stdout == "/app\nunset\n"
+    finally:
+        await snapshot.delete()
+
+
+async def test_a_copy_keeps_a_tightened_policy_in_the_documented_form():
+    async with ar.create(QUICK, network="open") as rt:
+        await rt.set_network("none")
+        snapshot = await rt.snapshot()
+    try:
+        async with ar.create(rt.config, snapshot=snapshot.id, network=rt.network_policy) as copy:
+            assert copy.network_policy == "none"
+            assert "eth0" not in await copy.read_text("/proc/net/dev")
+    finally:
+        await snapshot.delete()
+
+
 def runtime(*args):
     command = [sys.executable, "-m", "anyruntime", *args]
     return subprocess.run(command, capture_output=True, text=True)

@@ -45,7 +45,7 @@ seccomp_profile = "$PREFIX/share/containers/seccomp.json"
 default_ulimits = ["nofile=$(ulimit -Hn):$(ulimit -Hn)", "nproc=$(ulimit -Hu):$(ulimit -Hu)"]
 [network]
 network_backend = "netavark"
-firewall_driver = "iptables"
+firewall_driver = "nftables"
 network_config_dir = "$STATE/networks"
 [engine]
 cgroup_manager = "cgroupfs"

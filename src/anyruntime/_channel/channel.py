@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import copy
 import itertools
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from .._core.errors import SandboxError, SandboxUnreachable, gone, printable
@@ -46,6 +47,7 @@ class Channel:
         self._tick_handle: asyncio.TimerHandle | None = None
         self._beat_handle: asyncio.TimerHandle | None = None
         self._silent_ticks = 0
+        self._paused_until = float("-inf")
         self._listening = True
         self._reader = asyncio.create_task(self._read())
 
@@ -84,6 +86,21 @@ class Channel:
         self.open({"op": "ping"}, is_activity=False)
         self.flush()
         self._beat_handle = self._loop.call_later(interval, self.beat, interval)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """The sandbox is frozen on purpose, so its silence in this block is no fault."""
+        self._paused_until = float("inf")
+        try:
+            yield
+        finally:
+            self._paused_until = self._loop.time()
+
+    async def wait_out_response_timeout(self) -> None:
+        """Return once the guest has had all of it, with no pause."""
+        await asyncio.sleep(self.response_timeout)
+        while (left := self._paused_until + self.response_timeout - self._loop.time()) > 0:
+            await asyncio.sleep(min(left, self.response_timeout))
 
     def queue(self, frame: bytes) -> None:
         self._outgoing.append(frame)
@@ -184,7 +201,7 @@ class Channel:
         if not self._calls or not self._listening:
             self._tick_handle = None
             return
-        self._silent_ticks += 1
+        self._silent_ticks = 0 if self._paused_until > self._loop.time() else self._silent_ticks + 1
         if self._silent_ticks > _TICKS_PER_TIMEOUT:
             self.give_up(f"it was silent for {self.response_timeout:g} s (`response_timeout`)")
             return

@@ -93,7 +93,7 @@ async def run(channel: Channel, request: CommandRequest) -> Result:
 async def _give_up_after(channel: Channel, timeout: float) -> None:
     """The guest keeps the deadline. This is for one that answers pings but never the call."""
     await asyncio.sleep(timeout)
-    await asyncio.sleep(channel.response_timeout)  # Counted afresh, in case our loop stalled.
+    await channel.wait_out_response_timeout()  # Counted afresh, in case our loop stalled.
     channel.give_up("it did not end a command that was to be killed")
 
 

@@ -41,6 +41,14 @@ def cannot_switch(sandbox: str, user: str | None, advice: str) -> Unsupported:
     )
 
 
+def unmapped_id(sandbox: str, user: str | None) -> Unsupported:
+    return Unsupported(
+        f"Sandbox {sandbox} cannot act as {_who(user)}: its uid or one of its gids is not mapped "
+        "in the sandbox's user namespace. A rootless engine usually maps the ids up to 65536. Use "
+        "one of those, or widen the engine's ranges in /etc/subuid and /etc/subgid."
+    )
+
+
 def translate(
     refused: Refused,
     channel: Channel,
@@ -60,6 +68,8 @@ def translate(
         return OSError(number, _DESCRIPTIONS.get(number) or os.strerror(number), culprit)
     if code == "unknown_user":
         return unknown_user(channel.name, user)
+    if code == "unmapped_id":
+        return unmapped_id(channel.name, user)
     if code == "cannot_switch":
         advice = "user_switching needs a guest that is root, with the id mapped in its namespace."
         return cannot_switch(channel.name, user, advice)

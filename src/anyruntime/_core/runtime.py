@@ -76,6 +76,8 @@ class Runtime(ABC):
     _required: frozenset[Capability] = frozenset()
     _optional: ClassVar[bool] = False
     """True where its absence is no fault even in CI, unless the tests name it."""
+    _keeps_sandboxes_apart: ClassVar[bool] = False
+    """True where no sandbox can reach another over the network. The probe then tries that."""
 
     def __init__(self, config: RuntimeConfig) -> None:
         if not isinstance(config, self.config_class):

@@ -7,7 +7,7 @@ import errno
 from .framing import ERROR, RESULT, ProtocolError, message_frame
 from .launch import CannotLimit
 from .tree import TooLarge
-from .users import CannotSwitch, NoSuchUser
+from .users import CannotSwitch, NoSuchUser, UnmappedId
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,7 +34,12 @@ def _describe(error: Exception) -> Message:
         return {"code": "os", "errno": name, "path": path[:4096]}
     if isinstance(error, CannotLimit):
         return {"code": "cannot_limit", "detail": str(error)}
-    codes = {NoSuchUser: "unknown_user", CannotSwitch: "cannot_switch", TooLarge: "too_large"}
+    codes = {
+        NoSuchUser: "unknown_user",
+        UnmappedId: "unmapped_id",
+        CannotSwitch: "cannot_switch",
+        TooLarge: "too_large",
+    }
     # Only the type: the text of an exception could quote a variable's value.
     return {"code": codes.get(type(error), "internal"), "detail": type(error).__name__}
 

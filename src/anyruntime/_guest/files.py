@@ -78,18 +78,6 @@ class Download(_Sending):
         return tree.pack(request["path"])
 
 
-class Changed(Call):
-    """Whether anything in a tree has changed since the guest began."""
-
-    def begin(self, request: Message) -> None:
-        paths = (
-            os.path.join(folder, name)
-            for folder, _, names in os.walk(request["path"])
-            for name in (".", *names)
-        )
-        self.finish({"changed": any(os.lstat(p).st_ctime > self.sandbox.began for p in paths)})
-
-
 class _Receiving(Call):
     def consume(self, data: bytes) -> None:
         raise NotImplementedError

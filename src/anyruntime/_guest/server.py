@@ -9,9 +9,10 @@ from . import framing, kernel, lineage
 from .accelerated import signal
 from .call import Call
 from .commands import SCRIPT_FD, Command, Interrupt, Resize, Signal
-from .files import Changed, Download, Read, Upload, Write
+from .files import Download, Read, Upload, Write
 from .loop import READABLE
 from .sandbox import Expired, Sandbox
+from .snapshots import ChangedMount, Mark, Unmark
 from .sockets import Accept, Connect, Listen, Unlisten
 from .wire import HostGone
 
@@ -58,7 +59,9 @@ _CALLS: dict[str, type[Call]] = {
     "write": Write,
     "upload": Upload,
     "download": Download,
-    "changed": Changed,
+    "changed_mount": ChangedMount,
+    "mark": Mark,
+    "unmark": Unmark,
     "connect": Connect,
     "listen": Listen,
     "unlisten": Unlisten,

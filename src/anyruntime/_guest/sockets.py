@@ -183,13 +183,14 @@ class Connect(_Connection):
 
 
 class Listen(Call):
-    """Opens a port on the sandbox's loopback, which stays open until `Unlisten`."""
+    """Opens a port on the sandbox's loopback or on `host`, which stays open until `Unlisten`."""
 
     def begin(self, request: Message) -> None:
-        listener = _stream_socket()
+        host = request.get("host", "127.0.0.1")
+        listener = _stream_socket(host)
         try:
             listener.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)
-            listener.bind((b"127.0.0.1", request["port"]))
+            listener.bind((host.encode(), request["port"]))
             listener.listen(_BACKLOG)
         except OSError:
             listener.close()

@@ -19,6 +19,10 @@ class NoSuchUser(Exception):
     pass
 
 
+class UnmappedId(NoSuchUser):
+    """The user namespace has no such uid or gid, as happens on a rootless engine."""
+
+
 class CannotSwitch(Exception):
     pass
 
@@ -86,6 +90,20 @@ def _is_id(text: str) -> bool:
     return text.isascii() and text.isdigit() and len(text) <= 10 and int(text) <= _MAX_ID
 
 
+def _mapped_ids(kind: str) -> list[range]:
+    """The values of "uid" or "gid" that this user namespace has."""
+    try:
+        with open(f"/proc/self/{kind}_map", "rb") as file:
+            rows = [[*map(int, line.split())] for line in file]
+    except OSError:
+        rows = []
+    return [range(first, first + count) for first, _, count in rows] or [range(_MAX_ID + 1)]
+
+
+def _all_within(ids: list[int], ranges: list[range]) -> bool:
+    return all(any(number in span for span in ranges) for number in ids)
+
+
 def _find(rows: list[list[str]], name_or_id: str) -> list[str] | None:
     column = 2 if _is_id(name_or_id) else 0
     return next((row for row in rows if row[column] == name_or_id), None)
@@ -97,13 +115,18 @@ class Accounts:
         self._passwd = _Table(etc + "/passwd", columns=6)
         self._group = _Table(etc + "/group", columns=4)
         self._own = Identity(os.getuid(), os.getgid(), [], {})
+        self._uids, self._gids = _mapped_ids("uid"), _mapped_ids("gid")
 
     def resolve(self, spec: str | None) -> Identity:
         """Look up `user` or `user:group`, each a name or a number. None is the guest's own."""
         if spec is None:
             return self._own
         is_images = spec == self._image_user
-        return look_up(spec, self._passwd.rows(), self._group.rows(), is_images)
+        found = look_up(spec, self._passwd.rows(), self._group.rows(), is_images)
+        is_mapped = _all_within([found.uid], self._uids) and _all_within(found.groups, self._gids)
+        if not is_mapped and (found.uid, found.gid) != (self._own.uid, self._own.gid):
+            raise UnmappedId
+        return found
 
 
 def look_up(

@@ -63,6 +63,7 @@ class Check:
     """The capability whose refusal it proves, on a backend that does not declare it."""
     programs: tuple[str, ...]
     _body: Body = field(repr=False)
+    _tries_isolation: bool = field(default=False, repr=False)
 
     def skip_reason(self, capabilities: frozenset[Capability]) -> str | None:
         """Why the check does not apply to a backend with these flags, if it does not."""
@@ -70,12 +71,25 @@ class Check:
             return f"{self.refuses} is declared, so there is no refusal to check"
         return undeclared(self.needs, capabilities)
 
+    def _skip_reason_for(self, rt: Runtime) -> str | None:
+        return self.skip_reason(rt.capabilities) or self._unpromised(rt)
+
+    def _unpromised(self, rt: Runtime) -> str | None:
+        if self._tries_isolation and not rt._keeps_sandboxes_apart:
+            return "it does not promise that sandboxes cannot reach one another"
+        return None
+
     async def run(self, spec: Spec) -> None:
-        """Run on a sandbox of its own. Raises CheckFailed, or whatever the backend raised."""
+        """Run on a sandbox of its own. Raises CheckFailed, or whatever the backend raised.
+
+        The check of isolation does nothing on a backend that does not promise it.
+        """
         async with create(spec) as rt:
             await self._run_in(rt)
 
     async def _run_in(self, rt: Runtime) -> None:
+        if self._unpromised(rt):
+            return
         try:
             async with asyncio.timeout(_CHECK_DEADLINE) as deadline:
                 await _require_programs(rt, self.programs)
@@ -98,10 +112,16 @@ def undeclared(needs: frozenset[Capability], capabilities: frozenset[Capability]
 
 
 def check(
-    programs: str = "", *, needs: Iterable[Capability] = (), refuses: Capability | None = None
+    programs: str = "",
+    *,
+    needs: Iterable[Capability] = (),
+    refuses: Capability | None = None,
+    tries_isolation: bool = False,
 ) -> Callable[[Body], Check]:
     def define(body: Body) -> Check:
-        return Check(body.__name__, frozenset(needs), refuses, tuple(programs.split()), body)
+        return Check(
+            body.__name__, frozenset(needs), refuses, tuple(programs.split()), body, tries_isolation
+        )
 
     return define
 

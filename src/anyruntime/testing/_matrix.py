@@ -50,7 +50,7 @@ def cells(specs: Specs | None = None) -> list[Any]:
             f"{name}-{check.name}",
             rt,
             check.needs | {check.refuses} if check.refuses else check.needs,
-            check.skip_reason(rt.capabilities) or absent or _why_unavailable(rt, check.needs),
+            check._skip_reason_for(rt) or absent or _why_unavailable(rt, check.needs),
         )
         for name, rt, absent in _subjects(specs)
         for check in CHECKS

@@ -129,7 +129,7 @@ async def _run_checks(
 
 
 async def _run_check(check: Check, rt: Runtime) -> CheckResult:
-    if reason := check.skip_reason(rt.capabilities):
+    if reason := check._skip_reason_for(rt):
         return CheckResult(check.name, "skipped", reason, 0.0)
     began = time.monotonic()
     try:

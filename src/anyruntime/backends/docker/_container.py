@@ -33,7 +33,10 @@ WATCHDOG_PATIENCE = 60.0
 # How long the engine may take to report an exit that the stream has shown already.
 EXIT_NEWS_WAIT = 10.0
 _LATE_EVENTS_WAIT = 0.3
-_OOM_CAUSES_EXIT_WITHIN_NS = 2 * 10**9
+# Mostly the kernel kills one process and the container lives on, so only an exit right after
+# counts. Under gVisor it kills the sandbox's kernel, whose end is slow to be reported.
+_OOM_CAUSES_EXIT_WITHIN = 2.0
+_OOM_CAUSES_GVISORS_EXIT_WITHIN = 120.0
 KILLED = 137
 
 
@@ -41,6 +44,9 @@ class Container:
     def __init__(self, engine: Engine, name: str, timeout: float) -> None:
         self._engine, self._name, self._timeout = engine, name, timeout
         self.id: str | None = None
+        self.is_on_gvisor = False
+        self.warnings: list[str] = []
+        """What the engine said as it created the container."""
         self._link: AttachLink | None = None
         self._change: asyncio.Task[Any] | None = None
         # Whether the engine may have made a container whose id we never heard.
@@ -75,6 +81,7 @@ class Container:
             self._in_doubt = is_repeat or error.sent
             raise
         self.id, self._in_doubt = created["Id"], False
+        self.warnings = created.get("Warnings") or []
         self._watch()
 
     def _watch(self) -> None:
@@ -135,12 +142,9 @@ class Container:
         if "kill" in events:
             return GuestExit(cause="its container was stopped, restarted or removed from outside")
         died, code = events["die"]["timeNano"], _exit_code(events["die"])
-        oom_gap = died - events.get("oom", {}).get("timeNano", 0)
-        return GuestExit(
-            exit_code=code,
-            out_of_memory=code == KILLED and oom_gap < _OOM_CAUSES_EXIT_WITHIN_NS,
-            cause=f"its container exited with code {code}",
-        )
+        oom_gap = (died - events.get("oom", {}).get("timeNano", 0)) / 1e9
+        window = _OOM_CAUSES_GVISORS_EXIT_WITHIN if self.is_on_gvisor else _OOM_CAUSES_EXIT_WITHIN
+        return GuestExit(exit_code=code, out_of_memory=code == KILLED and oom_gap < window)
 
     async def _collect_events(self, events: dict[str, dict[str, Any]], wait: float) -> None:
         query = {"since": 1, "filters": {"container": [self.id], "type": ["container"]}}

@@ -34,18 +34,27 @@ _having_python: set[str] = set()
 _dns_leaks: dict[Endpoint, bool] = {}
 
 
-def _throwaway(image: Image, config: DockerConfig, network: str) -> DockerRuntime:
+def throwaway(
+    engine: Engine,
+    image: Image,
+    config: DockerConfig,
+    runtime_class: type[DockerRuntime] | None = None,
+    **options: object,
+) -> DockerRuntime:
+    """A sandbox of this image on this engine, which runs nothing but the guest."""
     from ._runtime import DockerRuntime
 
-    options = {"name": "inquiry", "user": "0", "workdir": "/", "network": network}
-    return DockerRuntime(config._for_image(image.name, platform=image.platform, **options))
+    options = {"name": "inquiry", "user": "0", "workdir": "/", "platform": image.platform, **options}
+    rt = (runtime_class or DockerRuntime)(config._for_image(image.name, **options))
+    rt._throwaway_on = engine
+    return rt
 
 
 async def lent_python_for(engine: Engine, image: Image, config: DockerConfig) -> LentPython | None:
     """A volume that is whole, for an image that needs one. Raises StartFailed if none serves."""
 
     async def try_it() -> LentPython | None:
-        async with _throwaway(image, config, "none") as rt:
+        async with throwaway(engine, image, config, network="none") as rt:
             if rt._lent is None:
                 _having_python.add(image.id)
             return rt._lent
@@ -59,7 +68,7 @@ async def check_dns_closes(engine: Engine, image: Image, config: DockerConfig) -
     """An older engine asks a resolver on its host's loopback for any container (CVE-2024-29018)."""
 
     async def try_it() -> bool:
-        async with _throwaway(image, config, "open") as rt:
+        async with throwaway(engine, image, config, network="open") as rt:
             await rt._move(is_open=False)
             return await resolves_outside_names(rt)
 

@@ -12,7 +12,7 @@ from ..._core.errors import StartFailed
 from ..._core.shared import shared
 from ._engine import Engine, EngineError, repeated_on_gateway_errors
 
-_NAME = "anyruntime"
+_NAME, _DEFAULT = "anyruntime", "bridge"
 _ISOLATION = "com.docker.network.bridge.enable_icc"
 _MTU = "com.docker.network.driver.mtu"
 
@@ -24,6 +24,8 @@ class EngineNetwork:
     id: str
     """Before Engine 25, a race can give two networks one name."""
     timeout: float
+    engine_run: str = ""
+    """Changes when the engine restarts, and so sets its firewall up anew."""
 
     async def add(self, container: str) -> None:
         await self._set_membership(container, "connect")
@@ -45,25 +47,32 @@ class EngineNetwork:
 
 
 async def shared_network(engine: Engine, timeout: float) -> EngineNetwork:
-    network = await _find(engine) or await shared((engine.endpoint, _NAME), lambda: _make(engine))
+    network, default = await _find(engine, _NAME, _DEFAULT)
+    network = network or await shared((engine.endpoint, _NAME), lambda: _make(engine))
     if (network.get("Options") or {}).get(_ISOLATION) != "false":
         raise StartFailed(
             f"The Docker network {_NAME!r} lets its containers reach one another. "
             f"Run `docker network rm {_NAME}`, and it will be made afresh."
         )
-    return EngineNetwork(engine, _NAME, network["Id"], timeout)
+    return EngineNetwork(engine, _NAME, network["Id"], timeout, (default or network)["Id"])
 
 
-async def _find(engine: Engine, name: str = _NAME) -> dict[str, Any] | None:
-    listed = await engine.get("/networks", filters={"name": [name]})
-    named = [network for network in listed or () if network["Name"] == name]
-    return min(named, key=lambda network: network["Created"], default=None)
+async def _find(engine: Engine, *names: str) -> list[dict[str, Any] | None]:
+    """The oldest network of each name, in one request."""
+    listed = await engine.get("/networks", filters={"name": names}) or ()
+    by_name = {n["Name"]: n for n in sorted(listed, key=lambda n: n["Created"], reverse=True)}
+    return [by_name.get(name) for name in names]
+
+
+async def default_bridge(engine: Engine) -> dict[str, Any]:
+    """The engine makes it afresh at each start. It is empty if the engine has none."""
+    (found,) = await _find(engine, _DEFAULT)
+    return found or {}
 
 
 async def bridge_options(engine: Engine) -> dict[str, str]:
     """The engine applies its --mtu to the default bridge alone."""
-    default = await _find(engine, "bridge") or {}
-    mtu = (default.get("Options") or {}).get(_MTU)
+    mtu = ((await default_bridge(engine)).get("Options") or {}).get(_MTU)
     return {_MTU: mtu} if mtu else {}
 
 
@@ -81,9 +90,12 @@ async def _make(engine: Engine) -> dict[str, Any]:
         await engine.call("POST", "/networks/create", body, timeout=engine.timeout)
     except EngineError as error:  # Another harness may have been first.
         cause = str(error)
-    if network := await _find(engine):
+    (network,) = await _find(engine, _NAME)
+    if network:
         return network
+    advice = "If the engine's address pools are used up, remove networks that you do not need"
+    if "br_netfilter" in cause or "bridge-nf-call" in cause:
+        advice = "Load the kernel module br_netfilter on the engine's host"
     raise StartFailed(
-        f"The Docker network {_NAME!r} could not be made: {cause}. If the engine's address "
-        'pools are used up, remove networks that you do not need, or use network="none".'
+        f'The Docker network {_NAME!r} could not be made: {cause}. {advice}, or use network="none".'
     )

@@ -1,13 +1,15 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ..._channel import commands
+from ..._channel import commands, files
 from ..._channel.boot import NoUsablePython, blames_program, boot
+from ..._channel.failures import unmapped_id
 from ..._channel.lending import LENT_PYTHON
 from ..._channel.link import Link
 from ..._channel.runtime import ChannelRuntime, Connection, ConnectRequest, GuestExit, RouteRequest
@@ -19,11 +21,10 @@ from ..._core.errors import (
     MachineLacks,
     SandboxError,
     StartFailed,
-    Unsupported,
     printable,
 )
 from ..._core.owner import NAME_LABEL, SandboxInfo
-from ..._core.requests import CommandRequest, SnapshotRequest
+from ..._core.requests import CommandRequest, ReadRequest, SnapshotRequest
 from ..._core.shared import shared
 from ..._core.snapshots import Snapshot
 from ..._engine.settings import configured_proxies
@@ -34,18 +35,26 @@ from ._emulation import check_programs_run
 from ._endpoint import Endpoint, find_endpoint
 from ._engine import Engine, EngineError, engine_errors
 from ._entrypoint import start_entrypoint
-from ._images import Image, account_variables, ensure_image, find_image, not_local, wanted_platform
+from ._images import Image, account_variables, ensure_image, find_image, not_local, parse_env, wanted_platform
 from ._inquiry import check_dns_closes
+from ._isolation import reaches, require_isolation, stand_ins
 from ._lending import LentPython
 from ._network import EngineNetwork, shared_network
-from ._spec import check_engine_can_honour, gpus_match, guest_container, host_settings
+from ._oci_runtimes import blames_id_mapping, exit_cause, shares_kernel, start_hint
+from ._spec import (
+    check_engine_can_honour,
+    check_nothing_discarded,
+    gpus_match,
+    guest_container,
+    host_settings,
+)
 from ._task_options import inherited_env, with_task_options, workdir_of
 
 # Finding out costs a failed start, so it is remembered by image id.
 _lacking_python: dict[str, str] = {}
 _engine_info: dict[Endpoint, dict[str, Any]] = {}
-# gVisor and Kata have kernels of their own, which see only the interfaces present at start.
-_SEE_LATE_NETWORKS = ("runc", "crun")
+# gVisor's /proc/version has this fixed date, whatever name the engine knows the runtime by.
+_GVISOR_VERSION = re.compile(rb"gvisor|Sun Jan 10 15:06:54 PST 2016", re.IGNORECASE)
 
 
 class DockerRuntime(ChannelRuntime):
@@ -55,11 +64,20 @@ class DockerRuntime(ChannelRuntime):
     config: DockerConfig
     capabilities = frozenset(Capability)
 
+    _keeps_sandboxes_apart = True
+    _how_to_isolate = (
+        'Its firewall rules are missing or overridden: take `"iptables": false` out of its '
+        "daemon.json and any ACCEPT rule out of DOCKER-USER, load br_netfilter, and restart it."
+    )
+
     _container_class = Container
     _container: Container | None = None
     _image_user: str | None = None
     _lent: LentPython | None = None
+    _network: EngineNetwork | None = None
     _has_route = False
+    _throwaway_on: Engine | None = None
+    """Set for a sandbox that only tries something out on the engine of another."""
 
     def __new__(cls, config: object = None, *_: object, **__: object) -> DockerRuntime:
         if getattr(config, "compose", None) and cls is DockerRuntime:
@@ -72,6 +90,7 @@ class DockerRuntime(ChannelRuntime):
         if config.compose:
             self.capabilities -= {Capability.SNAPSHOTS}
         super().__init__(config)
+        self._snapshots_in_doubt: set[str] = set()
         if not config._can_switch_users():
             self.capabilities -= {Capability.USER_SWITCHING}
 
@@ -84,10 +103,14 @@ class DockerRuntime(ChannelRuntime):
         return await Engine.connect(endpoint, self.config.response_timeout)
 
     async def _prepare_engine(self) -> Engine:
-        self._engine = engine = await self._open_engine()
-        info = await _checked_info(engine, self.config)
+        self._engine = engine = self._throwaway_on or await self._open_engine()
+        self._engine_info = info = await _checked_info(engine, self.config)
         self._oci_runtime = self.config.oci_runtime or info.get("DefaultRuntime")
         return engine
+
+    @property
+    def _shares_kernel(self) -> bool:
+        return shares_kernel(self._oci_runtime)
 
     def _image_in_use(self) -> str | None:
         return self._image.name
@@ -111,14 +134,28 @@ class DockerRuntime(ChannelRuntime):
                     raise BackendUnavailable(not_local(engine, image))
 
     async def _start(self) -> None:
-        with engine_errors(StartFailed, f"start sandbox {self.name}"):
-            await super()._start()
+        try:
+            with engine_errors(StartFailed, f"start sandbox {self.name}"):
+                await super()._start()
+        except StartFailed as error:
+            if self._container and (hint := start_hint(self._oci_runtime, self.config.pids_limit)):
+                raise StartFailed(f"{error} {hint}") from None
+            raise
+        if not self._shares_kernel:
+            await self._look_for_gvisor()
         if self._lent:
             await check_programs_run(self._channel, self._image)
         if model := self.config._gpu_request()[0]:
             await self._check_gpus(model)
         if self.config.command is not None:
             self._entrypoint = await start_entrypoint(self)
+
+    async def _look_for_gvisor(self) -> None:
+        assert self._container
+        with suppress(OSError, SandboxError):  # The first call will report a sandbox that is gone.
+            request = ReadRequest(path="/proc/version", user=None, max_bytes=4096)
+            version = await files.read(self._channel, request)
+            self._container.is_on_gvisor = bool(_GVISOR_VERSION.search(version))
 
     async def _connect(self, request: ConnectRequest) -> Connection:
         config = self.config
@@ -137,8 +174,11 @@ class DockerRuntime(ChannelRuntime):
             )
         self._image, self._image_user = image, image.user
         self._has_route = config.network == "open"
-        self._network = await self._shared_network() if self._has_route else None
+        if self._has_route:
+            self._network = self._network or await self._shared_network()
         link = await self._launch_guest(image, request.python_args)
+        if self._has_route and not self._throwaway_on:  # Nothing of the user's runs yet.
+            await self._check_isolation()
         return Connection(
             link=link,
             workdir=workdir_of(image, config),
@@ -201,21 +241,25 @@ class DockerRuntime(ChannelRuntime):
         await self._destroy()
         self._container = self._container_class(self._engine, self.name, config.start_timeout)
         await self._container.create(with_task_options(spec, image, config))
+        check_nothing_discarded(self._container.warnings, self._engine.endpoint.product)
         self.id = self._container.id or self.name
-        return await self._start_guest(self._container, command[0])
+        try:
+            return await self._start_guest(self._container)
+        except EngineError as error:
+            if blames_program(str(error), command[0]):
+                raise NoUsablePython(f"{command[0]} cannot be found or run") from None
+            if user and blames_id_mapping(str(error)):
+                raise unmapped_id(self.name, user) from None
+            raise
 
-    async def _start_guest(self, container: Container, program: str) -> Link:
+    async def _start_guest(self, container: Container) -> Link:
         link = await container.attach()
         # Joining the network takes as long as the guest's start, so the two are made to overlap.
-        late_network = self._network if self._oci_runtime in _SEE_LATE_NETWORKS else None
+        # A kernel of the container's own sees only the interfaces that are there at its start.
+        late_network = self._network if self._shares_kernel else None
         if late_network:
             await late_network.remove(self.id)
-        try:
-            await container.start()
-        except EngineError as error:
-            if not blames_program(str(error), program):
-                raise
-            raise NoUsablePython(f"{program} cannot be found or run") from None
+        await container.start()
         steps = [self._boot(link), *([late_network.add(self.id)] if late_network else [])]
         for failure in await asyncio.gather(*steps, return_exceptions=True):
             if failure:  # The guest's comes first: a container that has exited cannot join.
@@ -239,13 +283,24 @@ class DockerRuntime(ChannelRuntime):
         with engine_errors(SandboxError, f"change the network of {self.name}"):
             if not request.is_open:
                 await check_dns_closes(self._engine, self._image, self.config)
-            elif self._oci_runtime not in _SEE_LATE_NETWORKS:
+            elif not self._shares_kernel:
                 raise MachineLacks(
                     f"A running {self._oci_runtime} container cannot be given a network. "
                     "Use Network(block=[]), which allows every public host through the proxy.",
                     "network",
                 )
+            else:
+                await self._check_isolation()
             await self._move(request.is_open)
+
+    async def _check_isolation(self) -> None:
+        network = self._network or await self._shared_network()
+
+        async def leaks() -> bool:
+            async with stand_ins(self, network, network) as (one, other):
+                return await reaches(one, other)
+
+        await require_isolation(self, (network.engine_run, network.id), [self.id], leaks)
 
     async def _move(self, is_open: bool) -> None:
         """Join or leave the shared network."""
@@ -269,29 +324,27 @@ class DockerRuntime(ChannelRuntime):
             )
 
     async def _snapshot(self, request: SnapshotRequest) -> Snapshot:
-        mounted = {mount.target for mount in self.config.mounts}
-        if volume := await self._first_changed(
-            {*(self._image.config.get("Volumes") or ())} - mounted
-        ):
-            raise Unsupported(
-                f"Sandbox {self.name} has changed {printable(volume)}, which its image declares as "
-                f"a VOLUME, and {self._engine.endpoint.product} leaves volumes out of a snapshot. "
-                "Keep those files elsewhere, or use an image without that VOLUME."
-            )
         try:
             async with self._kept_awake():
-                return await snapshots.commit(self, request.keep)
+                return await snapshots.take(self, request.keep)
         except EngineError as error:
             if not await self._alive():
                 raise self._lifecycle.why_gone() from None
             raise SandboxError(
                 f"{error.product} could not take a snapshot of {self.name}: {error}. "
-                "Check the engine's disk space."
+                "Check the engine's disk space, and let commands that write finish first."
             ) from None
 
-    def _commit_request(self, config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-        """The body, and more of the query, that give a snapshot this config."""
-        return config, {}
+    def _commit_request(
+        self, config: dict[str, Any], running: dict[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, str]]:
+        """The body, and more of the query, that give a snapshot this config, not the running one.
+
+        A variable of the container's own may hold a secret. Its name alone unsets it.
+        """
+        own = config.get("Env") or []
+        added = sorted(parse_env(running["Env"]).keys() - parse_env(own).keys())
+        return {**config, "Env": [*own, *added]}, {}
 
     async def _list_snapshots(self) -> list[Snapshot]:
         with engine_errors(BackendUnavailable, "list its images"):
@@ -303,11 +356,16 @@ class DockerRuntime(ChannelRuntime):
 
     async def _inspect_exit(self) -> GuestExit:
         assert self._container
-        return await self._container.inspect_exit()
+        end = await self._container.inspect_exit()
+        if end.exit_code is None:
+            return end
+        cause = exit_cause(end.exit_code, self._oci_runtime, self.config.pids_limit)
+        return replace(end, cause=cause)
 
     async def _destroy(self) -> None:
         if self._container:
             await self._container.remove()
+            await snapshots.remove_unclaimed(self)
 
     async def _list(self) -> list[SandboxInfo]:
         from ._project.removal import list_projects

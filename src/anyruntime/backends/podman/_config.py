@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from ..._core.capabilities import Capability
 from ..._core.config import Lowered, Text
@@ -31,3 +31,9 @@ class PodmanConfig(DockerConfig):
                     option,
                 )
         return super()._needs()
+
+    def _for_image(self, image: str | None, **options: Any) -> PodmanConfig:
+        docker = super()._for_image(image, **options)
+        given = docker.model_fields_set & {*PodmanConfig.model_fields}
+        kept = {key: getattr(docker, key) for key in given}
+        return PodmanConfig(**kept, podman_host=self.podman_host)

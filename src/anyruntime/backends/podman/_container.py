@@ -76,11 +76,8 @@ class PodmanContainer(Container):
         if found["State"]["Running"]:
             return GuestExit(confirmed=False, cause="its stream was cut")
         code = found["State"]["ExitCode"]
-        return GuestExit(
-            exit_code=code,
-            out_of_memory=code == KILLED and found["State"]["OOMKilled"],
-            cause=f"its container exited with code {code}",
-        )
+        was_oom_killed = code == KILLED and found["State"]["OOMKilled"]
+        return GuestExit(exit_code=code, out_of_memory=was_oom_killed)
 
     async def remove(self) -> None:
         await super().remove()

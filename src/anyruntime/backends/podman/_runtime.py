@@ -1,19 +1,20 @@
 from __future__ import annotations
 
+import asyncio
 import json
 from datetime import datetime
 from typing import Any
 
-from ..._channel.boot import NoUsablePython, blames_program
 from ..._channel.link import Link
 from ..._channel.runtime import RouteRequest
 from ..._core.capabilities import Capability
 from ..._core.errors import BackendUnavailable, SandboxError
 from ..._core.owner import SandboxInfo
+from ..._core.tasks import uninterrupted
 from ..docker import DockerRuntime
 from ..docker._container import Container, remove_container
-from ..docker._engine import Engine, EngineError, engine_errors
-from ..docker._images import NO_WORKDIR_LABEL
+from ..docker._engine import Engine, engine_errors
+from ..docker._isolation import reaches, require_isolation, stand_ins
 from ..docker._network import EngineNetwork
 from ._config import PodmanConfig
 from ._container import PodmanContainer
@@ -29,6 +30,10 @@ class PodmanRuntime(DockerRuntime):
     capabilities = frozenset(Capability) - {Capability.COMPOSE}
 
     _optional = True
+    _how_to_isolate = (
+        "netavark's iptables driver does that once any sandbox stops: set `firewall_driver = "
+        '"nftables"` under [network] in containers.conf, stop all containers, and restart Podman.'
+    )
     _container_class = PodmanContainer
 
     async def _open_engine(self) -> Engine:
@@ -38,33 +43,46 @@ class PodmanRuntime(DockerRuntime):
         """Here it is shared with nobody, and comes and goes with the container."""
         return EngineNetwork(self._engine, self.name, self.name, self.config.start_timeout)
 
-    async def _start_guest(self, container: Container, program: str) -> Link:
-        try:
-            link = await container.attach()  # Podman sets the container up here already.
-            if not self._has_route:  # No sooner, or its loopback would stay down.
-                await self._move(is_open=False)
-            await container.start()
-        except EngineError as error:
-            if not blames_program(str(error), program):
-                raise
-            raise NoUsablePython(f"{program} cannot be found or run") from None
+    async def _start_guest(self, container: Container) -> Link:
+        link = await container.attach()  # Podman sets the container up here already.
+        if not self._has_route:  # No sooner, or its loopback would stay down.
+            await self._move(is_open=False)
+        await container.start()
         await self._boot(link)
         return link
 
     async def _set_route(self, request: RouteRequest) -> None:
         if request.is_open != self._has_route:
             with engine_errors(SandboxError, f"change the network of {self.name}"):
+                if request.is_open:
+                    await self._check_isolation()
                 await self._move(request.is_open)
+
+    async def _check_isolation(self) -> None:
+        """With the iptables driver, a network that goes takes the rule that guards them all."""
+
+        async def leaks() -> bool:
+            async with stand_ins(self, None, None, None, runtime_class=PodmanRuntime) as made:
+                one, other, third = made
+                # Any start puts the rule back, so the two dial for as long as the third leaves.
+                leaving = asyncio.create_task(third._move(is_open=False))
+                try:
+                    return await reaches(one, other, during=leaving)
+                finally:
+                    await uninterrupted(leaving)
+
+        # Podman has no daemon whose restart would show.
+        await require_isolation(self, self._engine.endpoint, [self.id], leaks)
 
     async def _move(self, is_open: bool) -> None:
         network = await self._shared_network()
         await (network.add if is_open else network.remove)(self.id)
         self._has_route = is_open
 
-    def _commit_request(self, config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    def _commit_request(
+        self, config: dict[str, Any], running: dict[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, str]]:
         """Podman takes an empty field for one that was not given, and keeps the guest's."""
-        if not config.get("WorkingDir"):
-            config = {**config, "Labels": {**config["Labels"], NO_WORKDIR_LABEL: "true"}}
         if config["Entrypoint"]:
             return config, {}
         return config, {"changes": f"ENTRYPOINT []\nCMD {json.dumps(config.get('Cmd') or [])}"}

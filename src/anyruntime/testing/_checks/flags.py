@@ -6,14 +6,23 @@ import os
 import re
 import tempfile
 from contextlib import AsyncExitStack, suppress
+from typing import Any
 
 from ..._core.capabilities import Capability
 from ..._core.errors import StartFailed, UnknownUser
 from ..._core.inventory import list_snapshots
 from ..._core.runtime import Runtime
-from .._check import Subject, check, exists, expect, raises, same
+from .._check import MissingProgram, Subject, check, exists, expect, raises, same
 
 _NOBODY_UID = "65534"
+# Prints the share of two seconds' milliseconds in which it ran.
+_SHARE_OF_TIME_RUNNING = """
+import time
+seen, began = set(), time.monotonic()
+while time.monotonic() - began < 2:
+    seen.add(int(time.monotonic() * 1000))
+print(len(seen) / 2000)
+"""
 
 
 async def _text(rt: Runtime, *paths: str) -> str:
@@ -97,7 +106,9 @@ async def commands_run_as_the_user(s: Subject) -> None:
 
 @check(needs=[Capability.SNAPSHOTS])
 async def snapshots_hold_the_files_of_their_moment(s: Subject) -> None:
-    async with s.fresh(mounts=()) as source:
+    # Each of these can put the workdir outside what a snapshot holds.
+    plain: dict[str, Any] = {"mounts": (), "tmpfs": {}, "read_only": False}
+    async with s.fresh(**plain) as source:
         await source.write_text("state", "early")
         snapshot = await source.snapshot(keep=False)
         await source.write_text("state", "late")
@@ -105,7 +116,7 @@ async def snapshots_hold_the_files_of_their_moment(s: Subject) -> None:
         listed = [found.id for found in await list_snapshots(s.rt.config)]
         expect(snapshot.id in listed, "the snapshot is not listed")
         for _ in range(2):
-            async with s.fresh(mounts=(), snapshot=snapshot.id) as copy:
+            async with s.fresh(**plain, snapshot=snapshot.id) as copy:
                 same(await copy.read_text("state"), "early", "a file from the snapshot")
                 await copy.write_text("state", "a copy's own")
     finally:
@@ -130,4 +141,16 @@ async def limits_reach_the_kernel(s: Subject) -> None:
     expect(memory.strip() == str(limit) or is_small, "the memory limit is not in force")
     shares = f"{quota} {period}".split()
     is_one_cpu = len(shares) == 2 and shares[0] == shares[1]
-    expect(is_one_cpu or processors == 1, "the CPU limit is not in force")
+    is_limited = is_one_cpu or processors == 1 or await _is_throttled(s)
+    expect(is_limited, "the CPU limit is not in force")
+
+
+async def _is_throttled(s: Subject) -> bool:
+    """gVisor shows no CPU limit, so try one: with a quarter of a CPU, a loop mostly stands."""
+    async with s.fresh(memory_gb=0.5, cpus=0.25, gpu=None) as rt:
+        result = await rt.run(["python3", "-I", "-S", "-c", _SHARE_OF_TIME_RUNNING], timeout=60)
+    if result.exit_code == 127:
+        raise MissingProgram(
+            "the kernel shows no CPU limit, and the image has no python3 to try it"
+        )
+    return result.ok and float(result.stdout) < 0.5

@@ -16,9 +16,19 @@ from urllib.parse import urlsplit
 
 from ..._core.capabilities import Capability
 from ..._core.config import Compose, Network
-from ..._core.errors import SandboxGone
+from ..._core.errors import CommandTimeout, SandboxGone
 from ..._core.runtime import Runtime
-from .._check import MissingProgram, Subject, check, eventually, exists, expect, raises, same
+from .._check import (
+    CheckFailed,
+    MissingProgram,
+    Subject,
+    check,
+    eventually,
+    exists,
+    expect,
+    raises,
+    same,
+)
 
 _LOOPBACK = "127.0.0.1"
 # Each is given a host and a port, or a URL.
@@ -179,6 +189,47 @@ async def the_proxy_passes_only_what_is_allowed(s: Subject) -> None:
                 answer = await ask()
                 expect(b" 403 " in answer and b"ping" not in answer, f"{policy!r} let it through")
                 expect(target.encode() in answer, "the denial does not name the host")
+
+
+async def _own_address(rt: Runtime) -> str | None:
+    """None if it has no interface but loopback. gVisor shows the address only in /etc/hosts."""
+    if re.findall(r"(\S+):", await rt.read_text("/proc/net/dev")) == ["lo"]:
+        return None
+    for path, pattern in (
+        ("/proc/net/fib_trie", r"([\d.]+)\n\s+/32 host LOCAL"),
+        ("/etc/hosts", r"(?m)^([\d.]+)\s"),
+    ):
+        with suppress(FileNotFoundError):
+            found: list[str] = re.findall(pattern, await rt.read_text(path))
+            if others := [address for address in found if not address.startswith("127.")]:
+                return others[-1]
+    raise CheckFailed("the sandbox has an interface, but its address was not found")
+
+
+@check(needs=[Capability.NETWORK_POLICY], tries_isolation=True)
+async def sandboxes_cannot_reach_one_another(s: Subject) -> None:
+    """A third comes and goes, as an engine may take the others' firewall rules away with it."""
+    port, clock = _unused_port(), asyncio.get_running_loop().time
+    async with s.fresh_plain(network="open") as one, s.fresh_plain(network="open") as other:
+        if (address := await _own_address(other)) is None:
+            return
+        await other.spawn(await _program(other, "serve", "0.0.0.0", port))
+        client = await _program(other, "ask", address, port)
+
+        async def is_answered(rt: Runtime, timeout: float) -> bool:
+            with suppress(CommandTimeout):
+                return (await rt.run(client, input="ping", timeout=timeout)).stdout == "ping"
+            return False
+
+        await eventually(partial(is_answered, other, 20), "a sandbox cannot reach its own server")
+        # How long an answer takes on this machine, at this moment.
+        began = clock()
+        await is_answered(other, 20)
+        patience = 0.5 + 3 * (clock() - began)
+        async with s.fresh_plain(network="open"):
+            expect(not await is_answered(one, patience), "one sandbox reached another")
+        failure = "one sandbox reached another after a third had stopped"
+        expect(not await is_answered(one, patience), failure)
 
 
 @check("sleep", needs=[Capability.COMPOSE])

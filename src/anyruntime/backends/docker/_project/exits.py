@@ -5,8 +5,12 @@ The shared network would not do: a service's hostname would resolve there, for e
 
 from __future__ import annotations
 
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
 from ...._core.errors import StartFailed
-from ...._core.tasks import gather_or_cancel
+from ...._core.tasks import gather_or_cancel, uninterrupted
 from .._engine import Engine, EngineError
 from .._network import EngineNetwork, bridge_options, taken_subnets
 from .plan import Plan
@@ -24,6 +28,18 @@ class Exits:
         for key in self._plan.outward_networks:
             if key not in self._twins:
                 self._twins[key] = await self._create(f"{self._plan.name}-out_{key}")
+
+    @property
+    def twins(self) -> list[EngineNetwork]:
+        return [*self._twins.values()]
+
+    @asynccontextmanager
+    async def spare(self) -> AsyncIterator[EngineNetwork]:
+        """A network like another project's twin. If it is left, it goes with this project."""
+        network = await uninterrupted(self._create(f"{self._plan.name}-{os.urandom(4).hex()}"))
+        yield network
+        with suppress(EngineError):
+            await self._engine.call("DELETE", f"/networks/{network.id}", timeout=self._timeout)
 
     async def _create(self, name: str) -> EngineNetwork:
         engine, plan = self._engine, self._plan

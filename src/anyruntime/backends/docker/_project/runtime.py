@@ -24,8 +24,10 @@ from ...._core.watchdog import watchdog
 from .._engine import EngineError, EngineUnreachable, engine_errors
 from .._images import progress
 from .._inquiry import check_dns_closes
-from .._network import taken_subnets
+from .._isolation import reaches, require_isolation, stand_ins
+from .._network import default_bridge, taken_subnets
 from .._runtime import DockerRuntime
+from .._spec import check_service_limits
 from .driver import Driver
 from .exits import Exits
 from .health import health_budget
@@ -53,6 +55,7 @@ class ComposeRuntime(DockerRuntime):
         self._plan = plan = Plan(model, self.name, config)
         with engine_errors(StartFailed, f"start sandbox {self.name}"):
             await self._prepare_engine()
+            check_service_limits(plan.services, self._engine_info)
             self._driver = Driver(
                 program, self._engine.endpoint, self.name, config.compose.variables
             )
@@ -193,8 +196,24 @@ class ComposeRuntime(DockerRuntime):
     async def _move(self, is_open: bool) -> None:
         if is_open:
             await self._make(self._exits.create())
+            await self._check_isolation()
         await self._exits.set_open(is_open)
         self._has_route = is_open
+
+    async def _check_isolation(self) -> None:
+        """Projects are on bridges of their own, which other firewall rules keep apart."""
+
+        async def leaks() -> bool:
+            async with (
+                self._exits.spare() as spare,
+                stand_ins(self, spare, self._exits.twins[0]) as (stranger, member),
+            ):
+                return await reaches(stranger, member)
+
+        if self._exits.twins:
+            engine_run = (await default_bridge(self._engine)).get("Id") or self._engine.endpoint
+            own = [member.id for member in self._members.values()]
+            await require_isolation(self, engine_run, own, leaks)
 
     # The main service.
 

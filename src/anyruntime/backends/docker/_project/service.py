@@ -21,6 +21,7 @@ from .._attach import AttachLink
 from .._config import DockerConfig, can_switch_users
 from .._engine import EngineError, EngineUnreachable
 from .._images import account_variables, parse_env
+from .._oci_runtimes import exit_cause
 from .health import Inspected
 from .images import GuestPython
 from .plan import PROXY_PORT
@@ -176,7 +177,9 @@ class Service(ChannelRuntime):
             return None
         if state["OOMKilled"] and state["ExitCode"] == 137:
             return gone(self.name, "out_of_memory")
-        return gone(self.name, "lost", f"its container exited with code {state['ExitCode']}")
+        host = found["HostConfig"]
+        cause = exit_cause(state["ExitCode"], host.get("Runtime"), host.get("PidsLimit"))
+        return gone(self.name, "lost", cause)
 
     async def _explain_end(self) -> SandboxError:
         ended = await self._why_ended(patience=_EXIT_NEWS_WAIT)

@@ -1,0 +1,84 @@
+"""What differs under gVisor and crun."""
+
+import asyncio
+import os
+import re
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+import anyruntime as ar
+from anyruntime._channel.boot import blames_program
+from anyruntime.backends.docker import _container
+
+from ..support.specs import BARE_DOCKER, DOCKER
+from ..support.waiting import started
+
+pytestmark = pytest.mark.docker
+
+GVISOR = ar.create(DOCKER, oci_runtime="runsc", network="none").config
+EAT_MEMORY = "exec dd if=/dev/zero of=/dev/null bs=1G count=1"
+
+
+@pytest.mark.parametrize(
+    ("program", "message"),
+    [
+        ("python3", 'exec: "python3": executable file not found in $PATH'),
+        ("python3", r"exec: \"python3\": executable file not found in $PATH"),
+        ("python3", "executable file `python3` not found in $PATH: No such file or directory"),
+        ("/lent/loader", "the path `/lent/loader` exists but it is not executable"),
+        ("python3", "open executable: Permission denied"),
+        ("python3", 'error finding executable "python3" in PATH [/bin]'),
+        ("/lent/loader", "creating process: failed to load /lent/loader: no such file"),
+    ],
+)
+def test_each_runtimes_words_for_a_missing_program_are_known(program, message):
+    assert blames_program(f"OCI runtime create failed: {message}", program)
+    assert not blames_program(f"mount `/opt/{program}` to `/opt`: No such file", program)
+
+
+async def test_python_is_lent_under_gvisor(main_engine, derive):
+    image = derive("LABEL unseen=by-this-process", base=BARE_DOCKER.image)
+    async with ar.create(GVISOR, image=image) as rt:
+        assert (await rt.run(["python3"])).exit_code == 127
+
+
+async def test_gvisor_runs_out_of_memory_however_late_its_end_is_reported(main_engine, monkeypatch):
+    monkeypatch.setattr(_container, "_OOM_CAUSES_EXIT_WITHIN", float("-inf"))
+    async with ar.create(GVISOR, memory_gb=0.125) as rt:
+        with pytest.raises(ar.SandboxGone) as caught:
+            await rt.shell(EAT_MEMORY)
+    assert caught.value.reason == "out_of_memory"
+
+
+async def test_a_kill_long_after_a_command_ran_out_of_memory_is_not_blamed_on_it(main_engine):
+    # By this name, runc might be any runtime.
+    options = {"oci_runtime": "io.containerd.runc.v2", "network": "none", "memory_gb": 0.125}
+    async with ar.create(DOCKER, **options) as rt:
+        assert (await rt.shell(EAT_MEMORY)).exit_code == 137
+        await asyncio.sleep(_container._OOM_CAUSES_EXIT_WITHIN + 1)  # The gap is what is tested.
+        running = await started(rt, "sleep 60")
+        os.kill(guest_on_host(rt), signal.SIGKILL)  # The engine then has no event for the kill.
+        with pytest.raises(ar.SandboxGone, match="code 137") as caught:
+            await running
+    assert caught.value.reason == "lost"
+
+
+def guest_on_host(rt):
+    """The process that is PID 1 in the container's cgroup, as this machine numbers it."""
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError):
+            is_first = re.search(r"^NSpid:.*\t1$", Path(f"/proc/{pid}/status").read_text(), re.M)
+            if is_first and rt.id in Path(f"/proc/{pid}/cgroup").read_text():
+                return int(pid)
+    raise AssertionError("the guest is not on this machine")
+
+
+async def test_gvisor_at_its_process_limit_names_it(main_engine):
+    with pytest.raises(ar.StartFailed, match=r"raise `pids_limit` \(8\)"):
+        await ar.create(GVISOR, pids_limit=8).start()
+    async with ar.create(GVISOR, pids_limit=64) as rt:
+        with pytest.raises(ar.SandboxGone, match=r"reaching `pids_limit` \(64\)"):
+            await rt.shell("for _ in $(seq 100); do sleep 60 & done; wait")
