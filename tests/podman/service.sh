@@ -1,140 +1,125 @@
 #!/bin/bash
-# A throwaway Podman in namespaces of its own, so that it changes no firewall rule, route or kernel
-# setting of the host. It needs root, cgroup v1 and iptables, and Docker for the images.
-#   service.sh start PREFIX STATE [IMAGE...]    PREFIX holds conda-forge's Podman
+# A throwaway Podman, cut off from the host. It needs root, cgroup v1 and nft, and Docker's images.
+#   service.sh start [--iptables] [--rootless] PREFIX STATE [IMAGE...]
 #   service.sh stop STATE
 #   service.sh run PREFIX "IMAGE..." COMMAND...   starts one, runs the command, and always stops it
+# PREFIX holds conda-forge's Podman. --rootless takes newuidmap from the programs of `make engine`.
 # The API's socket is STATE/podman.sock, and STATE/pid names a process in its network.
 set -euo pipefail
-SELF=$(realpath "$0")
+self=$(realpath "$0")
+source "$(dirname "$self")/../support/namespaces.sh"
+user=4242
 
-fail() { echo "$*" >&2; exit 1; }
-
-isolate() {
-    # In a cgroup namespace, fresh mounts make our subtree look like the root.
-    umount -R -l /sys/fs/cgroup
-    mount -t sysfs sysfs /sys
-    mount -t tmpfs -o mode=755 tmpfs /sys/fs/cgroup
-    while read -r controller _; do
-        mkdir "/sys/fs/cgroup/${controller#name=}"
-        [[ $controller == name=* ]] && options=none,$controller || options=$controller
-        mount -t cgroup -o "$options" cgroup "/sys/fs/cgroup/${controller#name=}"
-    done <"$STATE/cgroups"
-    # Only net.* belongs to the namespace.
-    mount --bind /proc/sys /proc/sys
-    mount --bind /proc/sys/net /proc/sys/net
-    mount -o remount,bind,ro /proc/sys
-    for folder in /run /dev/shm /var/lib /var/cache; do mount -t tmpfs tmpfs $folder; done
-    mount --make-rshared / # Among our own mounts: unshare has made them private first.
-}
-
-configure() {
-    mkdir -p "$STATE/.config/containers" "$STATE/networks"
-    cd "$STATE/.config/containers"
+configure() { # FIREWALL
+    mkdir -p "$state"/{.config/containers,networks,run}
+    cd "$state/.config/containers"
     echo '{"default": [{"type": "insecureAcceptAnything"}]}' >policy.json
     : >registries.conf
     cat >storage.conf <<END
 [storage]
 driver = "overlay"
-graphroot = "$STATE/storage"
-runroot = "/run/containers/storage"
+graphroot = "$state/storage"
+rootless_storage_path = "$state/storage"
+runroot = "$state/run/storage"
 END
     cat >containers.conf <<END
 [containers]
-seccomp_profile = "$PREFIX/share/containers/seccomp.json"
+seccomp_profile = "/var/cache/podman/share/containers/seccomp.json"
 default_ulimits = ["nofile=$(ulimit -Hn):$(ulimit -Hn)", "nproc=$(ulimit -Hu):$(ulimit -Hu)"]
 [network]
 network_backend = "netavark"
-firewall_driver = "nftables"
-network_config_dir = "$STATE/networks"
+firewall_driver = "$1"
+network_config_dir = "$state/networks"
+default_rootless_network_cmd = "slirp4netns"
 [engine]
 cgroup_manager = "cgroupfs"
 events_logger = "file"
 runtime = "runc"
-conmon_path = ["$PREFIX/bin/conmon"]
-helper_binaries_dir = ["$PREFIX/lib/podman"]
+conmon_path = ["/var/cache/podman/bin/conmon"]
+helper_binaries_dir = ["/var/cache/podman/lib/podman", "/var/cache/podman/bin"]
 [engine.runtimes]
-runc = ["$PREFIX/bin/runc"]
+runc = ["/var/cache/podman/bin/runc"]
 END
     sed -i 's/unlimited/-1/g' containers.conf
     export CONTAINERS_CONF=$PWD/containers.conf CONTAINERS_STORAGE_CONF=$PWD/storage.conf
     export CONTAINERS_REGISTRIES_CONF=$PWD/registries.conf
 }
 
-inside() { # As PID 1 of the new namespaces.
-    PREFIX=$1 STATE=$2
+# The account is in a private layer over /etc, and newuidmap is setuid only in our private /run.
+add_rootless_user() {
+    mkdir /run/{tools,etc,etc-work}
+    mount --bind -o ro "$(dirname "$self")/../../.tools/engine" /run/tools
+    install -D -m 4755 -t /run/bin /run/tools/bin/new[ug]idmap
+    mount -t overlay -o lowerdir=/etc,upperdir=/run/etc,workdir=/run/etc-work overlay /etc
+    echo "rootless:x:$user:$user::$state:/bin/sh" >>/etc/passwd
+    echo "rootless:x:$user:" >>/etc/group
+    echo "rootless:1000000:65536" | tee /etc/subuid >/etc/subgid
+    mknod -m 666 /run/tun c 10 200
+    mount --bind /run/tun /dev/net/tun
+    chown -R $user:$user "$state"
+    export XDG_RUNTIME_DIR=$state/run
+}
+
+inside() { # PREFIX STATE FIREWALL ROOTLESS, as the first process of the new namespaces.
+    local podman=(podman)
+    state=$2
     isolate
-    configure
-    [[ ! -e $STATE/images.tar ]] || podman load --quiet --input "$STATE/images.tar"
-    rm -f "$STATE/images.tar"
-    podman system service --time=0 "unix://$STATE/podman.sock" &
+    for folder in /dev/shm /var/lib /var/cache; do mount -t tmpfs tmpfs $folder; done
+    mkdir /var/cache/podman # Where the rootless user can reach it.
+    mount --bind -o ro "$1" /var/cache/podman
+    configure "$3"
+    if [[ -n $4 ]]; then
+        add_rootless_user
+        podman=(setpriv --reuid $user --regid $user --clear-groups podman)
+    else
+        protect_sysctls
+    fi
+    [[ ! -e $state/images.tar ]] || "${podman[@]}" load --quiet --input "$state/images.tar"
+    rm -f "$state/images.tar"
+    "${podman[@]}" system service --time=0 "unix://$state/podman.sock" &
     wait $!
 }
 
 start() {
-    PREFIX=$(realpath -e "$1") STATE=$(realpath -m "$2")
-    shift 2
-    [[ $EUID == 0 && -d /sys/fs/cgroup/memory ]] || fail "The test Podman needs root and cgroup v1."
-    mkdir -p -m 700 "$STATE"
-    [[ -z $(ls -A "$STATE") ]] || fail "$STATE is not empty. Run: $0 stop $STATE"
-    : >"$STATE/cgroups"
-    (($# == 0)) || docker save --output "$STATE/images.tar" "$@"
-    # Below our own cgroups, so that the caller's limits still hold.
-    while IFS=: read -r _ controller path; do
-        parent=/sys/fs/cgroup/${controller#name=}${path%/}
-        [[ -n $controller && -d $parent ]] || continue
-        mkdir "$parent/podman-test-$$"
-        echo "$controller $parent/podman-test-$$" >>"$STATE/cgroups"
-        [[ $controller == cpuset ]] || continue
-        for file in cpuset.{cpus,mems}; do cat "$parent/$file" >"$parent/podman-test-$$/$file"; done
-    done </proc/self/cgroup
-    (
-        while read -r _ cgroup; do echo $BASHPID >"$cgroup/cgroup.procs"; done <"$STATE/cgroups"
-        exec env -i HOME="$STATE" PATH="$PREFIX/bin:/usr/sbin:/usr/bin:/sbin:/bin" setsid unshare \
-            --net --mount --pid --uts --ipc --cgroup --kill-child --mount-proc \
-            --propagation private bash "$SELF" inside "$PREFIX" "$STATE"
-    ) </dev/null >"$STATE/log" 2>&1 &
-    echo $! >"$STATE/pid"
-    disown
-    until [[ -S $STATE/podman.sock ]]; do
-        kill -0 $! 2>/dev/null && ((SECONDS < 300)) || fail "No Podman: $(tail "$STATE/log")"
-        sleep 0.1
+    local firewall=nftables rootless= prefix
+    while [[ $1 == --* ]]; do
+        case $1 in
+        --iptables) firewall=iptables ;;
+        --rootless) rootless=yes ;;
+        *) fail "There is no option $1. See the top of $0." ;;
+        esac
+        shift
     done
+    prefix=$(realpath -e "$1") state=$(realpath -m "$2")
+    shift 2
+    check_host "The test Podman"
+    mkdir -p -m 700 "$state"
+    [[ -z $(ls -A "$state") ]] || fail "$state is not empty. Name a new folder."
+    (($# == 0)) || docker save --output "$state/images.tar" "$@"
+    launch PATH=/run/bin:/var/cache/podman/bin:/usr/sbin:/usr/bin:/sbin:/bin \
+        bash "$self" inside "$prefix" "$state" "$firewall" "$rootless"
+    wait_for "$state/podman.sock"
 }
 
-members() {
-    local cgroup
-    cgroup=$(awk '$1 == "pids" {print $2}' "$STATE/cgroups")
-    [[ -z $cgroup ]] || find "$cgroup" -name cgroup.procs -exec cat {} + 2>/dev/null || true
-}
-
-stop() {
-    STATE=$(realpath -m "$1")
-    [[ -e $STATE/cgroups ]] || return 0
-    # That process takes PID 1 with it, and so every other process and every mount.
-    pid=$(cat "$STATE/pid" 2>/dev/null || true)
-    if [[ -n $pid ]] && grep -qx "$pid" <<<"$(members)"; then kill -KILL "$pid"; fi
-    for _ in {1..300}; do [[ -n $(members) ]] && sleep 0.1 || break; done
-    while read -r _ cgroup; do
-        for _ in {1..50}; do
-            [[ -d $cgroup ]] || break
-            find "$cgroup" -depth -type d -exec rmdir {} + 2>/dev/null || sleep 0.1
-        done
-        [[ ! -d $cgroup ]] || fail "$cgroup could not be removed."
-    done <"$STATE/cgroups"
-    rm -rf --one-file-system "$STATE"
+remove() {
+    stop
+    rm -rf --one-file-system "$state"
 }
 
 run() {
-    # Short, because the path of a unix socket must be.
-    STATE=$(mktemp -d /tmp/podman-test.XXXXXX)
-    trap 'stop "$STATE"; [[ ! -d $STATE ]] || rmdir "$STATE"' EXIT
+    state=$(mktemp -d /tmp/podman-test.XXXXXX) # Short, because the path of a unix socket must be.
+    trap remove EXIT
     trap 'exit 130' INT TERM HUP
-    start "$1" "$STATE" $2
-    ANYRUNTIME_TEST_PODMAN=$STATE "${@:3}"
+    start "$1" "$state" $2
+    stop_with $$
+    ANYRUNTIME_TEST_PODMAN=$state "${@:3}"
 }
 
 case ${1:-} in
-start | stop | run | inside) "$@" ;;
-*) fail "$(sed -n '4,6s/^# *//p' "$SELF")" ;;
+start | run | inside) "$@" ;;
+stop)
+    state=$(realpath -m "$2")
+    [[ ! -e $state/cgroups ]] || remove
+    ;;
+*) fail "$(sed -n '3,5s/^# *//p' "$self")" ;;
 esac

@@ -6,7 +6,8 @@ import re
 
 # Unless the engine has seen it first, the kernel calls an unmapped id an invalid argument.
 _UNMAPPED_ID = re.compile(
-    r"to unmapped |doesn't map [UG]ID|\bset(res)?(uid|gid|groups)\b[^:]*: invalid argument",
+    r"to unmapped |doesn't map [UG]ID"
+    r"|\b(set(res)?[ug]id|setgroups|setup user: chown)\b[^:]*: invalid argument",
     re.IGNORECASE,
 )
 # gVisor is a Go program, and Go exits with this when it cannot start a thread.
