@@ -12,6 +12,7 @@ import pytest
 import anyruntime as ar
 from anyruntime._channel.boot import blames_program
 from anyruntime.backends.docker import _container
+from anyruntime.testing import CHECKS
 
 from ..support.specs import BARE_DOCKER, DOCKER
 from ..support.waiting import started
@@ -82,3 +83,7 @@ async def test_gvisor_at_its_process_limit_names_it(main_engine):
     async with ar.create(GVISOR, pids_limit=64) as rt:
         with pytest.raises(ar.SandboxGone, match=r"reaching `pids_limit` \(64\)"):
             await rt.shell("for _ in $(seq 100); do sleep 60 & done; wait")
+
+
+async def test_a_terminal_under_gvisor_is_told_of_its_new_size(main_engine):
+    await next(c for c in CHECKS if c.name == "terminals_carry_keys_and_signals").run(GVISOR)

@@ -136,7 +136,8 @@ async def test_a_pause_longer_than_the_response_timeout_harms_no_call(engine, pr
 
 async def test_the_containerd_store_takes_one_while_a_log_grows(start_engine):
     own = start_engine(store="containerd")
-    spec = ar.create(QUICK, docker_host=own.host).config
+    platform = own.docker("version", "--format", "{{.Server.Arch}}").strip()
+    spec = ar.create(QUICK, docker_host=own.host, platform=platform).config
     async with ar.create(spec) as rt:
         await rt.shell("echo first > state; head -c 20000000 /dev/zero > log", check=True)
         async with await rt.spawn(["sh", "-c", "echo; while :; do echo line >> log; done"]) as job:
@@ -148,6 +149,8 @@ async def test_the_containerd_store_takes_one_while_a_log_grows(start_engine):
         await copy.shell("rm log; echo second >> state", check=True)
         second = await copy.snapshot()
     assert {found.id for found in await ar.list_snapshots(spec)} == {first.id, second.id}
+    with pytest.raises(ar.StartFailed, match=f"is for linux/{platform}, not linux/s390x"):
+        await ar.create(spec, snapshot=first.id, platform="s390x").start()
     await first.delete()
     async with ar.create(spec, snapshot=second.id) as last:
         assert (await last.shell("cat state; ls")).stdout == "first\nsecond\nstate\n"
@@ -207,8 +210,8 @@ async def test_a_tmpfs_that_holds_only_the_empty_workdir_is_no_obstacle():
 
 
 async def test_it_gains_no_workdir_variable_or_label_from_the_create_request(engine):
-    overlay = {"WorkingDir": "/made", "Env": ["KEY=s3cret"], "Labels": {"label": "s3cret"}}
-    async with ar.create(QUICK, container_overlay=overlay) as rt:
+    overlay = {"Env": ["KEY=s3cret"], "Labels": {"label": "s3cret"}}
+    async with ar.create(QUICK, container_overlay=overlay, read_only=True, workdir="/made") as rt:
         snapshot = await rt.snapshot()
     try:
         config = engine.api.inspect_image(snapshot.id)["Config"]

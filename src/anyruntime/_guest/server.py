@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import resource
+import time
 
 from . import framing, kernel, lineage
 from .accelerated import signal
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 # Each live command takes up to four descriptors.
 _WANTED_DESCRIPTORS = 4096
+_LONGEST_TURN = 0.5
 
 
 class _Ping(Call):
@@ -74,6 +76,7 @@ class Server:
         self._sandbox = sandbox
         self._decoder = framing.Decoder(framing.MAX_HOST_FRAME)
         self._calls: dict[int, Call] = {}
+        self._backlog: list[tuple[int, int, int, bytes]] = []
 
     def serve(self) -> None:
         loop, wire = self._sandbox.loop, self._sandbox.wire
@@ -99,7 +102,17 @@ class Server:
 
     def _receive(self) -> None:
         self._sandbox.note_host()
-        for stream, kind, lane, payload in self._decoder.feed(self._sandbox.wire.receive()):
+        self._backlog += self._decoder.feed(self._sandbox.wire.receive())
+        self._handle_backlog()
+
+    def _handle_backlog(self) -> None:
+        """On gVisor a hundred commands can take so long to start that the host would give up."""
+        pause_at = time.monotonic() + _LONGEST_TURN
+        while self._backlog:
+            if time.monotonic() > pause_at:
+                self._sandbox.loop.set_timer(self, 0, self._handle_backlog)
+                return
+            stream, kind, lane, payload = self._backlog.pop(0)
             if kind == framing.OPEN:
                 self._open(stream, framing.parse_message(payload, framing.MAX_HOST_FRAME))
                 continue

@@ -7,6 +7,8 @@ import os
 import struct
 import termios
 
+from . import lineage
+from .accelerated import signal
 from .pipes import InputPipe
 
 TYPE_CHECKING = False
@@ -30,6 +32,7 @@ class Keyboard(InputPipe):
 
     def __init__(self, call: Call, lane: int, fd: int) -> None:
         super().__init__(call, lane, fd)
+        self._call = call
         self._line_is_open = False
 
     def push(self, data: bytes) -> None:
@@ -43,6 +46,21 @@ class Keyboard(InputPipe):
     def resize(self, rows: int, columns: int) -> None:
         if self._fd >= 0:
             set_size(self._fd, rows, columns)
+            if not _has_foreground(self._fd):
+                self._announce_size()
+
+    def _announce_size(self) -> None:
+        """gVisor sends no signal, and does not say who is in the foreground, so all get one."""
+        sandbox, stream = self._call.sandbox, self._call.stream
+        for pid in sandbox.lineage.members(stream, sandbox.leaders.get(stream)):
+            lineage.send(pid, signal.SIGWINCH)
+
+
+def _has_foreground(fd: int) -> bool:
+    try:
+        return os.tcgetpgrp(fd) > 0
+    except OSError:
+        return False
 
 
 def open_terminal() -> tuple[int, int]:

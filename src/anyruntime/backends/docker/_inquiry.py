@@ -44,7 +44,13 @@ def throwaway(
     """A sandbox of this image on this engine, which runs nothing but the guest."""
     from ._runtime import DockerRuntime
 
-    options = {"name": "inquiry", "user": "0", "workdir": "/", "platform": image.platform, **options}
+    options = {
+        "name": "inquiry",
+        "user": "0",
+        "workdir": "/",
+        "platform": image.platform,
+        **options,
+    }
     rt = (runtime_class or DockerRuntime)(config._for_image(image.name, **options))
     rt._throwaway_on = engine
     return rt

@@ -35,7 +35,15 @@ from ._emulation import check_programs_run
 from ._endpoint import Endpoint, find_endpoint
 from ._engine import Engine, EngineError, engine_errors
 from ._entrypoint import start_entrypoint
-from ._images import Image, account_variables, ensure_image, find_image, not_local, parse_env, wanted_platform
+from ._images import (
+    Image,
+    account_variables,
+    ensure_image,
+    find_image,
+    not_local,
+    parse_env,
+    wanted_platform,
+)
 from ._inquiry import check_dns_closes
 from ._isolation import reaches, require_isolation, stand_ins
 from ._lending import LentPython
@@ -163,7 +171,7 @@ class DockerRuntime(ChannelRuntime):
             self._refuse(Capability.COMPOSE, "compose=")
         engine = await self._prepare_engine()
         if config.snapshot:
-            image = await snapshots.image_of(engine, config.snapshot)
+            image = await snapshots.image_of(engine, config.snapshot, config.platform)
         elif config.dockerfile:
             from ._build import ensure_built
 

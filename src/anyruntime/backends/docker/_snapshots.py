@@ -178,14 +178,19 @@ def _watch(engine: Engine, name: str, in_doubt: bool) -> None:
     watchdog.watch(name, remove_orphan, at=asdict(engine.endpoint), name=name, in_doubt=in_doubt)
 
 
-async def image_of(engine: Engine, name: str) -> Image:
-    if _ID.fullmatch(name) and (image := await find_image(engine, name)):
-        unset = image.config.get("Env") or ()  # An entry with no "=" takes a variable away.
-        return replace(image, env={k: v for k, v in image.env.items() if k not in unset})
-    raise StartFailed(
-        f"This {engine.endpoint.product} engine has no snapshot {printable(name, 100)!r}. "
-        "See `runtime snapshots ls`; the name of an image goes in `image`."
-    )
+async def image_of(engine: Engine, name: str, platform: str | None) -> Image:
+    image = await find_image(engine, name) if _ID.fullmatch(name) else None
+    if image is None:
+        raise StartFailed(
+            f"This {engine.endpoint.product} engine has no snapshot {printable(name, 100)!r}. "
+            "See `runtime snapshots ls`; the name of an image goes in `image`."
+        )
+    if platform and image.platform and platform.split("/")[1] != image.platform.split("/")[1]:
+        raise StartFailed(
+            f"The snapshot {name} is for {image.platform}, not {platform}. Change `platform`."
+        )
+    unset = image.config.get("Env") or ()  # An entry with no "=" takes a variable away.
+    return replace(image, env={key: text for key, text in image.env.items() if key not in unset})
 
 
 async def list_ours(engine: Engine, runtime: DockerRuntime) -> list[Snapshot]:
