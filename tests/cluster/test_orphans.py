@@ -44,8 +44,11 @@ def spec(namespace):
 
 
 @pytest.fixture
-def hold(harness, namespace, spec):
-    """A harness whose pods are shown to be running."""
+def hold(namespace, spec, harness):
+    """A harness whose pods are shown to be running.
+
+    It ends before the namespace does, as its watchdog needs the namespace's role.
+    """
 
     async def start(count=1, before="", **options):
         started = harness(before + HOLD % (options, count), CONFIG=str(spec.kubeconfig))
