@@ -79,7 +79,7 @@ async def test_a_kubeconfig_that_impersonates(namespace):
     """The admin acts as a user whom only the second group lets in."""
     binding = ("rolebinding", "team", "--role=anyruntime", "--group=team")
     kubectl("create", *binding, "--namespace", namespace.name)
-    admin = {"client-certificate": f"{STATE}/admin.crt", "client-key": f"{STATE}/admin.key"}
+    admin = {"client-certificate": f"{STATE}/cert.pem", "client-key": f"{STATE}/key.pem"}
     with pytest.raises(ar.AuthError, match='User "ann" cannot create'):
         await ar.create(namespace.spec({**admin, "as": "ann"})).start()
     with pytest.raises(ar.AuthError, match=r"cannot impersonate.*`as`"):

@@ -48,7 +48,7 @@ async def refusing(status, message, times, **headers):
         return port if len(requests) <= times else 6443
 
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    tls.load_cert_chain(f"{STATE}/server.crt", f"{STATE}/server.key")
+    tls.load_cert_chain(f"{STATE}/server.pem", f"{STATE}/server.key")
     async with serving(refuse, tls) as port, Relay(choose) as relay:
         yield relay.url, requests
 

@@ -35,7 +35,7 @@ _TASK_POD_FIELDS = (
 )
 _TASK_HOST_FIELDS = (
     *("binds", "mounts", "tmpfs", "volumesfrom", "devices", "devicerequests", "readonlyrootfs"),
-    *("portbindings", "publishallports", "networkmode", "links", "extrahosts", "dns", "capadd"),
+    *("portbindings", "publishallports", "links", "extrahosts", "dns", "capadd"),
     *("ulimits", "pidslimit", "shmsize", "storageopt", "memory", "memoryswap", "memoryreservation"),
     *("nanocpus", "cpuquota", "cpuperiod", "sysctls", "containeridfile"),
 )
