@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from ...._core.errors import StartFailed
 from ...._core.programs import ProgramFailed
 from ...._core.tasks import cancel_all, gather_or_cancel, mark_retrieved
-from .._engine import Engine
+from .._engine import Engine, EngineError
 from . import health
 from .plan import Plan
 
@@ -18,6 +19,8 @@ Containers = dict[str, health.Inspected]
 _POLL_INTERVAL = 0.1
 # A service with no health check has started if it lasts this long, or exits with 0.
 _SETTLING_TIME = 1.0
+# These never end, so a service that is seen to run one need not be watched for that long.
+_IDLE_COMMANDS = ("tail -f /dev/null", "sleep infinity")
 
 
 async def inspect_services(engine: Engine, plan: Plan) -> Containers:
@@ -54,23 +57,43 @@ async def bring_up(
             # A service that has restarted must settle afresh.
             starts = {name: found["State"]["StartedAt"] for name, found in containers.items()}
             if waiting or not has_started_all or starts != settling:
-                settling, settled_at = starts, now() + _settling_time(containers)
-            if has_started_all and not waiting and now() >= settled_at:
+                settling, settled_at = starts, now() + _SETTLING_TIME
+            is_ready = has_started_all and not waiting
+            if is_ready and (now() >= settled_at or await _need_no_settling(engine, containers)):
                 return containers
             if now() > give_up_at:
                 name = min(waiting or containers, key=lambda n: _is_unstarted(containers[n]))
                 why = f"was not ready in {allowed:g} s (`start_timeout` and the health checks)"
                 raise await health.start_failed(engine, name, containers[name], why)
-            await asyncio.sleep(_POLL_INTERVAL)
+            if has_started_all:
+                await asyncio.sleep(_POLL_INTERVAL)
+            else:
+                await asyncio.wait([starting], timeout=_POLL_INTERVAL)
     except ProgramFailed as error:
         raise StartFailed(f"Compose could not start the project: {error}. Mend the file.") from None
     finally:
         await cancel_all([starting])
 
 
-def _settling_time(containers: Containers) -> float:
-    unproven = (c["State"]["Running"] and not health.health_status(c) for c in containers.values())
-    return _SETTLING_TIME if any(unproven) else 0.0
+async def _need_no_settling(engine: Engine, containers: Containers) -> bool:
+    """Whether each running service has a health check, or is seen to run an idle command."""
+    commands = {
+        c["Id"]: re.sub(r"^(/bin/)?(ba)?sh -c ", "", " ".join([c["Path"], *c["Args"]]))
+        for c in containers.values()
+        if c["State"]["Running"] and not health.health_status(c)
+    }
+    if not all(command in _IDLE_COMMANDS for command in commands.values()):
+        return False
+    return all(await gather_or_cancel(_runs(engine, *pair) for pair in commands.items()))
+
+
+async def _runs(engine: Engine, container: str, command: str) -> bool:
+    """A container with an init counts as running before its own command has been found."""
+    try:
+        listing = await engine.get(f"/containers/{container}/top") or {}
+    except EngineError:  # It has exited, or the engine's host has no `ps`.
+        return False
+    return any(process[-1] == command for process in listing.get("Processes") or ())
 
 
 def _is_unstarted(container: health.Inspected) -> bool:
