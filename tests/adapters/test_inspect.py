@@ -220,27 +220,35 @@ def test_a_profile_selects_another_backend_and_nothing_outlives_the_eval(inspect
 @pytest.mark.slow
 @pytest.mark.docker
 @pytest.mark.compose
-def test_trust_and_a_dockerfile_that_goes_through_compose(inspect, tmp_path, dockerfile):
+def test_trust_opens_privileges_and_variables(inspect, tmp_path):
     more = "    cap_add: [SYS_PTRACE]\n  once: {<<: *common, command: 'true'}\n"
     write(tmp_path, "project/compose.yaml", COMPOSE + more)
-    with (tmp_path / "image/Dockerfile").open("a") as file:
-        file.write("RUN : '<<LIKE_A_HEREDOC'\n")
-    names = ["tools", "services"]
     trusted = {"ANYRUNTIME_INSPECT_TRUST": "1", "HOST_SECRET": " told"}
-    _, samples = evaluate(inspect, names, "--max-tasks", "2", **trusted)
+    _, samples = evaluate(inspect, ["services"], **trusted)
     assert samples["services"]["metadata"]["seen"]["main"] == "main told\n/\nfor main"
-    said = [message["content"] for message in samples["tools"]["messages"]]
-    assert {"/\na note\nyes\nlo\n", "tail -f /dev/null\nready\n"} <= {*map(str, said)}
+
+
+@pytest.mark.docker
+def test_a_dockerfile_may_use_buildkits_syntax(inspect, tmp_path, dockerfile, main_engine):
+    with (tmp_path / "image/Dockerfile").open("a") as file:
+        file.write("RUN <<END\necho from a heredoc > /built\nEND\n")
+    # The profile's own Dockerfile gives way to the task's, and takes its target along.
+    write(tmp_path, "profile.toml", 'type = "docker"\ndockerfile = "own"\nbuild_target = "absent"')
+    _, samples = evaluate(inspect, ["built"])
+    assert samples["built"]["metadata"]["seen"] == "from a heredoc\n"
 
 
 @pytest.mark.slow
 @pytest.mark.compose
-def test_a_tasks_compose_file_runs_on_the_prime_standin(inspect, tmp_path, prime):
+def test_a_tasks_compose_file_or_dockerfile_runs_on_the_prime_standin(inspect, tmp_path, prime):
     write(tmp_path, "profile.toml", f'type = "prime"\nguest_image = "{DEBIAN}"')
     write(tmp_path, "project/compose.yaml", COMPOSE)
-    _, samples = evaluate(inspect, ["services"], **prime.env(tmp_path / "home"))
+    write(tmp_path, "image/Dockerfile", f"FROM {DEBIAN}\nRUN echo in the VM > /built\n")
+    names, env = ["services", "built"], prime.env(tmp_path / "home")
+    _, samples = evaluate(inspect, names, "--max-tasks", "2", **env)
     assert samples["services"]["metadata"]["seen"] == IN_THE_SERVICES
-    assert len(prime.sandboxes(active=False)) == 1
+    assert samples["built"]["metadata"]["seen"] == "in the VM\n"
+    assert len(prime.sandboxes(active=False)) == 2
 
 
 @pytest.mark.docker

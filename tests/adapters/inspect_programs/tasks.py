@@ -59,6 +59,12 @@ def tools():
 
 
 @task
+def built():
+    config = ("docker", "image/Dockerfile")
+    return Task([Sample("go")], solver=observe(lambda: shell("cat /built")), sandbox=config)
+
+
+@task
 def services():
     async def look():
         return {

@@ -26,11 +26,9 @@ READABLE_VARIABLE = "ANYRUNTIME_INSPECT_READABLE"
 _DEFAULT_IMAGE = "python:3.12-bookworm"
 _KEEP_ALIVE = ("tail", "-f", "/dev/null")
 
-_SOURCES = ("image", "dockerfile", "build_context", "build_args", "command", "compose", "snapshot")
-_BUILDKIT_SYNTAX = re.compile(
-    r"^\s*(#\s*syntax\s*=|(RUN|COPY|ADD)\s+(--(?!from=|chown=)|(--\S+\s+)+--(?!from=|chown=)"
-    r"|.*<<-?[\"']?[A-Za-z_]))",
-    re.IGNORECASE | re.MULTILINE,
+_SOURCES = (
+    *("image", "dockerfile", "build_context", "build_args", "build_target"),
+    *("command", "compose", "snapshot"),
 )
 
 
@@ -95,8 +93,9 @@ def _from_task(base: ar.RuntimeConfig, config: object, sample: _Sample) -> dict[
 
 
 def _from_dockerfile(base: ar.RuntimeConfig, path: Path, sample: _Sample) -> dict[str, Any]:
-    """One container starts sooner, but only Compose builds with BuildKit or off Docker."""
-    if isinstance(base, ar.DockerConfig) and not _BUILDKIT_SYNTAX.search(_read(path)):
+    """One container starts sooner, but only Compose builds off Docker."""
+    if isinstance(base, ar.DockerConfig):
+        _read(path)  # So that a wrong path fails once, and not in each sample.
         return {"dockerfile": path, "command": _KEEP_ALIVE}
     service = {
         "build": {"context": ".", "dockerfile": path.name.replace("$", "$$")},
