@@ -1,23 +1,24 @@
 """One workload through each framework: with our adapter, and with its own Docker provider."""
 
+import shutil
 import subprocess
 import sys
 import tempfile
 
-from ..support.frameworks import ENVIRONMENTS, sealed_environment
+from ..support.frameworks import sealed_environment
 from ..support.packages import ROOT
+from .arena import python_of, version_of
 from .measuring import IMAGE, Row, medians
 
-FRAMEWORKS = {"inspect": "Inspect", "verifiers": "verifiers", "harbor": "Harbor"}
 CANNOT_RUN_HERE = 3
 
 
-def sampler(name, provider):
+def sampler(name, provider, *args):
     async def sample():
         module = f"{__package__}.frameworks.{name}_tasks"
         with tempfile.TemporaryDirectory() as home:
             done = subprocess.run(
-                [ENVIRONMENTS / name / "bin" / "python", "-m", module, provider, IMAGE],
+                [python_of(name), "-m", module, provider, IMAGE, *args],
                 cwd=ROOT,
                 env=sealed_environment(home),
                 capture_output=True,
@@ -34,10 +35,32 @@ def sampler(name, provider):
     return sample
 
 
-async def frameworks(engine, rounds):
-    rows = []
-    for name, title in FRAMEWORKS.items():
-        samplers = sampler(name, "ours"), sampler(name, "own")
-        ours, own = await medians(rounds, *samplers, warm_up=False)
-        rows.append(Row(f"10 tasks through {title}", "Its Docker provider", ours, own, 1 / 5))
-    return rows
+def versions():
+    """Compose's is that of `docker compose`, which the frameworks' own providers run."""
+    argv = ["docker", "compose", "version", "--short"]
+    compose = shutil.which("docker") and subprocess.run(argv, capture_output=True, text=True).stdout
+    return (
+        f"Inspect {version_of('inspect-ai', 'inspect')}, verifiers {version_of('verifiers')}, "
+        f"Harbor {version_of('harbor')} and Compose {(compose or 'unknown').strip()}"
+    )
+
+
+async def compared(title, rounds, name, *args):
+    samplers = sampler(name, "ours", *args), sampler(name, "own", *args)
+    ours, own = await medians(rounds, *samplers, warm_up=False)
+    return Row(f"10 tasks through {title}", "Its Docker provider", ours, own, 1 / 5)
+
+
+async def inspect(engine, rounds):
+    return [
+        await compared("Inspect, from a Dockerfile", rounds, "inspect", "Dockerfile"),
+        await compared("Inspect, from a Compose file", rounds, "inspect", "compose.yaml"),
+    ]
+
+
+async def verifiers(engine, rounds):
+    return [await compared("verifiers", rounds, "verifiers")]
+
+
+async def harbor(engine, rounds):
+    return [await compared("Harbor", rounds, "harbor")]

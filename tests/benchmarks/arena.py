@@ -26,12 +26,14 @@ def python_of(package):
     return ENVIRONMENTS / package / "bin" / "python"
 
 
-def peer_versions():
-    def version(package):
-        program = f"from importlib.metadata import version; print(version({package!r}))"
-        return subprocess.check_output([python_of(package), "-c", program], text=True).strip()
+def version_of(package, environment=None):
+    program = f"from importlib.metadata import version; print(version({package!r}))"
+    argv = [python_of(environment or package), "-c", program]
+    return subprocess.check_output(argv, text=True).strip()
 
-    return ", ".join(f"{name} {version(package)}" for name, (_, package) in PEERS.items())
+
+def peer_versions():
+    return ", ".join(f"{name} {version_of(package)}" for name, (_, package) in PEERS.items())
 
 
 class Arena:

@@ -39,7 +39,7 @@ SECTIONS = {
         prime.prime_command: 7,
         prime.prime_polls: 1,
     },
-    "adapters": {adapters.frameworks: 1},
+    "adapters": {adapters.inspect: 1, adapters.verifiers: 3, adapters.harbor: 1},
 }
 
 
@@ -78,8 +78,11 @@ async def run_all(benchmarks, subject):
 
 def describe_machine(engine):
     info = engine.info()
+    store = info["Driver"]
+    if "io.containerd.snapshotter" in str(info["DriverStatus"]):
+        store = f"the containerd store ({store})"
     return (
-        f"Docker Engine {info['ServerVersion']} on {info['Driver']}, {info['NCPU']} CPUs"
+        f"Docker Engine {info['ServerVersion']} on {store}, {info['NCPU']} CPUs"
         f" ({info['Architecture']}), Python {platform.python_version()}."
         f" The load average was {os.getloadavg()[0]:.1f} at the start."
     )
@@ -110,9 +113,11 @@ async def main(options):
         publish("peers", setting, peer_tables(measures), options)
         for folder in (RESULTS, PAGE.parent) if options.write else (RESULTS,):
             (folder / CHART).write_text(chart(measures))
-    for section in ("baselines", "adapters"):
-        if benchmarks := chosen(section, options):
-            publish(section, machine, baseline_table(await run_all(benchmarks, engine)), options)
+    if benchmarks := chosen("baselines", options):
+        publish("baselines", machine, baseline_table(await run_all(benchmarks, engine)), options)
+    if benchmarks := chosen("adapters", options):
+        setting = f"{machine} The versions are {adapters.versions()}."
+        publish("adapters", setting, baseline_table(await run_all(benchmarks, engine)), options)
     print(f"The results are in {RESULTS.relative_to(ROOT)}.", file=sys.stderr)
 
 

@@ -1,4 +1,4 @@
-"""Usage: inspect_tasks.py {ours|own} IMAGE. Prints the seconds that Inspect takes for the tasks."""
+"""Times an eval of 10 samples: `inspect_tasks {ours|own} IMAGE {Dockerfile|compose.yaml}`."""
 
 import sys
 import tempfile
@@ -13,6 +13,20 @@ from inspect_ai.util import sandbox
 
 TASKS, COMMANDS, AT_ONCE = 10, 50, 4
 LABEL = "anyruntime-benchmark=inspect"
+# The service is like the one that Inspect generates, whose short grace period speeds its stop.
+CONFIGS = {
+    "Dockerfile": f"FROM {{image}}\nLABEL {LABEL}\n",
+    "compose.yaml": """
+services:
+  default:
+    image: {image}
+    x-local: true
+    command: tail -f /dev/null
+    init: true
+    network_mode: none
+    stop_grace_period: 1s
+""",
+}
 
 
 @solver
@@ -46,10 +60,10 @@ def timed(tasks, config, logs):
     return seconds
 
 
-def main(which, image):
+def main(which, image, name):
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as logs:
-        (dockerfile := Path(folder, "Dockerfile")).write_text(f"FROM {image}\nLABEL {LABEL}\n")
-        config = ({"ours": "anyruntime", "own": "docker"}[which], str(dockerfile))
+        (file := Path(folder, name)).write_text(CONFIGS[name].format(image=image))
+        config = ({"ours": "anyruntime", "own": "docker"}[which], str(file))
         try:
             timed(1, config, logs)  # Inspect imports much on first use, and the image is built.
             seconds = timed(TASKS, config, logs)

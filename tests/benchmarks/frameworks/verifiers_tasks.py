@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import verifiers.v1 as vf
+import verifiers.v1.utils.loaders  # noqa: F401  It would import sympy and mcp in the timed part.
 from verifiers.v1.cli.validate import main as validate
 
 import anyruntime.adapters.verifiers  # noqa: F401  Imports are not timed.
