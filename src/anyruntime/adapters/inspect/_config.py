@@ -55,8 +55,9 @@ def runtime_for(
 ) -> ar.Runtime:
     """`scratch` takes a generated Compose file, and must last until the start is over."""
     spec = default_spec()
+    # Listing the backends reads every package's entry points, which a task's path is spared.
     if isinstance(config, str) and (
-        config.lower().endswith(".toml") or config in ar.backend_names()
+        config.lower().endswith(".toml") or (os.sep not in config and config in ar.backend_names())
     ):
         spec, config = config, None
     profile = ar.create(spec)
