@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -144,14 +145,20 @@ async def test_creates_are_paced_across_processes(cloud, harness):
             async with ar.create("prime", creates_per_min=120):
                 pass
         async def main():
-            await asyncio.gather(one(), one(), one())
+            async with ar.create("prime"):  # It loads the SDK, which would hide a lack of pacing.
+                print("ready"), input()
+                await asyncio.gather(one(), one(), one())
         asyncio.run(main())
     """
-    for started in [harness(program), harness(program)]:
-        assert await started.wait() == 0
-    times = [request["time"] for request in cloud.requests("create")]
-    assert len(times) == 6
-    assert all(later - earlier > 0.75 for earlier, later in zip(times, times[2:], strict=False))
+    programs = [harness(program), harness(program)]
+    assert [await each.line() for each in programs] == ["ready"] * 2
+    began = time.time()
+    for each in programs:
+        print(file=each.process.stdin, flush=True)
+    assert [await each.wait() for each in programs] == [0, 0]
+    # A busy machine can delay any request, and so narrow a gap, but cannot make one early.
+    times = sorted(request["time"] for request in cloud.requests("create"))[2:]
+    assert [at - began >= 0.5 * turn for turn, at in enumerate(times)] == [True] * 6
 
 
 async def test_a_forked_child_is_told_why_it_cannot_use_prime(cloud, harness):
