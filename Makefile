@@ -30,7 +30,7 @@ test: images compose wheels frameworks
 
 # About a minute. It needs only .venv, and its tests are aimed at an engine that is not there.
 test-quick: $(INSTALLED)
-	DOCKER_HOST=unix://$(CURDIR)/no-engine.sock $(BIN)/pytest --quick --numprocesses 4 $(ARGS)
+	DOCKER_HOST=unix://$(CURDIR)/no-engine.sock $(BIN)/pytest --quick --numprocesses 3 $(ARGS)
 
 # The conformance checks on each kind of Docker engine. All but your own need root.
 test-engines: images compose engine

@@ -73,7 +73,8 @@ def _is_slow(item):
 
 
 def _is_quick(item):
-    needs_more = _marks(item) & {"docker", "compose", "prime_live", "wheels", "lengthy"}
+    # Even the stand-in for Prime that runs nothing takes seconds to start.
+    needs_more = _marks(item) & {"docker", "compose", "prime", "prime_live", "wheels", "lengthy"}
     return not (needs_more or "framework" in item.fixturenames or _is_slow(item))
 
 

@@ -2,9 +2,12 @@ import json
 import os
 from pathlib import Path
 
+import pytest
+
 import anyruntime as ar
 
 
+@pytest.mark.lengthy
 async def test_ls_and_gc(runtime, no_engine, harness, scratch_root):
     program = harness("print(ar.sync.create().start().name); input()")
     orphan = await program.line()

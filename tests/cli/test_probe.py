@@ -53,6 +53,7 @@ def test_an_image_with_no_programs_at_all_is_probed(runtime, derive):
     assert b"the image has no sh" in runtime("probe", "docker", *options).stdout
 
 
+@pytest.mark.lengthy
 def test_what_is_absent_or_billed_is_explained_and_is_no_failure(runtime, no_engine, plugin):
     plugin("costly", BACKEND.format(name="costly", body="billed = True"))
     plugin("broken", "import missing_sdk")
@@ -72,6 +73,7 @@ def test_a_named_runtime_that_is_unavailable_fails(runtime, no_engine):
     assert (report["available"], report["capabilities"]["task_images"]) == (False, "unavailable")
 
 
+@pytest.mark.lengthy
 def test_a_false_flag_fails(runtime, plugin):
     body = "capabilities = frozenset({ar.Capability.TASK_IMAGES})"
     plugin("liar", BACKEND.format(name="liar", body=body))
@@ -79,6 +81,7 @@ def test_a_false_flag_fails(runtime, plugin):
     assert report["capabilities"]["task_images"] == "failed"
 
 
+@pytest.mark.lengthy
 def test_a_terminal_shows_progress_and_a_missing_requirement_fails():
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "anyruntime", "probe", "subprocess", "--require", "compose"]
@@ -94,6 +97,7 @@ def test_a_terminal_shows_progress_and_a_missing_requirement_fails():
     assert b"compose is required, but is unsupported" in shown
 
 
+@pytest.mark.lengthy
 def test_matrix_starts_nothing(runtime, no_engine):
     assert by_type(runtime("matrix", "--json"))["docker"]["capabilities"]["task_images"] is True
     rows = [line.split() for line in runtime("matrix").stdout.decode().splitlines()]
@@ -117,6 +121,7 @@ def test_matrix_starts_nothing(runtime, no_engine):
         ("gc dokcer", "Did you mean"),
     ],
 )
+@pytest.mark.lengthy
 def test_a_mistake_is_a_message_and_exit_code_2(runtime, no_engine, args, message):
     done = runtime(*args.split(), code=2)
     assert (message in done.stderr.decode(), done.stdout) == (True, b"")

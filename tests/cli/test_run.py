@@ -24,6 +24,7 @@ def test_stdio_and_the_exit_code_pass_through(runtime, spec):
     assert (done.stdout, done.stderr) == (data, b"[a=b --json\n")
 
 
+@pytest.mark.lengthy
 def test_a_sandbox_fault_is_125(runtime, no_engine):
     assert b"Start Docker" in runtime("run", "docker", "--", "true", code=125).stderr
     done = runtime("run", "subprocess", "--set", "lifetime=1", "--", "sleep", "60", code=125)

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -172,20 +171,11 @@ async def test_trust_allows_what_was_refused(project, tmp_path):
 
 
 @pytest.fixture(params=["classic", "buildx"])
-def builder(request, monkeypatch, tmp_path, engine):
+def builder(request, monkeypatch, engine):
     if request.param == "classic":
         monkeypatch.setattr(images, "docker_plugins", lambda name: [])
-    elif buildx := os.environ.get("ANYRUNTIME_TEST_BUILDX"):
-        monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
-        (tmp_path / "cli-plugins").mkdir()
-        # conda-forge's build does not know its own version, and Compose asks for it.
-        (plugin := tmp_path / "cli-plugins" / "docker-buildx").write_text(
-            f'#!/bin/sh\n[ "$1" = docker-cli-plugin-metadata ] || exec {buildx} "$@"\n'
-            f'{buildx} "$1" | sed s/v0.0.0+unknown/v0.17.0/'
-        )
-        plugin.chmod(0o755)
     elif not any(images.docker_plugins("buildx")):
-        pytest.skip("there is no buildx plugin, and ANYRUNTIME_TEST_BUILDX is unset")
+        pytest.skip("there is no buildx plugin")
     before = {tag for image in engine.images.list("anyruntime-build") for tag in image.tags}
     yield request.param
     for tag in {

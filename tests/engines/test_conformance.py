@@ -19,7 +19,7 @@ ALL = ar.DockerRuntime.capabilities
 
 
 def probe(spec, *prefix, python=sys.executable):
-    """Returns the verified capabilities, and each skipped check that no capability accounts for."""
+    """Returns the verified capabilities, and why any check of theirs was skipped."""
     command = [*prefix, python, "-m", "anyruntime", "probe", spec, "--json", "--image", DEBIAN]
     done = subprocess.run([*command, "--set", "pull=never"], capture_output=True, text=True)
     assert done.stdout, done.stderr
@@ -31,7 +31,7 @@ def probe(spec, *prefix, python=sys.executable):
 
     assert (with_status("failed"), done.returncode) == ({}, 0)
     verified = {flag for flag, status in report["capabilities"].items() if status == "verified"}
-    wanted = {check.name for check in ar.testing.CHECKS if not check.skip_reason(verified)}
+    wanted = {c.name for c in ar.testing.CHECKS if c.needs <= verified and not c.refuses}
     return verified, {name: why for name, why in with_status("skipped").items() if name in wanted}
 
 
@@ -56,7 +56,9 @@ def test_a_rootless_engine_with_a_harness_that_is_not_root(start_engine):
     as_user = [*engine.enter, Path(__file__).with_name("as-user.sh"), home, *sorted(needed), "--"]
     as_user += ["env", f"PYTHONPATH={source}", f"PATH={os.defpath}"]
     assert subprocess.check_output([*as_user, "id", "-u"]) == b"4242\n"
-    assert probe("docker", *as_user, python=venv / "bin/python") == (ALL, {})
+    # On cgroup v1, a rootless engine can set no limits.
+    expected = ALL - {ar.Capability.RESOURCE_LIMITS}
+    assert probe("docker", *as_user, python=venv / "bin/python") == (expected, {})
 
 
 def test_gvisor(start_engine):

@@ -57,6 +57,7 @@ def leftovers(installed):
     return [name for name in os.listdir(f"{installed.bin_dir}/../..") if name.startswith(".")]
 
 
+@pytest.mark.lengthy
 async def test_20_sandboxes_and_2_processes_cause_one_build(index, counted, harness):
     (hold := counted.parent / "hold").touch()
     others = [harness(INSTALL.format(source=str(counted))) for _ in range(2)]
@@ -100,6 +101,7 @@ async def test_a_build_cut_short_by_a_killed_process_is_made_again(rt, counted, 
 
 
 @pytest.mark.parametrize("file", ["environment/*/*.zip", "environment/*/entry.json"])
+@pytest.mark.lengthy
 async def test_an_entry_that_lost_its_end_is_never_used(rt, counted, file):
     await ar.mcp.install(rt, counted)
     os.truncate(next(cache.root().glob(file)), 40)
@@ -108,6 +110,7 @@ async def test_an_entry_that_lost_its_end_is_never_used(rt, counted, file):
         assert not installed.cached and await works(other, installed)
 
 
+@pytest.mark.lengthy
 async def test_the_deadline_ends_the_build_and_names_the_step(rt, counted):
     (hold := counted.parent / "hold").touch()
     for seconds in growing_deadlines(1):
@@ -122,6 +125,7 @@ async def test_the_deadline_ends_the_build_and_names_the_step(rt, counted):
     assert await works(rt, await ar.mcp.install(rt, counted))
 
 
+@pytest.mark.lengthy
 async def test_cancelling_at_any_moment_leaves_the_next_attempt_able(rt, tmp_path):
     for version, delay in enumerate(growing_delays(1.6)):
         wheel = make_wheel(tmp_path, "tool", str(version))
@@ -155,6 +159,7 @@ def kinds(*args):
     return sorted(entry["kind"] for entry in json.loads(cli(*args, "--json"))["entries"])
 
 
+@pytest.mark.lengthy
 async def test_the_command_shows_and_prunes_and_keeps_pins(rt, index, tmp_path):
     make_wheel(index, "dep")
     await ar.mcp.install(rt, make_project(tmp_path / "tool", dependencies=["dep"]))

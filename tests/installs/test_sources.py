@@ -27,6 +27,7 @@ async def output(rt, source, argv=("tool",), **options):
     return (await rt.run(installed.command(argv), check=True)).stdout.strip()
 
 
+@pytest.mark.lengthy
 async def test_a_folder_a_wheel_an_sdist_and_a_requirement_with_extras(rt, index, tmp_path):
     make_wheel(index, "dep")
     project = make_project(tmp_path / "tool", SHOW_VERSION, more=EXTRA)
@@ -56,6 +57,7 @@ async def test_a_bad_source_is_a_config_error(rt, source, reason):
         await ar.mcp.install(rt, source)
 
 
+@pytest.mark.lengthy
 async def test_an_edit_is_a_miss_and_the_same_content_is_a_hit(rt, tmp_path):
     project = make_project(tmp_path / "tool")
     before = sorted(project.rglob("*"))
@@ -70,6 +72,7 @@ async def test_an_edit_is_a_miss_and_the_same_content_is_a_hit(rt, tmp_path):
     assert (await rt.run(first.command(["tool"]))).stdout == "one\n"
 
 
+@pytest.mark.lengthy
 async def test_a_resolution_is_reused_until_a_refresh(rt, index, tmp_path):
     make_wheel(index, "dep", "1")
     project = make_project(tmp_path / "tool", SHOW_VERSION, ["dep"])
@@ -82,6 +85,7 @@ async def test_a_resolution_is_reused_until_a_refresh(rt, index, tmp_path):
 
 
 @pytest.mark.parametrize("lock", ["uv.lock", "pylock.toml", "poetry.lock"])
+@pytest.mark.lengthy
 async def test_a_lock_file_pins_even_under_a_refresh(rt, index, tmp_path, lock):
     make_wheel(index, "dep", "1")
     project = make_project(tmp_path / "tool", SHOW_VERSION, ["dep"])
@@ -104,6 +108,7 @@ async def test_a_stale_lock_file_is_refused(rt, index, tmp_path):
 
 @pytest.mark.parametrize("is_locked", [False, True])
 @pytest.mark.parametrize("source", ['path = "../lib"', "workspace = true"])
+@pytest.mark.lengthy
 async def test_local_dependencies_are_built_and_their_edits_seen(
     rt, index, tmp_path, source, is_locked
 ):
@@ -134,6 +139,7 @@ async def test_local_dependencies_are_built_and_their_edits_seen(
         ),
     ],
 )
+@pytest.mark.lengthy
 async def test_another_source_is_never_taken_from_the_index_instead(
     rt, index, tmp_path, more, is_locked
 ):
@@ -145,6 +151,7 @@ async def test_another_source_is_never_taken_from_the_index_instead(
         await ar.mcp.install(rt, make_project(project, dependencies=["dep"], more=more))
 
 
+@pytest.mark.lengthy
 async def test_local_dependencies_by_url_or_for_poetry_keep_their_extras(rt, index, tmp_path):
     make_wheel(index, "lib", "9")
     make_wheel(index, "dep")
@@ -158,6 +165,7 @@ async def test_local_dependencies_by_url_or_for_poetry_keep_their_extras(rt, ind
         assert await output(rt, project) == "1"
 
 
+@pytest.mark.lengthy
 async def test_a_lock_with_overrides_is_honoured(rt, index, tmp_path):
     make_wheel(index, "dep", "2")
     more = '[tool.uv]\noverride-dependencies = ["dep==2"]'
@@ -173,6 +181,7 @@ async def test_the_harnesss_own_uv_settings_choose_the_index(rt, tmp_path, monke
     assert await output(rt, "dep", ["python", "-c", SHOW_VERSION]) == "7"
 
 
+@pytest.mark.lengthy
 async def test_a_refusal_is_not_final_and_a_failed_refresh_loses_no_pins(rt, index):
     argv = ["python", "-c", SHOW_VERSION]
     make_wheel(index, "dep", "1", metadata="Requires-Python: >=3.99\n")

@@ -46,6 +46,7 @@ async def impatient_rt(spec, patience):
 
 
 @pytest.mark.slow("prime")
+@pytest.mark.lengthy
 async def test_only_the_callers_deadline_counts(impatient_rt, patience):
     rt = impatient_rt
     assert (await rt.shell(f"sleep {2 * patience}; echo done")).stdout == "done\n"
@@ -54,6 +55,7 @@ async def test_only_the_callers_deadline_counts(impatient_rt, patience):
 
 
 @pytest.mark.slow("prime")
+@pytest.mark.lengthy
 async def test_a_stalled_event_loop_is_not_blamed_on_the_sandbox(impatient_rt, patience):
     rt = impatient_rt
     running = asyncio.create_task(rt.shell("sleep 0.3; echo done", timeout=0.5 + patience))

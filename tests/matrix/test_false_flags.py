@@ -59,6 +59,7 @@ class FaultsAsExitCodes(PlainRuntime):
             return ar.Result(137)
 
 
+@pytest.mark.lengthy
 async def test_every_false_flag_is_caught(monkeypatch):
     backends.register(monkeypatch, Boastful)
     report = await probe("plain")

@@ -44,6 +44,7 @@ async def ready(harness, spec, then="pass"):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT], ids=str)
 @pytest.mark.alone
+@pytest.mark.lengthy
 async def test_nothing_remains_within_five_seconds(spec, harness, boxes_of, number):
     program = await ready(harness, spec)
     helpers = leaks.descendants(program.pid)

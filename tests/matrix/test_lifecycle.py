@@ -31,6 +31,7 @@ async def test_cancelling_at_any_moment_of_start_leaks_nothing(spec, leftovers):
     await task.result().stop()
 
 
+@pytest.mark.lengthy
 async def test_cancelling_on_any_turn_of_the_loop_leaks_nothing(spec, leftovers):
     for turns in range(40):
         rt = ar.create(spec)

@@ -96,6 +96,7 @@ async def slow_readers(rt):
 """
 
 
+@pytest.mark.lengthy
 async def test_slow_readers_of_a_port(growth):
     all_served, mib = await growth("await slow_readers(rt)", SLOW_READERS)
     assert all_served == "True"

@@ -43,6 +43,7 @@ OLDEST_PYTHON = os.environ.get("ANYRUNTIME_TEST_PYTHON37")
         ),
     ],
 )
+@pytest.mark.lengthy
 async def test_the_checks_pass(monkeypatch, backend, options):
     backends.register(monkeypatch, backend)
     report = await ar.testing.probe(PlainConfig(**options))

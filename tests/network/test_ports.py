@@ -238,6 +238,7 @@ async def test_a_sandbox_gets_only_so_many_of_the_harnesss_descriptors(rt):
             await until(lambda: len(held) == 300)
 
 
+@pytest.mark.lengthy
 async def test_only_traffic_from_the_harness_keeps_a_sandbox_awake(spec):
     async with ar.create(spec, idle_timeout=1.5) as rt, serving(echo) as port:
         async with round_trip(rt, port) as at, connected(at) as (reader, writer):
@@ -298,6 +299,7 @@ uvicorn.Server(uvicorn.Config(server.streamable_http_app(), log_level="error")).
 """
 
 
+@pytest.mark.lengthy
 async def test_an_mcp_servers_host_check_accepts_the_address(rt, harness):
     async with round_trip(rt, int(await harness(MCP_SERVER).line())) as at:
         async with mcp.Client(f"{at.url}/mcp") as client:

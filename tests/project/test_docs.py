@@ -67,7 +67,6 @@ def examples(language, split=lambda block: [block]):
         for number, example in enumerate(part for block in blocks for part in split(block)):
             marks = [pytest.mark.docker] if "docker" in example.lower() else []
             marks += [pytest.mark.compose] if "compose=" in example else []
-            marks += [pytest.mark.wheels] if "ar.mcp" in example else []
             if example.startswith("runtime probe"):  # tests/cli runs such commands too.
                 marks += [pytest.mark.slow]
             if '"prime"' in example:
@@ -77,6 +76,7 @@ def examples(language, split=lambda block: [block]):
 
 
 @pytest.mark.parametrize("example", list(examples("python")))
+@pytest.mark.lengthy
 def test_a_python_example_prints_what_its_comments_say(example, tmp_path, warm_folder):
     (tmp_path / "test_example.py").write_text(example)
     runner = ["-m", "pytest", "-m", "not docker"] if "def test_" in example else ["-W", "error"]
@@ -101,6 +101,7 @@ def commands(block):
 
 
 @pytest.mark.parametrize("example", list(examples("sh", commands)))
+@pytest.mark.lengthy
 def test_a_command_example_succeeds(example):
     _, *args = shlex.split(example, comments=True)
     program = os.path.join(os.path.dirname(sys.executable), "runtime")

@@ -129,6 +129,7 @@ async def test_a_job_that_ends_between_scripts_does_not_end_the_shell(spec, shel
 
 
 @pytest.mark.parametrize("shell", ["bash", "sh"])
+@pytest.mark.lengthy
 async def test_cancelled_at_any_moment_it_stays_in_step(shell, tmp_path):
     rng = random.Random(1)
     async with ar.create() as rt, await open_session(rt, shell, tmp_path) as session:
