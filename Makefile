@@ -48,8 +48,8 @@ bench-cluster: images kubernetes
 kubernetes:
 	@tests/cluster/install.sh .tools/kubernetes
 
-# On a throwaway Podman. It needs root, cgroup v1, iptables and micromamba.
-test-podman: images .tools/podman/installed
+# On a throwaway Podman. It needs root, cgroup v1, nft, iptables and micromamba.
+test-podman: images engine .tools/podman/installed
 	tests/podman/service.sh run .tools/podman "anyruntime-test:debian anyruntime-test:busybox" \
 		$(BIN)/pytest tests/podman $(ARGS)
 
