@@ -15,8 +15,8 @@ from pathlib import Path
 import anyruntime as ar
 from anyruntime.backends.docker._build import ensure_built
 from anyruntime.backends.docker._endpoint import find_endpoint
-from anyruntime.backends.docker._engine import Engine
-from anyruntime.backends.docker._images import find_image, raise_if_error
+from anyruntime.backends.docker._engine import Engine, raise_if_error
+from anyruntime.backends.docker._images import find_image
 
 HERE = Path(__file__).resolve().parent
 REPOSITORY = "anyruntime-test"

@@ -8,7 +8,7 @@ import pytest
 import anyruntime as ar
 
 from ..support.specs import BARE_DOCKER, BUSYBOX, DEBIAN, source_of
-from ..support.waiting import until
+from ..support.waiting import allowing_for_load, until
 
 pytestmark = pytest.mark.docker
 
@@ -124,7 +124,9 @@ async def test_a_pause_longer_than_the_response_timeout_harms_no_call(engine, pr
 
     proxy.fail("POST /commit", 500, times=1)
     proxy.on("POST /commit", slowly)
-    async with ar.create(QUICK, docker_host=proxy.host, response_timeout=2) as rt:
+    async with ar.create(
+        QUICK, docker_host=proxy.host, response_timeout=allowing_for_load(2)
+    ) as rt:
         late = asyncio.create_task(rt.run(["sleep", "60"], timeout=1))
         async with await rt.spawn(["cat"]) as running:
             await (await rt.snapshot()).delete()
