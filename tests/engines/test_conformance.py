@@ -62,4 +62,10 @@ def test_a_rootless_engine_with_a_harness_that_is_not_root(start_engine):
 
 
 def test_gvisor(start_engine):
-    assert probe(ROOT / "runtimes/docker-gvisor.toml", *start_engine().enter) == (ALL, {})
+    verified, skipped = probe(ROOT / "runtimes/docker-gvisor.toml", *start_engine().enter)
+    # A snapshot would miss what gVisor keeps in its own overlay, so it is refused.
+    assert verified == ALL - {ar.Capability.SNAPSHOTS}
+    assert skipped.keys() == {
+        "terminals_open_as_dev_tty",
+        "policies_take_the_route_away_and_give_it_back",
+    }
