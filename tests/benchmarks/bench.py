@@ -2,8 +2,6 @@
 
 import argparse
 import asyncio
-import os
-import platform
 import sys
 import textwrap
 import time
@@ -16,6 +14,7 @@ from ..support.packages import ROOT
 from . import adapters, baselines, installs, peers, prime
 from .arena import open_arena, peer_versions
 from .chart import chart
+from .measuring import describe_machine
 from .tables import baseline_table, peer_tables, with_section
 
 RESULTS = ROOT / ".tools" / "bench"
@@ -74,18 +73,6 @@ async def run_all(benchmarks, subject):
         seconds = time.monotonic() - began
         print(f"{benchmark.__name__}: {rounds} rounds in {seconds:.0f} s", file=sys.stderr)
     return results
-
-
-def describe_machine(engine):
-    info = engine.info()
-    store = info["Driver"]
-    if "io.containerd.snapshotter" in str(info["DriverStatus"]):
-        store = f"the containerd store ({store})"
-    return (
-        f"Docker Engine {info['ServerVersion']} on {store}, {info['NCPU']} CPUs"
-        f" ({info['Architecture']}), Python {platform.python_version()}."
-        f" The load average was {os.getloadavg()[0]:.1f} at the start."
-    )
 
 
 def publish(section, setting, tables, options):

@@ -1,6 +1,8 @@
-"""Taking samples in turn."""
+"""Taking samples in turn, and saying where."""
 
 import asyncio
+import os
+import platform
 import statistics
 import time
 from dataclasses import dataclass
@@ -22,6 +24,18 @@ class Row:
     @property
     def missed(self):
         return self.target is not None and self.ours / self.baseline > self.target
+
+
+def describe_machine(engine):
+    info = engine.info()
+    store = info["Driver"]
+    if "io.containerd.snapshotter" in str(info["DriverStatus"]):
+        store = f"the containerd store ({store})"
+    return (
+        f"Docker Engine {info['ServerVersion']} on {store}, {info['NCPU']} CPUs"
+        f" ({info['Architecture']}), Python {platform.python_version()}."
+        f" The load average was {os.getloadavg()[0]:.1f} at the start."
+    )
 
 
 async def timed(action):

@@ -23,7 +23,7 @@ import docker
 import anyruntime as ar
 
 from ..support import leaks
-from .measuring import IMAGE, timed
+from .measuring import IMAGE, describe_machine, timed
 from .soak_episodes import Episodes, set_up, work
 from .stalls import watching_stalls
 
@@ -151,8 +151,7 @@ class Complaints(logging.Handler):
         self.lines.append(f"Logged by {record.name}: {self.format(record)}")
 
 
-async def soak(args, witness):
-    config = ar.DockerConfig(image=IMAGE, pull="never", labels=witness.labels, network=args.network)
+async def soak(config, args, witness):
     crowd_seconds, columns = await timed(lambda: crowd(config, args, witness))
     episode_seconds, ran = await timed(lambda: episodes(config, args, witness))
     left = {  # Now, as the end of the event loop would clear some of them away.
@@ -196,14 +195,19 @@ def parse_arguments():
 
 def main():
     args = parse_arguments()
+    with closing(docker.from_env()) as engine:
+        machine = describe_machine(engine)
     logging.getLogger().addHandler(complaints := Complaints())
     threads, descriptors = {*threading.enumerate()}, {*leaks.descriptors()}
     with closing(Witness()) as witness, watching_stalls() as stalls:
-        columns, crowd_seconds, ran, episode_seconds, left = asyncio.run(soak(args, witness))
+        # The first config imports pydantic and the backend, which `make bench` measures.
+        options = {"pull": "never", "labels": witness.labels, "network": args.network}
+        running = soak(ar.DockerConfig(image=IMAGE, **options), args, witness)
+        columns, crowd_seconds, ran, episode_seconds, left = asyncio.run(running)
     left["threads"] = {*threading.enumerate()} - threads
     left["descriptors"] = {*leaks.descriptors()} - descriptors
 
-    print(f"{time.strftime('%F')}, seed {args.seed}, {os.cpu_count()} cores.\n")
+    print(f"{time.strftime('%F')}, seed {args.seed}. {machine}\n")
     print_scale(columns)
     table(
         ("Measure", "Result"),
