@@ -146,7 +146,21 @@ def test_a_project_may_read_its_top_level_package_and_nothing_wider(inspect, tmp
         *(f"{project}/compose.yaml" for _, project, _ in rows),
         PYTHONPATH=os.pathsep.join([str(tmp_path / "lib"), *os.getenv("PYTHONPATH", "").split()]),
     )
-    assert json.loads(output) == [[str(tmp_path / right)] if right else [] for *_, right in rows]
+    expected = [[str(tmp_path / folder) for folder in row[1:] if folder] for row in rows]
+    assert json.loads(output) == expected
+
+
+def test_a_linked_file_starts_from_its_real_folder_within_the_package(inspect, tmp_path):
+    for name in ("suite/__init__.py", "suite/in/README", "suite/out/README"):
+        write(tmp_path, name, "")
+    for link, folder in [("suite/in", "suite/shared"), ("suite/out", "elsewhere")]:
+        write(tmp_path, f"{folder}/compose.yaml", COMPOSE)
+        (tmp_path / link / "compose.yaml").symlink_to(tmp_path / folder / "compose.yaml")
+    (tmp_path / "alias").symlink_to("suite/in")
+    files = [f"{folder}/compose.yaml" for folder in ("suite/in", "alias/../shared", "suite/out")]
+    output = inspect.run("python", PROGRAMS / "packages.py", *files)
+    expected = [str(tmp_path / "suite" / folder) for folder in ("shared", "shared", "out")]
+    assert [own for own, *_ in json.loads(output)] == expected
 
 
 SUITE = """

@@ -1,4 +1,4 @@
-"""Prints, for each Compose file that is named, the folders that the adapter lets it read."""
+"""Prints, for each Compose file that is named, its own folder and those that it may read."""
 
 import json
 import sys
@@ -7,4 +7,4 @@ from pathlib import Path
 from anyruntime.adapters.inspect._config import runtime_for
 
 projects = [runtime_for("task", file, {}, Path("/nowhere")).config.compose for file in sys.argv[1:]]
-print(json.dumps([[str(folder) for folder in compose.readable] for compose in projects]))
+print(json.dumps([[str(folder) for folder in (c.directory, *c.readable)] for c in projects]))

@@ -87,10 +87,21 @@ def _from_task(base: ar.RuntimeConfig, config: object, sample: _Sample) -> dict[
             f"The sandbox config cannot be {type(config).__name__}. Pass a ComposeConfig, or the "
             "path of a Dockerfile, a Compose file or a TOML profile."
         )
-    path = Path(config).absolute()
+    path = _real_place(Path(config), sample)
     if is_dockerfile(config):
         return _from_dockerfile(base, path, sample)
     return {"compose": _project(path, path.parent, sample)}
+
+
+def _real_place(path: Path, sample: _Sample) -> Path:
+    """Inspect follows links, so a file's relative paths start from where it really is.
+
+    That folder becomes the project's own, so without trust a link must stay in the task's package.
+    """
+    path, target = Path(os.path.realpath(path.parent), path.name), Path(os.path.realpath(path))
+    if target == path or _is_trusted():
+        return target
+    return target if any(map(target.is_relative_to, _own_packages(path, sample))) else path
 
 
 def _from_dockerfile(base: ar.RuntimeConfig, path: Path, sample: _Sample) -> dict[str, Any]:
