@@ -69,6 +69,8 @@ async def test_every_false_flag_is_caught(monkeypatch):
     assert failures["sandboxes_have_their_own_file_system"] == "the host's files are visible"
     assert failures["limits_reach_the_kernel"] == "the memory limit is not in force"
     assert "commands_run_as_the_user" in failures
+    skipped = {check.name: check.detail for check in report.checks if check.status == "skipped"}
+    assert "does not promise" in skipped["sandboxes_cannot_reach_one_another"]
 
 
 @pytest.mark.parametrize(

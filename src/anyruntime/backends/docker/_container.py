@@ -32,6 +32,8 @@ _log = logging.getLogger("anyruntime")
 WATCHDOG_PATIENCE = 60.0
 # How long the engine may take to report an exit that the stream has shown already.
 EXIT_NEWS_WAIT = 10.0
+# The events of a removed container are sent at once, but a busy engine may have forgotten them.
+_PAST_EVENTS_WAIT = 3.0
 _LATE_EVENTS_WAIT = 0.3
 # Mostly the kernel kills one process and the container lives on, so only an exit right after
 # counts. Under gVisor it kills the sandbox's kernel, whose end is slow to be reported.
@@ -132,7 +134,7 @@ class Container:
         events: dict[str, dict[str, Any]] = {}
         try:
             exists = await self._engine.get(f"/containers/{self.id}/json") is not None
-            await self._collect_events(events, EXIT_NEWS_WAIT if exists else _LATE_EVENTS_WAIT)
+            await self._collect_events(events, EXIT_NEWS_WAIT if exists else _PAST_EVENTS_WAIT)
         except (EngineError, EngineUnreachable):
             product = self._engine.endpoint.product
             return GuestExit(confirmed=False, cause=f"the {product} engine does not answer")
@@ -160,7 +162,9 @@ class Container:
                         if "kill" in events or _exit_code(event) != KILLED:
                             return
                         # The news of an out-of-memory kill may come after that of the exit.
-                        deadline.reschedule(asyncio.get_running_loop().time() + _LATE_EVENTS_WAIT)
+                        is_likely = self.is_on_gvisor and "oom" not in events
+                        late = _PAST_EVENTS_WAIT if is_likely else _LATE_EVENTS_WAIT
+                        deadline.reschedule(asyncio.get_running_loop().time() + late)
 
 
 def _exit_code(died: dict[str, Any]) -> int:

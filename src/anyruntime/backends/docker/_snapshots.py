@@ -189,6 +189,8 @@ async def image_of(engine: Engine, name: str, platform: str | None) -> Image:
         raise StartFailed(
             f"The snapshot {name} is for {image.platform}, not {platform}. Change `platform`."
         )
+    if image.config.get("Entrypoint") == [""]:  # It is how Podman is told that there is none.
+        del image.config["Entrypoint"]
     unset = image.config.get("Env") or ()  # An entry with no "=" takes a variable away.
     return replace(image, env={key: text for key, text in image.env.items() if key not in unset})
 

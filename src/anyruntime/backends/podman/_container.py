@@ -15,6 +15,7 @@ from ..._core.watchdog import watchdog
 from ..docker._container import EXIT_NEWS_WAIT, KILLED, Container
 from ..docker._engine import EngineError, EngineUnreachable
 from ._network import create_network, remove_network, remove_orphan
+from ._tmpfs import tmpfs_as_on_docker
 
 _log = logging.getLogger("anyruntime")
 
@@ -40,6 +41,7 @@ class PodmanContainer(Container):
             # Podman has no event for running out of memory: only the container itself can tell.
             "AutoRemove": False,
         }
+        settings["Tmpfs"] = tmpfs_as_on_docker(settings)
         # That variable is Podman's own, and a snapshot would pass it on to commands.
         await super().create({**spec, "HostConfig": settings, "UnsetEnv": ["container"]})
 

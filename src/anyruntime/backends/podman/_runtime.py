@@ -14,12 +14,16 @@ from ..._core.tasks import uninterrupted
 from ..docker import DockerRuntime
 from ..docker._container import Container, remove_container
 from ..docker._engine import Engine, engine_errors
+from ..docker._images import parse_env
 from ..docker._isolation import reaches, require_isolation, stand_ins
 from ..docker._network import EngineNetwork
 from ._config import PodmanConfig
 from ._container import PodmanContainer
 from ._engine import open_engine
 from ._network import list_networks, remove_network
+
+# Podman shows these among a container's variables, but adds them only as it starts one.
+_NEVER_COMMITTED = {"HOME", "HOSTNAME", "PATH"}
 
 
 class PodmanRuntime(DockerRuntime):
@@ -82,10 +86,18 @@ class PodmanRuntime(DockerRuntime):
     def _commit_request(
         self, config: dict[str, Any], running: dict[str, Any]
     ) -> tuple[dict[str, Any], dict[str, str]]:
-        """Podman takes an empty field for one that was not given, and keeps the guest's."""
+        """Podman takes an empty field for one that was not given, and keeps the guest's.
+
+        Nor can it unset a variable of the container's own, so that is left empty.
+        """
+        own = config.get("Env") or []
+        added = parse_env(running["Env"]).keys() - parse_env(own).keys() - _NEVER_COMMITTED
+        config = {**config, "Env": [*own, *(f"{name}=" for name in sorted(added))]}
         if config["Entrypoint"]:
             return config, {}
-        return config, {"changes": f"ENTRYPOINT []\nCMD {json.dumps(config.get('Cmd') or [])}"}
+        if not config.get("Cmd"):  # With both empty, it would keep the guest's entrypoint.
+            return config, {"changes": 'ENTRYPOINT [""]'}
+        return config, {"changes": f"ENTRYPOINT []\nCMD {json.dumps(config['Cmd'])}"}
 
     async def _list(self) -> list[SandboxInfo]:
         """A network that has outlived its container is listed too, so that `gc` finds it."""

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from ...._core.errors import StartFailed
-from ...._core.tasks import gather_or_cancel, uninterrupted
+from ...._core.tasks import gather_or_cancel
 from .._engine import Engine, EngineError
 from .._network import EngineNetwork, bridge_options, taken_subnets
 from .plan import Plan
@@ -36,7 +36,7 @@ class Exits:
     @asynccontextmanager
     async def spare(self) -> AsyncIterator[EngineNetwork]:
         """A network like another project's twin. If it is left, it goes with this project."""
-        network = await uninterrupted(self._create(f"{self._plan.name}-{os.urandom(4).hex()}"))
+        network = await self._create(f"{self._plan.name}-{os.urandom(4).hex()}")
         yield network
         with suppress(EngineError):
             await self._engine.call("DELETE", f"/networks/{network.id}", timeout=self._timeout)

@@ -195,10 +195,13 @@ class ComposeRuntime(DockerRuntime):
 
     async def _move(self, is_open: bool) -> None:
         if is_open:
-            await self._make(self._exits.create())
-            await self._check_isolation()
+            await self._make(self._prepare_exits())
         await self._exits.set_open(is_open)
         self._has_route = is_open
+
+    async def _prepare_exits(self) -> None:
+        await self._exits.create()
+        await self._check_isolation()
 
     async def _check_isolation(self) -> None:
         """Projects are on bridges of their own, which other firewall rules keep apart."""
