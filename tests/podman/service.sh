@@ -10,7 +10,7 @@ self=$(realpath "$0")
 source "$(dirname "$self")/../support/namespaces.sh"
 user=4242
 
-configure() { # FIREWALL
+configure() {
     mkdir -p "$state"/{.config/containers,networks,run}
     cd "$state/.config/containers"
     echo '{"default": [{"type": "insecureAcceptAnything"}]}' >policy.json
@@ -28,7 +28,7 @@ seccomp_profile = "/var/cache/podman/share/containers/seccomp.json"
 default_ulimits = ["nofile=$(ulimit -Hn):$(ulimit -Hn)", "nproc=$(ulimit -Hu):$(ulimit -Hu)"]
 [network]
 network_backend = "netavark"
-firewall_driver = "$1"
+firewall_driver = "$firewall"
 network_config_dir = "$state/networks"
 default_rootless_network_cmd = "slirp4netns"
 [engine]
@@ -60,20 +60,19 @@ add_rootless_user() {
     export XDG_RUNTIME_DIR=$state/run
 }
 
-inside() { # PREFIX STATE FIREWALL ROOTLESS, as the first process of the new namespaces.
-    local podman=(podman)
-    state=$2
-    isolate
+prepare_system() {
     for folder in /dev/shm /var/lib /var/cache; do mount -t tmpfs tmpfs $folder; done
-    mkdir /var/cache/podman # Where the rootless user can reach it.
-    mount --bind -o ro "$1" /var/cache/podman
-    configure "$3"
-    if [[ -n $4 ]]; then
-        add_rootless_user
-        podman=(setpriv --reuid $user --regid $user --clear-groups podman)
-    else
-        protect_sysctls
-    fi
+    mkdir /var/cache/podman # The rootless user can reach it there, and its network hides /run.
+    mount --bind -o ro "$prefix" /var/cache/podman
+    configure
+    if [[ -n $rootless ]]; then add_rootless_user; else protect_sysctls; fi
+}
+
+inside() { # As the first process of the new namespaces.
+    local podman=(podman)
+    prefix=$1 state=$2 firewall=$3 rootless=$4
+    isolate prepare_system
+    [[ -z $rootless ]] || podman=(setpriv --reuid $user --regid $user --clear-groups podman)
     [[ ! -e $state/images.tar ]] || "${podman[@]}" load --quiet --input "$state/images.tar"
     rm -f "$state/images.tar"
     "${podman[@]}" system service --time=0 "unix://$state/podman.sock" &
@@ -93,11 +92,13 @@ start() {
     prefix=$(realpath -e "$1") state=$(realpath -m "$2")
     shift 2
     check_host "The test Podman"
+    command -v nft >/dev/null || fail "The test Podman needs nft, from the package nftables."
     mkdir -p -m 700 "$state"
     [[ -z $(ls -A "$state") ]] || fail "$state is not empty. Name a new folder."
     (($# == 0)) || docker save --output "$state/images.tar" "$@"
     launch PATH=/run/bin:/var/cache/podman/bin:/usr/sbin:/usr/bin:/sbin:/bin \
         bash "$self" inside "$prefix" "$state" "$firewall" "$rootless"
+    disown # Or bash would report the kill that stops it.
     wait_for "$state/podman.sock"
 }
 
