@@ -92,7 +92,8 @@ def pytest_collection_modifyitems(config, items):
         if _is_slow(item) and not config.getoption("slow"):
             item.add_marker(pytest.mark.skip(reason="slow: pass --slow"))
         marks = _marks(item)
-        for mark in ("docker", "compose") if "subprocess" not in marks else ():
+        # On subprocess, the mark `compose` is that of the check that it is refused.
+        for mark in ("docker",) if "subprocess" in marks else ("docker", "compose"):
             if mark in marks and (reason := _why_not(mark)):
                 item.add_marker(pytest.mark.skip(reason=f"{mark}: {reason}"))
     if config.getoption("quick"):
