@@ -8,6 +8,8 @@ import subprocess
 import pytest
 
 import anyruntime as ar
+from anyruntime.backends.docker import _build
+from anyruntime.backends.docker._build_context import BuildContext
 
 from ..support.specs import BARE_DOCKER, BUSYBOX
 from ..support.waiting import until
@@ -294,3 +296,50 @@ async def test_an_engine_behind_a_gateway_that_bars_sessions(build, proxy):
     proxy.fail("POST /session", 403)
     with pytest.raises(ar.StartFailed, match="DOCKER_BUILDKIT=0"):
         await build(f"FROM {BUSYBOX}\n")
+
+
+async def test_a_file_that_no_step_reads_is_no_input(either_builder, build, proxy, tmp_path):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src/code").write_text("one")
+    assert await build(f"FROM {BUSYBOX}\nCOPY src /ctx\n") == ["/ctx/code"]
+    (tmp_path / "run.log").write_text("new")
+    await build()
+    assert len(proxy.seen(BUILD)) == 1
+    (tmp_path / "src/more").write_text("new")
+    assert await build() == ["/ctx/code", "/ctx/more"]
+
+
+async def test_a_file_that_changes_during_a_build_spoils_no_tag(build, tmp_path, monkeypatch):
+    def change_first(*args):
+        (tmp_path / "log").write_text("changed")
+        monkeypatch.setattr(BuildContext, "archive", archive)
+        archive(*args)
+
+    archive = BuildContext.archive
+    monkeypatch.setattr(BuildContext, "archive", change_first)
+    (tmp_path / "log").write_text("first")
+    assert await build(f"FROM {BUSYBOX}\nCOPY log /\n", "cat /log") == ["changed"]
+    (tmp_path / "log").write_text("first")
+    assert await build(script="cat /log") == ["first"]
+
+
+async def test_a_remote_file_is_checked_once_in_each_process(main_engine, build, proxy):
+    async def serve(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 3\r\nConnection: close\r\n\r\n" + content)
+        writer.close()
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        url, content = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/f", b"one"
+        assert await build(f"FROM {BUSYBOX}\nADD {url} /f\n", "cat /f") == ["one"]
+        content = b"two"
+        assert await build(script="cat /f") == ["one"]
+        _build._refreshed.clear()
+        assert await build(script="cat /f") == ["two"]
+
+
+async def test_the_values_of_build_args_stay_out_of_the_log(either_builder, build, caplog):
+    caplog.set_level("INFO", "anyruntime.progress")
+    await build(f"FROM {BUSYBOX}\nARG TOKEN\nRUN test $TOKEN\n", build_args={"TOKEN": "s3cret"})
+    assert "RUN" in caplog.text
+    assert "s3cret" not in caplog.text

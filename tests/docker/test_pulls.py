@@ -122,6 +122,7 @@ async def test_platforms_and_outages_on_the_containerd_store(
         ("echo the vault is sealed; exit 1", "the vault is sealed"),
         ("exit 1", "it failed"),
         ("echo s3cret", "did not answer with JSON"),
+        ("""echo '{"Secret": "s3cret"}'; exit 1""", "printed a login, but failed"),
         ("exec sleep 600", "took more than"),
     ],
 )

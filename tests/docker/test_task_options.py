@@ -7,6 +7,7 @@ import resource
 import pytest
 
 import anyruntime as ar
+from anyruntime._install import site
 
 from ..support.specs import BARE_DOCKER, BUSYBOX, DEBIAN, DOCKER, on_channel_backends
 
@@ -154,3 +155,11 @@ async def test_an_image_is_built_for_its_platform_and_refused_if_it_cannot_run(t
     finally:
         for image in engine.images.list(filters={"label": label}):
             engine.images.remove(image.id)
+
+
+async def test_an_install_goes_only_where_programs_can_run():
+    async with ar.create(DOCKER, read_only=True, tmpfs=["/var/lib:noexec", "/tmp"]) as rt:
+        assert await site.in_folder(rt, site.FIND_FOLDER + "echo $folder") == "/tmp/anyruntime-0\n"
+    async with ar.create(DOCKER, read_only=True) as rt:
+        with pytest.raises(ar.InstallFailed, match="tmpfs"):
+            await site.in_folder(rt, site.FIND_FOLDER)

@@ -97,6 +97,7 @@ def test_any_text_is_read_without_an_error():
         text = "FROM " * chance.randrange(2) + "".join(chance.choices(pieces, k=40))
         dockerfile = Dockerfile(text.encode(errors="surrogateescape"))
         dockerfile.buildkit_features()
+        dockerfile.sources()
         found += len(dockerfile.bases({"a": "b"}, {}, chance.choice([None, "a"]), True))
     assert found > 100
 
@@ -124,3 +125,35 @@ def test_linked_ignore_rules_bring_no_outside_file_into_the_context(tmp_path):
     BuildContext.scan(tmp_path, context).archive(archive := io.BytesIO(), with_dockerfile=True)
     assert b"FROM scratch" in archive.getvalue()
     assert b"s3cret" not in archive.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("steps", "read"),
+    [
+        ("RUN ls a\nCOPY --from=x / /\nCOPY <<E /\nE\nADD https://a.invalid/x /", ""),
+        ("COPY /a.txt ./d/e/ /x", "a.txt d d/e d/e/f d/e/up"),
+        ('ADD ["*.t?t", "/x"]', "a.txt b.txt"),
+        ("RUN --mount=src=d/g,target=/x --mount=type=cache,target=/y true", "d d/g"),
+        ("COPY d /x", "d d/e d/e/f d/e/up d/g"),
+        *[
+            (steps, "Dockerfile a.txt b.txt d d/e d/e/f d/e/up d/g")
+            for steps in (
+                *("COPY . /", "COPY $A /", "COPY d/../b.txt /", "RUN --mount=target=/x true"),
+                *("COPY d/e/up/b.txt /", "COPY d d/e/up /", "ONBUILD COPY a.txt /"),
+            )
+        ],
+    ],
+)
+def test_a_context_holds_what_the_steps_may_read(tmp_path, steps, read):
+    (tmp_path / "d/e").mkdir(parents=True)
+    for name in ("a.txt", "b.txt", "d/g", "d/e/f"):
+        (tmp_path / name).touch()
+    (tmp_path / "d/e/up").symlink_to("../..")
+    (tmp_path / "Dockerfile").write_text(text := f"FROM a\n{steps}")
+    context = BuildContext.scan(tmp_path, None, Dockerfile(text.encode()).sources())
+    assert list(context.files) == read.split()
+
+
+def test_the_target_stage_is_an_argument():
+    text = "FROM a AS for-test\nFROM for-$TARGETSTAGE AS Test"
+    assert names(text) == names(text, "test") == ["a"]

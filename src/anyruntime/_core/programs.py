@@ -47,6 +47,8 @@ async def run_program(
         if not talking.done():
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+            # A child that has left the group could keep the pipes open, and us waiting.
+            process._transport.close()  # type: ignore[attr-defined]
             await uninterrupted(talking)
     stdout, stderr = (data.decode(errors="replace") for data in talking.result())
     if process.returncode:

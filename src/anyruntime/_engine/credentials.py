@@ -87,6 +87,8 @@ async def _ask_helper(helper: str, server: str, timeout: float) -> Login | None:
     except ProgramFailed as error:
         if _NOT_FOUND in str(error):
             return None
+        if '"secret"' in str(error).lower():
+            raise failure("printed a login, but failed") from None
         raise failure(
             f"gave no login for {printable(server)}: {str(error) or 'it failed'}"
         ) from None

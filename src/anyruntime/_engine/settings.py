@@ -62,8 +62,8 @@ def extra_plugin_folders() -> list[Path]:
 
 
 def default_platform() -> str | None:
-    text = os.environ.get("DOCKER_DEFAULT_PLATFORM", "").strip()
+    text = os.environ.get("DOCKER_DEFAULT_PLATFORM", "").strip().lower()
     try:
-        return normal_platform(text) if text else None
+        return None if text in ("", "linux") else normal_platform(text)
     except ValueError as error:
         raise ConfigError(f"Invalid DOCKER_DEFAULT_PLATFORM: {error}.") from None

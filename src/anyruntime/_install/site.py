@@ -27,12 +27,21 @@ workdir=$1 image_path=$PATH
 PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:$PATH
 name=anyruntime-$(id -u)
 umask 022
+can_run_programs() {
+    mounted= options=
+    [ ! -r /proc/mounts ] || while read -r _ point _ flags _; do
+        case $folder/ in "${point%/}"/*)
+            [ ${#point} -lt ${#mounted} ] || mounted=$point options=,$flags,
+        esac
+    done </proc/mounts
+    case $options in *,noexec,*) return 1 ;; esac
+}
 for parent in ${2:+/var/lib /var/tmp} "$HOME/.cache" "${TMPDIR:-/tmp}" ${2:+/dev/shm} ""; do
     [ "$parent" ] || exit 3
     folder=$parent/$name
     case $folder in "$workdir"/*) continue ;; /*) ;; *) continue ;; esac
     mkdir -p "$folder" 2>/dev/null && [ -O "$folder" ] && [ ! -L "$folder" ] && [ -w "$folder" ] &&
-        break
+        can_run_programs && break
 done
 """
 # With $5, we are root on behalf of a caller who may not be. So we run no Python that another user
@@ -162,7 +171,8 @@ async def in_folder(rt: Runtime, script: str, *args: str, input: str | None = No
         raise InstallFailed(f"Sandbox {rt.name} has no /bin/sh. Use an image that has one.")
     if not result.ok:
         raise InstallFailed(
-            f"Sandbox {rt.name} has no room outside its workdir that its user can write to. Make "
-            f"/var/tmp writable, or free some space. {printable(result.stderr, 300)}".strip()
+            f"Sandbox {rt.name} has no room outside its workdir where its user can write and run "
+            "programs. Make /var/tmp writable, as `tmpfs` does, or free some space. "
+            f"{printable(result.stderr, 300)}".strip()
         )
     return result.stdout

@@ -6,28 +6,29 @@ import asyncio
 import hashlib
 import json
 import logging
+import os
 import re
 import tempfile
-from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from functools import partial
 from typing import IO
 
-from ..._core.container_options import normal_platform
 from ..._core.errors import AuthError, StartFailed
 from ..._core.shared import shared
 from ..._core.tasks import in_thread
 from ..._engine.credentials import find_login
 from ..._engine.settings import configured_proxies
-from ._build_context import BuildContext
+from ._build_bases import ensure_bases, ensure_named
+from ._build_context import BuildContext, read_dockerfile
 from ._build_log import BuildLog
-from ._builder import Builder, builder_of, check_syntax, platform_arguments
+from ._builder import Builder, builder_of, check_syntax, own_platform, platform_arguments
 from ._buildkit.files import Folder
 from ._buildkit.session import build_session
 from ._config import DockerConfig
-from ._dockerfile import HEREDOC, Base, Dockerfile
+from ._dockerfile import Dockerfile
+from ._endpoint import Endpoint
 from ._engine import Engine, EngineError, raise_if_error
-from ._images import Image, ensure_image, find_image, progress, wanted_platform
+from ._images import Image, find_image, progress, wanted_platform
 
 _log = logging.getLogger("anyruntime")
 
@@ -35,22 +36,18 @@ REPOSITORY = "anyruntime-build"
 # BuildKit has a version of this frontend built in.
 _STOCK_FRONTEND = re.compile(r"(docker\.io/)?docker/dockerfile(:(latest|1[\d.]*))?(@sha256:\w+)?")
 
+_refreshed: set[tuple[Endpoint, str]] = set()
+
 
 async def ensure_built(
     engine: Engine, config: DockerConfig, settings: Mapping[str, object] = {}
 ) -> Image:
     """`settings` are more of the query of the engine's build request, such as `labels`."""
-
-    def survey() -> tuple[BuildContext, str]:
-        assert config.dockerfile
-        context = BuildContext.scan(config.dockerfile, config.build_context)
-        return context, context.digest()
-
     try:
-        build = _Build(engine, config, settings, *await asyncio.to_thread(survey))
-        tag, is_exact = await build.prepare()
+        build = _Build(engine, config, settings)
+        tag = await build.prepare()
         async with asyncio.timeout(config.build_timeout):
-            return await shared((engine.endpoint, "build", tag), lambda: build.run(tag, is_exact))
+            return await shared((engine.endpoint, "build", tag), lambda: build.run(tag))
     except TimeoutError:
         raise StartFailed(
             f"Building {config.dockerfile} took more than {config.build_timeout:g} s. "
@@ -62,86 +59,88 @@ async def ensure_built(
         ) from None
 
 
-async def ensure_bases(
-    engine: Engine, config: DockerConfig, dockerfile: Dockerfile, provided: Container[str] = ()
-) -> list[str | None]:
-    """Find or pull the images that a build reads, apart from those `provided` in another way.
-
-    Returns their ids. None is one that is left to the builder, which also says what is malformed.
-    """
-
-    async def ensure(base: Base) -> str | None:
-        if not base.name or base.name in provided or not _is_image_name(base.name):
-            return None
-        try:
-            platform = normal_platform(base.platform) if base.platform else wanted_platform(config)
-        except ValueError:
-            return None
-        return (await ensure_image(engine, base.name, config, platform)).id
-
-    predefined = await platform_arguments(engine, dockerfile, wanted_platform(config))
-    skips_stages = builder_of(engine) is not Builder.CLASSIC
-    bases = await asyncio.to_thread(
-        dockerfile.bases, config.build_args, predefined, config.build_target, skips_stages
-    )
-    ids = {base: await ensure(base) for base in dict.fromkeys(bases)}
-    return [ids[base] for base in bases]
-
-
-def _is_image_name(text: str) -> bool:
-    """A Dockerfile may be untrusted, and the name becomes part of a request's path."""
-    return bool(re.fullmatch(r"\w[\w.:@-]*(/\w[\w.:@-]*)*", text, re.ASCII))
-
-
-@dataclass
 class _Build:
-    engine: Engine
-    config: DockerConfig
-    settings: Mapping[str, object]
-    context: BuildContext
-    digest: str
+    def __init__(
+        self, engine: Engine, config: DockerConfig, settings: Mapping[str, object]
+    ) -> None:
+        self.engine, self.config, self.settings = engine, config, settings
+        self._builder, self._platform = builder_of(engine), wanted_platform(config)
 
-    def __post_init__(self) -> None:
-        self._builder, self._platform = builder_of(self.engine), wanted_platform(self.config)
-        self._predefined: dict[str, str] = {}
-
-    async def prepare(self) -> tuple[str, bool]:
-        """Get the base images. Returns the tag, and whether it stands for all of the inputs."""
-        config, dockerfile = self.config, self.context.dockerfile
-        check_syntax(self.engine, dockerfile, config.dockerfile)
-        self._predefined = await platform_arguments(self.engine, dockerfile, self._platform)
-        ids = await ensure_bases(self.engine, config, dockerfile)
-        # Each part after the first three is there only if it is used, so that the images of
-        # earlier versions keep their tags, unless those versions built them wrongly.
-        inputs = [self.digest, ids, config.build_args]
-        has_heredoc = HEREDOC in dockerfile.buildkit_features()
-        more = {**self.settings, **self._predefined, "platform": self._platform}
-        more = {key: value for key, value in (*more.items(), ("heredoc", has_heredoc)) if value}
-        text = json.dumps([*inputs, *filter(None, [config.build_target, more])], sort_keys=True)
-        return f"{REPOSITORY}:{hashlib.sha256(text.encode()).hexdigest()[:32]}", all(ids)
-
-    async def run(self, tag: str, is_exact: bool) -> Image:
+    async def prepare(self) -> str:
+        """Get the base images, hash the context, and return the tag."""
         engine, config = self.engine, self.config
-        if is_exact and (image := await find_image(engine, tag, self._platform)):
+        assert config.dockerfile
+        dockerfile = await asyncio.to_thread(read_dockerfile, config.dockerfile)
+        check_syntax(engine, dockerfile, config.dockerfile)
+        bases = await ensure_bases(engine, config, dockerfile)
+        if config.pull == "never" and not self._platform:
+            self._platform = await self._foreign_platform_of(bases)
+        self._predefined = await platform_arguments(engine, dockerfile, self._platform)
+        # A base's ONBUILD, or a frontend of another kind, may read anything.
+        is_plain = all(base and not base.config.get("OnBuild") for base in bases) and (
+            not dockerfile.frontend or _STOCK_FRONTEND.fullmatch(dockerfile.frontend)
+        )
+        self._hash_covers_all = bool(is_plain) and not dockerfile.adds_remote_files
+
+        def survey() -> tuple[BuildContext, str]:
+            assert config.dockerfile
+            sources = dockerfile.sources() if is_plain else None
+            context = BuildContext.scan(config.dockerfile, config.build_context, sources)
+            return context, context.digest()
+
+        self.context, self._digest = await asyncio.to_thread(survey)
+        inputs = {
+            "context": self._digest,
+            "bases": [base and base.id for base in bases],
+            "arguments": {**self._predefined, **config.build_args},
+            "target": config.build_target,
+            "platform": self._platform,
+            "builder": self._builder.value,  # They differ, as in what they keep of a VOLUME.
+            "settings": {key: value for key, value in self.settings.items() if value},
+        }
+        digest = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode())
+        return f"{REPOSITORY}:{digest.hexdigest()[:32]}"
+
+    async def _foreign_platform_of(self, bases: list[Image | None]) -> str | None:
+        """Asked for no platform, BuildKit would pass over such images and pull the engine's own."""
+        platforms = {base.platform for base in bases if base}
+        if len(platforms) != 1 or not (platform := platforms.pop()):
+            return None
+        return None if platform.startswith(await own_platform(self.engine)) else platform
+
+    async def run(self, tag: str) -> Image:
+        """What the hash leaves out, the builder checks once in each process, against its cache."""
+        key = self.engine.endpoint, tag
+        is_current = self._hash_covers_all or key in _refreshed
+        if is_current and (image := await find_image(self.engine, tag, self._platform)):
             return image
+        image = await self._build(tag)
+        if not self._hash_covers_all:
+            _refreshed.add(key)
+        return image
+
+    async def _build(self, tag: str) -> Image:
+        engine, config = self.engine, self.config
         progress.info("Building %s", config.dockerfile)
         predefined = self._predefined if self._builder is Builder.CLASSIC else {}
         # Proxies are no part of the hash, as they are none of Docker's own cache.
         proxies = configured_proxies(engine.endpoint.host)
         given = {name.lower() for name in config.build_args}  # BuildKit ignores their case.
         proxies = {name: value for name, value in proxies.items() if name.lower() not in given}
-        query = {
-            **self.settings,
-            "t": tag,
-            "buildargs": {**proxies, **predefined, **config.build_args},
-            "forcerm": True,
-            "target": config.build_target,
-            "platform": self._platform,
-        }
         with tempfile.TemporaryFile() as archive:
             await in_thread(self.context.archive, archive, self._builder is not Builder.BUILDKIT)
-            if await asyncio.to_thread(self.context.digest) != self.digest:
-                raise StartFailed("The build context changed while it was being read. Start again.")
+            if await asyncio.to_thread(self.context.digest) != self._digest:
+                tag += (
+                    f"-{os.urandom(4).hex()}"  # A file has changed, so the hash is not this one's.
+                )
+            query = {
+                **self.settings,
+                "t": tag,
+                "buildargs": {**proxies, **predefined, **config.build_args},
+                "forcerm": True,
+                "target": config.build_target,
+                "platform": self._platform,
+            }
             if self._builder is Builder.BUILDKIT:
                 await self._with_buildkit(query, archive)
             else:
@@ -171,8 +170,7 @@ class _Build:
         if not dockerfile.frontend:
             return dockerfile
         try:
-            if _is_image_name(dockerfile.frontend):
-                await ensure_image(self.engine, dockerfile.frontend, self.config)
+            await ensure_named(self.engine, dockerfile.frontend, self.config)
         except (StartFailed, AuthError) as error:
             if not _STOCK_FRONTEND.fullmatch(dockerfile.frontend):
                 raise

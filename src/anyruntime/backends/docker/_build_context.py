@@ -11,11 +11,12 @@ import stat
 import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import IO
 
 from ..._core.errors import ConfigError
-from ._dockerfile import Dockerfile
+from ._dockerfile import Dockerfile, Sources
 
 # For a Dockerfile that is outside its context, or that the context ignores.
 _SPARE_NAME = ".anyruntime.Dockerfile"
@@ -23,12 +24,18 @@ _RULES = ".dockerignore"
 _MAX_DOCKERFILE_BYTES = 16 * 1024 * 1024  # BuildKit takes no more.
 
 
-def read_dockerfile(path: Path) -> bytes:
+def _file_at(path: Path) -> Path:
+    return path / "Dockerfile" if path.is_dir() else path
+
+
+def read_dockerfile(path: Path) -> Dockerfile:
+    """`path` is the file, or its folder."""
+    path = _file_at(path)
     if not path.is_file():
         raise ConfigError(f"There is no Dockerfile at {path}. Check `dockerfile`.")
     if path.stat().st_size > _MAX_DOCKERFILE_BYTES:
         raise ConfigError(f"The Dockerfile {path} is over 16 MiB. Is it the right file?")
-    return path.read_bytes()
+    return Dockerfile(path.read_bytes())
 
 
 class IgnoreRules:
@@ -65,15 +72,15 @@ class BuildContext:
     files: dict[str, Path]
     """Each name in the archive, and its source."""
     dockerfile: Dockerfile
-    is_verbatim: bool
-    """Whether the Dockerfile is to be built exactly as it is saved."""
 
     @classmethod
-    def scan(cls, dockerfile: Path, root: Path | None) -> BuildContext:
-        if dockerfile.is_dir():
-            dockerfile /= "Dockerfile"
+    def scan(
+        cls, dockerfile: Path, root: Path | None, sources: Sources | None = None
+    ) -> BuildContext:
+        """With `sources`, the files that none of them names are left out, and are never read."""
+        dockerfile = _file_at(dockerfile)
         root = root or dockerfile.parent
-        content = read_dockerfile(dockerfile)
+        parsed = read_dockerfile(dockerfile)
         if not root.is_dir():
             raise ConfigError(f"There is no folder at {root}. Check `build_context`.")
         own_rules = dockerfile.with_name(dockerfile.name + _RULES)
@@ -84,17 +91,18 @@ class BuildContext:
             raise ConfigError(
                 f"{rules} cannot be read as UTF-8 patterns: {error}. Mend it."
             ) from None
-        files = {name: root / name for name in _walk(root, "", ignore)}
+        try:
+            files = {name: root / name for name in _walk(root, "", ignore, sources)}
+        except _FollowsLink:
+            files = {name: root / name for name in _walk(root, "", ignore, None)}
         name = os.path.relpath(dockerfile, root)
         if name not in files or dockerfile.is_symlink():
             name = _SPARE_NAME
-            files[name] = dockerfile.resolve()
-        parsed = Dockerfile(content)
-        return cls(name, files, parsed, parsed.content == content)
+        return cls(name, files, parsed)
 
     def digest(self) -> str:
         """Covers names, modes, links and bytes, and not times or owners."""
-        digest = hashlib.sha256(os.fsencode(self.dockerfile_name))
+        digest = hashlib.sha256(hashlib.sha256(self.dockerfile.content).digest())
         for name, source in self.files.items():
             mode = source.lstat().st_mode
             content = os.readlink(source) if stat.S_ISLNK(mode) else ""
@@ -107,7 +115,7 @@ class BuildContext:
     @property
     def archived_name(self) -> str:
         """Where a builder that reads the Dockerfile from the archive finds it."""
-        return self.dockerfile_name if self.is_verbatim else _SPARE_NAME
+        return self.dockerfile_name if self.dockerfile.is_as_saved else _SPARE_NAME
 
     def archive(self, file: IO[bytes], with_dockerfile: bool) -> None:
         """Each folder is followed by what is in it. Without `with_dockerfile`, the Dockerfile is
@@ -128,7 +136,7 @@ class BuildContext:
 
     def _with_folders(self) -> dict[str, Path]:
         """The files, and also each ignored folder in which something is kept."""
-        entries = {name: source for name, source in self.files.items() if name != _SPARE_NAME}
+        entries = dict(self.files)
         for name, source in list(entries.items()):
             while (name := posixpath.dirname(name)) and name not in entries:
                 entries[name] = source = source.parent
@@ -147,12 +155,25 @@ def _owned_by_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
     return member
 
 
-def _walk(root: Path, prefix: str, ignore: IgnoreRules) -> Iterator[str]:
+class _FollowsLink(Exception):
+    """A source is a link, or lies below one, so it may stand for any other file."""
+
+
+def _walk(root: Path, prefix: str, ignore: IgnoreRules, sources: Sources | None) -> Iterator[str]:
+    """`sources` start from `prefix`. None stands for all that is there."""
     with os.scandir(root / prefix) as listing:
         entries = sorted(listing, key=lambda entry: entry.name)
     for entry in entries:
-        name = prefix + entry.name
+        name, within = prefix + entry.name, None
+        if sources is not None:
+            rests = {source[1:] for source in sources if fnmatchcase(entry.name, source[0])}
+            if not rests:
+                continue
+            if entry.is_symlink():
+                raise _FollowsLink
+            # A source that ends here takes in all below, but another may still follow a link.
+            within = {rest or ("*",) for rest in rests} if any(rests) else None
         if is_kept := not ignore.ignores(name):
             yield name
         if entry.is_dir(follow_symlinks=False) and (is_kept or ignore.may_keep_something_in(name)):
-            yield from _walk(root, name + "/", ignore)
+            yield from _walk(root, name + "/", ignore, within)

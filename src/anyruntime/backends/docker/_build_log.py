@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -40,8 +41,9 @@ class BuildLog:
             digest, name, error = step.text(_DIGEST), step.text(_NAME), step.text(_ERROR)
             if step.data(_STARTED) and digest not in self._started:
                 self._started.add(digest)
-                if not name.startswith("[internal]"):
-                    _report(name)
+                # The rest of the name has the values of `build_args` filled in.
+                if heading := re.match(r"\[.*?\d+/\d+\] [A-Z]+", name):
+                    _report(heading[0])
             # Stages run side by side, and the first failure cancels the others.
             if error and not error.endswith("context canceled") and self._failed == _CLASSIC:
                 self._failed = digest

@@ -47,13 +47,17 @@ def check_syntax(engine: Engine, dockerfile: Dockerfile, name: object) -> None:
         )
 
 
+async def own_platform(engine: Engine) -> str:
+    return f"linux/{(await engine.get('/version'))['Arch']}"
+
+
 async def platform_arguments(
     engine: Engine, dockerfile: Dockerfile, platform: str | None
 ) -> dict[str, str]:
     """The values that BuildKit gives to TARGETARCH and its kind, if the Dockerfile uses any."""
     if not dockerfile.uses_platform_arguments:
         return {}
-    own = f"linux/{(await engine.get('/version'))['Arch']}"
+    own = await own_platform(engine)
     arguments: dict[str, str] = {}
     for prefix, text in (("BUILD", own), ("TARGET", platform or own)):
         values = (text, *text.split("/"), "")

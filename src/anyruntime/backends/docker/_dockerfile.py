@@ -5,8 +5,11 @@ It follows BuildKit's parser, and is free of I/O. What is malformed is left for 
 
 from __future__ import annotations
 
+import json
+import posixpath
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ._dockerfile_words import Lexer
@@ -14,10 +17,15 @@ from ._dockerfile_words import Lexer
 _DIRECTIVE = re.compile(r"#\s*(syntax|escape|check)\s*=(.+)", re.IGNORECASE)
 _HEREDOC = re.compile(r"\d*<<(-?)([^<]*)")
 _PLATFORM_ARGUMENT = re.compile(r"\b(TARGET|BUILD)(PLATFORM|OS|ARCH|VARIANT)\b")
+_REMOTE = re.compile(r"\w+://|git@")
 _TAKE_HEREDOCS = ("RUN", "COPY", "ADD")
+_OTHER_MOUNTS = ("cache", "tmpfs", "secret", "ssh")
 _CLASSIC_FLAGS = ("from", "chown")
 
 HEREDOC = "a heredoc"
+
+Sources = set[tuple[str, ...]]
+"""Paths in a build's context, each as its names, which may hold `*` and `?`."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,28 @@ class _Instruction:
     def flag(self, name: str) -> list[str]:
         return [value for key, value in self.flags if key == name]
 
+    def mounts(self) -> list[dict[str, str]]:
+        options = (mount.split(",") for mount in self.flag("mount"))
+        return [{k.lower(): v for k, _, v in (o.partition("=") for o in own)} for own in options]
+
+    def sources(self) -> list[str]:
+        """What it reads that is not in another stage or image, with its variables as written."""
+        if self.command == "RUN":
+            binds = (m for m in self.mounts() if m.get("type", "").lower() not in _OTHER_MOUNTS)
+            return [m.get("source") or m.get("src", ".") for m in binds if _is_local(m.get("from"))]
+        if self.command not in ("COPY", "ADD") or not all(map(_is_local, self.flag("from"))):
+            return []
+        words = self.words
+        if words and words[0].startswith("["):
+            with suppress(ValueError, RecursionError):
+                words = [str(word) for word in json.loads(" ".join(words))]
+        return [word for word in words[:-1] if not word.startswith("<<")]
+
+
+def _is_local(stage: str | None) -> bool:
+    """A variable may turn out to be empty."""
+    return not stage or "$" in stage
+
 
 @dataclass
 class _Stage:
@@ -52,6 +82,7 @@ class Dockerfile:
     def __init__(self, content: bytes) -> None:
         # BuildKit would leave a carriage return in each line of a heredoc, which breaks a script.
         self.content = content.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+        self.is_as_saved = self.content == content
         self._lines = self.content.decode(errors="surrogateescape").split("\n")
         self._directives: dict[str, tuple[int, str]] = {}
         for number, line in enumerate(self._lines):
@@ -82,6 +113,27 @@ class Dockerfile:
         words = (w for i in self._instructions for w in (*i.words, *i.flag("platform")))
         return any(map(_PLATFORM_ARGUMENT.search, words))
 
+    @property
+    def adds_remote_files(self) -> bool:
+        """Whether an ADD with no checksum names a URL, or a variable that may hold one."""
+        adds = (i for i in self._instructions if i.command == "ADD" and not i.flag("checksum"))
+        return any(_REMOTE.match(path) or "$" in path for add in adds for path in add.sources())
+
+    def sources(self) -> Sources | None:
+        """What its steps read of the context. None means that it may be anything."""
+        found: Sources = set()
+        for line in self._instructions:
+            if line.command == "ONBUILD":
+                return None
+            for path in line.sources():
+                if line.command == "ADD" and _REMOTE.match(path):
+                    continue
+                names = tuple(posixpath.normpath(f"/{path}").strip("/").split("/"))
+                if names == ("",) or re.search(r"""[$'"`\\\[\s]|\*\*|\.\.""", path):
+                    return None
+                found.add(names)
+        return found
+
     def buildkit_features(self) -> list[str]:
         """What the classic builder rejects, or worse, takes for something else."""
         found = []
@@ -102,7 +154,9 @@ class Dockerfile:
         skips_stages: bool,
     ) -> list[Base]:
         """The images that a build of `target` reads. BuildKit skips the stages that it can."""
-        stages = self._stages(arguments, predefined)
+        starts = [line.words for line in self._instructions if line.command == "FROM"]
+        final = target or next(iter(starts[-1][2:] if starts else ()), "default").lower()
+        stages = self._stages(arguments, {**predefined, "TARGETSTAGE": final})
         numbers = {stage.name: number for number, stage in enumerate(stages) if stage.name}
         numbers |= {str(number): number for number in range(len(stages))}
         last = numbers.get(target.lower()) if target else len(stages) - 1
@@ -144,9 +198,8 @@ class Dockerfile:
                 )
                 earlier[stages[-1].name] = len(stages) - 1
             elif stages and line.command in _TAKE_HEREDOCS:
-                options = (o.partition("=") for m in line.flag("mount") for o in m.split(","))
-                named = [*line.flag("from"), *(v for k, _, v in options if k.lower() == "from")]
-                stages[-1].sources += [name for name in named if "$" not in name]
+                named = [*line.flag("from"), *(mount.get("from", "") for mount in line.mounts())]
+                stages[-1].sources += [name for name in named if not _is_local(name)]
         return stages
 
     def _parse(self) -> Iterator[_Instruction]:

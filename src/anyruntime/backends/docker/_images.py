@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..._core.container_options import normal_platform
 from ..._core.errors import StartFailed
 from ..._core.shared import shared
+from ..._core.tasks import in_turn
 from ..._engine.credentials import find_login, registry_of
 from ..._engine.settings import default_platform
 from ._config import DockerConfig
 from ._engine import Engine
 from ._pull import command_for, pull
-
-progress = logging.getLogger("anyruntime.progress")
+from ._pull import progress as progress
 
 # On a snapshot whose image named no workdir, for which Podman writes "/".
 NO_WORKDIR_LABEL = "anyruntime.snapshot.no-workdir"
@@ -96,6 +95,10 @@ async def ensure_image(
         image = await find_image(engine, name, platform)
         return image if image and (not platform or _serves(image.platform, platform)) else None
 
+    async def fetch_in_turn() -> Image:
+        async with in_turn((engine.endpoint, "pull", name)):  # Each platform may take the tag.
+            return await fetch()
+
     async def fetch() -> Image:
         if image := await find():  # Another pull has ended since we looked.
             return image
@@ -118,7 +121,7 @@ async def ensure_image(
         raise StartFailed(not_local(engine, name, platform))
     try:
         async with asyncio.timeout(config.pull_timeout):
-            return await shared((engine.endpoint, "pull", name, platform), fetch)
+            return await shared((engine.endpoint, "pull", name, platform), fetch_in_turn)
     except TimeoutError:
         raise StartFailed(
             f"Pulling {name} took more than {config.pull_timeout:g} s. "

@@ -29,7 +29,7 @@ _LOG = "/var/log/anyruntime-dockerd.log"
 _COPIES = "/var/lib/anyruntime-project"
 _SHARED_OPTIONS = (
     *("name", "compose", "env", "user", "workdir", "fallback_workdir", "guest_image"),
-    *("start_timeout", "response_timeout", "build_timeout"),
+    *("start_timeout", "response_timeout", "build_timeout", "platform"),
 )
 _ARCHIVES = "/opt/anyruntime/images/*.tar"
 

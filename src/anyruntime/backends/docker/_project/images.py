@@ -16,11 +16,11 @@ from ...._core.errors import SandboxError, StartFailed, ToolMissing
 from ...._core.programs import ProgramFailed
 from ...._core.shared import shared
 from ...._core.tasks import gather_or_cancel
-from .._build import REPOSITORY, ensure_bases, ensure_built
+from .._build import REPOSITORY, ensure_built
+from .._build_bases import ensure_bases
 from .._build_context import read_dockerfile
 from .._builder import check_syntax
 from .._config import DockerConfig
-from .._dockerfile import Dockerfile
 from .._engine import Engine
 from .._images import Image, ensure_image, progress, wanted_platform
 from .._inquiry import lent_python_for
@@ -81,7 +81,8 @@ class ServiceImages:
                 raise failure from None
 
     def _config_for(self, service: Table, image: str | None, **options: Any) -> DockerConfig:
-        platform = service.get("platform") or self._config.platform
+        platform = service.get("platform") or "linux"
+        platform = self._config.platform if platform.lower() == "linux" else platform
         return self._config._for_image(image, platform=platform, **options)
 
     async def _find_or_pull(self, service: Table) -> Image:
@@ -111,12 +112,14 @@ class ServiceImages:
                 build_target=build.get("target"),
             )
             needing = [k for k in build if k not in _OWN_BUILD_KEYS and not k.startswith("x-")]
+            if config.platform not in platforms and len(platforms) > 1:
+                needing.append("several platforms")  # Compose chooses among them, or refuses.
             if not needing:
                 settings = {"labels": build.get("labels"), "networkmode": build.get("network")}
                 return await ensure_built(self._engine, config, settings)
             # Left to buildx, they would be pulled despite `pull`, and by a credential helper
             # that lacks the harness's variables.
-            parsed = await asyncio.to_thread(lambda: Dockerfile(read_dockerfile(dockerfile)))
+            parsed = await asyncio.to_thread(read_dockerfile, dockerfile)
         check_syntax(self._engine, parsed, "Its Dockerfile")
         await ensure_bases(self._engine, config, parsed, build.get("additional_contexts", ()))
         return await self._build_with_buildx(name, service, build, needing)

@@ -13,7 +13,7 @@ from ...._channel.proxy import proxy_variables
 from ...._compose.model import Model
 from ...._compose.trust import Table
 from ...._core.config import GIB, Network
-from ...._core.errors import StartFailed
+from ...._core.errors import StartFailed, UnsupportedOption
 from ...._core.owner import PROJECT_LABEL, owner_labels
 from .._config import DockerConfig, capability_name
 from .._task_options import engine_tmpfs, engine_ulimits
@@ -164,6 +164,12 @@ class Plan:
         """Each option is laid over what the file says of the same thing."""
         config, main = self._config, self.services[self.main]
         if config.shm_gb:
+            if main.get("ipc", "private") not in ("private", "shareable"):
+                raise UnsupportedOption(
+                    f"shm_gb cannot apply, as services.{self.main}.ipc gives it no /dev/shm of its "
+                    "own. Set `shm_size` on the service whose /dev/shm it uses.",
+                    "shm_gb",
+                )
             main["shm_size"] = round(config.shm_gb * GIB)
         if config.read_only:
             main["read_only"] = True
