@@ -8,6 +8,7 @@ import pytest
 
 import anyruntime as ar
 from anyruntime._install import site
+from anyruntime.testing import CHECKS
 
 from ..support.specs import BARE_DOCKER, BUSYBOX, DEBIAN, DOCKER, on_channel_backends
 
@@ -163,3 +164,28 @@ async def test_an_install_goes_only_where_programs_can_run():
     async with ar.create(DOCKER, read_only=True) as rt:
         with pytest.raises(ar.InstallFailed, match="tmpfs"):
             await site.in_folder(rt, site.FIND_FOLDER)
+
+
+@pytest.mark.compose
+async def test_a_closed_project_is_not_given_the_proxies(settings, engine, tmp_path):
+    settings.update(proxies={"default": {"allProxy": "s3cret", "ftpProxy": "theirs"}})
+    main = {"image": DEBIAN, "command": "sleep 600", "environment": {"ftp_proxy": "own"}}
+    (tmp_path / "compose.yaml").write_text(json.dumps({"services": {"main": main}}))
+    show = "echo $all_proxy $ftp_proxy"
+    for first, second in (("none", "open"), ("open", "none")):
+        async with ar.create(DOCKER, image=None, compose=tmp_path, network=first) as rt:
+            is_in_entrypoint = "s3cret" in json.dumps(engine.api.inspect_container(rt.id))
+            seen = {first: await words(rt, show)}
+            await rt.set_network(second)
+            seen[second] = await words(rt, show)
+        assert seen == {"open": ["s3cret", "own"], "none": ["own"]}
+        assert is_in_entrypoint == (first == "open")
+
+
+@pytest.mark.compose
+async def test_the_probes_checks_cope_with_them():
+    config = ar.create(DOCKER, read_only=True, workdir="/tmp", container_overlay={"Hostname": "a"})
+    wanted = ("services_are_apart_and_reach_one_another", "files_are_accessed_as_the_user")
+    for check in (checks := [check for check in CHECKS if check.name in wanted]):
+        await check.run(config.config)
+    assert len(checks) == len(wanted)

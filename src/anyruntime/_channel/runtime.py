@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 
@@ -250,17 +250,6 @@ class ChannelRuntime(Runtime):
             yield
         finally:
             call.cancel()
-
-    async def _first_changed(self, folders: Iterable[str]) -> str | None:
-        """One of these in which something has changed since the start."""
-        for folder in sorted(folders):
-            call = (await self._current_channel()).open({"op": "changed", "path": folder})
-            try:
-                if (await call.result()).get("changed"):
-                    return folder
-            except Refused:
-                return folder
-        return None
 
     async def _behind_proxy(self, request: CommandRequest) -> CommandRequest:
         variables = await self._networking.variables()

@@ -60,7 +60,7 @@ class Sandbox:
         self._orphan_timeout = setup.get("orphan_timeout")
         self.note_host()
         self._end_after("lifetime", setup.get("lifetime"))
-        self.limits = allow_limits(setup["ulimits"])
+        self.limits = allow_limits(setup.get("ulimits", {}))
         self._accounts = Accounts(setup.get("image_user"))
         self._default_user: str | None = setup.get("user") or setup.get("image_user")
         self._image_env: dict[str, str] = setup.get("image_env", {})

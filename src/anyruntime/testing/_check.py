@@ -44,8 +44,8 @@ class Subject:
 
     def fresh_plain(self, **options: Any) -> Runtime:
         """Another from its image alone, though this one was built or is a Compose project."""
-        no_build: dict[str, Any] = {"dockerfile": None, "build_context": None, "build_args": {}}
-        no_build["build_target"] = None
+        no_build: dict[str, Any] = dict.fromkeys(("dockerfile", "build_context", "build_target"))
+        no_build["build_args"] = {}
         return self.fresh(
             **{"image": self.rt._image_in_use(), "compose": None, **no_build, **options}
         )

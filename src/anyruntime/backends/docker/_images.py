@@ -17,7 +17,7 @@ from ._engine import Engine
 from ._pull import command_for, pull
 from ._pull import progress as progress
 
-# On a snapshot whose image named no workdir, for which Podman writes "/".
+# On a snapshot whose image named no workdir, and which has "/" in its place.
 NO_WORKDIR_LABEL = "anyruntime.snapshot.no-workdir"
 _INSPECTS_BY_PLATFORM = (1, 49)  # Engine 28.1
 

@@ -21,6 +21,7 @@ from ..._core.errors import (
     MachineLacks,
     SandboxError,
     StartFailed,
+    UnsupportedOption,
     printable,
 )
 from ..._core.owner import NAME_LABEL, SandboxInfo
@@ -168,7 +169,10 @@ class DockerRuntime(ChannelRuntime):
     async def _connect(self, request: ConnectRequest) -> Connection:
         config = self.config
         if config.compose:
-            self._refuse(Capability.COMPOSE, "compose=")
+            raise UnsupportedOption(
+                f"{type(self).__name__}, as a subclass, cannot take compose=. Use DockerRuntime.",
+                "compose",
+            )
         engine = await self._prepare_engine()
         if config.snapshot:
             image = await snapshots.image_of(engine, config.snapshot, config.platform)

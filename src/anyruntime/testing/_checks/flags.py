@@ -65,7 +65,7 @@ async def _shared_folder(s: Subject) -> str:
     """A folder that any user can reach and write to. The workdir may be closed to them."""
     with tempfile.TemporaryDirectory() as local:
         os.chmod(local, 0o777)
-        await s.rt.upload(local, folder := f"/dev/shm/{os.path.basename(s.folder)}")
+        await s.rt.upload(local, folder := f"/dev/shm/{os.path.basename(s.folder)}-shared")
     s.litter.append(folder)
     return folder
 

@@ -237,7 +237,8 @@ async def services_are_apart_and_reach_one_another(s: Subject) -> None:
     port = _unused_port()
     service = {"image": s.rt._image_in_use() or "none", "entrypoint": "sleep 600"}
     # A project takes these from its file.
-    unset = {"gpu": None, "disk_gb": None, "oci_runtime": None, "cap_add": (), "cap_drop": ()}
+    unset: dict[str, object] = dict.fromkeys(("gpu", "disk_gb", "oci_runtime", "command"))
+    unset |= {"cap_add": (), "cap_drop": (), "container_overlay": {}}
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "compose.yaml")
         file.write_text(json.dumps({"services": {"main": service, "side": service}}))

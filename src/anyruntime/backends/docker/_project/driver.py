@@ -14,6 +14,7 @@ from .._endpoint import Endpoint
 
 # Compose reads JSON as YAML, which takes neither these characters nor escaped surrogate pairs.
 _NOT_PLAIN_IN_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
+_NO_SETTINGS = "/nonexistent"
 _PASSED_ON = ("PATH", "HOME", "TMPDIR", "DOCKER_CONFIG", "SSH_AUTH_SOCK", "XDG_RUNTIME_DIR")
 
 
@@ -23,12 +24,16 @@ class Driver:
     endpoint: Endpoint
     project: str
     variables: Mapping[str, str]
+    gives_proxies: bool
+    """Whether services get the proxies of Docker's settings, which may hold a password."""
 
     async def run(self, table: Table, *args: str, timeout: float | None = None) -> None:
         sources = [*table.get("secrets", {}).values(), *table.get("configs", {}).values()]
         named = [source["environment"] for source in sources if "environment" in source]
         env = {name: self.variables[name] for name in named}
         env |= {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+        if not self.gives_proxies and "build" not in args:  # Compose would add them by itself.
+            env["DOCKER_CONFIG"] = _NO_SETTINGS
         env["DOCKER_HOST"] = self.endpoint.host
         if self.endpoint.tls_folder is not None:
             env["DOCKER_CERT_PATH"] = self.endpoint.tls_folder

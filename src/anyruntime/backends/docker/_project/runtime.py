@@ -21,6 +21,7 @@ from ...._core.requests import CommandRequest, PortRequest
 from ...._core.runtime import Runtime
 from ...._core.tasks import cancel_all, mark_retrieved
 from ...._core.watchdog import watchdog
+from ...._engine.settings import configured_proxies
 from .._engine import EngineError, EngineUnreachable, engine_errors
 from .._images import progress
 from .._inquiry import check_dns_closes
@@ -57,7 +58,11 @@ class ComposeRuntime(DockerRuntime):
             await self._prepare_engine()
             check_service_limits(plan.services, self._engine_info)
             self._driver = Driver(
-                program, self._engine.endpoint, self.name, config.compose.variables
+                program,
+                self._engine.endpoint,
+                self.name,
+                config.compose.variables,
+                config.network == "open",
             )
             self._exits = Exits(self._engine, plan, config.start_timeout)
             images = ServiceImages(self._engine, self._driver, plan, config)
@@ -131,7 +136,8 @@ class ComposeRuntime(DockerRuntime):
     def _without_proxy_variables(self, env: dict[str, str]) -> dict[str, str]:
         """Commands get them according to the policy of the moment."""
         ours = proxy_variables(PROXY_PORT, self._plan.neighbours())
-        return {name: value for name, value in env.items() if ours.get(name) != value}
+        added = {*ours.items(), *configured_proxies(self._engine.endpoint.host).items()}
+        return {name: value for name, value in env.items() if (name, value) not in added}
 
     def _last_active(self) -> float:
         return max(member._last_active() for member in self._members.values())

@@ -17,6 +17,7 @@ from ...._core.errors import SandboxError, SandboxGone, SandboxUnreachable, gone
 from ...._core.requests import NetworkRequest
 from ...._core.runtime import Runtime
 from ...._core.tasks import cancel_all, mark_retrieved
+from ...._engine.settings import configured_proxies
 from .._attach import AttachLink
 from .._config import DockerConfig, can_switch_users
 from .._engine import EngineError, EngineUnreachable
@@ -147,13 +148,15 @@ class Service(ChannelRuntime):
             "POST", f"/containers/{self.id}/exec", body, timeout=engine.timeout
         )
         link = AttachLink(*await engine.upgrade(f"/exec/{made['Id']}/start", {"Detach": False}))
-        env = parse_env(self._settings["Env"])
+        env = self._project._without_proxy_variables(parse_env(self._settings["Env"]))
+        proxies = configured_proxies(engine.endpoint.host)
         return Connection(
             link=link,
             workdir=self.workdir,
             image_user=own_user if self._can_switch else None,
             image_env=account_variables(env),
-            base_env=self._project._without_proxy_variables(env),
+            base_env=env,
+            open_env={name: value for name, value in proxies.items() if name not in env},
             ulimits=self.config.ulimits,
             extra_hosts=self.config.extra_hosts,
         )
