@@ -4,8 +4,10 @@ import asyncio
 import json
 import os
 import signal
+from contextlib import suppress
 from pathlib import Path
 
+import docker
 import pytest
 
 from ..support import leaks
@@ -214,7 +216,9 @@ async def test_an_interrupted_job_leaves_no_container(harbor, engine, interrupti
         assert process.poll() is None, process.stdout.read()
         ours = {"id": leaks.containers_of(engine, process.pid) or "none", "status": "running"}
         tops = (engine.api.top(found["Id"]) for found in engine.api.containers(filters=ours))
-        return any("sleep 987" in row for top in tops for row in top["Processes"])
+        with suppress(docker.errors.APIError):  # One of them may be starting, or ending.
+            return any("sleep 987" in row for top in tops for row in top["Processes"] or ())
+        return False
 
     await until(is_solving, 120)
     process.send_signal(interruption)
