@@ -92,7 +92,8 @@ def test_a_python_example_prints_what_its_comments_say(example, tmp_path, warm_f
 @pytest.mark.parametrize("example", list(examples("toml")))
 def test_a_profile_example_loads(example, tmp_path):
     (tmp_path / "example.toml").write_text(example)
-    assert ar.create(tmp_path / "example.toml").config.image == DEBIAN
+    config = ar.create(tmp_path / "example.toml").config
+    assert config.compose.files if "[compose]" in example else config.image == DEBIAN
 
 
 def commands(block):
