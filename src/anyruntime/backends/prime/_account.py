@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+import httpx
 import tenacity
 from prime_sandboxes import (
     APIError,
@@ -86,6 +87,23 @@ repeated_on_500 = tenacity.retry(
 )
 
 
+def _new_client(key: str) -> AsyncSandboxClient:
+    """The SDK's client, with no cap on its connections. It caps its requests anyway.
+
+    httpcore never frees a connection whose request was cancelled before it used it. With a cap,
+    enough of those would leave every later request waiting, even a delete.
+    """
+    client = AsyncSandboxClient(key)
+    capped = client.client.client
+    client.client.client = httpx.AsyncClient(
+        headers=capped.headers,
+        timeout=capped.timeout,
+        follow_redirects=capped.follow_redirects,
+        limits=httpx.Limits(max_connections=None, max_keepalive_connections=20),
+    )
+    return client
+
+
 class Account:
     _shared: dict[tuple[asyncio.AbstractEventLoop, Credentials], Account] = {}  # noqa: RUF012
     _first_process: int | None = None
@@ -127,7 +145,7 @@ class Account:
 
     async def _open(self) -> None:
         try:
-            self.client = await in_thread(AsyncSandboxClient, self.credentials.key)
+            self.client = await in_thread(_new_client, self.credentials.key)
         except (ValueError, OSError, ImportError) as error:
             raise BackendUnavailable(
                 f"Prime's SDK could not make a client: {self.redact(error)}. "
