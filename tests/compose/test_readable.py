@@ -5,6 +5,7 @@ import random
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -261,13 +262,17 @@ async def test_on_prime_the_folders_reach_the_vm_and_links_stay_links(prime, wri
     text = """
     include: [../common/side.yaml]
     services:
-      main: {build: ../common, volumes: ["../common/data:/data:ro"], secrets: [key]}
+      main:
+        build: ../common
+        volumes: ["../common/data:/data:ro", "/etc/hosts:/hosts:ro"]
+        secrets: [key]
     secrets: {key: {file: ../common/a.env}}
     """
-    compose = ar.Compose(write(text), readable=common)
+    compose = ar.Compose(write(text), readable=[common, "/etc/hosts"])  # The VM has one too.
     async with ar.create("prime", compose=compose, guest_image=DEBIAN) as rt:
         seen = await rt.shell("cat /copied /data/f /run/secrets/key /data/link; touch /data/f")
         assert seen.stdout == "bound\nbound\nWHO=common\n"
         assert "No such file" in seen.stderr
         assert "Read-only" in seen.stderr
         assert (await rt.service("side").shell("echo $WHO")).stdout == "common\n"
+        assert await rt.read_text("/hosts") == Path("/etc/hosts").read_text()

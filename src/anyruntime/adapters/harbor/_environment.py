@@ -111,7 +111,8 @@ class Environment(BaseEnvironment):
                 await self._runtime.start()
             except ar.Unsupported as error:
                 if "trust=True" in str(error):
-                    raise ar.Unsupported(f"{error} In Harbor, that is --ek trust=true.") from None
+                    advice = "In Harbor, those are --ek trust=true and --ek readable=FOLDER."
+                    raise ar.Unsupported(f"{error} {advice}") from None
                 raise
         made = await self.ensure_dirs(self._mount_targets(writable_only=True))
         if made and made.return_code == _NOT_FOUND:
@@ -187,6 +188,7 @@ class Environment(BaseEnvironment):
             directory=folder,
             main=MAIN_SERVICE_NAME,
             trust=self.options.trust,
+            readable=self.options.readable,
             variables={
                 **(os.environ if self.options.trust else {}),
                 **env,

@@ -21,6 +21,9 @@ class Options(EnvironmentOptions):
     trust: bool = Field(
         default=False, description="Let Compose files reach the host and read its variables."
     )
+    readable: str | list[str] = Field(
+        default_factory=list, description="Further folders that Compose files may read."
+    )
 
 
 def chosen_backend(options: Options) -> ar.Runtime:

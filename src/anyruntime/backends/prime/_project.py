@@ -106,7 +106,7 @@ class RemoteProject(ComposeRuntime):
         return await super()._create()
 
     async def _copy_sources(self) -> None:
-        """A source outside the project means the VM's own file, if the VM has one."""
+        """A source outside the project and `readable` is the VM's own file, if it has one."""
         table, compose = self._plan.table, self.config.compose
         assert compose
         volumes = (v for service in table["services"].values() for v in service.get("volumes", ()))
@@ -115,10 +115,11 @@ class RemoteProject(ComposeRuntime):
             *((volume, "source") for volume in volumes if volume["type"] == "bind"),
             *((entry, "file") for entry in files if "file" in entry),
         ]
+        ours = [_project_folder(compose), *(path.resolve() for path in compose.readable)]
         copied: set[Path] = set()
         for entry, key in mentions:
             source = Path(os.path.realpath(entry[key]))
-            if not source.is_relative_to(_project_folder(compose)):
+            if not any(map(source.is_relative_to, ours)):
                 in_vm = await self._machine.as_root(
                     '[ -e "$1" ]', self.config.response_timeout, entry[key]
                 )
