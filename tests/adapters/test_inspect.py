@@ -128,6 +128,7 @@ def test_a_project_may_read_its_top_level_package_and_nothing_wider(inspect, tmp
         ("lib/gaps lib/gaps/data/task", "lib/gaps/data/task", "lib/gaps"),
         ("stray stray/src/c", "stray/src/c/task", "stray/src/c"),
         ("", "plain/task", None),
+        ("projects", "projects/downloads/suite/task", None),
         ("env env/site-packages env/site-packages/d", "env/site-packages/d", "env/site-packages/d"),
         ("env/site-packages", "env/site-packages/loose", None),
         ("home", "home/task", None),

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 import subprocess
 
@@ -139,3 +140,20 @@ async def test_a_trial_that_cannot_be_made_is_no_proof(proxy, verdicts):
         with pytest.raises(ar.StartFailed, match=r"could not be tried.*staged failure"):
             await ar.create(DOCKER, docker_host=proxy.host).start()
     assert verdicts == {}
+
+
+async def test_a_trial_is_confined_needs_no_tag_and_spares_the_sandbox(proxy, verdicts, engine):
+    engine.api.tag(DOCKER.image, name := f"anyruntime-derived:{os.urandom(6).hex()}")
+    limits = {"memory_gb": 0.25, "pids_limit": 64, "read_only": True, "network": "none"}
+    overlay = {"HostConfig": {"SecurityOpt": ["no-new-privileges"]}}
+    options = {"image": name, "docker_host": proxy.host, "container_overlay": overlay, **limits}
+    async with ar.create(DOCKER, network="none"), ar.create(DOCKER, **options) as rt:
+        engine.api.remove_image(name)
+        proxy.fail("POST /containers/create", 500, times=1)
+        with pytest.raises(ar.Unsupported, match="could not be tried"):
+            await rt.set_network("open")
+        await rt.set_network("open")
+        assert "eth0" in await rt.read_text("/proc/net/route")
+    host = json.loads(throwaways(proxy)[-1].body)["HostConfig"]
+    confined = [host[key] for key in ("Memory", "PidsLimit", "ReadonlyRootfs", "SecurityOpt")]
+    assert confined == [2**28, 64, True, ["no-new-privileges"]]

@@ -271,3 +271,14 @@ async def test_what_is_no_snapshot_is_refused_and_never_pulled():
     with pytest.raises(ar.Unsupported, match="`compose` takes it away"):
         ar.create("docker", snapshot="some-id", compose="compose.yaml")
     assert "snapshots" not in ar.create("docker", compose="compose.yaml").capabilities
+
+
+async def test_a_volume_or_a_tmpfs_below_a_mount_is_not_lost_either(derive, tmp_path):
+    for name in ("volume", "tmpfs"):
+        (tmp_path / name).mkdir()
+    options = {"mounts": f"{tmp_path}:/project:rw", "tmpfs": "/project/tmpfs", "network": "none"}
+    async with ar.create(QUICK, image=derive("VOLUME /project/volume"), **options) as rt:
+        for name in ("volume", "tmpfs"):
+            await rt.write_text(f"/project/{name}/f", "")
+            with pytest.raises(ar.Unsupported, match=f"has changed /project/{name}"):
+                await rt.snapshot()

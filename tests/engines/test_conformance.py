@@ -67,5 +67,6 @@ def test_gvisor(start_engine):
     assert verified == ALL - {ar.Capability.SNAPSHOTS}
     assert skipped.keys() == {
         "terminals_open_as_dev_tty",
+        "sandboxes_cannot_reach_one_another",  # The test engine gives gVisor no network.
         "policies_take_the_route_away_and_give_it_back",
     }

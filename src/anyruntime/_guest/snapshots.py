@@ -45,14 +45,18 @@ def _paths(top: str, mounts: dict[str, str]) -> Iterator[str]:
 
 
 class ChangedMount(Call):
-    """Names a mounted folder, other than the `spared` ones, that has changed since the start."""
+    """Names a mounted folder that has changed since the start.
+
+    Those in the `spared` folders do not count, unless they are `watched`.
+    """
 
     def begin(self, request: Message) -> None:
         mounts = _mounts()
-        spared = [*_SYSTEM_FOLDERS, *map(os.path.realpath, request["spared"])]
+        spared, watched = ([*map(os.path.realpath, request[key])] for key in ("spared", "watched"))
         workdir = os.path.realpath(request["workdir"])
         for point, kind in sorted(mounts.items()):
-            if not os.path.isdir(point) or any(_is_within(point, folder) for folder in spared):
+            left_out = [*_SYSTEM_FOLDERS, *([] if point in watched else spared)]
+            if not os.path.isdir(point) or any(_is_within(point, folder) for folder in left_out):
                 continue
             paths = _paths(point, mounts)
             if kind == "tmpfs":  # A copy gets it afresh, and the way to its workdir too.

@@ -31,13 +31,14 @@ _AMOUNTS = {"cpus": (0.25, 1), "memory_gb": (0.5, 1), "disk_gb": (1, 10)}
 # The same in a pod's spec, and in the HostConfig of an engine's create request.
 _TASK_POD_FIELDS = (
     *("containers", "initContainers", "volumes", "resources", "resourceClaims"),
-    "activeDeadlineSeconds",
+    *("activeDeadlineSeconds", "hostPID", "hostIPC"),
 )
 _TASK_HOST_FIELDS = (
     *("binds", "mounts", "tmpfs", "volumesfrom", "devices", "devicerequests", "readonlyrootfs"),
     *("portbindings", "publishallports", "links", "extrahosts", "dns", "capadd"),
     *("ulimits", "pidslimit", "shmsize", "storageopt", "memory", "memoryswap", "memoryreservation"),
     *("nanocpus", "cpuquota", "cpuperiod", "sysctls", "containeridfile"),
+    *("privileged", "pidmode", "ipcmode"),
 )
 
 

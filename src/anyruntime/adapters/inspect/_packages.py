@@ -10,6 +10,8 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+_DEEPEST_DATA_FOLDER = 2
+
 
 def running_task_folder() -> Path | None:
     """The folder of the file that defines the current sample's task, if Inspect can tell."""
@@ -31,13 +33,12 @@ def top_level_package(folder: Path) -> Path | None:
     A stray `__init__.py` further up does not count: above a gap, only a package that Python
     would import does.
     """
-    found = None
-    for candidate in (folder := folder.resolve(), *folder.parents):
+    found: Path | None = None
+    for height, candidate in enumerate((folder := folder.resolve(), *folder.parents)):
         if _is_too_wide(candidate):
             break
-        if (candidate / "__init__.py").is_file() and (
-            found is None or found.parent == candidate or _is_importable(candidate)
-        ):
+        is_near = found.parent == candidate if found else height <= _DEEPEST_DATA_FOLDER
+        if (candidate / "__init__.py").is_file() and (is_near or _is_importable(candidate)):
             found = candidate
     return found
 

@@ -52,7 +52,7 @@ def throwaway(
         **options,
     }
     rt = (runtime_class or DockerRuntime)(config._for_image(image.name, **options))
-    rt._throwaway_on = engine
+    rt._throwaway_on, rt._image = engine, image  # Its name may stand for another by now.
     return rt
 
 

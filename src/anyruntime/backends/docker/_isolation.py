@@ -16,7 +16,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..._channel.call import Call, Receiver, Refused
-from ..._core.errors import MachineLacks, SandboxGone, SandboxUnreachable, StartFailed
+from ..._core.errors import MachineLacks, SandboxGone, SandboxUnreachable, StartFailed, Unsupported
 from ..._core.owner import NAME_LABEL
 from ..._core.tasks import gather_or_cancel, in_turn, uninterrupted
 from ..._guest.framing import STDOUT
@@ -35,6 +35,14 @@ _ROUND = 0.02
 _SILENT_ROUNDS = 5
 # Where a kernel shows no such sign, this is long enough for a lost ARP request to be repeated.
 _ROUNDS_FOR_LINK = 60
+_CONFINING_OPTIONS = (
+    *("oci_runtime", "cap_add", "cap_drop", "read_only"),
+    *("cpus", "memory_gb", "pids_limit"),
+)
+_CONFINING_SETTINGS = (
+    *("securityopt", "capadd", "capdrop", "cgroupparent"),
+    *("nanocpus", "memory", "memoryswap", "pidslimit"),
+)
 _RESOLVED_NEIGHBOUR = re.compile(rb"^\S+\s+0x\w+\s+0x2\s", re.MULTILINE)
 
 
@@ -86,7 +94,8 @@ async def _explained(rt: DockerRuntime, leaks: Callable[[], Awaitable[bool]]) ->
     try:
         return await leaks()
     except (StartFailed, SandboxGone, SandboxUnreachable) as error:
-        raise StartFailed(
+        # Any other error of `set_network` would end a sandbox that has not been changed.
+        raise (Unsupported if rt._lifecycle.running else StartFailed)(
             f"Whether the engine keeps {rt.name} apart from other sandboxes could not be tried, "
             f"as a throwaway container failed. {error}"
         ) from None
@@ -101,7 +110,11 @@ async def stand_ins(
     """A running throwaway on each network. None is the one that a plain sandbox would get."""
     config = rt.config
     # They run the image's Python, so they are confined as the sandbox is.
-    options = {key: getattr(config, key) for key in ("oci_runtime", "cap_add", "cap_drop")}
+    options = {key: getattr(config, key) for key in _CONFINING_OPTIONS}
+    overlay: dict[str, Any] = config.container_overlay
+    host = overlay.get("HostConfig", {}).items()
+    confining = {key: value for key, value in host if key.lower() in _CONFINING_SETTINGS}
+    options["container_overlay"] = {"HostConfig": confining}
     if not config._can_switch_users():
         options["user"] = config.user
     made = [throwaway(rt._engine, rt._image, config, runtime_class, **options) for _ in networks]

@@ -81,6 +81,7 @@ class DockerRuntime(ChannelRuntime):
 
     _container_class = Container
     _container: Container | None = None
+    _image: Image
     _image_user: str | None = None
     _lent: LentPython | None = None
     _network: EngineNetwork | None = None
@@ -174,7 +175,9 @@ class DockerRuntime(ChannelRuntime):
                 "compose",
             )
         engine = await self._prepare_engine()
-        if config.snapshot:
+        if self._throwaway_on:
+            image = self._image
+        elif config.snapshot:
             image = await snapshots.image_of(engine, config.snapshot, config.platform)
         elif config.dockerfile:
             from ._build import ensure_built

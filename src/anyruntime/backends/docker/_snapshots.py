@@ -76,7 +76,10 @@ async def _check_mounts(rt: DockerRuntime, container: dict[str, Any]) -> None:
     """The guest is asked for the mounts, as gVisor adds a /tmp that the engine does not know."""
     mounts = container["Mounts"] or ()
     spared = [m["Destination"] for m in mounts if m["Type"] == "bind" or not m["RW"]]
-    if path := await _ask_guest(rt, "changed_mount", spared=spared, workdir=rt.workdir):
+    watched = [m["Destination"] for m in mounts if m["Destination"] not in spared]
+    watched += container["HostConfig"].get("Tmpfs") or ()
+    question = {"spared": spared, "watched": watched, "workdir": rt.workdir}
+    if path := await _ask_guest(rt, "changed_mount", **question):
         if path in (rt._image.config.get("Volumes") or ()):
             what, remedy = "its image declares as a VOLUME", "use an image without that VOLUME"
         else:

@@ -136,6 +136,10 @@ class RemoteProject(ComposeRuntime):
     async def _set_network(self, request: NetworkRequest) -> None:
         await self._owner.set_network(request.policy)
 
+    def _proxies(self) -> dict[str, str]:
+        """Those of this machine are not the VM's, and may hold a password."""
+        return {}
+
     def _watch(self, in_doubt: bool) -> None:
         """It goes with the VM, which is watched."""
 

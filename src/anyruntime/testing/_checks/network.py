@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 from ..._core.capabilities import Capability
 from ..._core.config import Compose, Network
-from ..._core.errors import CommandTimeout, SandboxGone
+from ..._core.errors import CommandTimeout, MachineLacks, SandboxGone
 from ..._core.runtime import Runtime
 from .._check import (
     CheckFailed,
@@ -212,7 +212,7 @@ async def sandboxes_cannot_reach_one_another(s: Subject) -> None:
     port, clock = _unused_port(), asyncio.get_running_loop().time
     async with s.fresh_plain(network="open") as one, s.fresh_plain(network="open") as other:
         if (address := await _own_address(other)) is None:
-            return
+            raise MachineLacks("an open sandbox has only loopback, so there is nothing to try")
         await other.spawn(await _program(other, "serve", "0.0.0.0", port))
         client = await _program(other, "ask", address, port)
 

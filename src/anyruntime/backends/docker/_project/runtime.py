@@ -62,7 +62,7 @@ class ComposeRuntime(DockerRuntime):
                 self._engine.endpoint,
                 self.name,
                 config.compose.variables,
-                config.network == "open",
+                config.network == "open" and bool(self._proxies()),
             )
             self._exits = Exits(self._engine, plan, config.start_timeout)
             images = ServiceImages(self._engine, self._driver, plan, config)
@@ -133,10 +133,14 @@ class ComposeRuntime(DockerRuntime):
         opening = (self._members[name]._networking.variables() for name in running)
         await asyncio.gather(*opening, return_exceptions=True)
 
+    def _proxies(self) -> dict[str, str]:
+        """Those of Docker's settings, which are for an open network."""
+        return configured_proxies(self._engine.endpoint.host)
+
     def _without_proxy_variables(self, env: dict[str, str]) -> dict[str, str]:
         """Commands get them according to the policy of the moment."""
         ours = proxy_variables(PROXY_PORT, self._plan.neighbours())
-        added = {*ours.items(), *configured_proxies(self._engine.endpoint.host).items()}
+        added = {*ours.items(), *self._proxies().items()}
         return {name: value for name, value in env.items() if (name, value) not in added}
 
     def _last_active(self) -> float:

@@ -17,7 +17,6 @@ from ...._core.errors import SandboxError, SandboxGone, SandboxUnreachable, gone
 from ...._core.requests import NetworkRequest
 from ...._core.runtime import Runtime
 from ...._core.tasks import cancel_all, mark_retrieved
-from ...._engine.settings import configured_proxies
 from .._attach import AttachLink
 from .._config import DockerConfig, can_switch_users
 from .._engine import EngineError, EngineUnreachable
@@ -149,7 +148,7 @@ class Service(ChannelRuntime):
         )
         link = AttachLink(*await engine.upgrade(f"/exec/{made['Id']}/start", {"Detach": False}))
         env = self._project._without_proxy_variables(parse_env(self._settings["Env"]))
-        proxies = configured_proxies(engine.endpoint.host)
+        proxies = self._project._proxies()
         return Connection(
             link=link,
             workdir=self.workdir,
