@@ -53,10 +53,12 @@ test-podman: images engine .tools/podman/installed
 	tests/podman/service.sh run .tools/podman "anyruntime-test:debian anyruntime-test:busybox" \
 		$(BIN)/pytest tests/podman $(ARGS)
 
+# runc gets its libraries from where service.sh mounts them, which the rootless user can reach.
 .tools/podman/installed:
 	rm -rf $(@D)
 	micromamba create --yes --quiet --override-channels --channel conda-forge \
-		--prefix $(CURDIR)/$(@D) podman=5.8.2
+		--prefix $(CURDIR)/$(@D) podman=5.8.2 patchelf
+	$(@D)/bin/patchelf --force-rpath --set-rpath /var/cache/podman/lib $(@D)/bin/runc
 	@touch $@
 
 lint: $(INSTALLED)
