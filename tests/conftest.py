@@ -31,8 +31,9 @@ os.environ["PATH"] += f"{os.pathsep}{Path(__file__).parents[1] / '.tools/compose
 # No test meets a Podman of the user's own. `make test-podman` starts one, and names its folder.
 PODMAN_FOLDER = os.environ.get("ANYRUNTIME_TEST_PODMAN")
 os.environ["CONTAINER_HOST"] = f"unix://{PODMAN_FOLDER or Path(__file__).parent}/podman.sock"
-collect_ignore = [] if PODMAN_FOLDER else ["podman/test_sandboxes.py"]
-collect_ignore.append("engines/test_conformance.py")  # `make test-engines` names it.
+# As a glob, because the `collect_ignore` of that folder's conftest.py would hide ours.
+collect_ignore_glob = [] if PODMAN_FOLDER else ["podman/test_sandboxes.py"]
+collect_ignore = ["engines/test_conformance.py"]  # `make test-engines` names it.
 
 
 @functools.cache
