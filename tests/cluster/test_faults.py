@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 import anyruntime as ar
+from anyruntime.backends.kubernetes._link import ExecLink
 from anyruntime.backends.kubernetes._pod import Pod
 
 from ..support.specs import BUSYBOX
@@ -83,7 +84,10 @@ async def test_a_pod_that_its_node_evicts():
             await rt.shell("head -c 20000000 /dev/zero > large; sleep 200")
 
 
-async def test_out_of_memory():
+@pytest.mark.parametrize("loses_exit_code", [False, True])
+async def test_out_of_memory(monkeypatch, loses_exit_code):
+    if loses_exit_code:  # That happens by chance, and the API server then reports a success.
+        monkeypatch.setattr(ExecLink, "exit_code", 0)
     async with ar.create(POD, memory_gb=0.06) as rt:
         assert (await rt.run(["python3", "-c", "b'x' * 2**28"])).exit_code == 137
         assert await rt.alive()

@@ -183,13 +183,16 @@ class Pod:
         code = self._link.exit_code
         if code in (EXIT_CODES["lifetime"], EXIT_CODES["idle"]):
             return GuestExit(exit_code=code)
-        give_up_at = time.monotonic() + (_EXIT_NEWS_WAIT if code == _KILLED else 0)
+        # The guest never exits with 0. The API server reports that when it has lost the node's own
+        # report, as it can if the guest dies while we are still writing to it.
+        may_be_killed = code in (_KILLED, 0)
+        give_up_at = time.monotonic() + (_EXIT_NEWS_WAIT if may_be_killed else 0)
         with suppress(BackendUnavailable):
             while pod := await self._get():
                 if cause := status.taken_away(pod):
                     return GuestExit(cause=cause)
                 if status.exit_of(pod) or time.monotonic() >= give_up_at:
-                    if code == _KILLED and status.is_out_of_memory(pod):
+                    if may_be_killed and status.is_out_of_memory(pod):
                         return GuestExit(out_of_memory=True)
                     break
                 await asyncio.sleep(0.2)
