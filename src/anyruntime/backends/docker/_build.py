@@ -130,9 +130,8 @@ class _Build:
         with tempfile.TemporaryFile() as archive:
             await in_thread(self.context.archive, archive, self._builder is not Builder.BUILDKIT)
             if await asyncio.to_thread(self.context.digest) != self._digest:
-                tag += (
-                    f"-{os.urandom(4).hex()}"  # A file has changed, so the hash is not this one's.
-                )
+                # A file has changed, so the hash does not describe this archive.
+                tag += f"-{os.urandom(4).hex()}"
             query = {
                 **self.settings,
                 "t": tag,

@@ -22,8 +22,6 @@ _TAKE_HEREDOCS = ("RUN", "COPY", "ADD")
 _OTHER_MOUNTS = ("cache", "tmpfs", "secret", "ssh")
 _CLASSIC_FLAGS = ("from", "chown")
 
-HEREDOC = "a heredoc"
-
 Sources = set[tuple[str, ...]]
 """Paths in a build's context, each as its names, which may hold `*` and `?`."""
 
@@ -138,7 +136,7 @@ class Dockerfile:
         """What the classic builder rejects, or worse, takes for something else."""
         found = []
         for line in self._instructions:
-            found += [HEREDOC] * line.has_heredoc
+            found += ["a heredoc"] * line.has_heredoc
             if line.command in _TAKE_HEREDOCS:
                 found += [f"{line.command} --{k}" for k, _ in line.flags if k not in _CLASSIC_FLAGS]
             elif line.command == "FROM":

@@ -56,7 +56,7 @@ class ServiceImages:
         for name, service in services.items():
             service.pop("build", None)
             service.update(image=self.images[name].name, pull_policy="never")
-            if wanted_platform(self._config_for(service, None)) and self.images[name].platform:
+            if self._platform_of(service) and self.images[name].platform:
                 service["platform"] = self.images[name].platform
             if isinstance(lent := self.pythons[name], LentPython):
                 volumes = self._plan.table.setdefault("volumes", {})
@@ -84,6 +84,9 @@ class ServiceImages:
         platform = service.get("platform") or "linux"
         platform = self._config.platform if platform.lower() == "linux" else platform
         return self._config._for_image(image, platform=platform, **options)
+
+    def _platform_of(self, service: Table) -> str | None:
+        return wanted_platform(self._config_for(service, None))
 
     async def _find_or_pull(self, service: Table) -> Image:
         config = self._config_for(service, service["image"])
@@ -142,7 +145,7 @@ class ServiceImages:
 
     async def _build_with_compose(self, name: str, service: Table, build: Table) -> Image:
         """BuildKit keeps the cache. The tag stands for the recipe, and moves with its content."""
-        platform = wanted_platform(self._config_for(service, None))
+        platform = self._platform_of(service)
         built = {"build": build, **({"platform": platform} if platform else {})}
         digest = hashlib.sha256(json.dumps(built, sort_keys=True).encode()).hexdigest()
         tag = f"{REPOSITORY}:{digest[:32]}"
