@@ -78,14 +78,18 @@ async def test_results_are_exact_and_bad_scripts_do_no_harm(spec, shell, tmp_pat
 
 # BusyBox on glibc sometimes deadlocks on being interrupted in this, and its session is then closed.
 BUSY_LOOP = "while :; do :; done"
+FUNCTIONS = "inner() { sleep 60; }; outer() { while :; do inner; done; }"
 STUCK = [
     "sleep 60",
     BUSY_LOOP,
-    "inner() { sleep 60; }; outer() { while :; do inner; done; }; outer",
+    "outer",
     "echo $(sleep 60) > late",
     "sleep 60 & wait",
     "set -e; sleep 60",
     "[ -z \"$BASH\" ] || trap '[ $? = 1 ] || exit' ERR; sleep 60",
+    # Bash hides that trap inside a function, and has it again afterwards.
+    "outer",
+    "inner && (: > late) && : > late | cat",
 ]
 
 
@@ -93,7 +97,7 @@ STUCK = [
 async def test_a_timeout_ends_its_script_and_nothing_else(spec, shell, tmp_path):
     async with ar.create(spec) as rt, await open_session(rt, shell, tmp_path) as session:
         earlier = (await session.run("kept=yes; sleep 600 & echo $!")).stdout.strip()
-        await session.run("trap : INT")
+        await session.run(f"trap : INT; {FUNCTIONS}")
         for script in STUCK[:: 2 if spec.type == "prime" else 1]:
             if script == BUSY_LOOP and spec == BARE_DOCKER:
                 continue
@@ -116,6 +120,33 @@ async def test_a_timeout_ends_its_script_and_nothing_else(spec, shell, tmp_path)
         assert not await have_ended(rt, earlier)
         await session.close()
         await until(lambda: have_ended(rt, earlier))
+
+
+async def cut_a_substitution(rt, session):
+    """The shell is kept busy reading, so that its signal comes between two reads."""
+    # Shells drop NUL bytes, so these take no memory.
+    script = '{ echo "$(: > began; cat /dev/zero)" > late; } 2>/dev/null'
+    for _ in range(3):
+        running = asyncio.create_task(session.run(script))
+        await rt.shell("until [ -e began ]; do sleep 0.01; done; rm began")
+        running.cancel()
+        await asyncio.wait([running])
+
+
+@EVERY_SHELL
+async def test_a_command_never_runs_with_part_of_a_substitution(spec, shell, tmp_path):
+    async with ar.create(spec) as rt, await open_session(rt, shell, tmp_path) as session:
+        await cut_a_substitution(rt, session)
+        assert outcome(await session.run("[ ! -e late ]")) == (0, "", "")
+
+
+@pytest.mark.docker
+async def test_another_users_pipes_are_held_for_the_interrupt_alone():
+    async with ar.create(DOCKER, workdir="/tmp") as rt, await rt.session(user="nobody") as session:
+        await session.run("exec 3< <(echo earlier)")
+        await cut_a_substitution(rt, session)
+        result = await session.run("cat <&3; [ ! -e late ]", timeout=60)
+        assert outcome(result) == (0, "earlier\n", "")
 
 
 @EVERY_SHELL

@@ -11,6 +11,7 @@ from .._core.errors import SandboxError
 from .._core.process import Capture, Process
 from .._core.requests import CommandRequest, InterruptRequest
 from .._core.results import Result
+from .._core.session_script import BASH
 from .._core.tasks import uninterrupted
 from .._guest.framing import SCRIPT, STDERR, STDIN, STDOUT, ProtocolError
 from .call import Call, Receiver, Refused
@@ -173,7 +174,16 @@ class _ChannelProcess(Process):
         await self._control("resize", rows=rows, columns=columns)
 
     async def _interrupt(self, request: InterruptRequest) -> None:
-        await self._control("interrupt", signal=request.signal, spared_below=request.spared_below)
+        await self._control(
+            "interrupt",
+            signal=request.signal,
+            spared_below=request.spared_below,
+            # Any other sh takes its signal only once the pipe that it reads has ended.
+            hold_pipes=request.signal == BASH.interrupt,
+        )
+
+    async def _end_interrupt(self) -> None:
+        await self._control("end_interrupt")
 
     async def _control(self, operation: str, **arguments: object) -> None:
         message = {"op": operation, "command": self._call.stream, **arguments}

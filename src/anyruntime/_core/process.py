@@ -78,6 +78,10 @@ class Process(ABC):
         """
         raise Unsupported("This backend cannot interrupt a script.")
 
+    async def _end_interrupt(self) -> None:
+        """The shell is back at its prompt, so let go of anything that `_interrupt` holds."""
+        return
+
     def stdout_text(self) -> AsyncIterator[str]:
         """`stdout` as UTF-8, with no character split between two chunks."""
         return _decoded(self.stdout)

@@ -176,6 +176,7 @@ class Session:
                     await self._process._interrupt(request)
                     await self._send(self._dialect.recovery(self._token, self._next_turn()))
                     if await self._within(_WAIT_AFTER_INTERRUPT, self._has_ended):
+                        await self._process._end_interrupt()
                         return
         except Unsupported:
             pass

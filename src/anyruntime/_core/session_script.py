@@ -30,7 +30,8 @@ _HEREDOC = re.compile(rb"""(?<!<)<<-? ?["'\\]?([^\s"'<>;|&()]+)""")
 
 # Bash parses a long quoted word in quadratic time, so a script is read as data. 3.2 has no -N.
 # SIGINT would end this bash, and it goes on with a script whose child was killed. So a trap
-# returns from the function or the file that is running, and then from each of its callers.
+# returns from the function or the file that is running, and then from each of its callers. It
+# returns 0, or each caller would run the user's ERR trap.
 _SET_UP_BASH = """
 exec 48>&1 49>&2 >/dev/null 2>&1
 set +o history; shopt -s execfail; unset HISTFILE PROMPT_COMMAND TMOUT; BASH_ARGV0=bash
@@ -39,10 +40,10 @@ __anyruntime_read() {
     builtin read -r -N "$1" __anyruntime_script || builtin read -r -d '' -n "$1" __anyruntime_script
     export -n __anyruntime_script
 }
-__anyruntime_unwind='{ (( ${#BASH_SOURCE[@]} < 2 )) || return 137; } 2>/dev/null'
+__anyruntime_unwind='{ (( ${#BASH_SOURCE[@]} < 2 )) || return 0; } 2>/dev/null'
 trap '{ (( ${#BASH_SOURCE[@]} < 2 )) || [[ ${FUNCNAME-} == __anyruntime_read ]] || {
     [[ $__anyruntime_flags ]] || __anyruntime_flags=$- __anyruntime_traps=$(trap -p ERR DEBUG)
-    set +ex -T; trap - ERR; trap "$__anyruntime_unwind" DEBUG; return 137
+    set +ex -T; trap - ERR; trap "$__anyruntime_unwind" DEBUG; return 0
 }; } 2>/dev/null' USR2
 """
 # After an error inside `$(`, bash 5.2 corrupts its heap at the next quote. A plain error mends it.

@@ -118,6 +118,7 @@ class Command(Call):
         self.sandbox.loop.clear_timer(self)
         self.sandbox.leaders.pop(self.stream, None)
         self.sandbox.keyboards.pop(self.stream, None)
+        self.sandbox.release_pipes(self.stream)
         for pipe in self._inputs.values():
             pipe.close()
 
@@ -148,27 +149,6 @@ class Signal(Call):
         else:
             for pid in sandbox.lineage.members(command, sandbox.leaders.get(command)):
                 lineage.send(pid, signal.SIGTERM)
-        self.finish({})
-
-
-class Interrupt(Call):
-    """Signals a session's shell, and kills what its latest script started."""
-
-    def begin(self, request: Message) -> None:
-        command = request["command"]
-        shell = self.sandbox.leaders.get(command)
-
-        def of_the_script() -> list[int]:
-            others = [pid for pid in self.sandbox.lineage.members(command, shell) if pid != shell]
-            return lineage.without_earlier(others, request["spared_below"])
-
-        if shell:
-            lineage.send(shell, signal.SIGSTOP)
-            try:
-                lineage.send(shell, getattr(signal, "SIG" + request["signal"]))
-                lineage.kill_all(of_the_script)
-            finally:
-                lineage.send(shell, signal.SIGCONT)
         self.finish({})
 
 

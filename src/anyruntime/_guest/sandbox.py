@@ -49,6 +49,8 @@ class Sandbox:
         # The stream of each running command, to its pid.
         self.leaders: dict[int, int] = {}
         self.keyboards: dict[int, Keyboard] = {}
+        # The stream of each shell that is being interrupted, to our ends of the pipes it reads.
+        self.held_pipes: dict[int, list[int]] = {}
         self.listeners: dict[int, socket] = {}
         self.busy_streams: set[int] = set()
         self._idle_timeout: float | None = None
@@ -110,6 +112,10 @@ class Sandbox:
             os.makedirs(workdir)
             if owner.uid != os.getuid():
                 os.chown(workdir, owner.uid, owner.gid)
+
+    def release_pipes(self, command: int) -> None:
+        for fd in self.held_pipes.pop(command, ()):
+            os.close(fd)
 
     def reap(self) -> None:
         while True:

@@ -9,8 +9,9 @@ import time
 from . import framing, kernel, lineage
 from .accelerated import signal
 from .call import Call
-from .commands import SCRIPT_FD, Command, Interrupt, Resize, Signal
+from .commands import SCRIPT_FD, Command, Resize, Signal
 from .files import Download, Read, Upload, Write
+from .interrupts import EndInterrupt, Interrupt
 from .loop import READABLE
 from .sandbox import Expired, Sandbox
 from .snapshots import ChangedMount, Mark, Unmark
@@ -56,6 +57,7 @@ _CALLS: dict[str, type[Call]] = {
     "command": Command,
     "signal": Signal,
     "interrupt": Interrupt,
+    "end_interrupt": EndInterrupt,
     "resize": Resize,
     "read": Read,
     "write": Write,

@@ -67,8 +67,19 @@ terminate() {
     ((${#members[@]} == 0)) || kill -TERM "${!members[@]}" 2>/dev/null
 }
 
+# Bash takes the end of the pipe in `rm -r "$(slow)"` for the end of the word, and runs `rm` before
+# any trap. So the shell's pipes stay open for a while, in which a signal does stop it.
+hold_pipes() {
+    local path fd
+    for path in /proc/"$leader"/fd/*; do
+        [[ -p $path && $(readlink "$path") == pipe:* ]] && exec {fd}<>"$path"
+    done
+    sleep 5 </dev/null >/dev/null &
+}
+
 interrupt() {
     kill -STOP "$leader"
+    [[ $signal == INT ]] || (hold_pipes)
     kill "-$signal" "$leader"
     kill_members
     kill -CONT "$leader"
