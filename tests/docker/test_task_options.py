@@ -72,9 +72,9 @@ async def test_a_read_only_sandbox_has_its_workdir_and_a_lent_python():
 
 @on_channel_backends()
 async def test_ulimits_bind_commands_and_sessions_and_not_the_guest(spec):
-    async with ar.create(spec, ulimits=["nofile=60:64", "CPU = 1"]) as rt:
+    async with ar.create(spec, ulimits=["nofile=64:70", "CPU = 1"]) as rt:
         async with await rt.session() as session:
-            assert (await session.run("ulimit -Sn; ulimit -Hn")).stdout.split() == ["60", "64"]
+            assert (await session.run("ulimit -Sn; ulimit -Hn")).stdout.split() == ["64", "70"]
         assert (await rt.shell("while :; do :; done")).exit_code > 128
         processes = [await rt.spawn(["cat"]) for _ in range(30)]
         assert [process.returncode for process in processes] == [None] * 30
@@ -117,6 +117,26 @@ async def test_an_overlay_adds_to_the_request(engine, tmp_path):
     assert inspected["HostConfig"]["OomScoreAdj"] == 7
     dropped = {name.removeprefix("CAP_") for name in inspected["HostConfig"]["CapDrop"]}
     assert dropped == {"NET_RAW", "MKNOD"}
+
+
+async def check_a_misspelt_setting_is_refused(spec):
+    overlay = {"HostConfig": {"SecurityOpts": ["no-new-privileges"]}}
+    with pytest.raises(ar.Unsupported, match=r"'SecurityOpts'.*Did you mean 'SecurityOpt'"):
+        await ar.create(spec, container_overlay=overlay).start()
+    overlay = {"HostConfig": {"securityopt": ["no-new-privileges"]}}
+    async with ar.create(spec, container_overlay=overlay) as rt:
+        assert "NoNewPrivs:\t1" in (await rt.run(["cat", "/proc/self/status"])).stdout
+
+
+async def test_a_setting_that_the_engine_would_ignore_is_refused():
+    await check_a_misspelt_setting_is_refused(DOCKER)
+
+
+@pytest.mark.parametrize("spec", [DOCKER, BARE_DOCKER], ids=["bash", "busybox"])
+async def test_a_session_with_too_few_descriptors_is_refused_at_once(spec):
+    async with ar.create(spec, ulimits={"nofile": 63}) as rt:
+        with pytest.raises(ar.Unsupported, match=r"exit code 1: nofile is below 64"):
+            await rt.session()
 
 
 async def test_the_proxies_of_dockers_settings_apply_while_the_network_is_open(settings, engine):

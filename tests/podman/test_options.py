@@ -6,7 +6,12 @@ import pytest
 
 import anyruntime as ar
 
-from ..docker.test_task_options import SHAPED, check_shaped, words
+from ..docker.test_task_options import (
+    SHAPED,
+    check_a_misspelt_setting_is_refused,
+    check_shaped,
+    words,
+)
 from ..support.specs import BUSYBOX, DEBIAN
 from ..support.waiting import exists, until
 from .test_sandboxes import BARE, PODMAN, ask, leaves_nothing_in_podman  # noqa: F401
@@ -67,6 +72,10 @@ async def test_an_overlay_adds_to_the_request_and_not_to_a_snapshot(tmp_path):
     await snapshot.delete()
     assert seen.stdout.split() == ["renamed", "s3cret", "42"]
     assert ((tmp_path / "f").read_text(), "s3cret" in kept) == ("bound", False)
+
+
+async def test_a_setting_that_podman_would_ignore_is_refused():
+    await check_a_misspelt_setting_is_refused(PODMAN)
 
 
 async def test_a_platform_holds_for_an_image_and_its_snapshot():

@@ -149,5 +149,7 @@ def without_login(url: str) -> str:
 def suggestion(word: str, choices: list[str]) -> str:
     from difflib import get_close_matches
 
-    nearest = get_close_matches(word.strip().lower(), choices, n=1)
-    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
+    spellings = {choice.lower(): choice for choice in choices}
+    if nearest := get_close_matches(word.strip().lower(), spellings, n=1):
+        return f"Did you mean {spellings[nearest[0]]!r}?"
+    return f"Choose from: {', '.join(choices)}."

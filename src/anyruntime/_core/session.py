@@ -109,7 +109,7 @@ class Session:
                 raise Unsupported(
                     f"A session takes a working sh, and sandbox {self._runtime.name} has none "
                     f"({cause}: {printable(capture.result(0).stderr, 300)}). "
-                    "Check PATH, or use run()."
+                    "Check PATH and `ulimits`, or use run()."
                 )
         except BaseException:
             await self.close()

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 LAUNCH = (
     "sh",
     "-c",
+    '[ "$(ulimit -n)" -lt 64 ] 2>/dev/null && { echo "nofile is below 64" >&2; exit 1; }; '
     "command -v bash >/dev/null 2>&1 && exec bash --norc --noediting -i +H /dev/stdin; "
     "case $(sh --help 2>&1 </dev/null) in BusyBox*) [ -r /dev/stdin ] && exec sh -i /dev/stdin; "
     "esac; exec sh -i",

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, JsonValue
 
 from ..._core.config import LABEL_PREFIX
-from ..._core.errors import suggestion
+from ..._core.errors import UnsupportedOption, suggestion
 from ..._core.overlay import overlaid
+from ._engine import Engine
 
 _FREE = {
     **dict.fromkeys(("Hostname", "Domainname", "MacAddress", "StopSignal"), str),
@@ -36,6 +37,8 @@ _KNOWN_SETTINGS = {
     "Tmpfs": dict,
     "ReadonlyRootfs": bool,
 }
+# An engine may leave these out when it describes a container. It shows every other that it knows.
+_NOT_ALWAYS_SHOWN = ("Annotations", "Init", "Mounts", "StorageOpt", "Sysctls", "Tmpfs")
 
 
 def _checked(table: dict[str, Any], kinds: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -79,3 +82,18 @@ def with_overlay(spec: dict[str, Any], overlay: dict[str, Any]) -> dict[str, Any
         if isinstance(items, list):
             merged["HostConfig"][key] = [*(spec["HostConfig"].get(key) or ()), *items]
     return merged
+
+
+async def check_settings_known(engine: Engine, container: str, overlay: dict[str, Any]) -> None:
+    """An engine drops a key that it does not know, and with it a limit or a protection."""
+    given = [key for key, value in overlay.get("HostConfig", {}).items() if value]
+    if not given or not (described := await engine.get(f"/containers/{container}/json")):
+        return
+    known = {key.lower(): key for key in (*described["HostConfig"], *_NOT_ALWAYS_SHOWN)}
+    for key in given:
+        if key.lower() not in known:
+            raise UnsupportedOption(
+                f"This {engine.endpoint.product} engine has no setting {key!r} in HostConfig, and "
+                f"would ignore it. {suggestion(key, list(known.values()))}",
+                "container_overlay",
+            )

@@ -50,6 +50,7 @@ from ._isolation import reaches, require_isolation, stand_ins
 from ._lending import LentPython
 from ._network import EngineNetwork, shared_network
 from ._oci_runtimes import blames_id_mapping, exit_cause, shares_kernel, start_hint
+from ._overlay import check_settings_known
 from ._spec import (
     check_engine_can_honour,
     check_nothing_discarded,
@@ -258,6 +259,7 @@ class DockerRuntime(ChannelRuntime):
         await self._container.create(with_task_options(spec, image, config))
         check_nothing_discarded(self._container.warnings, self._engine.endpoint.product)
         self.id = self._container.id or self.name
+        await check_settings_known(self._engine, self.id, config.container_overlay)
         try:
             return await self._start_guest(self._container)
         except EngineError as error:
