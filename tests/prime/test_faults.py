@@ -36,6 +36,20 @@ async def test_a_lasting_fault_at_start_leaks_nothing(cloud, route, fault):
     assert cloud.sandboxes() == []
 
 
+async def test_cancelled_requests_do_not_use_up_the_clients_connections(cloud):
+    async with ar.create("prime") as rt:
+        client = rt._machine.box.account.client
+        for steps in range(20):  # At one of these, httpcore loses track of each connection.
+            calls = [asyncio.create_task(client.get(rt.id)) for _ in range(120)]
+            for _ in range(steps):
+                await asyncio.sleep(0)
+            for call in calls:
+                call.cancel()
+            await asyncio.wait(calls)
+        assert await rt.alive()
+    assert cloud.sandboxes() == []
+
+
 @pytest.mark.parametrize("fault", [502, "cut"])
 @pytest.mark.parametrize("route", ["create", "status_batch", "launch", "job_batch", "delete"])
 async def test_one_blip_goes_unnoticed(cloud, route, fault):
