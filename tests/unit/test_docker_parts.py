@@ -3,7 +3,7 @@
 import pytest
 
 import anyruntime as ar
-from anyruntime.backends.docker._build_context import BuildContext, IgnoreRules
+from anyruntime.backends.docker._build_context import BuildContext, IgnoreRules, read_dockerfile
 from anyruntime.backends.docker._spec import check_engine_can_honour, gpus_match, host_settings
 
 
@@ -29,7 +29,8 @@ def test_an_exception_reaches_into_an_ignored_folder(tmp_path):
     for name in ("Dockerfile", "d/drop", "d/e/keep"):
         (tmp_path / name).write_text("")
     (tmp_path / ".dockerignore").write_text("*\n!Dockerfile\n!d/e/keep")
-    assert list(BuildContext.scan(tmp_path, None).files) == ["Dockerfile", "d/e/keep"]
+    context = BuildContext.scan(tmp_path, read_dockerfile(tmp_path), None)
+    assert list(context.files) == ["Dockerfile", "d/e/keep"]
 
 
 def test_limits_become_the_engines_units():

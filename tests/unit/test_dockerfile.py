@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from anyruntime.backends.docker._build_context import BuildContext
+from anyruntime.backends.docker._build_context import BuildContext, read_dockerfile
 from anyruntime.backends.docker._buildkit.protobuf import Message, encode
 from anyruntime.backends.docker._dockerfile import Base, Dockerfile
 from anyruntime.backends.docker._dockerfile_words import Lexer
@@ -122,7 +122,8 @@ def test_linked_ignore_rules_bring_no_outside_file_into_the_context(tmp_path):
     (tmp_path / "Dockerfile").write_text("FROM scratch")
     (tmp_path / "private").write_text("s3cret")
     (context / ".dockerignore").symlink_to(tmp_path / "private")
-    BuildContext.scan(tmp_path, context).archive(archive := io.BytesIO(), with_dockerfile=True)
+    scanned = BuildContext.scan(tmp_path, read_dockerfile(tmp_path), context)
+    scanned.archive(archive := io.BytesIO(), with_dockerfile=True)
     assert b"FROM scratch" in archive.getvalue()
     assert b"s3cret" not in archive.getvalue()
 
@@ -150,7 +151,8 @@ def test_a_context_holds_what_the_steps_may_read(tmp_path, steps, read):
         (tmp_path / name).touch()
     (tmp_path / "d/e/up").symlink_to("../..")
     (tmp_path / "Dockerfile").write_text(text := f"FROM a\n{steps}")
-    context = BuildContext.scan(tmp_path, None, Dockerfile(text.encode()).sources())
+    dockerfile = Dockerfile(text.encode())
+    context = BuildContext.scan(tmp_path, dockerfile, None, dockerfile.sources())
     assert list(context.files) == read.split()
 
 

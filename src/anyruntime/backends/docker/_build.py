@@ -85,7 +85,9 @@ class _Build:
         def survey() -> tuple[BuildContext, str]:
             assert config.dockerfile
             sources = dockerfile.sources() if is_plain else None
-            context = BuildContext.scan(config.dockerfile, config.build_context, sources)
+            context = BuildContext.scan(
+                config.dockerfile, dockerfile, config.build_context, sources
+            )
             return context, context.digest()
 
         self.context, self._digest = await asyncio.to_thread(survey)

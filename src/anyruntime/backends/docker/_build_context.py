@@ -75,12 +75,11 @@ class BuildContext:
 
     @classmethod
     def scan(
-        cls, dockerfile: Path, root: Path | None, sources: Sources | None = None
+        cls, dockerfile: Path, parsed: Dockerfile, root: Path | None, sources: Sources | None = None
     ) -> BuildContext:
         """With `sources`, the files that none of them names are left out, and are never read."""
         dockerfile = _file_at(dockerfile)
         root = root or dockerfile.parent
-        parsed = read_dockerfile(dockerfile)
         if not root.is_dir():
             raise ConfigError(f"There is no folder at {root}. Check `build_context`.")
         own_rules = dockerfile.with_name(dockerfile.name + _RULES)
