@@ -15,13 +15,18 @@ from ..._core.runtime import Runtime
 from .._check import MissingProgram, Subject, check, exists, expect, raises, same
 
 _NOBODY_UID = "65534"
-# Prints the share of two seconds' milliseconds in which it ran.
+# Prints the share of two seconds in which it ran. A step of 20 microseconds or more was a pause.
+# A coarser measure would count the many short turns that it gets on a busy host as one long one.
 _SHARE_OF_TIME_RUNNING = """
 import time
-seen, began = set(), time.monotonic()
-while time.monotonic() - began < 2:
-    seen.add(int(time.monotonic() * 1000))
-print(len(seen) / 2000)
+ran, began = 0, time.monotonic()
+last = began
+while last - began < 2:
+    now = time.monotonic()
+    if now - last < 20e-6:
+        ran += now - last
+    last = now
+print(ran / (last - began))
 """
 
 
