@@ -1,7 +1,9 @@
 """Images from a Dockerfile."""
 
 import asyncio
+import itertools
 import os
+import random
 import shutil
 import subprocess
 
@@ -9,7 +11,7 @@ import pytest
 
 import anyruntime as ar
 from anyruntime.backends.docker import _build
-from anyruntime.backends.docker._build_context import BuildContext
+from anyruntime.backends.docker._build_context import BuildContext, read_dockerfile
 
 from ..support.specs import BARE_DOCKER, BUSYBOX
 from ..support.waiting import until
@@ -230,6 +232,28 @@ async def test_the_context_arrives_as_docker_build_sends_it(main_engine, build, 
     )
     assert "/ctx/ignored/deep/kept" in ours
     main_engine.docker("rmi", image)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_random_ignore_rules_leave_what_they_leave_for_docker_build(main_engine, tmp_path, seed):
+    rng, context = random.Random(seed), tmp_path / "context"
+    for depth in range(3):
+        for folders in itertools.product(("a", "ab"), repeat=depth):
+            context.joinpath(*folders).mkdir()
+            for name in ("b", "a.b", "!b"):
+                context.joinpath(*folders, name).touch()
+    (context / "Dockerfile").write_text("FROM scratch\nCOPY . /\n")
+    names = ["a", "a", "ab", "b", "*", "**", "a*", "?b", "*.b", "**.b", "**b*", "a**", "[!a]b"]
+    for number in range(5):
+        rules = "\n".join(
+            rng.choice(["", "!"]) + "/".join(rng.choices(names, k=rng.randint(1, 3)))
+            for _ in range(rng.randint(2, 6))
+        )
+        (context / ".dockerignore").write_text(rules)
+        main_engine.docker("build", "--quiet", "--output", built := tmp_path / str(number), context)
+        theirs = {str(path.relative_to(built)) for path in built.rglob("*")}
+        ours = BuildContext.scan(context, read_dockerfile(context), None)._with_folders()
+        assert set(ours) == theirs, rules
 
 
 async def test_private_images_are_pulled_with_the_login_and_hashed(

@@ -3,8 +3,14 @@
 import pytest
 
 import anyruntime as ar
-from anyruntime.backends.docker._build_context import BuildContext, IgnoreRules, read_dockerfile
+from anyruntime.backends.docker._build_context import BuildContext, read_dockerfile
 from anyruntime.backends.docker._spec import check_engine_can_honour, gpus_match, host_settings
+
+
+def files_seen(folder, rules):
+    (folder / "Dockerfile").touch()
+    (folder / ".dockerignore").write_text(rules)
+    return list(BuildContext.scan(folder, read_dockerfile(folder), None).files)
 
 
 @pytest.mark.parametrize(
@@ -12,25 +18,38 @@ from anyruntime.backends.docker._spec import check_engine_can_honour, gpus_match
     [
         ("*.md", ["a.md", ".md"], ["d/a.md", "a.MD", "amd"]),
         ("**/*.go", ["a.go", "d/e/a.go"], ["a.got"]),
-        ("*/tmp?", ["d/tmpa", "d/tmpa/f"], ["tmpa", "d/e/tmpa", "d/tmp"]),
-        ("/build/\n./out", ["build", "build/f", "out"], ["d/build", "builder"]),
+        ("*/tmp?", ["d/tmpa/f"], ["tmpa", "d/e/tmpa", "d/tmp"]),
+        ("/build/\n./out", ["build/f", "out"], ["d/build", "builder"]),
         ("*.md\n!README*.md\nREADME-secret.md", ["a.md", "README-secret.md"], ["README.md"]),
         ("# a\n[a-c]\n[^x]y", ["b", "zy"], ["# a", "d", "xy"]),
         (r"a\*b", ["a*b"], ["axb"]),
         ("a+(b)", ["a+(b)"], ["aab"]),
+        ("src/solution\n!src", ["src/solution/x"], ["src/a"]),
+        ("**/.env\n!src", [".env", "src/.env"], ["src/a"]),
+        ("**.key", ["a.key", "d/a.key"], ["a.keys"]),
+        ("[!a]b", ["ab", "!b"], ["cb"]),
+        ("*\n!a/b/x\n!a/y\na", ["a/z"], ["a/b/x", "a/y"]),
     ],
 )
-def test_dockerignore(rules, ignored, kept):
-    assert [path for path in ignored + kept if IgnoreRules(rules).ignores(path)] == ignored
+def test_dockerignore(rules, ignored, kept, tmp_path):
+    for name in ignored + kept:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    files = files_seen(tmp_path, rules)
+    assert [path for path in ignored + kept if path not in files] == ignored
+
+
+@pytest.mark.parametrize("rules", ["a[", "[]", "[z-a]", "a\\"])
+def test_a_malformed_ignore_rule_is_named(rules, tmp_path):
+    with pytest.raises(ar.ConfigError, match=r"\.dockerignore cannot be read"):
+        files_seen(tmp_path, rules)
 
 
 def test_an_exception_reaches_into_an_ignored_folder(tmp_path):
     (tmp_path / "d" / "e").mkdir(parents=True)
     for name in ("Dockerfile", "d/drop", "d/e/keep"):
         (tmp_path / name).write_text("")
-    (tmp_path / ".dockerignore").write_text("*\n!Dockerfile\n!d/e/keep")
-    context = BuildContext.scan(tmp_path, read_dockerfile(tmp_path), None)
-    assert list(context.files) == ["Dockerfile", "d/e/keep"]
+    assert files_seen(tmp_path, "*\n!Dockerfile\n!d/e/keep") == ["Dockerfile", "d/e/keep"]
 
 
 def test_limits_become_the_engines_units():

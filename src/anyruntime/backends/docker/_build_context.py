@@ -17,6 +17,7 @@ from typing import IO
 
 from ..._core.errors import ConfigError
 from ._dockerfile import Dockerfile, Sources
+from ._dockerignore import IgnoreRules
 
 # For a Dockerfile that is outside its context, or that the context ignores.
 _SPARE_NAME = ".anyruntime.Dockerfile"
@@ -36,34 +37,6 @@ def read_dockerfile(path: Path) -> Dockerfile:
     if path.stat().st_size > _MAX_DOCKERFILE_BYTES:
         raise ConfigError(f"The Dockerfile {path} is over 16 MiB. Is it the right file?")
     return Dockerfile(path.read_bytes())
-
-
-class IgnoreRules:
-    """A .dockerignore. The Docker SDK's own matcher ignores case, which Docker does not."""
-
-    def __init__(self, text: str) -> None:
-        from docker.utils.fnmatch import translate
-
-        self._rules: list[tuple[bool, str, re.Pattern[str]]] = []
-        for line in text.split("\n"):
-            pattern = line.strip().removeprefix("!").strip()
-            if pattern and not line.startswith("#"):
-                pattern = posixpath.normpath(pattern).lstrip("/")
-                literal = re.sub(
-                    r"\\(\W)", lambda m: "[]]" if m[1] == "]" else f"[{m[1]}]", pattern
-                )
-                # What matches a folder matches all that is in it.
-                regex = translate(literal).replace("[\\^", "[^").removesuffix("$") + r"(/.*)?\Z"
-                is_exception = line.strip().startswith("!")
-                self._rules.append((is_exception, pattern, re.compile(regex, re.DOTALL)))
-
-    def ignores(self, path: str) -> bool:
-        matching = (keep for keep, _, regex in reversed(self._rules) if regex.match(path))
-        return not next(matching, True)
-
-    def may_keep_something_in(self, folder: str) -> bool:
-        stems = (re.split(r"[*?\[\\]", pattern)[0] for keep, pattern, _ in self._rules if keep)
-        return any(stem.startswith(folder + "/") or folder.startswith(stem) for stem in stems)
 
 
 @dataclass(frozen=True)
@@ -86,7 +59,7 @@ class BuildContext:
         rules = own_rules if own_rules.is_file() else root / _RULES
         try:
             ignore = IgnoreRules(rules.read_text("utf-8-sig") if rules.is_file() else "")
-        except (re.error, UnicodeDecodeError) as error:
+        except (re.error, ValueError) as error:
             raise ConfigError(
                 f"{rules} cannot be read as UTF-8 patterns: {error}. Mend it."
             ) from None
@@ -158,7 +131,13 @@ class _FollowsLink(Exception):
     """A source is a link, or lies below one, so it may stand for any other file."""
 
 
-def _walk(root: Path, prefix: str, ignore: IgnoreRules, sources: Sources | None) -> Iterator[str]:
+def _walk(
+    root: Path,
+    prefix: str,
+    ignore: IgnoreRules,
+    sources: Sources | None,
+    inherited: frozenset[int] = frozenset(),
+) -> Iterator[str]:
     """`sources` start from `prefix`. None stands for all that is there."""
     with os.scandir(root / prefix) as listing:
         entries = sorted(listing, key=lambda entry: entry.name)
@@ -172,7 +151,8 @@ def _walk(root: Path, prefix: str, ignore: IgnoreRules, sources: Sources | None)
                 raise _FollowsLink
             # A source that ends here takes in all below, but another may still follow a link.
             within = {rest or ("*",) for rest in rests} if any(rests) else None
-        if is_kept := not ignore.ignores(name):
+        is_ignored, matched = ignore.judge(name, inherited)
+        if is_kept := not is_ignored:
             yield name
         if entry.is_dir(follow_symlinks=False) and (is_kept or ignore.may_keep_something_in(name)):
-            yield from _walk(root, name + "/", ignore, within)
+            yield from _walk(root, name + "/", ignore, within, matched)
