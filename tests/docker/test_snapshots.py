@@ -205,6 +205,23 @@ async def test_files_in_a_tmpfs_or_a_volume_are_not_lost_in_silence(options, tmp
             await rt.snapshot()
 
 
+@pytest.mark.parametrize("folder", ["/private", "/dev/x"])
+async def test_nor_are_those_that_root_cannot_read_or_that_are_below_dev(folder):
+    tmpfs = [f"{folder}:mode=700,uid=1000", "/dev/shm"]
+    async with ar.create(QUICK, tmpfs=tmpfs, user="1000", cap_drop="DAC_OVERRIDE") as rt:
+        await rt.write_text("/dev/shm/file", "")
+        await (await rt.snapshot()).delete()
+        await rt.write_text(f"{folder}/a/file", "")
+        with pytest.raises(ar.Unsupported, match=f"changed {folder}, which is a tmpfs"):
+            await rt.snapshot()
+
+
+async def test_a_folder_that_no_command_can_enter_is_no_obstacle():
+    async with ar.create(QUICK, tmpfs="/private:mode=700,uid=1000", cap_drop="ALL") as rt:
+        assert "Permission denied" in (await rt.shell("ls /private")).stderr
+        await (await rt.snapshot()).delete()
+
+
 async def test_a_tmpfs_that_holds_only_the_empty_workdir_is_no_obstacle():
     async with ar.create(QUICK, tmpfs="/tmp", workdir="/tmp/deep/work") as rt:
         await rt.shell("echo > /tmp/passing; echo > passing; rm /tmp/passing passing", check=True)

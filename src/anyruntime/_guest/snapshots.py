@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import stat
 
 from .call import Call
+from .users import CannotSwitch, Identity
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,19 +37,37 @@ def _is_within(path: str, folder: str) -> bool:
     return f"{path}/".startswith(folder.rstrip("/") + "/")
 
 
-def _paths(top: str, mounts: dict[str, str]) -> Iterator[str]:
-    """All that a mount holds, without the mounts below it."""
-    yield top
-    for folder, folders, files in os.walk(top):
-        folders[:] = [name for name in folders if os.path.join(folder, name) not in mounts]
-        paths = (os.path.join(folder, name) for name in (*folders, *files))
-        yield from (path for path in paths if path not in mounts)
+def _entries(folder: str, user: Identity) -> list[tuple[str, os.stat_result]]:
+    with user:
+        paths = [os.path.join(folder, name) for name in os.listdir(folder)]
+        return [(path, os.lstat(path)) for path in paths]
+
+
+def _contents(top: str, mounts: dict[str, str]) -> Iterator[tuple[str, os.stat_result]]:
+    """All that a mount holds, without the mounts below it. Raises OSError if it cannot tell."""
+    pending = [(top, os.lstat(top), Identity(os.getuid(), os.getgid(), [], {}))]
+    while pending:
+        path, status, user = pending.pop()
+        yield path, status
+        if not stat.S_ISDIR(status.st_mode):
+            continue
+        try:
+            entries = _entries(path, user)
+        except PermissionError:  # Even root gets this without CAP_DAC_OVERRIDE.
+            user = Identity(status.st_uid, status.st_gid, [], {})
+            try:
+                entries = _entries(path, user)
+            except CannotSwitch:
+                if os.access(path, os.X_OK):
+                    raise PermissionError from None
+                continue  # Commands have our rights alone, so none of them has been in there.
+        pending += [(path, status, user) for path, status in entries if path not in mounts]
 
 
 class ChangedMount(Call):
-    """Names a mounted folder that has changed since the start.
+    """Names a mounted folder that has changed since the start, or that cannot be read.
 
-    Those in the `spared` folders do not count, unless they are `watched`.
+    Those in the `spared` folders and the system's do not count, unless they are `watched`.
     """
 
     def begin(self, request: Message) -> None:
@@ -55,21 +75,23 @@ class ChangedMount(Call):
         spared, watched = ([*map(os.path.realpath, request[key])] for key in ("spared", "watched"))
         workdir = os.path.realpath(request["workdir"])
         for point, kind in sorted(mounts.items()):
-            left_out = [*_SYSTEM_FOLDERS, *([] if point in watched else spared)]
-            if not os.path.isdir(point) or any(_is_within(point, folder) for folder in left_out):
+            left_out = ["/dev/shm"] if point in watched else [*_SYSTEM_FOLDERS, *spared]
+            if any(_is_within(point, folder) for folder in left_out):
                 continue
-            paths = _paths(point, mounts)
-            if kind == "tmpfs":  # A copy gets it afresh, and the way to its workdir too.
-                paths = (p for p in paths if p != point and not _is_within(workdir, p))
-            if any(map(self._has_changed, paths)):
+            try:
+                if self._has_changed(point, mounts, workdir if kind == "tmpfs" else None):
+                    return self.finish({"path": point})
+            except OSError:  # It cannot be read, or a file was removed just now.
                 return self.finish({"path": point})
         return self.finish({})
 
-    def _has_changed(self, path: str) -> bool:
-        try:
-            return os.lstat(path).st_ctime > self.sandbox.began - _CLOCK_TICK
-        except OSError:  # It was removed just now.
-            return True
+    def _has_changed(self, point: str, mounts: dict[str, str], workdir: str | None) -> bool:
+        """A copy gets a tmpfs afresh, and the way to its `workdir` too."""
+        return os.path.isdir(point) and any(
+            status.st_ctime > self.sandbox.began - _CLOCK_TICK
+            for path, status in _contents(point, mounts)
+            if not (workdir and (path == point or _is_within(workdir, path)))
+        )
 
 
 class Mark(Call):
