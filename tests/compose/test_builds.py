@@ -56,3 +56,18 @@ async def test_buildx_keeps_to_the_option_pull(base, project, folder):
         await project(text).start()
     async with project(text, pull="missing") as rt:
         assert await rt.read_text("/f") == "more"
+
+
+async def test_a_build_can_start_from_another_services_image(base, project, folder):
+    (folder / "Dockerfile").write_text(
+        f"FROM {base} AS first\nRUN echo built > /f\nFROM earlier AS second\nRUN echo on >> /f\n"
+    )
+    main = (
+        "main: {build: {context: ., target: second, additional_contexts: {earlier: 'service:a'}}}"
+    )
+    other = "a: {build: {context: ., target: first}, command: 'true'}"
+    async with project(f"services: {{{main}, {other}}}", pull="missing") as rt:
+        assert await rt.read_text("/f") == "built\non\n"
+    other = "a: {build: {context: ., additional_contexts: {b: 'service:main'}}}"
+    with pytest.raises(ar.ConfigError, match=r"need one another|cycle"):
+        await project(f"services: {{{main}, {other}}}").start()

@@ -7,12 +7,13 @@ import hashlib
 import json
 import os
 import tempfile
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
 
 from ...._compose.program import docker_plugins
 from ...._compose.trust import Table
-from ...._core.errors import SandboxError, StartFailed, ToolMissing
+from ...._core.errors import ConfigError, SandboxError, StartFailed, ToolMissing
 from ...._core.programs import ProgramFailed
 from ...._core.shared import shared
 from ...._core.tasks import gather_or_cancel
@@ -37,6 +38,29 @@ _OWN_BUILD_KEYS = (
 GuestPython = LentPython | SandboxError | None
 
 
+def _service_contexts(build: Table) -> dict[str, str]:
+    """Each of a build's additional contexts that is another service's image, and that service."""
+    contexts = build.get("additional_contexts", {}).items()
+    return {key: text.partition(":")[2] for key, text in contexts if text.startswith("service:")}
+
+
+def _build_order(builds: dict[str, Table]) -> TopologicalSorter[str]:
+    needs = {name: set(_service_contexts(build).values()) for name, build in builds.items()}
+    for name, others in needs.items():
+        for other in others - builds.keys():
+            raise ConfigError(
+                f"services.{name}.build.additional_contexts names the service {other}, which is "
+                "not built. Give it a `build`, and turn on its profile."
+            )
+    order = TopologicalSorter(needs)
+    try:
+        order.prepare()
+    except CycleError as error:
+        names = ", ".join(error.args[1][1:])
+        raise ConfigError(f"The builds of {names} need one another. Break that circle.") from None
+    return order
+
+
 class ServiceImages:
     def __init__(self, engine: Engine, driver: Driver, plan: Plan, config: DockerConfig) -> None:
         self._engine, self._driver, self._plan, self._config = engine, driver, plan, config
@@ -47,7 +71,10 @@ class ServiceImages:
         """A build never takes the tag that the file gives it, which may be another task's."""
         services = self._plan.services
         built = [name for name, service in services.items() if "build" in service]
-        await gather_or_cancel(self._prepare(name, None) for name in built)
+        order = _build_order({name: services[name]["build"] for name in built})
+        while ready := order.get_ready():
+            await gather_or_cancel(self._prepare(name, None) for name in ready)
+            order.done(*ready)
         by_tag = {services[n]["image"]: self.images[n] for n in built if "image" in services[n]}
         others = [name for name in services if name not in built]
         await gather_or_cancel(self._prepare(n, by_tag.get(services[n]["image"])) for n in others)
@@ -97,6 +124,9 @@ class ServiceImages:
     async def _build(self, name: str, service: Table) -> Image:
         """We build what we can ourselves, as we then know when nothing needs building."""
         build = {**service["build"], "args": without_unset(service["build"].get("args", {}))}
+        for key, other in _service_contexts(build).items():
+            image = f"docker-image://{self.images[other].name}"
+            build["additional_contexts"] = {**build["additional_contexts"], key: image}
         if len(platforms := build.get("platforms", ())) == 1:
             service.setdefault("platform", platforms[0])
         if not os.path.isabs(build["context"]):
