@@ -13,7 +13,7 @@ from anyruntime._core import shared
 
 from ..support.registry import PrivateImages
 from ..support.specs import BARE_DOCKER, BUSYBOX, DEBIAN, DOCKER
-from ..support.waiting import until
+from ..support.waiting import allowing_for_load, until
 
 pytestmark = pytest.mark.docker
 
@@ -190,8 +190,10 @@ async def test_one_pull_serves_every_waiter_and_outlives_the_first(proxy, regist
 async def test_a_pull_has_its_own_deadline(proxy, registry, image):
     with pytest.raises(ar.StartFailed, match="pull_timeout"):
         await episode(proxy, image=image, pull_timeout=0.5)
-    asyncio.get_running_loop().call_later(4, registry.set)
-    assert await episode(proxy, image=image, start_timeout=3, response_timeout=3) == "hi\n"
+    seconds = allowing_for_load(4)
+    asyncio.get_running_loop().call_later(seconds + 1, registry.set)
+    deadlines = {"start_timeout": seconds, "response_timeout": seconds}
+    assert await episode(proxy, image=image, network="none", **deadlines) == "hi\n"
 
 
 async def test_credentials_go_to_their_own_registry_alone(proxy, registry, image, tmp_path):

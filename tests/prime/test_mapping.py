@@ -189,7 +189,11 @@ async def test_a_first_use_image_build_is_reported_and_has_its_own_deadline(clou
     cloud.configure(image_build_seconds=600)
     with pytest.raises(ar.StartFailed, match=r"build a VM image of big:1 .* `build_timeout`"):
         await ar.create("prime", image="big:1", start_timeout=0.2, build_timeout=1).start()
-    assert len([text for text in caplog.messages if "building a VM image of big:1" in text]) > 2
+    caplog.clear()
+    starting = asyncio.create_task(ar.create("prime", image="big:2", start_timeout=0.2).start())
+    await until(lambda: starting.done() or caplog.text.count("building a VM image of big:2") > 2)
+    assert starting.cancel()
+    await asyncio.wait([starting])
 
 
 async def test_a_slow_start_is_waited_for_and_a_stuck_one_is_deleted(cloud):
