@@ -42,7 +42,7 @@ async def test_ids_that_are_not_mapped_and_limits_are_refused_by_name(start_engi
         with pytest.raises(ar.Unsupported, match=f"{option}.*rootless on cgroup v1"):
             await ar.create(spec, **{option: 1}).start()
     # The engine drops the first of these in silence, and the second with a warning.
-    for setting, why in (({"Memory": 2**26}, "cgroup v1"), ({"BlkioWeight": 100}, "discarded")):
+    for setting, why in (({"memory": 2**26}, "cgroup v1"), ({"BlkioWeight": 100}, "discarded")):
         with pytest.raises(ar.Unsupported, match=f"container_overlay.*{why}"):
             await ar.create(spec, container_overlay={"HostConfig": setting}).start()
     service = {"image": DEBIAN, "command": "sleep 60", "mem_limit": "64m"}

@@ -54,6 +54,8 @@ def test_forms(option, forms, kept):
         ({"container_overlay": {"hostConfig": {"networkMODE": "host"}}}, "the option network"),
         ({"container_overlay": {"HostConfig": {"AutoRemove": False}}}, "must go"),
         ({"container_overlay": {"HostConfig": {"CapDrop": None}}}, "of type list"),
+        ({"container_overlay": {"HostConfig": {"Memory": 1, "memory": 2}}}, "set twice"),
+        ({"container_overlay": {"MacAddress": "02:42:ac:11:00:99"}}, "would be lost"),
         ({"container_overlay": {"HostConfig": None}}, "of type dict"),
         ({"container_overlay": {"Labels": {"anyruntime.name": "x"}}}, "reserved"),
         ({"container_overlay": {"Hostname": "a"}, "compose": "."}, "belongs in the Compose file"),

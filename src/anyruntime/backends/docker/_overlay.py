@@ -12,7 +12,7 @@ from ..._core.overlay import overlaid
 from ._engine import Engine
 
 _FREE = {
-    **dict.fromkeys(("Hostname", "Domainname", "MacAddress", "StopSignal"), str),
+    **dict.fromkeys(("Hostname", "Domainname", "StopSignal"), str),
     **dict.fromkeys(("ExposedPorts", "Volumes", "Labels", "Healthcheck", "HostConfig"), dict),
     "Env": list,
     "StopTimeout": int,
@@ -25,6 +25,7 @@ _TAKEN = {
     **dict.fromkeys(("Tty", "OpenStdin", "StdinOnce"), _STREAM),
     **dict.fromkeys(("Entrypoint", "Cmd"), "use the option command"),
     **dict.fromkeys(("NetworkingConfig", "NetworkDisabled", "HostConfig.NetworkMode"), _NETWORK),
+    "MacAddress": "it would be lost when the container joins our network; use a Compose file",
     **dict.fromkeys(("HostConfig.AutoRemove", "HostConfig.RestartPolicy"), _CLEAN_UP),
     "Image": "use the option image",
     "User": "use the option user",
@@ -34,8 +35,11 @@ _TAKEN = {
 # We read these back, or set them too, so they need one spelling and one type.
 _KNOWN_SETTINGS = {
     **dict.fromkeys(("CapAdd", "CapDrop", "Mounts", "Binds", "Ulimits", "ExtraHosts"), list),
-    "Tmpfs": dict,
-    "ReadonlyRootfs": bool,
+    **dict.fromkeys(("Memory", "MemorySwap", "NanoCpus", "CpuQuota", "PidsLimit", "ShmSize"), int),
+    **dict.fromkeys(("Tmpfs", "StorageOpt", "LogConfig"), dict),
+    **dict.fromkeys(("ReadonlyRootfs", "Init"), bool),
+    "CpusetCpus": str,
+    "DeviceRequests": list,
 }
 # An engine may leave these out when it describes a container. It shows every other that it knows.
 _NOT_ALWAYS_SHOWN = ("Annotations", "Init", "Mounts", "StorageOpt", "Sysctls", "Tmpfs")
