@@ -42,7 +42,7 @@ class ScriptedGuest(ChannelRuntime):
                 for stream, kind, _, payload in decoder.feed(data):
                     if (stream, kind) == (CALL, f.OPEN):
                         writer.write(self.reply)
-                    elif kind == f.OPEN and (stream == SETUP or b'"ping"' in payload):
+                    elif kind == f.OPEN and (stream == SETUP or b'"ping"' in bytes(payload)):
                         writer.write(f.message_frame(stream, f.RESULT, {}))
         except OSError:
             pass

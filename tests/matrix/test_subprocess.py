@@ -1,5 +1,6 @@
 """What is particular to the subprocess backend."""
 
+import asyncio
 import getpass
 import json
 import os
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import anyruntime as ar
+from anyruntime._guest.framing import BULK_WINDOW, CHUNK, STDIN
 
 from ..support import leaks
 from ..support.waiting import allowing_for_load, started, until
@@ -120,3 +122,16 @@ async def test_copying_a_file_or_a_tree_onto_itself_keeps_it(tmp_path):
             await rt.upload(tmp_path / name, name)
             await rt.download(name, tmp_path / name)
             assert (tmp_path / "f").read_bytes() == data
+
+
+async def test_a_guest_that_gets_a_file_slowly_is_not_silent():
+    """A ping would wait behind the data, so only credit tells the host that the guest lives."""
+    async with ar.create() as rt:
+        request = {"op": "write", "path": f"{rt.workdir}/file", "user": None, "mode": None}
+        call = (await rt._current_channel()).open(request)
+        for _ in range(3):
+            await call.send(STDIN, bytes(CHUNK))
+            await until(lambda: call._credit[STDIN] == BULK_WINDOW)
+            await asyncio.sleep(0.2)
+        await call.send(STDIN, b"", end=True)
+        await call.result()

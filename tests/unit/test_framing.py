@@ -1,6 +1,7 @@
 """Seeded properties of what frames and buffers bytes."""
 
 import json
+from itertools import groupby
 
 import pytest
 
@@ -24,7 +25,12 @@ def test_frames_survive_any_split(rng):
     ]
     decoder = f.Decoder(100)
     data = b"".join(f.frame(*frame) for frame in frames)
-    assert [frame for piece in pieces(rng, data) for frame in decoder.feed(piece)] == frames
+    found = [frame for piece in pieces(rng, data) for frame in decoder.feed(piece)]
+    # Each frame has a stream of its own, and only DATA may come in several pieces.
+    grouped = [(head, [*group]) for head, group in groupby(found, lambda frame: frame[:3])]
+    assert [(*head, b"".join(part[3] for part in group)) for head, group in grouped] == frames
+    for (_, kind, _), group in grouped:
+        assert len(group) == 1 or (kind == f.DATA and all(part[3] for part in group))
 
 
 def test_the_guests_json_is_the_hosts(rng):
@@ -53,7 +59,7 @@ def test_a_window_bounds_the_backlog_and_never_starves_the_sender(rng):
         window.receive(sent)
         consumed = rng.choice([backlog + sent, rng.randint(0, backlog + sent)])
         backlog += sent - consumed
-        credit += window.consume(consumed) - sent
+        credit += window.consume(consumed, hurry=rng.random() < 0.2) - sent
         assert 0 < backlog + credit <= size
     with pytest.raises(f.ProtocolError):
         window.receive(credit + 1)

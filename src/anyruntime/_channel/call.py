@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 # How long a cancelled caller waits for the guest to confirm that the work has ended.
 CANCEL_WAIT = 5.0
+# Larger ones save no more time, and other calls wait behind each.
+_LARGEST_FRAME = 4 * framing.CHUNK
 
 
 class Refused(Exception):
@@ -31,7 +33,7 @@ class Receiver:
 
     def __init__(
         self,
-        sink: Callable[[bytes], object] | None = None,
+        sink: Callable[[memoryview], object] | None = None,
         window: int | None = None,
         can_end: bool = False,
     ) -> None:
@@ -57,7 +59,7 @@ class Call:
         self._unwanted: set[int] = set()
         self._changed = asyncio.Event()
 
-    def on_frame(self, kind: int, lane: int, payload: bytes) -> None:
+    def on_frame(self, kind: int, lane: int, payload: memoryview) -> None:
         receiver = self._receivers.get(lane)
         if kind == framing.DATA and payload and receiver and not receiver.has_ended:
             receiver.window.receive(len(payload), framing.EXIT_ALLOWANCE)
@@ -92,7 +94,7 @@ class Call:
         """Send as credit allows. Returns False if the guest wants no more."""
         rest = memoryview(data)
         while not self.done and lane not in self._unwanted:
-            if size := min(len(rest), self._credit[lane], framing.CHUNK):
+            if size := min(len(rest), self._credit[lane], _LARGEST_FRAME):
                 self.channel.queue(framing.frame(self.stream, framing.DATA, lane, rest[:size]))
                 self._credit[lane] -= size
                 rest = rest[size:]

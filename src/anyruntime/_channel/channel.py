@@ -174,7 +174,7 @@ class Channel:
             self.fail(gone(self.name, "stopped", "its event loop ended"), loop_closing=True)
             raise
 
-    def _dispatch(self, stream: int, kind: int, lane: int, payload: bytes) -> None:
+    def _dispatch(self, stream: int, kind: int, lane: int, payload: memoryview) -> None:
         if call := self._calls.get(stream):
             call.on_frame(kind, lane, payload)
             if call.done:

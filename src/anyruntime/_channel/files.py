@@ -47,7 +47,7 @@ async def _file_call(
 async def read(channel: Channel, request: ReadRequest) -> bytes:
     content = io.BytesIO()
 
-    def keep(data: bytes) -> None:
+    def keep(data: memoryview) -> None:
         content.write(data)
         if request.max_bytes is not None and content.tell() > request.max_bytes:
             raise ProtocolError("more of a file than was asked for")

@@ -39,7 +39,7 @@ class OutputBuffer:
         self._tail = bytearray()
         self.truncated = False
 
-    def append(self, data: bytes) -> None:
+    def append(self, data: bytes | memoryview) -> None:
         if self._limit is None:
             self._head.write(data)
             return

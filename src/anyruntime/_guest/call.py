@@ -58,7 +58,7 @@ class Call:
     def begin(self, request: Message) -> None:
         raise NotImplementedError
 
-    def on_data(self, lane: int, data: bytes) -> None:
+    def on_data(self, lane: int, data: memoryview) -> None:
         raise ProtocolError("data for a call that takes none")
 
     def on_end(self, lane: int) -> None:

@@ -105,7 +105,7 @@ class Command(Call):
         self.sandbox.wire.send(frame(self.stream, DATA, lane, text))
         self.finish({"exit_code": 127 if missing else 126, "timed_out": False})
 
-    def on_data(self, lane: int, data: bytes) -> None:
+    def on_data(self, lane: int, data: memoryview) -> None:
         self._inputs[lane].push(data)
 
     def on_end(self, lane: int) -> None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import time
 
 from . import tree
 from .call import Call
-from .framing import BULK_WINDOW, CHUNK, DATA, INITIAL_CREDIT, STDOUT, Window, credit_frame, frame
+from .framing import BULK_WINDOW, CHUNK, INITIAL_CREDIT, STDOUT, Window, credit_frame
 from .regular import create_regular, open_regular, write_all
 
 TYPE_CHECKING = False
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
     from typing import Generator
 
     from .framing import Message
+
+# On a slow link a ping waits behind the data, so only credit shows the host that we live.
+_LONGEST_SILENCE = 0.1
 
 
 class _Sending(Call):
@@ -48,7 +52,7 @@ class _Sending(Call):
         else:
             # The last chunk may overdraw the credit, by less than the host's allowance.
             self._credit -= len(chunk)
-            self.sandbox.wire.send(frame(self.stream, DATA, STDOUT, chunk))
+            self.sandbox.wire.send_data(self.stream, STDOUT, chunk)
 
     def release(self) -> None:
         self.sandbox.loop.remove_pump(self)
@@ -79,18 +83,21 @@ class Download(_Sending):
 
 
 class _Receiving(Call):
-    def consume(self, data: bytes) -> None:
+    def consume(self, data: memoryview) -> None:
         raise NotImplementedError
 
     def begin(self, request: Message) -> None:
         self._identity = self.sandbox.identity(request["user"])
         self._window = Window(BULK_WINDOW)
+        self._last_credit = time.monotonic()
 
-    def on_data(self, lane: int, data: bytes) -> None:
+    def on_data(self, lane: int, data: memoryview) -> None:
         with self._identity:
             self.consume(data)
-        credit = self._window.consume(len(data))
+        now = time.monotonic()
+        credit = self._window.consume(len(data), hurry=now > self._last_credit + _LONGEST_SILENCE)
         if credit:
+            self._last_credit = now
             self.sandbox.wire.send(credit_frame(self.stream, lane, credit))
 
 
@@ -103,7 +110,7 @@ class Write(_Receiving):
         with self._identity:
             self._fd = create_regular(request["path"], self._mode)
 
-    def consume(self, data: bytes) -> None:
+    def consume(self, data: memoryview) -> None:
         write_all(self._fd, data)
 
     def on_end(self, lane: int) -> None:
@@ -124,7 +131,7 @@ class Upload(_Receiving):
         self._unpacker = tree.Unpacker(request["path"], trusted=True)
         super().begin(request)
 
-    def consume(self, data: bytes) -> None:
+    def consume(self, data: memoryview) -> None:
         self._unpacker.feed(data)
 
     def on_end(self, lane: int) -> None:

@@ -52,6 +52,10 @@ def frame(stream: int, kind: int, lane: int = 0, payload: bytes | memoryview = b
     return _HEADER.pack(stream, kind, lane, len(payload)) + payload
 
 
+def data_header(stream: int, lane: int, size: int) -> bytes:
+    return _HEADER.pack(stream, DATA, lane, size)
+
+
 def message_frame(stream: int, kind: int, message: Message) -> bytes:
     return frame(stream, kind, 0, dumps(message).encode())
 
@@ -60,11 +64,11 @@ def credit_frame(stream: int, lane: int, amount: int) -> bytes:
     return frame(stream, CREDIT, lane, _AMOUNT.pack(amount))
 
 
-def parse_message(payload: bytes, limit: int = MAX_GUEST_MESSAGE) -> Message:
+def parse_message(payload: bytes | memoryview, limit: int = MAX_GUEST_MESSAGE) -> Message:
     if len(payload) > limit:
         raise ProtocolError(f"a message of {len(payload)} bytes")
     try:
-        message = loads(payload.decode())
+        message = loads(str(payload, "utf-8"))
     except (ValueError, RecursionError):
         raise ProtocolError("a message that is not JSON") from None
     if not isinstance(message, dict):
@@ -72,7 +76,7 @@ def parse_message(payload: bytes, limit: int = MAX_GUEST_MESSAGE) -> Message:
     return message
 
 
-def parse_credit(payload: bytes) -> int:
+def parse_credit(payload: bytes | memoryview) -> int:
     if len(payload) != _AMOUNT.size:
         raise ProtocolError("a malformed credit")
     return int.from_bytes(payload, "big")
@@ -86,28 +90,42 @@ def field(message: Message, name: str, kind: type) -> Any:
 
 
 class Decoder:
-    """Cuts a byte stream into frames. A bad header is refused before its payload is awaited."""
+    """Cuts a byte stream into frames. A bad header is refused before its payload is awaited.
+
+    A DATA frame is passed on in pieces as they arrive, so that bulk data is never copied here.
+    """
 
     def __init__(self, max_payload: int) -> None:
         self._max_payload = max_payload
         self._buffer = bytearray()
+        self._header: tuple[int, int, int] | None = None
+        self._missing = _HEADER.size
 
-    def feed(self, data: bytes) -> Iterator[tuple[int, int, int, bytes]]:
-        """Yield the stream, kind, lane and payload of each frame that is now complete."""
-        buffer = self._buffer
-        buffer += data
-        while len(buffer) >= _HEADER.size:
-            stream, kind, lane, size = _HEADER.unpack_from(buffer)
-            if not HELLO <= kind <= ERROR or lane > SCRIPT:
-                raise ProtocolError("bytes that are not a frame")
-            if size > self._max_payload:
-                raise ProtocolError(f"an oversized frame of {size} bytes")
-            end = _HEADER.size + size
-            if len(buffer) < end:
-                return
-            payload = bytes(memoryview(buffer)[_HEADER.size : end])
-            del buffer[:end]
-            yield stream, kind, lane, payload
+    def feed(self, data: bytes | memoryview) -> Iterator[tuple[int, int, int, memoryview]]:
+        """Yield the stream, kind, lane and payload of each frame or piece that is now here."""
+        rest = memoryview(data)
+        while rest or not self._missing:
+            part, rest = rest[: self._missing], rest[self._missing :]
+            self._missing -= len(part)
+            header = self._header
+            if (self._missing or self._buffer) and not (header and header[1] == DATA):
+                self._buffer += part
+                if self._missing:
+                    return
+                part, self._buffer = memoryview(self._buffer), bytearray()
+            if header is None:
+                self._begin(*_HEADER.unpack(part))
+                continue
+            if not self._missing:
+                self._header, self._missing = None, _HEADER.size
+            yield (*header, part)
+
+    def _begin(self, stream: int, kind: int, lane: int, size: int) -> None:
+        if not HELLO <= kind <= ERROR or lane > SCRIPT:
+            raise ProtocolError("bytes that are not a frame")
+        if size > self._max_payload:
+            raise ProtocolError(f"an oversized frame of {size} bytes")
+        self._header, self._missing = (stream, kind, lane), size
 
 
 class Window:
@@ -117,17 +135,22 @@ class Window:
         self._granted = INITIAL_CREDIT
         self._widening = size - INITIAL_CREDIT
         self._consumed = 0
+        self._batch = CHUNK
 
     def receive(self, size: int, allowance: int = 0) -> None:
         self._granted -= size
         if self._granted < -allowance:
             raise ProtocolError("more data than it had credit for")
 
-    def consume(self, size: int) -> int:
-        """Return the credit to grant now: 0 until enough has built up to be worth a frame."""
+    def consume(self, size: int, hurry: bool = False) -> int:
+        """Return the credit to grant now: 0 until enough has built up to be worth a frame.
+
+        That is a quarter of a wide window, and with `hurry` no more than a chunk.
+        """
         self._consumed += size
-        if self._consumed < CHUNK:
+        if self._consumed < (CHUNK if hurry else self._batch):
             return 0
+        self._batch = max(self._batch, self._widening // 4)
         credit = self._consumed + self._widening
         self._consumed = self._widening = 0
         self._granted += credit

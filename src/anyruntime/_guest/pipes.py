@@ -6,7 +6,6 @@ import os
 
 from .framing import (
     BULK_WINDOW,
-    DATA,
     END,
     EXIT_ALLOWANCE,
     INITIAL_CREDIT,
@@ -46,7 +45,7 @@ class InputPipe(_Pipe):
         self._pending = bytearray()
         self._ended = False
 
-    def push(self, data: bytes) -> None:
+    def push(self, data: bytes | memoryview) -> None:
         if self._fd >= 0:
             self._pending += data
             self._write()
@@ -118,7 +117,7 @@ class OutputPipe(_Pipe):
 
     def _send(self, data: bytes) -> None:
         if data:
-            self._wire.send(frame(self._stream, DATA, self._lane, data))
+            self._wire.send_data(self._stream, self._lane, data)
 
     def _read(self, size: int) -> bytes:
         try:

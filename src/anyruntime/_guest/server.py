@@ -78,7 +78,7 @@ class Server:
         self._sandbox = sandbox
         self._decoder = framing.Decoder(framing.MAX_HOST_FRAME)
         self._calls: dict[int, Call] = {}
-        self._backlog: list[tuple[int, int, int, bytes]] = []
+        self._backlog: list[tuple[int, int, int, memoryview]] = []
 
     def serve(self) -> None:
         loop, wire = self._sandbox.loop, self._sandbox.wire

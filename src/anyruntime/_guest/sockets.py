@@ -62,7 +62,7 @@ class _Connection(Call):
     def _note_traffic(self) -> None:
         pass
 
-    def on_data(self, lane: int, data: bytes) -> None:
+    def on_data(self, lane: int, data: memoryview) -> None:
         if self._writing:
             self._pending += data
             self._write()

@@ -35,8 +35,8 @@ class Keyboard(InputPipe):
         self._call = call
         self._line_is_open = False
 
-    def push(self, data: bytes) -> None:
-        self._line_is_open = not data.endswith((b"\n", b"\r"))
+    def push(self, data: bytes | memoryview) -> None:
+        self._line_is_open = data[-1:] not in (b"\n", b"\r")
         super().push(data)
 
     def end(self) -> None:

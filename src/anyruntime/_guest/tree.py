@@ -136,7 +136,7 @@ class Unpacker:
         self._open: list[_Entry] = []
         self._begun = False
 
-    def feed(self, data: bytes) -> None:
+    def feed(self, data: bytes | memoryview) -> None:
         for _, kind, _, payload in self._decoder.feed(data):
             in_file = bool(self._open) and self._open[-1].is_file
             try:
@@ -228,7 +228,7 @@ class Unpacker:
         target = _status(entry.name, entry.parent)
         return not (target and stat.S_ISDIR(target.st_mode))
 
-    def _write(self, content: bytes) -> None:
+    def _write(self, content: memoryview) -> None:
         if self._room is not None:
             self._room -= len(content)
             if self._room < 0:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import select
 
-from .framing import CHUNK
+from .framing import CHUNK, data_header
 from .kernel import widen_pipe
 from .loop import WRITABLE, Loop
 
 _CONGESTED = 4 * CHUNK
 _LAST_WORDS_MS = 1000
+_MAX_PARTS_A_WRITE = 1024
 
 
 class HostGone(BaseException):
@@ -21,7 +22,8 @@ class Wire:
     def __init__(self, loop: Loop) -> None:
         """Take the stream off descriptors 0 to 2, where a stray write could corrupt it."""
         self._loop = loop
-        self._outgoing = bytearray()
+        self._outgoing: list[bytes | memoryview] = []
+        self._queued = 0
         self.input_fd, self._output_fd = os.dup(0), os.dup(1)
         os.set_blocking(self.input_fd, False)
         os.set_blocking(self._output_fd, False)
@@ -34,7 +36,7 @@ class Wire:
 
     @property
     def congested(self) -> bool:
-        return len(self._outgoing) > _CONGESTED
+        return self._queued > _CONGESTED
 
     def receive(self) -> bytes:
         try:
@@ -49,13 +51,19 @@ class Wire:
 
     def send(self, data: bytes) -> None:
         """Queue bytes. They leave together at the next flush."""
-        self._outgoing += data
+        self._outgoing.append(data)
+        self._queued += len(data)
+
+    def send_data(self, stream: int, lane: int, data: bytes) -> None:
+        """Queue a DATA frame without copying its payload."""
+        self.send(data_header(stream, lane, len(data)))
+        self.send(data)
 
     def flush(self) -> None:
         if not self._outgoing:
             return
         try:
-            del self._outgoing[: os.write(self._output_fd, self._outgoing)]
+            self._drop(os.writev(self._output_fd, self._outgoing[:_MAX_PARTS_A_WRITE]))
         except BlockingIOError:
             pass
         except OSError:
@@ -64,6 +72,15 @@ class Wire:
             self._loop.watch(self._output_fd, WRITABLE, self.flush)
         else:
             self._loop.unwatch(self._output_fd)
+
+    def _drop(self, written: int) -> None:
+        self._queued -= written
+        for index, part in enumerate(self._outgoing):
+            if written < len(part):
+                self._outgoing[: index + 1] = [memoryview(part)[written:]]
+                return
+            written -= len(part)
+        self._outgoing.clear()
 
     def flush_before_exit(self) -> None:
         poller = select.poll()

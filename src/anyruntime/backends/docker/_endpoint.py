@@ -20,9 +20,12 @@ from urllib.parse import urlsplit
 from ..._channel.link import READ_SIZE
 from ..._core.errors import BackendUnavailable
 from ..._engine.settings import field_of, read_json, settings_folder
+from ..._guest.framing import BULK_WINDOW
 from ._tls import tls_context
 
 _DEFAULT_HOST = "unix:///var/run/docker.sock"
+# A Unix socket's buffer does not grow as TCP's does, and a small one slows a large write.
+_SEND_BUFFER = BULK_WINDOW // 2  # Linux doubles it, up to its limit net.core.wmem_max.
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -40,7 +43,11 @@ class Endpoint:
         """Raises OSError, or ValueError for a malformed address."""
         scheme, separator, address = self.host.partition("://")
         if scheme == "unix":
-            return await asyncio.open_unix_connection(address, limit=READ_SIZE)
+            reader, writer = await asyncio.open_unix_connection(address, limit=READ_SIZE)
+            writer.get_extra_info("socket").setsockopt(
+                socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER
+            )
+            return reader, writer
         if scheme == "ssh":
             return await self._dial_ssh()
         if separator and scheme != "tcp":
