@@ -72,8 +72,9 @@ bench: images compose wheels frameworks $(PEERS) .tools/swe-rex-wheels/fetched
 	$(ON_ENGINE) $(BIN)/python -m tests.benchmarks.bench $(ARGS)
 
 # For example: make soak ARGS="--sandboxes 10 --episodes 40 --seed 7"
+soak: ENGINE = either
 soak: images
-	$(BIN)/python -m tests.benchmarks.soak $(ARGS)
+	$(ON_ENGINE) $(BIN)/python -m tests.benchmarks.soak $(ARGS)
 
 images: $(INSTALLED)
 	@$(BIN)/python runtimes/images/make.py
