@@ -29,6 +29,8 @@ def files_seen(folder, rules):
         ("**.key", ["a.key", "d/a.key"], ["a.keys"]),
         ("[!a]b", ["ab", "!b"], ["cb"]),
         ("*\n!a/b/x\n!a/y\na", ["a/z"], ["a/b/x", "a/y"]),
+        pytest.param("*a" * 30 + "*[b]", ["a" * 99 + "b"], ["a" * 99], id="many stars"),
+        pytest.param("**/a/" * 30 + "[b]", ["a/" * 99 + "b"], ["a/" * 99 + "c"], id="many depths"),
     ],
 )
 def test_dockerignore(rules, ignored, kept, tmp_path):

@@ -11,31 +11,68 @@ from typing import NamedTuple
 
 _PARTS = re.compile(r"\*\*/?|\[\^?(?:\\.|[^\]\\])+\]|\\?.", re.DOTALL)
 _SPECIAL = re.compile(r"[*?\[\]\\]")
-_WILDCARDS = {"*": "[^/]*", "?": "[^/]", "**": "(?:.*/)?", "**/": "(?:.*/)?"}
 
 
-class _Rule(NamedTuple):
-    is_exception: bool
-    stem: str
-    """What comes before the first wildcard."""
+class _Step(NamedTuple):
     regex: re.Pattern[str]
+    repeats: bool = False
+    """Whether it is taken any number of times, and not just once."""
 
 
-def _regex(pattern: str) -> str:
-    if pattern.startswith("**") and pattern[2:3] != "/" and not _SPECIAL.search(pattern, 2):
-        return ".*" + re.escape(pattern[2:])  # Only here does ** take part of a name, as in **.log.
+_ANYTHING = _Step(re.compile(".", re.DOTALL), repeats=True)
+_FOLDERS = _Step(re.compile("[^/]*/"), repeats=True)
+_IN_A_NAME = re.compile("[^/]")
+_WILDCARDS = {
+    "?": _Step(_IN_A_NAME),
+    "*": _Step(_IN_A_NAME, repeats=True),
+    "**": _FOLDERS,
+    "**/": _FOLDERS,
+}
+
+
+class _Rule:
+    def __init__(self, pattern: str, is_exception: bool) -> None:
+        self.is_exception = is_exception
+        plain = _SPECIAL.split(pattern)
+        self.stem = plain[0]
+        """What comes before the first wildcard."""
+        self._ending = plain[-1].lstrip("/")
+        self._steps = _steps(pattern)
+
+    def matches(self, path: str) -> bool:
+        """Follow every way to match at once. One regex could backtrack for years on `*a*a*a...`."""
+        if not (path.startswith(self.stem) and path.endswith(self._ending)):
+            return False
+        places = {0}
+        for regex, repeats in self._steps:
+            starts, places = list(places), places if repeats else set()
+            while starts:
+                found = regex.match(path, starts.pop())
+                if found and found.end() not in places:
+                    places.add(found.end())
+                    if repeats:
+                        starts.append(found.end())
+        return len(path) in places
+
+
+def _steps(pattern: str) -> list[_Step]:
     parts = _PARTS.findall(pattern)
     if "[" in parts or "\\" in parts:
         raise ValueError(f"{pattern!r} is unfinished")
-    ending = ".*" if parts[-1] == "**" and parts.pop() else ""
-    return "".join(map(_translated, parts)) + ending
+    steps = [_step(part) for part in parts]
+    if parts[0] == "**" and not _SPECIAL.search(pattern, 2):
+        steps[0] = _ANYTHING  # Only here does ** take the start of a name, as in **.log.
+    if parts[-1] == "**":
+        steps[-1] = _ANYTHING
+    return steps
 
 
-def _translated(part: str) -> str:
+def _step(part: str) -> _Step:
     if part.startswith("["):
         members = re.findall(r"\\?.", part[1:-1], re.DOTALL)
-        return "[" + "".join(m if m in ("^", "-") else re.escape(m[-1]) for m in members) + "]"
-    return _WILDCARDS.get(part) or re.escape(part[-1])
+        listed = "".join(m if m in ("^", "-") else re.escape(m[-1]) for m in members)
+        return _Step(re.compile(f"[{listed}]"))
+    return _WILDCARDS.get(part) or _Step(re.compile(re.escape(part[-1])))
 
 
 class IgnoreRules:
@@ -47,9 +84,7 @@ class IgnoreRules:
             written = line.strip().removeprefix("!").strip()
             pattern = written and posixpath.normpath(written).lstrip("/")
             if pattern and not line.startswith("#"):
-                regex = re.compile(_regex(pattern), re.DOTALL)
-                stem = _SPECIAL.split(pattern)[0]
-                self._rules.append(_Rule(line.strip().startswith("!"), stem, regex))
+                self._rules.append(_Rule(pattern, line.strip().startswith("!")))
 
     def judge(self, path: str, inherited: frozenset[int]) -> tuple[bool, frozenset[int]]:
         """Whether a path is ignored, and the rules that what is in it inherits.
@@ -60,7 +95,7 @@ class IgnoreRules:
         is_ignored, matched = False, []
         for number, rule in enumerate(self._rules):
             would_change = rule.is_exception == is_ignored
-            if number in inherited or (would_change and rule.regex.fullmatch(path)):
+            if number in inherited or (would_change and rule.matches(path)):
                 is_ignored = not rule.is_exception
                 matched.append(number)
         return is_ignored, frozenset(matched)
