@@ -122,15 +122,29 @@ async def test_a_timeout_ends_its_script_and_nothing_else(spec, shell, tmp_path)
         await until(lambda: have_ended(rt, earlier))
 
 
+@EVERY_SHELL
+async def test_the_dropped_rest_of_a_script_empties_no_file(spec, shell, tmp_path):
+    async with ar.create(spec) as rt, await open_session(rt, shell, tmp_path) as session:
+        await session.run("slow() { : > began; sleep 60; }")
+        for script in ("slow && { :; } > file", "slow; (:) > file"):
+            assert outcome(await session.run("echo kept > file")) == (0, "", "")
+            await cancel_once_begun(rt, session, script)
+            assert await rt.read_text("file") == "kept\n", script
+
+
+async def cancel_once_begun(rt, session, script):
+    running = asyncio.create_task(session.run(script))
+    await rt.shell("until [ -e began ]; do sleep 0.01; done; rm began")
+    running.cancel()
+    await asyncio.wait([running])
+
+
 async def cut_a_substitution(rt, session):
     """The shell is kept busy reading, so that its signal comes between two reads."""
     # Shells drop NUL bytes, so these take no memory.
     script = '{ echo "$(: > began; cat /dev/zero)" > late; } 2>/dev/null'
     for _ in range(3):
-        running = asyncio.create_task(session.run(script))
-        await rt.shell("until [ -e began ]; do sleep 0.01; done; rm began")
-        running.cancel()
-        await asyncio.wait([running])
+        await cancel_once_begun(rt, session, script)
 
 
 @EVERY_SHELL

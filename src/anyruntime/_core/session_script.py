@@ -32,7 +32,8 @@ _HEREDOC = re.compile(rb"""(?<!<)<<-? ?["'\\]?([^\s"'<>;|&()]+)""")
 # Bash parses a long quoted word in quadratic time, so a script is read as data. 3.2 has no -N.
 # SIGINT would end this bash, and it goes on with a script whose child was killed. So a trap
 # returns from the function or the file that is running, and then from each of its callers. It
-# returns 0, or each caller would run the user's ERR trap.
+# returns 0, or each caller would run the user's ERR trap. A caller opens the file of a following
+# `{ ...; } > file` before any trap runs, so -C keeps that from being emptied.
 _SET_UP_BASH = """
 exec 48>&1 49>&2 >/dev/null 2>&1
 set +o history; shopt -s execfail; unset HISTFILE PROMPT_COMMAND TMOUT; BASH_ARGV0=bash
@@ -44,13 +45,13 @@ __anyruntime_read() {
 __anyruntime_unwind='{ (( ${#BASH_SOURCE[@]} < 2 )) || return 0; } 2>/dev/null'
 trap '{ (( ${#BASH_SOURCE[@]} < 2 )) || [[ ${FUNCNAME-} == __anyruntime_read ]] || {
     [[ $__anyruntime_flags ]] || __anyruntime_flags=$- __anyruntime_traps=$(trap -p ERR DEBUG)
-    set +ex -T; trap - ERR; trap "$__anyruntime_unwind" DEBUG; return 0
+    set +ex -CT; trap - ERR; trap "$__anyruntime_unwind" DEBUG; return 0
 }; } 2>/dev/null' USR2
 """
 # After an error inside `$(`, bash 5.2 corrupts its heap at the next quote. A plain error mends it.
 _RESET_PARSER = r"\command eval \) || :"
 _RECOVER_BASH = (
-    '[[ $__anyruntime_flags ]] && { trap - DEBUG; set +T "-${__anyruntime_flags//[^exThB]/}"; '
+    '[[ $__anyruntime_flags ]] && { trap - DEBUG; set +CT "-${__anyruntime_flags//[^exCThB]/}"; '
     'eval "$__anyruntime_traps"; }; '
     "__anyruntime_flags=; "
 )

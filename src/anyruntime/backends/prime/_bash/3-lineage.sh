@@ -68,13 +68,15 @@ terminate() {
 }
 
 # Bash takes the end of the pipe in `rm -r "$(slow)"` for the end of the word, and runs `rm` before
-# any trap. So the shell's pipes stay open for a while, in which a signal does stop it.
+# any trap. So the shell's pipes stay open for a while, in which a signal does stop it. They close
+# once the next script begins, which changes the shell's limits.
 hold_pipes() {
     local path fd
     for path in /proc/"$leader"/fd/*; do
         [[ -p $path && $(readlink "$path") == pipe:* ]] && exec {fd}<>"$path"
     done
-    sleep 5 </dev/null >/dev/null &
+    "$BASH" -c 'for _ in {1..50}; do [[ $(<"$1") == "$2" ]] && sleep 0.1 || exit; done' \
+        hold "/proc/$leader/limits" "$(<"/proc/$leader/limits")" </dev/null >/dev/null &
 }
 
 interrupt() {
