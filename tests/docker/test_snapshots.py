@@ -222,6 +222,14 @@ async def test_a_folder_that_no_command_can_enter_is_no_obstacle():
         await (await rt.snapshot()).delete()
 
 
+async def test_files_in_a_folder_that_a_command_then_locked_are_not_lost():
+    dropped = ["SETUID", "SETGID", "DAC_OVERRIDE"]
+    async with ar.create(QUICK, tmpfs="/data", cap_drop=dropped) as rt:
+        await rt.shell("echo x > /data/f; chmod 700 /data; chown 1000 /data", check=True)
+        with pytest.raises(ar.Unsupported, match="changed /data"):
+            await rt.snapshot()
+
+
 async def test_a_tmpfs_that_holds_only_the_empty_workdir_is_no_obstacle():
     async with ar.create(QUICK, tmpfs="/tmp", workdir="/tmp/deep/work") as rt:
         await rt.shell("echo > /tmp/passing; echo > passing; rm /tmp/passing passing", check=True)

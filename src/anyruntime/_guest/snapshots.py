@@ -43,7 +43,9 @@ def _entries(folder: str, user: Identity) -> list[tuple[str, os.stat_result]]:
         return [(path, os.lstat(path)) for path in paths]
 
 
-def _contents(top: str, mounts: dict[str, str]) -> Iterator[tuple[str, os.stat_result]]:
+def _contents(
+    top: str, mounts: dict[str, str], since: float
+) -> Iterator[tuple[str, os.stat_result]]:
     """All that a mount holds, without the mounts below it. Raises OSError if it cannot tell."""
     pending = [(top, os.lstat(top), Identity(os.getuid(), os.getgid(), [], {}))]
     while pending:
@@ -58,9 +60,9 @@ def _contents(top: str, mounts: dict[str, str]) -> Iterator[tuple[str, os.stat_r
             try:
                 entries = _entries(path, user)
             except CannotSwitch:
-                if os.access(path, os.X_OK):
+                if os.access(path, os.X_OK) or status.st_ctime > since:
                     raise PermissionError from None
-                continue  # Commands have our rights alone, so none of them has been in there.
+                continue  # It was locked all along, and commands have our rights alone.
         pending += [(path, status, user) for path, status in entries if path not in mounts]
 
 
@@ -87,9 +89,10 @@ class ChangedMount(Call):
 
     def _has_changed(self, point: str, mounts: dict[str, str], workdir: str | None) -> bool:
         """A copy gets a tmpfs afresh, and the way to its `workdir` too."""
+        since = self.sandbox.began - _CLOCK_TICK
         return os.path.isdir(point) and any(
-            status.st_ctime > self.sandbox.began - _CLOCK_TICK
-            for path, status in _contents(point, mounts)
+            status.st_ctime > since
+            for path, status in _contents(point, mounts, since)
             if not (workdir and (path == point or _is_within(workdir, path)))
         )
 
