@@ -123,13 +123,25 @@ async def check_a_misspelt_setting_is_refused(spec):
     overlay = {"HostConfig": {"SecurityOpts": ["no-new-privileges"]}}
     with pytest.raises(ar.Unsupported, match=r"'SecurityOpts'.*Did you mean 'SecurityOpt'"):
         await ar.create(spec, container_overlay=overlay).start()
-    overlay = {"HostConfig": {"securityopt": ["no-new-privileges"]}}
+    with pytest.raises(ar.Unsupported, match="'MemorySwapiness'"):
+        await ar.create(spec, container_overlay={"HostConfig": {"MemorySwapiness": 0}}).start()
+    overlay = {"HostConfig": {"securityopt": ["no-new-privileges"], "Privileged": False}}
     async with ar.create(spec, container_overlay=overlay) as rt:
         assert "NoNewPrivs:\t1" in (await rt.run(["cat", "/proc/self/status"])).stdout
 
 
 async def test_a_setting_that_the_engine_would_ignore_is_refused():
     await check_a_misspelt_setting_is_refused(DOCKER)
+
+
+async def test_a_setting_of_newer_engines_is_refused_on_older_ones(engine):
+    rt = ar.create(DOCKER, container_overlay={"HostConfig": {"Annotations": {"a": "b"}}})
+    if int(engine.version()["Version"].partition(".")[0]) < 24:
+        with pytest.raises(ar.Unsupported, match="no setting 'Annotations'"):
+            await rt.start()
+    else:
+        async with rt:
+            assert engine.api.inspect_container(rt.id)["HostConfig"]["Annotations"] == {"a": "b"}
 
 
 @pytest.mark.parametrize("spec", [DOCKER, BARE_DOCKER], ids=["bash", "busybox"])

@@ -42,7 +42,7 @@ _KNOWN_SETTINGS = {
     "DeviceRequests": list,
 }
 # An engine may leave these out when it describes a container. It shows every other that it knows.
-_NOT_ALWAYS_SHOWN = ("Annotations", "Init", "Mounts", "StorageOpt", "Sysctls", "Tmpfs")
+_NOT_ALWAYS_SHOWN = ("Init", "Mounts", "StorageOpt", "Sysctls", "Tmpfs")
 
 
 def _checked(table: dict[str, Any], kinds: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -90,7 +90,7 @@ def with_overlay(spec: dict[str, Any], overlay: dict[str, Any]) -> dict[str, Any
 
 async def check_settings_known(engine: Engine, container: str, overlay: dict[str, Any]) -> None:
     """An engine drops a key that it does not know, and with it a limit or a protection."""
-    given = [key for key, value in overlay.get("HostConfig", {}).items() if value]
+    given = overlay.get("HostConfig")
     if not given or not (described := await engine.get(f"/containers/{container}/json")):
         return
     known = {key.lower(): key for key in (*described["HostConfig"], *_NOT_ALWAYS_SHOWN)}
