@@ -75,7 +75,7 @@ hold_pipes() {
     for path in /proc/"$leader"/fd/*; do
         [[ -p $path && $(readlink "$path") == pipe:* ]] && exec {fd}<>"$path"
     done
-    "$BASH" -c 'for _ in {1..50}; do [[ $(<"$1") == "$2" ]] && sleep 0.1 || exit; done' \
+    "$BASH" -p -c 'for _ in {1..50}; do [[ $(<"$1") == "$2" ]] && sleep 0.1 || exit; done' \
         hold "/proc/$leader/limits" "$(<"/proc/$leader/limits")" </dev/null >/dev/null &
 }
 
