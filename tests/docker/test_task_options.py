@@ -125,7 +125,8 @@ async def check_a_misspelt_setting_is_refused(spec):
         await ar.create(spec, container_overlay=overlay).start()
     with pytest.raises(ar.Unsupported, match="'MemorySwapiness'"):
         await ar.create(spec, container_overlay={"HostConfig": {"MemorySwapiness": 0}}).start()
-    overlay = {"HostConfig": {"securityopt": ["no-new-privileges"], "Privileged": False}}
+    empty = {"Privileged": False, "Annotations": {}, "KernelMemoryTCP": 0}
+    overlay = {"HostConfig": {"securityopt": ["no-new-privileges"], **empty}}
     async with ar.create(spec, container_overlay=overlay) as rt:
         assert "NoNewPrivs:\t1" in (await rt.run(["cat", "/proc/self/status"])).stdout
 

@@ -43,6 +43,8 @@ _KNOWN_SETTINGS = {
 }
 # An engine may leave these out when it describes a container. It shows every other that it knows.
 _NOT_ALWAYS_SHOWN = ("Init", "Mounts", "StorageOpt", "Sysctls", "Tmpfs")
+# Only some engines know these. Those that do leave them out when they are empty.
+_SHOWN_IF_SET = ("annotations", "kernelmemory", "kernelmemorytcp")
 
 
 def _checked(table: dict[str, Any], kinds: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -94,8 +96,8 @@ async def check_settings_known(engine: Engine, container: str, overlay: dict[str
     if not given or not (described := await engine.get(f"/containers/{container}/json")):
         return
     known = {key.lower(): key for key in (*described["HostConfig"], *_NOT_ALWAYS_SHOWN)}
-    for key in given:
-        if key.lower() not in known:
+    for key, value in given.items():
+        if key.lower() not in known and (value or key.lower() not in _SHOWN_IF_SET):
             raise UnsupportedOption(
                 f"This {engine.endpoint.product} engine has no setting {key!r} in HostConfig, and "
                 f"would ignore it. {suggestion(key, list(known.values()))}",
