@@ -5,6 +5,7 @@ The Docker SDK's own matcher differs from that, and would let ignored files into
 
 from __future__ import annotations
 
+import itertools
 import posixpath
 import re
 from typing import NamedTuple
@@ -33,15 +34,19 @@ _WILDCARDS = {
 class _Rule:
     def __init__(self, pattern: str, is_exception: bool) -> None:
         self.is_exception = is_exception
-        plain = _SPECIAL.split(pattern)
-        self.stem = plain[0]
+        self.stem = _SPECIAL.split(pattern)[0]
         """What comes before the first wildcard."""
-        self._ending = plain[-1].lstrip("/")
         self._steps = _steps(pattern)
+        # Most paths lack one of the stretches between the stars, and that is quick to find out.
+        self._stretches = [
+            re.compile("".join(step.regex.pattern for step in steps))
+            for repeats, steps in itertools.groupby(self._steps, lambda step: step.repeats)
+            if not repeats
+        ]
 
     def matches(self, path: str) -> bool:
         """Follow every way to match at once. One regex could backtrack for years on `*a*a*a...`."""
-        if not (path.startswith(self.stem) and path.endswith(self._ending)):
+        if not (path.startswith(self.stem) and all(s.search(path) for s in self._stretches)):
             return False
         places = {0}
         for regex, repeats in self._steps:
