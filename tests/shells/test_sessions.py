@@ -132,6 +132,20 @@ async def test_the_dropped_rest_of_a_script_empties_no_file(spec, shell, tmp_pat
             assert await rt.read_text("file") == "kept\n", script
 
 
+@pytest.mark.parametrize(
+    ("outside", "inside"),
+    [(":", ":"), ("set -C", ":"), ("set -C", "local -; set +C"), (":", "local -; set -Ce")],
+)
+async def test_a_script_that_is_cut_short_leaves_the_options_as_they_were(outside, inside):
+    async with ar.create("subprocess") as rt, await rt.session() as session:
+        if (await session.run("f() { local -; }; f")).exit_code:
+            pytest.skip("this bash is older than 4.4")
+        script = f"{outside}; slow() {{ {inside}; : > began; sleep 60; }}; echo $-"
+        before = (await session.run(script)).stdout
+        await cancel_once_begun(rt, session, "slow")
+        assert outcome(await session.run("echo $-")) == (0, before, "")
+
+
 async def cancel_once_begun(rt, session, script):
     running = asyncio.create_task(session.run(script))
     await rt.shell("until [ -e began ]; do sleep 0.01; done; rm began")

@@ -50,8 +50,10 @@ trap '{ (( ${#BASH_SOURCE[@]} < 2 )) || [[ ${FUNCNAME-} == __anyruntime_read ]] 
 """
 # After an error inside `$(`, bash 5.2 corrupts its heap at the next quote. A plain error mends it.
 _RESET_PARSER = r"\command eval \) || :"
+# If -T is off again, a function's `local -` has already put back the options of its caller.
 _RECOVER_BASH = (
-    '[[ $__anyruntime_flags ]] && { trap - DEBUG; set +CT "-${__anyruntime_flags//[^exCThB]/}"; '
+    "[[ $__anyruntime_flags ]] && { trap - DEBUG; "
+    '[[ $- != *T* ]] || set +CT "-${__anyruntime_flags//[^exCThB]/}"; '
     'eval "$__anyruntime_traps"; }; '
     "__anyruntime_flags=; "
 )
