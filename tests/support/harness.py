@@ -42,9 +42,12 @@ class Harness:
     async def kill(self, helpers_too=False):
         """With `helpers_too`, as in a power cut: nothing is left to clean up."""
         self.helpers = leaks.descendants(self.pid)
-        for pid in self.helpers if helpers_too else ():
+        doomed = [self.pid, *(self.helpers if helpers_too else ())]
+        # Each would clean up on seeing another die, so all are stopped first.
+        for pid in doomed:
             os.kill(pid, signal.SIGSTOP)
-        for pid in (*(self.helpers if helpers_too else ()), self.pid):
+        # Children die first, because the kernel wakes a stopped group that loses its parent.
+        for pid in reversed(doomed):
             os.kill(pid, signal.SIGKILL)
         await self.wait()
 
