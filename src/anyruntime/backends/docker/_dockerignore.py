@@ -34,8 +34,10 @@ _WILDCARDS = {
 class _Rule:
     def __init__(self, pattern: str, is_exception: bool) -> None:
         self.is_exception = is_exception
-        self.stem = _SPECIAL.split(pattern)[0]
+        plain = _SPECIAL.split(pattern)
+        self.stem = plain[0]
         """What comes before the first wildcard."""
+        self._ending = plain[-1].lstrip("/")
         self._steps = _steps(pattern)
         # Most paths lack one of the stretches between the stars, and that is quick to find out.
         self._stretches = [
@@ -46,7 +48,9 @@ class _Rule:
 
     def matches(self, path: str) -> bool:
         """Follow every way to match at once. One regex could backtrack for years on `*a*a*a...`."""
-        if not (path.startswith(self.stem) and all(s.search(path) for s in self._stretches)):
+        if not (path.startswith(self.stem) and path.endswith(self._ending)):
+            return False
+        if not all(stretch.search(path) for stretch in self._stretches):
             return False
         places = {0}
         for regex, repeats in self._steps:
