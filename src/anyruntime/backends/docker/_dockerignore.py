@@ -37,7 +37,7 @@ class _Rule:
         plain = _SPECIAL.split(pattern)
         self.stem = plain[0]
         """What comes before the first wildcard."""
-        self._ending = plain[-1].lstrip("/")
+        self._ending = plain[-1].lstrip("/")  # A **/ may match nothing, not even its slash.
         self._steps = _steps(pattern)
         # Most paths lack one of the stretches between the stars, and that is quick to find out.
         self._stretches = [
