@@ -90,6 +90,25 @@ async def test_one_502_at_any_step_is_retried(proxy, pattern):
     assert len(proxy.seen(pattern)) >= 2
 
 
+@pytest.mark.parametrize(
+    "message",
+    [
+        'cannot remove container "c": could not kill container: tried to kill container',
+        "Could not kill running container c, cannot remove - tried to kill container",
+    ],
+    ids=["28", "20.10"],
+)
+async def test_a_removal_outlasts_a_slow_kill(proxy, caplog, message):
+    async def give_up(request):
+        request.reply(500, {"message": f"{message}, but did not receive an exit event"})
+
+    proxy.on("DELETE .*", give_up, times=2)
+    async with through(proxy):
+        pass
+    assert len(proxy.seen("DELETE .*")) >= 3
+    assert "not confirmed" not in caplog.text
+
+
 @pytest.mark.parametrize("engine_acted", [True, False])
 async def test_one_502_on_a_create_never_makes_a_second_sandbox(proxy, engine, engine_acted):
     async def bad_gateway(request):

@@ -14,6 +14,7 @@ from anyruntime._channel.boot import blames_program
 from anyruntime.backends.docker import _container
 from anyruntime.testing import CHECKS
 
+from ..support.engine_proxy import Request
 from ..support.specs import BARE_DOCKER, DOCKER
 from ..support.waiting import started
 
@@ -83,6 +84,36 @@ async def test_gvisor_at_its_process_limit_names_it(main_engine):
     async with ar.create(GVISOR, pids_limit=64) as rt:
         with pytest.raises(ar.SandboxGone, match=r"reaching `pids_limit` \(64\)"):
             await rt.shell("for _ in $(seq 100); do sleep 60 & done; wait")
+
+
+async def test_gvisor_is_not_killed_while_it_exits(main_engine, proxy, monkeypatch):
+    """The engine would then take a second to reap each process that gVisor has had."""
+    monkeypatch.setattr(_container, "_GVISORS_OWN_EXIT_WAIT", 90)
+    running_at_removal = []
+
+    async def look_first(request):
+        running_at_removal.append(await is_running(rt))
+        await request.forward()
+
+    async with ar.create(GVISOR, docker_host=proxy.host) as rt:
+        await asyncio.gather(*(rt.shell("head -c 100000 /dev/zero") for _ in range(50)))
+        assert await is_running(rt)
+        proxy.on(f"DELETE /containers/{rt.id}", look_first, times=1)
+    assert running_at_removal == [False]
+
+
+async def is_running(rt):
+    found = await rt._engine.get(f"/containers/{rt.id}/json")  # The engine's list lags behind.
+    return bool(found and found["State"]["Running"])
+
+
+async def test_gvisor_is_removed_though_no_exit_is_reported(main_engine, proxy, monkeypatch):
+    monkeypatch.setattr(_container, "_GVISORS_OWN_EXIT_WAIT", 0.1)
+    proxy.on("POST /containers/.*/wait", Request.hang)
+    async with ar.create(GVISOR, docker_host=proxy.host) as rt:
+        assert rt.name in main_engine.leftovers()
+    assert proxy.seen(f"DELETE /containers/{rt.id}")
+    assert rt.name not in main_engine.leftovers()
 
 
 async def test_a_terminal_under_gvisor_is_told_of_its_new_size(main_engine):

@@ -29,7 +29,7 @@ def probe(spec, *prefix, python=sys.executable):
     def with_status(status):
         return {c["name"]: c["detail"] for c in report["checks"] if c["status"] == status}
 
-    assert (with_status("failed"), done.returncode) == ({}, 0)
+    assert (with_status("failed"), done.stderr, done.returncode) == ({}, "", 0)
     verified = {flag for flag, status in report["capabilities"].items() if status == "verified"}
     wanted = {c.name for c in ar.testing.CHECKS if c.needs <= verified and not c.refuses}
     return verified, {name: why for name, why in with_status("skipped").items() if name in wanted}

@@ -116,7 +116,7 @@ class EngineProxy:
         await asyncio.gather(*tasks)
         await asyncio.sleep(0.01)  # Transports close on a later turn of the loop.
         self._folder.cleanup()
-        assert not self._failures
+        assert not self._failures, self._failures
 
     async def _serve(self, reader, writer):
         task = asyncio.current_task()

@@ -97,7 +97,8 @@ def running_engine(store="overlay2", rootless=False, daemon=None, images=(DEBIAN
     try:
         _run(_SCRIPTS / "up.sh", *options, engine.folder, *images)
         yield engine
-        assert engine.leftovers() == []
+        left = engine.leftovers()
+        assert not left, f"The engine still has {', '.join(left)}."
     finally:
         _run(_SCRIPTS / "down.sh", engine.folder)
         shutil.rmtree(engine.folder)

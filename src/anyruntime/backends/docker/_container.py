@@ -39,6 +39,8 @@ _LATE_EVENTS_WAIT = 0.3
 # counts. Under gVisor it kills the sandbox's kernel, whose end is slow to be reported.
 _OOM_CAUSES_EXIT_WITHIN = 2.0
 _OOM_CAUSES_GVISORS_EXIT_WITHIN = 120.0
+# A guest exits as soon as its stream ends, unless it is paused or starved. Then it is killed.
+_GVISORS_OWN_EXIT_WAIT = 5.0
 KILLED = 137
 
 
@@ -118,6 +120,8 @@ class Container:
             await cancel_all([self._change])
         if self._link:
             self._link.close()
+        if self.id and self.is_on_gvisor:
+            await self._wait_for_own_exit()
         try:
             if self.id:
                 await remove_container(self._engine, self.id, self._timeout)
@@ -128,6 +132,16 @@ class Container:
             return
         self.id, self._in_doubt = None, False
         watchdog.forget(self._name)
+
+    async def _wait_for_own_exit(self) -> None:
+        """A kill that meets gVisor's own exit can hold up the removal for minutes.
+
+        gVisor leaves a host process behind for each of its own that ran at one time. While a kill
+        is under way, containerd's shim takes a second to reap each of them past the 32nd.
+        """
+        with suppress(EngineError, EngineUnreachable):
+            path = f"/containers/{self.id}/wait"
+            await self._engine.call("POST", path, timeout=_GVISORS_OWN_EXIT_WAIT)
 
     async def inspect_exit(self) -> GuestExit:
         """A removed container cannot be inspected, so this reads the engine's recent events."""
@@ -171,17 +185,22 @@ def _exit_code(died: dict[str, Any]) -> int:
     return int(died["Actor"]["Attributes"].get("exitCode", -1))
 
 
+def _is_still_going(error: BaseException) -> bool:
+    """The engine says 409 during its own removal, and gives up on a kill that takes over 10 s."""
+    return isinstance(error, EngineError) and (
+        error.status == 409 or "could not kill" in str(error).lower()
+    )
+
+
 async def remove_container(engine: Engine, container: str, timeout: float) -> None:
-    """Return once it is gone. The engine says 409 while its own removal is under way.
+    """Return once it is gone.
 
     A descriptor comes free once the sandbox's stream has closed, or another request has ended.
     """
     retrying = tenacity.AsyncRetrying(
         retry=tenacity.retry_if_exception(
             lambda error: (
-                is_gateway_error(error)
-                or lacks_descriptors(error)
-                or (isinstance(error, EngineError) and error.status == 409)
+                _is_still_going(error) or is_gateway_error(error) or lacks_descriptors(error)
             )
         ),
         wait=tenacity.wait_exponential(multiplier=0.005, exp_base=1.3, max=0.5),
