@@ -15,12 +15,11 @@ from anyruntime.backends.docker import _container
 from anyruntime.testing import CHECKS
 
 from ..support.engine_proxy import Request
-from ..support.specs import BARE_DOCKER, DOCKER
-from ..support.waiting import started
+from ..support.specs import BARE_DOCKER, DOCKER, GVISOR
+from ..support.waiting import have_ended, started, until
 
 pytestmark = pytest.mark.docker
 
-GVISOR = ar.create(DOCKER, oci_runtime="runsc", network="none").config
 EAT_MEMORY = "exec dd if=/dev/zero of=/dev/null bs=1G count=1"
 
 
@@ -114,6 +113,26 @@ async def test_gvisor_is_removed_though_no_exit_is_reported(main_engine, proxy, 
         assert rt.name in main_engine.leftovers()
     assert proxy.seen(f"DELETE /containers/{rt.id}")
     assert rt.name not in main_engine.leftovers()
+
+
+async def test_a_killed_command_gets_no_hangup_under_gvisor(main_engine):
+    """gVisor sends one to the whole group if a member exits while another is stopped."""
+    churn = "(while :; do (/bin/true &); done) &"
+    script = f"trap 'exit 0' HUP; {churn * 4} sleep 0.05; echo; wait"
+    async with ar.create(GVISOR) as rt:
+        for _ in range(40):
+            async with await rt.spawn(["sh", "-c", script]) as process:
+                await anext(process.stdout)
+            assert process.returncode == 137
+
+
+async def test_an_untagged_child_in_its_own_session_is_killed_under_gvisor(main_engine):
+    script = "env -i setsid sh -c 'echo $$; exec sleep 600' & wait"
+    async with ar.create(GVISOR) as rt:
+        async with await rt.spawn(["sh", "-c", script]) as process:
+            pid = (await anext(process.stdout)).decode().strip()
+            assert not await have_ended(rt, pid)
+        await until(lambda: have_ended(rt, pid))
 
 
 async def test_a_terminal_under_gvisor_is_told_of_its_new_size(main_engine):

@@ -10,9 +10,11 @@ import anyruntime as ar
 from anyruntime._core.session_script import MarkScanner
 from anyruntime.testing import matrix
 
-from ..support.specs import BARE_DOCKER, DOCKER, PRIME, on_standin
+from ..support.engines import current_engine
+from ..support.specs import BARE_DOCKER, DOCKER, GVISOR, PRIME, on_standin
 from ..support.waiting import have_ended, until
 
+NEEDS_GVISOR = pytest.mark.skipif(not current_engine(), reason="needs tests/engines/run.sh")
 EVERY_SHELL = pytest.mark.parametrize(
     ("spec", "shell"),
     [
@@ -20,6 +22,7 @@ EVERY_SHELL = pytest.mark.parametrize(
         for name, shell, (param,) in [
             ("bash", "bash", matrix(specs=[DOCKER])),
             ("busybox", "sh", matrix(specs=[BARE_DOCKER])),
+            ("gvisor", "bash", [pytest.param(GVISOR, marks=[pytest.mark.docker, NEEDS_GVISOR])]),
             ("dash", "sh", matrix(specs=["subprocess"])),
             ("prime", "bash", on_standin(matrix, specs=[PRIME])),
         ]
@@ -90,6 +93,7 @@ STUCK = [
     # Bash hides that trap inside a function, and has it again afterwards.
     "outer",
     "inner && (: > late) && : > late | cat",
+    "sh -c 'sleep 60; : > late'",
 ]
 
 

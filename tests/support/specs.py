@@ -13,6 +13,8 @@ BUSYBOX = "anyruntime-test:busybox"
 
 DOCKER = ar.DockerConfig(image=DEBIAN, guest_image=DEBIAN, pull="never")
 BARE_DOCKER = ar.DockerConfig(image=BUSYBOX, guest_image=DEBIAN, pull="never", network="none")
+# Only a throwaway engine has it.
+GVISOR = ar.create(DOCKER, oci_runtime="runsc", network="none").config
 PRIME = ar.PrimeConfig(image=DEBIAN)
 BARE_PRIME = ar.PrimeConfig(image="anyruntime-test:bash")
 SPECS = [ar.SubprocessConfig(), DOCKER]

@@ -97,6 +97,7 @@ class ChannelRuntime(Runtime):
     _channel: Channel
     _guest_account: tuple[str, ...] = ()
     _guest_tag: int | None = None
+    _guest_is_on_gvisor = False
     _lifetime_timer: asyncio.TimerHandle | None = None
 
     def __init__(self, config: RuntimeConfig) -> None:
@@ -184,6 +185,7 @@ class ChannelRuntime(Runtime):
             own = await self._channel.open(setup).result()
             self._guest_account = (str(own.get("uid")), str(own.get("user")))
             self._guest_tag = tag if type(tag := own.get("tag")) is int else None
+            self._guest_is_on_gvisor = own.get("gvisor") is True
         except Refused as refused:
             if refused.message.get("code") == "cannot_limit":
                 raise MachineLacks(

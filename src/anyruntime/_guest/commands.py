@@ -162,6 +162,4 @@ class Resize(Call):
 
 def _kill(sandbox: Sandbox, command: int) -> None:
     leader = sandbox.leaders.get(command)
-    if leader:
-        lineage.send(-leader, signal.SIGSTOP)  # Most of a command stops here, at one stroke.
-    lineage.kill_all(lambda: sandbox.lineage.members(command, leader))
+    lineage.kill_all(lambda: sandbox.lineage.members(command, leader), group=leader)

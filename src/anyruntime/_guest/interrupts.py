@@ -27,15 +27,16 @@ class Interrupt(Call):
 
         def of_the_script() -> list[int]:
             others = [pid for pid in sandbox.lineage.members(command, shell) if pid != shell]
+            # After each search, as a shell that is not frozen may have opened a pipe during it.
+            if shell and request["hold_pipes"]:
+                held = _hold_pipes(shell)
+                sandbox.release_pipes(command)
+                sandbox.held_pipes[command] = held
             return lineage.without_earlier(others, request["spared_below"])
 
         if shell:
-            lineage.send(shell, signal.SIGSTOP)
+            lineage.freeze(shell)
             try:
-                if request["hold_pipes"]:
-                    held = _hold_pipes(shell)
-                    sandbox.release_pipes(command)
-                    sandbox.held_pipes[command] = held
                 lineage.send(shell, getattr(signal, "SIG" + request["signal"]))
                 lineage.kill_all(of_the_script)
             finally:

@@ -21,8 +21,10 @@ if TYPE_CHECKING:
 
 _TAG_VARIABLE = "ANYRUNTIME_COMMAND"
 _RLIMIT_LOCKS = 10
-_MAX_FREEZE_ROUNDS = 100
+_MAX_ROUNDS = 100
 _HAS_PROC = os.path.exists("/proc/self/stat")
+# gVisor's kernel has this fixed date, whatever name its runtime is known by.
+ON_GVISOR = "Sun Jan 10 15:06:54 PST 2016" in os.uname().version or "gvisor" in os.uname().release
 
 
 def _read_proc(pid: int, name: str) -> bytes:
@@ -80,17 +82,34 @@ def send(pid: int, number: int) -> None:
         pass
 
 
-def kill_all(find: Callable[[], list[int]]) -> None:
-    """Freeze, then kill: no victim gets to fork, or to react to the death of another."""
-    frozen: set[int] = set()
-    for _ in range(_MAX_FREEZE_ROUNDS):
-        fresh = [pid for pid in find() if pid not in frozen]
+def freeze(pid: int) -> None:
+    """Stop a process or a group, except on gVisor.
+
+    There, any exit in a command's group sends SIGHUP to all of it if one member is stopped. That
+    would end a session's shell, and give a killed command another exit code.
+    """
+    if not ON_GVISOR:
+        send(pid, signal.SIGSTOP)
+
+
+def kill_all(find: Callable[[], list[int]], group: int | None = None) -> None:
+    """Freeze, then kill: no victim gets to fork, or to react to the death of another.
+
+    `group` is a process group among them. On gVisor each is killed as soon as it is found.
+    """
+    if group:
+        freeze(-group)  # Most of a command stops here, at one stroke.
+    found: set[int] = set()
+    for _ in range(_MAX_ROUNDS):
+        fresh = [pid for pid in find() if pid not in found]
         if not fresh:
             break
+        if group and ON_GVISOR:
+            send(-group, signal.SIGKILL)  # Only now, as some are found through their parents.
         for pid in fresh:
-            send(pid, signal.SIGSTOP)
-        frozen.update(fresh)
-    for pid in frozen:
+            send(pid, signal.SIGKILL if ON_GVISOR else signal.SIGSTOP)
+        found.update(fresh)
+    for pid in found:
         send(pid, signal.SIGKILL)
 
 

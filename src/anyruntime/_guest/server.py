@@ -47,7 +47,8 @@ class _Setup(Call):
         if predecessor:
             lineage.kill_all(lambda: lineage.left_by(*predecessor))
         sandbox.configure(request)
-        self.finish({"uid": os.getuid(), "user": sandbox.own_name(), "tag": sandbox.lineage.base})
+        own = {"uid": os.getuid(), "user": sandbox.own_name(), "tag": sandbox.lineage.base}
+        self.finish({**own, "gvisor": lineage.ON_GVISOR})
 
 
 _CALLS: dict[str, type[Call]] = {

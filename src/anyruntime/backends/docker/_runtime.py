@@ -1,13 +1,12 @@
 from __future__ import annotations
 
 import asyncio
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ..._channel import commands, files
+from ..._channel import commands
 from ..._channel.boot import NoUsablePython, blames_program, boot
 from ..._channel.failures import unmapped_id
 from ..._channel.lending import LENT_PYTHON
@@ -25,7 +24,7 @@ from ..._core.errors import (
     printable,
 )
 from ..._core.owner import NAME_LABEL, SandboxInfo
-from ..._core.requests import CommandRequest, ReadRequest, SnapshotRequest
+from ..._core.requests import CommandRequest, SnapshotRequest
 from ..._core.shared import shared
 from ..._core.snapshots import Snapshot
 from ..._engine.settings import configured_proxies
@@ -63,8 +62,6 @@ from ._task_options import inherited_env, with_task_options, workdir_of
 # Finding out costs a failed start, so it is remembered by image id.
 _lacking_python: dict[str, str] = {}
 _engine_info: dict[Endpoint, dict[str, Any]] = {}
-# gVisor's /proc/version has this fixed date, whatever name the engine knows the runtime by.
-_GVISOR_VERSION = re.compile(rb"gvisor|Sun Jan 10 15:06:54 PST 2016", re.IGNORECASE)
 
 
 class DockerRuntime(ChannelRuntime):
@@ -152,21 +149,14 @@ class DockerRuntime(ChannelRuntime):
             if self._container and (hint := start_hint(self._oci_runtime, self.config.pids_limit)):
                 raise StartFailed(f"{error} {hint}") from None
             raise
-        if not self._shares_kernel:
-            await self._look_for_gvisor()
+        if self._container:
+            self._container.is_on_gvisor = self._guest_is_on_gvisor
         if self._lent:
             await check_programs_run(self._channel, self._image)
         if model := self.config._gpu_request()[0]:
             await self._check_gpus(model)
         if self.config.command is not None:
             self._entrypoint = await start_entrypoint(self)
-
-    async def _look_for_gvisor(self) -> None:
-        assert self._container
-        with suppress(OSError, SandboxError):  # The first call will report a sandbox that is gone.
-            request = ReadRequest(path="/proc/version", user=None, max_bytes=4096)
-            version = await files.read(self._channel, request)
-            self._container.is_on_gvisor = bool(_GVISOR_VERSION.search(version))
 
     async def _connect(self, request: ConnectRequest) -> Connection:
         config = self.config
