@@ -116,23 +116,38 @@ async def test_gvisor_is_removed_though_no_exit_is_reported(main_engine, proxy, 
 
 
 async def test_a_killed_command_gets_no_hangup_under_gvisor(main_engine):
-    """gVisor sends one to the whole group if a member exits while another is stopped."""
-    churn = "(while :; do (/bin/true &); done) &"
+    """gVisor sends one to the whole group if a member is reaped while another is stopped."""
+    churn = "(while :; do (:); done) &"
     script = f"trap 'exit 0' HUP; {churn * 4} sleep 0.05; echo; wait"
-    async with ar.create(GVISOR) as rt:
-        for _ in range(40):
+    async with ar.create(GVISOR, memory_gb=1) as rt:
+        for _ in range(30):
             async with await rt.spawn(["sh", "-c", script]) as process:
                 await anext(process.stdout)
             assert process.returncode == 137
 
 
-async def test_an_untagged_child_in_its_own_session_is_killed_under_gvisor(main_engine):
-    script = "env -i setsid sh -c 'echo $$; exec sleep 600' & wait"
+async def test_untagged_children_that_fork_are_all_killed_under_gvisor(main_engine):
+    """Only their parents link them to the command, so none may die before all are found."""
+    forks = "for i in $(seq 60); do sleep 600 & echo $! >> pids; [ $i = 10 ] && echo; done; wait"
+    async with ar.create(GVISOR, cpus=1, memory_gb=1) as rt:
+        for _ in range(3):
+            argv = ["sh", "-c", f"env -i setsid sh -c '{forks}' & wait"]
+            async with await rt.spawn(argv) as process:
+                await anext(process.stdout)
+        pids = (await rt.read_text("pids")).split()
+        assert len(pids) >= 30
+        await until(lambda: have_ended(rt, *pids))
+
+
+async def test_a_killed_reader_never_sees_the_end_of_its_pipe_under_gvisor(main_engine):
+    """`timeout` moves the reader to a process group of its own."""
+    script = "sleep 600 | timeout 600 sh -c 'echo $$; read x; : > late'"
     async with ar.create(GVISOR) as rt:
-        async with await rt.spawn(["sh", "-c", script]) as process:
-            pid = (await anext(process.stdout)).decode().strip()
-            assert not await have_ended(rt, pid)
-        await until(lambda: have_ended(rt, pid))
+        for _ in range(5):
+            async with await rt.spawn(["sh", "-c", script]) as process:
+                pid = (await anext(process.stdout)).decode().strip()
+            await until(lambda pid=pid: have_ended(rt, pid))
+        assert (await rt.shell("[ ! -e late ]")).ok
 
 
 async def test_a_terminal_under_gvisor_is_told_of_its_new_size(main_engine):

@@ -127,6 +127,17 @@ async def test_a_timeout_ends_its_script_and_nothing_else(spec, shell, tmp_path)
 
 
 @EVERY_SHELL
+async def test_a_wait_that_is_cut_short_leaves_the_traps_as_they_were(spec, shell, tmp_path):
+    """A shell in `wait` takes its signal at once, while the script's processes still run."""
+    async with ar.create(spec) as rt, await open_session(rt, shell, tmp_path) as session:
+        before = await session.run("trap 'echo bye' EXIT; [ -z \"$BASH\" ] || trap : ERR; trap")
+        assert "echo bye" in before.stdout
+        for _ in range(10):
+            await cancel_once_begun(rt, session, "sleep 60 & : > began; wait")
+            assert outcome(await session.run("trap")) == (0, before.stdout, "")
+
+
+@EVERY_SHELL
 async def test_the_dropped_rest_of_a_script_empties_no_file(spec, shell, tmp_path):
     async with ar.create(spec) as rt, await open_session(rt, shell, tmp_path) as session:
         await session.run("slow() { : > began; sleep 60; }")

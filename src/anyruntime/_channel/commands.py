@@ -129,6 +129,7 @@ class _ChannelProcess(Process):
         self._call, self._request = call, request
         self._writing = asyncio.Lock()
         self._stdin_open = True
+        self._spared_below = 0
         self.stdout, self.stderr = _Output(self, STDOUT), _Output(self, STDERR)
 
     @property
@@ -174,6 +175,7 @@ class _ChannelProcess(Process):
         await self._control("resize", rows=rows, columns=columns)
 
     async def _interrupt(self, request: InterruptRequest) -> None:
+        self._spared_below = request.spared_below
         await self._control(
             "interrupt",
             signal=request.signal,
@@ -183,7 +185,7 @@ class _ChannelProcess(Process):
         )
 
     async def _end_interrupt(self) -> None:
-        await self._control("end_interrupt")
+        await self._control("end_interrupt", spared_below=self._spared_below)
 
     async def _control(self, operation: str, **arguments: object) -> None:
         message = {"op": operation, "command": self._call.stream, **arguments}

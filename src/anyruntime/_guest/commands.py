@@ -162,4 +162,13 @@ class Resize(Call):
 
 def _kill(sandbox: Sandbox, command: int) -> None:
     leader = sandbox.leaders.get(command)
-    lineage.kill_all(lambda: sandbox.lineage.members(command, leader), group=leader)
+
+    def members() -> list[int]:
+        return sandbox.lineage.members(command, leader)
+
+    # Most of a command is in its leader's group, which takes a signal at one stroke.
+    if leader and lineage.ON_GVISOR:
+        lineage.kill([-leader, *lineage.freeze_all(members, leader)])
+    elif leader:
+        lineage.send(-leader, signal.SIGSTOP)
+    lineage.kill_all(members)

@@ -13,6 +13,7 @@ from .users import CannotSwitch, Identity
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .framing import Message
+    from .sandbox import Sandbox
 
 # A script must not be able to use up our descriptors.
 _MAX_HELD_PIPES = 64
@@ -24,21 +25,18 @@ class Interrupt(Call):
     def begin(self, request: Message) -> None:
         sandbox, command = self.sandbox, request["command"]
         shell = sandbox.leaders.get(command)
-
-        def of_the_script() -> list[int]:
-            others = [pid for pid in sandbox.lineage.members(command, shell) if pid != shell]
-            # After each search, as a shell that is not frozen may have opened a pipe during it.
-            if shell and request["hold_pipes"]:
-                held = _hold_pipes(shell)
-                sandbox.release_pipes(command)
-                sandbox.held_pipes[command] = held
-            return lineage.without_earlier(others, request["spared_below"])
-
         if shell:
-            lineage.freeze(shell)
+            if not lineage.ON_GVISOR:
+                lineage.send(shell, signal.SIGSTOP)
             try:
+                # Before the signal, as a shell that runs on starts a subshell for its trap.
+                victims = lineage.freeze_all(lambda: _of_the_script(sandbox, request), shell)
+                if request["hold_pipes"]:
+                    held = _hold_pipes(shell)
+                    sandbox.release_pipes(command)
+                    sandbox.held_pipes[command] = held
                 lineage.send(shell, getattr(signal, "SIG" + request["signal"]))
-                lineage.kill_all(of_the_script)
+                lineage.kill(victims)
             finally:
                 lineage.send(shell, signal.SIGCONT)
         self.finish({})
@@ -48,8 +46,19 @@ class EndInterrupt(Call):
     """Says that the shell has dropped its script."""
 
     def begin(self, request: Message) -> None:
-        self.sandbox.release_pipes(request["command"])
+        sandbox, command = self.sandbox, request["command"]
+        shell = sandbox.leaders.get(command)
+        if shell and lineage.ON_GVISOR:  # The script was not frozen, and may have started more.
+            lineage.kill_all(lambda: _of_the_script(sandbox, request), shell)
+        sandbox.release_pipes(command)
         self.finish({})
+
+
+def _of_the_script(sandbox: Sandbox, request: Message) -> list[int]:
+    command = request["command"]
+    shell = sandbox.leaders[command]
+    others = [pid for pid in sandbox.lineage.members(command, shell) if pid != shell]
+    return lineage.without_earlier(others, request["spared_below"])
 
 
 def _hold_pipes(shell: int) -> list[int]:

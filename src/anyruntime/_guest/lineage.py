@@ -82,35 +82,45 @@ def send(pid: int, number: int) -> None:
         pass
 
 
-def freeze(pid: int) -> None:
-    """Stop a process or a group, except on gVisor.
+def _can_freeze(pid: int, leader: int | None) -> bool:
+    """gVisor sends SIGHUP to a command's group if one member is reaped while another is stopped.
 
-    There, any exit in a command's group sends SIGHUP to all of it if one member is stopped. That
-    would end a session's shell, and give a killed command another exit code.
+    That would end a session's shell and its earlier jobs, or change a killed command's exit code.
     """
-    if not ON_GVISOR:
-        send(pid, signal.SIGSTOP)
+    try:
+        return not ON_GVISOR or os.getpgid(pid) != leader
+    except ProcessLookupError:
+        return False
 
 
-def kill_all(find: Callable[[], list[int]], group: int | None = None) -> None:
-    """Freeze, then kill: no victim gets to fork, or to react to the death of another.
-
-    `group` is a process group among them. On gVisor each is killed as soon as it is found.
-    """
-    if group:
-        freeze(-group)  # Most of a command stops here, at one stroke.
-    found: set[int] = set()
+def freeze_all(find: Callable[[], list[int]], leader: int | None = None) -> list[int]:
+    """Return the victims in the order to kill them in. On gVisor, the leader's group runs on."""
+    frozen: set[int] = set()
     for _ in range(_MAX_ROUNDS):
-        fresh = [pid for pid in find() if pid not in found]
+        running = [pid for pid in find() if pid not in frozen]
+        fresh = [pid for pid in running if _can_freeze(pid, leader)]
         if not fresh:
             break
-        if group and ON_GVISOR:
-            send(-group, signal.SIGKILL)  # Only now, as some are found through their parents.
         for pid in fresh:
-            send(pid, signal.SIGKILL if ON_GVISOR else signal.SIGSTOP)
-        found.update(fresh)
-    for pid in found:
+            send(pid, signal.SIGSTOP)
+        frozen.update(fresh)
+    return [*running, *frozen]
+
+
+def kill(pids: Iterable[int]) -> None:
+    for pid in pids:
         send(pid, signal.SIGKILL)
+
+
+def kill_all(find: Callable[[], list[int]], leader: int | None = None) -> None:
+    """Freeze, then kill: no frozen victim gets to fork, or to react to the death of another."""
+    killed: set[int] = set()
+    for _ in range(_MAX_ROUNDS if ON_GVISOR else 1):  # One that ran on may have forked.
+        victims = [pid for pid in freeze_all(find, leader) if pid not in killed]
+        if not victims:
+            break
+        kill(victims)
+        killed.update(victims)
 
 
 def left_by(base: int, commands: list[int]) -> list[int]:
