@@ -16,7 +16,7 @@ from anyruntime.testing import CHECKS
 
 from ..support.engine_proxy import Request
 from ..support.specs import BARE_DOCKER, DOCKER, GVISOR
-from ..support.waiting import have_ended, started, until
+from ..support.waiting import exists, have_ended, started, until
 
 pytestmark = pytest.mark.docker
 
@@ -115,7 +115,7 @@ async def test_gvisor_is_removed_though_no_exit_is_reported(main_engine, proxy, 
     assert rt.name not in main_engine.leftovers()
 
 
-async def test_a_killed_command_gets_no_hangup_under_gvisor(main_engine):
+async def test_a_hangup_does_not_change_a_killed_commands_code_under_gvisor(main_engine):
     """gVisor sends one to the whole group if a member is reaped while another is stopped."""
     churn = "(while :; do (:); done) &"
     script = f"trap 'exit 0' HUP; {churn * 4} sleep 0.05; echo; wait"
@@ -139,15 +139,42 @@ async def test_untagged_children_that_fork_are_all_killed_under_gvisor(main_engi
         await until(lambda: have_ended(rt, *pids))
 
 
-async def test_a_killed_reader_never_sees_the_end_of_its_pipe_under_gvisor(main_engine):
-    """`timeout` moves the reader to a process group of its own."""
-    script = "sleep 600 | timeout 600 sh -c 'echo $$; read x; : > late'"
-    async with ar.create(GVISOR) as rt:
+@pytest.mark.parametrize(
+    "script",
+    [
+        # `timeout` and `set -m` each put a child in a process group of its own.
+        "sleep 600 | timeout 600 sh -c 'echo $$; read x; : > late'",
+        "set -m; sh -c 'echo $$; exec sleep 600'; : > late",
+    ],
+    ids=["reader", "job control"],
+)
+async def test_a_killed_command_goes_no_further_under_gvisor(main_engine, script):
+    async with ar.create(GVISOR, memory_gb=1) as rt:
         for _ in range(5):
-            async with await rt.spawn(["sh", "-c", script]) as process:
+            async with await rt.spawn(["bash", "-c", script]) as process:
                 pid = (await anext(process.stdout)).decode().strip()
+            assert process.returncode == 137
             await until(lambda pid=pid: have_ended(rt, pid))
         assert (await rt.shell("[ ! -e late ]")).ok
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "set -m; sh -c ': > running; exec sleep 600'",
+        "for i in $(seq 100); do timeout 600 sleep 600 & [ $i = 5 ] && : > running; done; wait",
+        "su -c ': > running; exec sleep 600' & while :; do /bin/true; done",
+    ],
+    ids=["job control", "new groups", "su"],
+)
+async def test_a_session_outlasts_a_script_with_other_groups_under_gvisor(main_engine, script):
+    async with ar.create(GVISOR, memory_gb=2) as rt, await rt.session() as session:
+        for _ in range(3):
+            running = asyncio.create_task(session.run(f"{script}; : > late"))
+            await until(lambda: exists(rt, "running"))
+            running.cancel()
+            await asyncio.wait([running])
+            assert (await session.run("set +m; rm running && [ ! -e late ]")).ok
 
 
 async def test_a_terminal_under_gvisor_is_told_of_its_new_size(main_engine):

@@ -163,12 +163,21 @@ class Resize(Call):
 def _kill(sandbox: Sandbox, command: int) -> None:
     leader = sandbox.leaders.get(command)
 
-    def members() -> list[int]:
-        return sandbox.lineage.members(command, leader)
-
-    # Most of a command is in its leader's group, which takes a signal at one stroke.
-    if leader and lineage.ON_GVISOR:
-        lineage.kill([-leader, *lineage.freeze_all(members, leader)])
-    elif leader:
+    def victims() -> list[int]:
+        if not leader:
+            return sandbox.lineage.members(command, None)
+        # Most of a command is in its leader's group, which stops and then dies at one stroke.
         lineage.send(-leader, signal.SIGSTOP)
-    lineage.kill_all(members)
+        return [-leader, *sandbox.lineage.members(command, leader)]
+
+    if leader and lineage.ON_GVISOR:
+        _report_as_killed(sandbox, leader)
+    lineage.kill_all(victims)
+
+
+def _report_as_killed(sandbox: Sandbox, leader: int) -> None:
+    """gVisor sends SIGHUP to a group that loses a member as it freezes, which may end it first."""
+    sandbox.reap()  # One that has already exited keeps its own code.
+    exited = sandbox.on_exit.get(leader)
+    if exited:
+        sandbox.on_exit[leader] = lambda _: exited(128 + signal.SIGKILL)

@@ -17,29 +17,35 @@ if TYPE_CHECKING:
 
 # A script must not be able to use up our descriptors.
 _MAX_HELD_PIPES = 64
+_MAX_SWEEPS = 10
 
 
 class Interrupt(Call):
     """Signals a session's shell, and kills what its latest script started."""
 
     def begin(self, request: Message) -> None:
-        sandbox, command = self.sandbox, request["command"]
-        shell = sandbox.leaders.get(command)
-        if shell:
-            if not lineage.ON_GVISOR:
-                lineage.send(shell, signal.SIGSTOP)
+        sandbox = self.sandbox
+        shell = sandbox.leaders.get(request["command"])
+        if shell and lineage.ON_GVISOR:
+            # Before the signal, as a shell that runs on starts a subshell for its trap.
+            victims = _of_the_script(sandbox, request)
+            self._signal(shell, request)
+            _kill_on_gvisor(victims, shell)
+        elif shell:
+            lineage.send(shell, signal.SIGSTOP)
             try:
-                # Before the signal, as a shell that runs on starts a subshell for its trap.
-                victims = lineage.freeze_all(lambda: _of_the_script(sandbox, request), shell)
-                if request["hold_pipes"]:
-                    held = _hold_pipes(shell)
-                    sandbox.release_pipes(command)
-                    sandbox.held_pipes[command] = held
-                lineage.send(shell, getattr(signal, "SIG" + request["signal"]))
-                lineage.kill(victims)
+                self._signal(shell, request)
+                lineage.kill_all(lambda: _of_the_script(sandbox, request))
             finally:
                 lineage.send(shell, signal.SIGCONT)
         self.finish({})
+
+    def _signal(self, shell: int, request: Message) -> None:
+        if request["hold_pipes"]:
+            held = _hold_pipes(shell)
+            self.sandbox.release_pipes(request["command"])
+            self.sandbox.held_pipes[request["command"]] = held
+        lineage.send(shell, getattr(signal, "SIG" + request["signal"]))
 
 
 class EndInterrupt(Call):
@@ -49,7 +55,13 @@ class EndInterrupt(Call):
         sandbox, command = self.sandbox, request["command"]
         shell = sandbox.leaders.get(command)
         if shell and lineage.ON_GVISOR:  # The script was not frozen, and may have started more.
-            lineage.kill_all(lambda: _of_the_script(sandbox, request), shell)
+            killed: set[int] = set()
+            for _ in range(_MAX_SWEEPS):
+                victims = [pid for pid in _of_the_script(sandbox, request) if pid not in killed]
+                if not victims:
+                    break
+                _kill_on_gvisor(victims, shell)
+                killed.update(victims)
         sandbox.release_pipes(command)
         self.finish({})
 
@@ -59,6 +71,28 @@ def _of_the_script(sandbox: Sandbox, request: Message) -> list[int]:
     shell = sandbox.leaders[command]
     others = [pid for pid in sandbox.lineage.members(command, shell) if pid != shell]
     return lineage.without_earlier(others, request["spared_below"])
+
+
+def _kill_on_gvisor(victims: list[int], shell: int) -> None:
+    """Freeze only those outside the shell's process group.
+
+    gVisor sends SIGHUP to that group if one member leaves it while another is stopped, which
+    would end the shell and its earlier jobs.
+    """
+    groups = {pid: _group_of(pid) for pid in victims}
+    outside = [pid for pid in victims if groups[pid] != shell]
+    # Outsiders stop first. A group's leader waits its turn, as a parent like `su` sees it stop.
+    for pid in sorted(victims, key=lambda pid: groups[pid] in (shell, pid)):
+        lineage.send(pid, signal.SIGKILL if groups[pid] == shell else signal.SIGSTOP)
+    if outside:
+        lineage.kill_all(lambda: lineage.with_descendants(outside, lineage.process_table()))
+
+
+def _group_of(pid: int) -> int | None:
+    try:
+        return os.getpgid(pid)
+    except ProcessLookupError:
+        return None
 
 
 def _hold_pipes(shell: int) -> list[int]:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _TAG_VARIABLE = "ANYRUNTIME_COMMAND"
 _RLIMIT_LOCKS = 10
-_MAX_ROUNDS = 100
+_MAX_FREEZE_ROUNDS = 100
 _HAS_PROC = os.path.exists("/proc/self/stat")
 # gVisor's kernel has this fixed date, whatever name its runtime is known by.
 ON_GVISOR = "Sun Jan 10 15:06:54 PST 2016" in os.uname().version or "gvisor" in os.uname().release
@@ -82,45 +82,18 @@ def send(pid: int, number: int) -> None:
         pass
 
 
-def _can_freeze(pid: int, leader: int | None) -> bool:
-    """gVisor sends SIGHUP to a command's group if one member is reaped while another is stopped.
-
-    That would end a session's shell and its earlier jobs, or change a killed command's exit code.
-    """
-    try:
-        return not ON_GVISOR or os.getpgid(pid) != leader
-    except ProcessLookupError:
-        return False
-
-
-def freeze_all(find: Callable[[], list[int]], leader: int | None = None) -> list[int]:
-    """Return the victims in the order to kill them in. On gVisor, the leader's group runs on."""
-    frozen: set[int] = set()
-    for _ in range(_MAX_ROUNDS):
-        running = [pid for pid in find() if pid not in frozen]
-        fresh = [pid for pid in running if _can_freeze(pid, leader)]
+def kill_all(find: Callable[[], list[int]]) -> None:
+    """Freeze, then kill: no victim gets to fork, or to react to the death of another."""
+    frozen: dict[int, None] = {}  # They are killed in the order in which they were found.
+    for _ in range(_MAX_FREEZE_ROUNDS):
+        fresh = [pid for pid in find() if pid not in frozen]
         if not fresh:
             break
         for pid in fresh:
             send(pid, signal.SIGSTOP)
-        frozen.update(fresh)
-    return [*running, *frozen]
-
-
-def kill(pids: Iterable[int]) -> None:
-    for pid in pids:
+        frozen.update(dict.fromkeys(fresh))
+    for pid in frozen:
         send(pid, signal.SIGKILL)
-
-
-def kill_all(find: Callable[[], list[int]], leader: int | None = None) -> None:
-    """Freeze, then kill: no frozen victim gets to fork, or to react to the death of another."""
-    killed: set[int] = set()
-    for _ in range(_MAX_ROUNDS if ON_GVISOR else 1):  # One that ran on may have forked.
-        victims = [pid for pid in freeze_all(find, leader) if pid not in killed]
-        if not victims:
-            break
-        kill(victims)
-        killed.update(victims)
 
 
 def left_by(base: int, commands: list[int]) -> list[int]:
