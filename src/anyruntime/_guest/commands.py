@@ -176,7 +176,10 @@ def _kill(sandbox: Sandbox, command: int) -> None:
 
 
 def _report_as_killed(sandbox: Sandbox, leader: int) -> None:
-    """gVisor sends SIGHUP to a group that loses a member as it freezes, which may end it first."""
+    """Make the leader's code that of SIGKILL, however it ends from now on.
+
+    gVisor sends SIGHUP to a group that loses a member while it freezes, which may end it first.
+    """
     sandbox.reap()  # One that has already exited keeps its own code.
     exited = sandbox.on_exit.get(leader)
     if exited:

@@ -57,7 +57,8 @@ class EndInterrupt(Call):
         if shell and lineage.ON_GVISOR:  # The script was not frozen, and may have started more.
             killed: set[int] = set()
             for _ in range(_MAX_SWEEPS):
-                victims = [pid for pid in _of_the_script(sandbox, request) if pid not in killed]
+                found = _of_the_script(sandbox, request)
+                victims = [pid for pid in found if pid not in killed and _group_of(pid)]
                 if not victims:
                     break
                 _kill_on_gvisor(victims, shell)
@@ -74,13 +75,13 @@ def _of_the_script(sandbox: Sandbox, request: Message) -> list[int]:
 
 
 def _kill_on_gvisor(victims: list[int], shell: int) -> None:
-    """Freeze only those outside the shell's process group.
+    """Kill the victims, parents first. Freeze only those outside the shell's process group.
 
     gVisor sends SIGHUP to that group if one member leaves it while another is stopped, which
     would end the shell and its earlier jobs.
     """
     groups = {pid: _group_of(pid) for pid in victims}
-    outside = [pid for pid in victims if groups[pid] != shell]
+    outside = [pid for pid in victims if groups[pid] not in (shell, None)]
     # Outsiders stop first. A group's leader waits its turn, as a parent like `su` sees it stop.
     for pid in sorted(victims, key=lambda pid: groups[pid] in (shell, pid)):
         lineage.send(pid, signal.SIGKILL if groups[pid] == shell else signal.SIGSTOP)
@@ -89,6 +90,7 @@ def _kill_on_gvisor(victims: list[int], shell: int) -> None:
 
 
 def _group_of(pid: int) -> int | None:
+    """None for a process that has gone."""
     try:
         return os.getpgid(pid)
     except ProcessLookupError:
