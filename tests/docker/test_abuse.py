@@ -35,7 +35,12 @@ async def test_running_out_of_memory_is_exit_137_and_the_sandbox_lives(rt, user)
 
 
 async def test_small_commands_die_before_the_larger_guest(rt):
-    await rt.shell("for n in $(seq 90); do (x=$(seq 400000); sleep 1) & done; wait", timeout=120)
+    # Each holds 4 MB while it waits on a full pipe, which is less than the guest has.
+    hold = "dd if=/dev/zero of=pipe bs=4M count=1 || echo $?"
+    script = f"read go; mkfifo pipe; exec 3<>pipe; for _ in $(seq 40); do {hold} & done; wait"
+    async with await rt.spawn(["sh", "-c", script]) as process:
+        await process.write(b"\n")
+        assert (await anext(process.stdout)).startswith(b"137\n")
     assert await still_works(rt)
 
 
