@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -171,30 +172,33 @@ async def test_trust_allows_what_was_refused(project, tmp_path):
 
 
 @pytest.fixture(params=["classic", "buildx"])
-def builder(request, monkeypatch, engine):
+def builder(request, monkeypatch):
     if request.param == "classic":
         monkeypatch.setattr(images, "docker_plugins", lambda name: [])
     elif not any(images.docker_plugins("buildx")):
         pytest.skip("there is no buildx plugin")
-    before = {tag for image in engine.images.list("anyruntime-build") for tag in image.tags}
-    yield request.param
-    for tag in {
-        tag for image in engine.images.list("anyruntime-build") for tag in image.tags
-    } - before:
-        engine.images.remove(tag)
+    return request.param
 
 
-async def test_builds_take_no_tag_from_another_task(project, folder, engine, builder):
+@pytest.fixture
+def base(engine):
+    """The start of a Dockerfile. Its label tells this test's images from those of any beside it."""
+    label = f"compose-test={os.urandom(6).hex()}"
+    yield f"FROM {BUSYBOX} AS first\nLABEL {label}\n"
+    for image in engine.images.list("anyruntime-build", filters={"label": label}):
+        for tag in image.tags:
+            engine.images.remove(tag)
+
+
+async def test_builds_take_no_tag_from_another_task(project, folder, engine, builder, base):
     (folder / "f").write_text("copied")
-    stages = (
-        f"FROM {BUSYBOX} AS first\nARG WORD\nENV WORD=$WORD\nCOPY f /f\nFROM first\nENV WORD=late"
-    )
+    stages = f"{base}ARG WORD\nENV WORD=$WORD\nCOPY f /f\nFROM first\nENV WORD=late"
     (folder / "Dockerfile").write_text(stages)
     text = f"""
     services:
       main: {{image: "{DEBIAN}", build: {{context: ., target: first, args: {{WORD: given}}}}}}
       twin: {{image: "{DEBIAN}"}}
-      inline: {{build: {{dockerfile_inline: "FROM {BUSYBOX}\\nENV WORD=inline"}}}}
+      inline: {{build: {{dockerfile_inline: {json.dumps(f"{base}ENV WORD=inline")}}}}}
     """
     debian = engine.images.get(DEBIAN).id
     async with project(text) as rt:
@@ -204,11 +208,9 @@ async def test_builds_take_no_tag_from_another_task(project, folder, engine, bui
     assert engine.images.get(DEBIAN).id == debian
 
 
-async def test_other_build_keys_need_buildx(project, folder, builder):
+async def test_other_build_keys_need_buildx(project, folder, builder, base):
     (folder / "f").write_text("secret")
-    (folder / "Dockerfile").write_text(
-        f"FROM {BUSYBOX}\nRUN --mount=type=secret,id=f cp /run/secrets/f /f\n"
-    )
+    (folder / "Dockerfile").write_text(f"{base}RUN --mount=type=secret,id=f cp /run/secrets/f /f\n")
     rt = project("{services: {main: {build: {context: ., secrets: [f]}}}, secrets: {f: {file: f}}}")
     if builder == "classic":
         with pytest.raises(ar.Unsupported, match="buildx plugin for secrets"):

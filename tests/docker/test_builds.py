@@ -22,8 +22,11 @@ BUILD = "POST /build"
 
 
 def unique(dockerfile):
-    """Tests that run side by side must not share a tag."""
-    return f"{dockerfile}# {os.urandom(8).hex()}"
+    """Tests that run side by side must share neither a tag nor an image, as each removes its own.
+
+    A comment would not do: the same steps give the same image under another tag.
+    """
+    return f"{dockerfile}LABEL test={os.urandom(8).hex()}"
 
 
 @pytest.fixture
