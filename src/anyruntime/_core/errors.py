@@ -36,6 +36,13 @@ class PaymentRequired(AuthError):
     """The credentials are good, but their account is unpaid."""
 
 
+class RemovalFailed(BackendUnavailable):
+    """A sandbox, or a part of one, could not be removed and may still exist.
+
+    The call can be repeated. What this process owns is also tried again when the process ends.
+    """
+
+
 class StartFailed(SandboxError):
     """The sandbox did not start. Whatever had been made for it is removed."""
 
