@@ -13,10 +13,10 @@ import tempfile
 from pathlib import Path
 
 import anyruntime as ar
-from anyruntime.backends.docker._build import ensure_built
-from anyruntime.backends.docker._endpoint import find_endpoint
-from anyruntime.backends.docker._engine import Engine, raise_if_error
-from anyruntime.backends.docker._images import find_image
+from anyruntime._engine.build import ensure_built
+from anyruntime._engine.client import Engine, messages
+from anyruntime._engine.endpoint import find_endpoint
+from anyruntime._engine.images import find_image
 
 HERE = Path(__file__).resolve().parent
 REPOSITORY = "anyruntime-test"
@@ -32,7 +32,7 @@ async def unpack(engine, image, root):
     try:
         with tempfile.TemporaryFile() as archive:
             async with engine.exchange("GET", f"{container}/export", {}) as response:
-                async for chunk in response.chunks():
+                async for chunk in response.aiter_bytes():
                     archive.write(chunk)
             archive.seek(0)
             os.mkdir(root)
@@ -58,8 +58,8 @@ async def import_from_packages(engine, name, tag):
         query = {"fromSrc": "-", "repo": REPOSITORY, "tag": tag, "changes": f"ENV PATH={PATH}"}
         with open(archive, "rb") as file:
             async with engine.exchange("POST", "/images/create", query, file=file) as response:
-                async for message in response.messages():
-                    raise_if_error(message)
+                async for _ in messages(response):  # It raises at a message of failure.
+                    pass
 
 
 async def build_from_public_base(engine, name, tag):

@@ -27,9 +27,9 @@ from ._core.errors import (
     UnknownUser,
     Unsupported,
 )
-from ._core.factory import create
+from ._core.factory import backend_class, create, register_backend
 from ._core.process import Job, Process
-from ._core.registry import backend_class, backend_names, register_backend
+from ._core.registry import backend_names
 from ._core.results import Result
 from ._core.runtime import Runtime
 from ._core.session import Session

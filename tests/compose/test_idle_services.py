@@ -3,7 +3,7 @@
 import pytest
 
 import anyruntime as ar
-from anyruntime.backends.docker._project import startup
+from anyruntime._compose import startup
 
 pytestmark = [pytest.mark.docker, pytest.mark.compose]
 

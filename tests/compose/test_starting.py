@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import anyruntime as ar
-from anyruntime.backends.docker._project import health, images, plan
+from anyruntime._compose import health, images, plan
 
 from ..support.specs import BUSYBOX, DEBIAN
 from ..support.waiting import allowing_for_load

@@ -10,8 +10,8 @@ import subprocess
 import pytest
 
 import anyruntime as ar
-from anyruntime.backends.docker import _build
-from anyruntime.backends.docker._build_context import BuildContext, read_dockerfile
+from anyruntime._engine import build as builds
+from anyruntime._images.build_context import BuildContext, read_dockerfile
 
 from ..support.specs import BARE_DOCKER, BUSYBOX
 from ..support.waiting import until
@@ -361,7 +361,7 @@ async def test_a_remote_file_is_checked_once_in_each_process(main_engine, build,
         assert await build(f"FROM {BUSYBOX}\nADD {url} /f\n", "cat /f") == ["one"]
         content = b"two"
         assert await build(script="cat /f") == ["one"]
-        _build._refreshed.clear()
+        builds._refreshed.clear()
         assert await build(script="cat /f") == ["two"]
 
 

@@ -6,7 +6,6 @@ import os
 import pytest
 
 import anyruntime as ar
-from anyruntime._core.watchdog import watchdog
 
 from ..support import leaks
 from ..support.specs import DOCKER, source_of
@@ -77,7 +76,7 @@ async def test_an_engine_that_goes_silent_fails_the_start(proxy, pattern):
     with pytest.raises(ar.BackendUnavailable, match=f"no answer in {seconds} s"):
         await rt.start()
     assert proxy.seen(pattern)
-    watchdog.forget(rt.name)  # A create that went unanswered is watched until the harness ends.
+    leaks.forget(rt.name)  # A create that went unanswered is watched until the harness ends.
 
 
 @pytest.mark.parametrize(
@@ -107,7 +106,7 @@ async def test_a_removal_outlasts_a_slow_kill(proxy, caplog, message):
     async with through(proxy):
         pass
     assert len(proxy.seen("DELETE .*")) >= 3
-    assert "not confirmed" not in caplog.text
+    assert [record for record in caplog.records if record.levelname == "WARNING"] == []
 
 
 @pytest.mark.parametrize("engine_acted", [True, False])

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import anyruntime as ar
-from anyruntime._channel.boot import blames_program
-from anyruntime.backends.docker import _container
+from anyruntime._engine import container as containers
+from anyruntime.backends import blames_program
 from anyruntime.testing import CHECKS
 
 from ..shells.shells import cancel_once_begun
@@ -49,7 +49,7 @@ async def test_python_is_lent_under_gvisor(main_engine, derive):
 
 
 async def test_gvisor_runs_out_of_memory_however_late_its_end_is_reported(main_engine, monkeypatch):
-    monkeypatch.setattr(_container, "_OOM_CAUSES_EXIT_WITHIN", float("-inf"))
+    monkeypatch.setattr(containers, "_OOM_CAUSES_EXIT_WITHIN", float("-inf"))
     async with ar.create(GVISOR, memory_gb=0.125) as rt:
         with pytest.raises(ar.SandboxGone) as caught:
             await rt.shell(EAT_MEMORY)
@@ -61,7 +61,7 @@ async def test_a_kill_long_after_a_command_ran_out_of_memory_is_not_blamed_on_it
     options = {"oci_runtime": "io.containerd.runc.v2", "network": "none", "memory_gb": 0.125}
     async with ar.create(DOCKER, **options) as rt:
         assert (await rt.shell(EAT_MEMORY)).exit_code == 137
-        await asyncio.sleep(_container._OOM_CAUSES_EXIT_WITHIN + 1)  # The gap is what is tested.
+        await asyncio.sleep(containers._OOM_CAUSES_EXIT_WITHIN + 1)  # The gap is what is tested.
         running = await started(rt, "sleep 60")
         os.kill(guest_on_host(rt), signal.SIGKILL)  # The engine then has no event for the kill.
         with pytest.raises(ar.SandboxGone, match="code 137") as caught:
@@ -89,7 +89,7 @@ async def test_gvisor_at_its_process_limit_names_it(main_engine):
 
 async def test_gvisor_is_not_killed_while_it_exits(main_engine, proxy, monkeypatch):
     """The engine would then take a second to reap each process that gVisor has had."""
-    monkeypatch.setattr(_container, "_GVISORS_OWN_EXIT_WAIT", 90)
+    monkeypatch.setattr(containers, "_GVISORS_OWN_EXIT_WAIT", 90)
     running_at_removal = []
 
     async def look_first(request):
@@ -109,7 +109,7 @@ async def is_running(rt):
 
 
 async def test_gvisor_is_removed_though_no_exit_is_reported(main_engine, proxy, monkeypatch):
-    monkeypatch.setattr(_container, "_GVISORS_OWN_EXIT_WAIT", 0.1)
+    monkeypatch.setattr(containers, "_GVISORS_OWN_EXIT_WAIT", 0.1)
     proxy.on("POST /containers/.*/wait", Request.hang)
     async with ar.create(GVISOR, docker_host=proxy.host) as rt:
         assert rt.name in main_engine.leftovers()

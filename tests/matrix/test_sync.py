@@ -16,7 +16,7 @@ from ..support.specs import on_channel_backends, on_every_backend, source_of
 @pytest.mark.parametrize("name", ["Runtime", "Process", "Job", "Endpoint", "Session", "Snapshot"])
 def test_it_has_the_whole_api(name):
     original, twin = getattr(ar, name), getattr(ar.sync, name)
-    for member in set(dir(original)) - {"billed"}:
+    for member in set(dir(original)) - {"billed", "provider_class"}:
         if not member.startswith("_"):
             assert hasattr(twin, member), member
             if inspect.isfunction(method := getattr(original, member)):

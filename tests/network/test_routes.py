@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import anyruntime as ar
-from anyruntime.backends.docker import _inquiry
+from anyruntime._engine import trials
 
 from ..support.servers import connected, echo, serving
 from ..support.specs import DOCKER
@@ -111,18 +111,18 @@ async def test_a_resolver_that_still_answers_is_noticed():
         "c = s.accept()[0]; c.recv(99); c.send(bytes.fromhex('000c 0001 8180') + bytes(8)); input()"
     )
     async with ar.create(DOCKER, network="none") as rt:
-        assert not await _inquiry.resolves_outside_names(rt)
+        assert not await trials.resolves_outside_names(rt)
         async with await rt.spawn(["python3", "-c", resolver]) as server:
             await anext(server.stdout)
-            assert await _inquiry.resolves_outside_names(rt)
+            assert await trials.resolves_outside_names(rt)
 
 
 async def test_an_engine_whose_resolver_leaks_is_refused(proxy, monkeypatch):
     async def leaks(rt):
         return True
 
-    monkeypatch.setattr(_inquiry, "resolves_outside_names", leaks)
-    monkeypatch.setattr(_inquiry, "_FIRST_SEALED_API", (99,))
+    monkeypatch.setattr(trials, "resolves_outside_names", leaks)
+    monkeypatch.setattr(trials, "_FIRST_SEALED_API", (99,))
     async with ar.create(DOCKER, docker_host=proxy.host) as rt:
         with pytest.raises(ar.Unsupported, match="Engine 26"):
             await rt.set_network("none")

@@ -75,7 +75,7 @@ def runtime(*args):
 @pytest.mark.parametrize("spec", [PODMAN, BARE], ids=["debian", "lent_python"])
 async def test_the_capability_matrix(spec, subtests):
     async with ar.create(spec) as rt:
-        assert bool(rt._lent) == (spec is BARE)
+        assert bool(rt._python_volume) == (spec is BARE)
         for check in CHECKS:
             if not check.skip_reason(rt.capabilities):
                 with subtests.test(check.name):

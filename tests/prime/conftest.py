@@ -1,7 +1,7 @@
 import pytest
 
 import anyruntime as ar
-from anyruntime.backends.prime import _lease
+from anyruntime._kit import resources
 
 from ..support.specs import PRIME
 
@@ -16,4 +16,4 @@ async def rt(prime):
 def cloud(simulated_prime):
     """Its sandboxes run nothing, so it needs no engine."""
     yield simulated_prime
-    _lease._unconfirmed.clear()
+    resources._backlog.clear()

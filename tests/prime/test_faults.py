@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 import anyruntime as ar
-from anyruntime._core.watchdog import watchdog
 
+from ..support import leaks
 from ..support.specs import PRIME
 from ..support.waiting import allowing_for_load, exists, until
 
@@ -27,8 +27,8 @@ async def test_a_lasting_fault_at_start_leaks_nothing(cloud, route, fault):
         await rt.start()
     # A create that was neither refused nor found may still land.
     is_in_doubt = route == "create" and fault in (429, 502, "stall")
-    assert (rt.name in watchdog._lines) == is_in_doubt
-    watchdog.forget(rt.name)
+    assert leaks.is_watched(rt.name) == is_in_doubt
+    leaks.forget(rt.name)
     if route != "start":
         assert isinstance(caught.value, ar.AuthError) == (fault in (401, 402))
     assert len(cloud.requests("create")) <= 3  # The SDK's own tries.

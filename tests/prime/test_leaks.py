@@ -14,7 +14,6 @@ import pytest
 from prime_sandboxes import APIClient, CreateSandboxRequest, SandboxClient
 
 import anyruntime as ar
-from anyruntime._core.watchdog import watchdog
 
 from ..support import leaks
 from ..support.waiting import allowing_for_load, cancel_after, growing_delays, until
@@ -59,7 +58,7 @@ async def test_a_failed_stop_says_so_and_can_be_repeated(cloud):
     cloud.inject("delete", 500, times=5)
     with pytest.raises(ar.BackendUnavailable, match="could not delete"):
         await rt.stop()
-    assert cloud.sandboxes() and rt.name in watchdog._lines
+    assert cloud.sandboxes() and leaks.is_watched(rt.name)
     await rt.stop()
 
 

@@ -22,9 +22,9 @@ def sdk(cloud):
 
 @pytest.fixture(autouse=True)
 def nothing_stays_watched():
-    before = set(watchdog._lines)
+    before = set(watchdog._orders)
     yield
-    assert set(watchdog._lines) <= before
+    assert set(watchdog._orders) <= before
 
 
 def stored(cloud):

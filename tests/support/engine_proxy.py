@@ -7,7 +7,7 @@ import tempfile
 from contextlib import suppress
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from anyruntime.backends.docker._endpoint import find_endpoint
+from anyruntime._engine.endpoint import find_endpoint
 
 
 class Request:
@@ -26,7 +26,8 @@ class Request:
 
     def reply(self, status, body, headers=""):
         data = json.dumps(body).encode()
-        head = f"HTTP/1.1 {status} X\r\n{headers}Content-Length: {len(data)}\r\n\r\n"
+        headers += f"Connection: close\r\nContent-Length: {len(data)}\r\n"
+        head = f"HTTP/1.1 {status} X\r\n{headers}\r\n"
         self._writer.write(head.encode() + data)
 
     def begin_stream(self):
@@ -43,7 +44,10 @@ class Request:
         assert self.line != "POST /images/create", "a test must never make the engine pull"
         reader, writer = await self._proxy.upstream.dial()
         try:
-            writer.write(self._head + self.body)
+            # With one request to a connection, each meets the rules.
+            keeps_open = self._proxy.keeps_connections or "upgrade" in self.headers
+            ending = b"\r\n" if keeps_open else b"Connection: close\r\n\r\n"
+            writer.write(self._head[:-2] + ending + self.body)
             if lose_reply:
                 await reader.read(1)
                 return
@@ -73,6 +77,8 @@ class EngineProxy:
         self.requests = []
         self.mute_streams = False
         """Drop what containers write on their attached streams."""
+        self.keeps_connections = False
+        """Let connections be used again. Only the first request of each is then seen."""
         self._rules = []
         self._serving = {}
         self._servers = []

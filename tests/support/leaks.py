@@ -6,6 +6,9 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+from anyruntime._core.watchdog import watchdog
+from anyruntime._kit import resources
+
 
 def process_table():
     """Each process's parent, state and command line."""
@@ -85,3 +88,15 @@ def snapshot(scratch_root, engine):
         *(("folder", folder) for folder in scratch_folders(scratch_root)),
         *(("descriptor", *descriptor) for descriptor in descriptors()),
     }
+
+
+def is_watched(name):
+    """Whether the watchdog would remove a resource of that name if this process ended now."""
+    return any(key.endswith(f" {name}") for key in watchdog._orders)
+
+
+def forget(name):
+    """Give up a resource that stays owned for as long as this process runs."""
+    for key in [key for key in watchdog._orders if key.endswith(f" {name}")]:
+        resources._backlog.pop(key, None)
+        watchdog.forget(key)

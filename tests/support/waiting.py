@@ -94,7 +94,8 @@ async def cancel_after(delay, work, repeatedly=False):
 @asynccontextmanager
 async def impatient(rt, seconds):
     """Shortens the guest's `response_timeout` for a block, so that its start is not hurried."""
-    channel = await rt._current_channel()
+    project = getattr(rt, "_compose_project", None)
+    channel = await (project.main if project else rt)._current_channel()
     with mock.patch.object(channel, "response_timeout", seconds):
         if channel._tick_handle:
             channel._tick_handle.cancel()

@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from anyruntime.backends.docker._build_context import BuildContext, read_dockerfile
-from anyruntime.backends.docker._buildkit.protobuf import Message, encode
-from anyruntime.backends.docker._dockerfile import Base, Dockerfile
-from anyruntime.backends.docker._dockerfile_words import Lexer
+from anyruntime._engine.buildkit.protobuf import Message, encode
+from anyruntime._images.build_context import BuildContext, read_dockerfile
+from anyruntime._images.dockerfile import Base, Dockerfile
+from anyruntime._images.dockerfile_words import Lexer
 
 
 def bases(text, target=None, skips_stages=False, **arguments):

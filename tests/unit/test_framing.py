@@ -6,9 +6,9 @@ from itertools import groupby
 import pytest
 
 from anyruntime._core.results import OutputBuffer
+from anyruntime._engine.attach import Demultiplexer
 from anyruntime._guest import accelerated
 from anyruntime._guest import framing as f
-from anyruntime.backends.docker._attach import Demultiplexer
 
 from ..support.pieces import pieces
 

@@ -78,12 +78,3 @@ def test_a_subclass_refuses_what_its_backend_lacks(backend, options):
 
     with pytest.raises(ar.Unsupported, match=next(iter(options))):
         Mine(Mine.config_class(**options))
-
-
-async def test_a_subclass_of_docker_refuses_compose_before_it_starts_anything(tmp_path):
-    class Mine(ar.DockerRuntime):
-        pass
-
-    config = ar.DockerConfig(compose=tmp_path, docker_host=f"unix://{tmp_path}/none")
-    with pytest.raises(ar.SandboxError, match="compose="):
-        await Mine(config).start()

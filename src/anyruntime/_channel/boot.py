@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import marshal
-import re
 from functools import cache
 from importlib.util import MAGIC_NUMBER
 from pathlib import Path
@@ -39,23 +38,11 @@ _HELLO = framing.frame(0, framing.HELLO)
 
 
 class NoUsablePython(StartFailed):
-    """The guest did not come up. The message is the cause alone."""
+    """The Python that was started cannot run the guest. The message is the cause alone."""
 
 
 class SilentExit(NoUsablePython):
     """Nothing was said, as when the stream is cut or the Python is killed."""
-
-
-def blames_program(message: str, program: str) -> bool:
-    """Whether an OCI runtime's error says that a container's program cannot be found or run."""
-    name = re.escape(program)
-    wordings = (
-        rf'"{name}\\*"',  # runc and gVisor. An engine may escape the quotes.
-        rf"`{name}`",  # crun.
-        r"\bopen executable: ",  # Older releases of crun, for a file that cannot be run.
-        rf"failed to load (\S*/)?{name}: ",  # gVisor, for the same.
-    )
-    return bool(re.search("|".join(wordings), message))
 
 
 @cache

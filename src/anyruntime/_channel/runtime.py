@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 from .._core.capabilities import Capability
 from .._core.config import NetworkPolicy, RuntimeConfig
 from .._core.endpoint import Endpoint
 from .._core.errors import (
+    GoneReason,
     MachineLacks,
     SandboxError,
     SandboxGone,
@@ -83,6 +85,12 @@ class GuestExit:
     confirmed: bool = True
     """False if the sandbox may well be running, and only the contact is lost."""
 
+    @property
+    def expiry(self) -> GoneReason | None:
+        """The deadline at which the guest ended itself, if its exit code names one."""
+        deadlines: tuple[GoneReason, ...] = ("lifetime", "idle")
+        return next((d for d in deadlines if self.exit_code == framing.EXIT_CODES[d]), None)
+
 
 @dataclass(frozen=True, kw_only=True)
 class RouteRequest:
@@ -90,7 +98,7 @@ class RouteRequest:
 
 
 class ChannelRuntime(Runtime):
-    """A backend provisions a box, opens a stream and destroys the box. The guest does the rest."""
+    """A backend that makes a sandbox, opens a stream and removes it. The guest does the rest."""
 
     _link: Link | None = None
     _channel: Channel
@@ -210,10 +218,8 @@ class ChannelRuntime(Runtime):
 
     async def _explain_end(self) -> SandboxError:
         end = await self._inspect_exit()
-        for reason in ("lifetime", "idle"):
-            # The goodbye is lost if we wrote to the closed stream before we read it.
-            if end.exit_code == framing.EXIT_CODES[reason]:
-                return gone(self.name, reason)
+        if end.expiry:  # The goodbye is lost if we wrote to the closed stream before we read it.
+            return gone(self.name, end.expiry)
         if end.exit_code == framing.EXIT_CODES["host_gone"]:
             return unreachable(self.name, "its stream was cut")
         if not end.confirmed:
@@ -289,21 +295,31 @@ class ChannelRuntime(Runtime):
         return await self._networking.reach_host(request.port, request.at)
 
     async def _set_network(self, request: NetworkRequest) -> None:
-        try:
-            async with self._changing_policy(request.policy):
-                await self._set_route(RouteRequest(is_open=request.policy == "open"))
-                await self._egress.change(request.policy)
-        except Unsupported:
-            await self._adapt_to_policy()
-            raise
-        except SandboxError as error:
-            cause = f"its network could not be changed, so it was stopped ({error})"
-            self._lifecycle.end(gone(self.name, "lost", cause))
-            raise self._lifecycle.why_gone() from error
-        await self._adapt_to_policy()
+        await change_policy(self, self._egress, self._networking, self._set_route, request.policy)
 
-    def _changing_policy(self, policy: NetworkPolicy) -> AbstractAsyncContextManager[None]:
-        return self._networking.changing(policy)
 
-    async def _adapt_to_policy(self) -> None:
-        await self._networking.adapt()
+class _FollowsPolicy(Protocol):
+    def changing(self, policy: NetworkPolicy) -> AbstractAsyncContextManager[None]: ...
+    async def adapt(self) -> None: ...
+
+
+async def change_policy(
+    rt: Runtime,
+    egress: Egress,
+    follower: _FollowsPolicy,
+    set_route: Callable[[RouteRequest], Awaitable[None]],
+    policy: NetworkPolicy,
+) -> None:
+    """Change the route, the proxy and the sandbox's files. A sandbox left in doubt is ended."""
+    try:
+        async with follower.changing(policy):
+            await set_route(RouteRequest(is_open=policy == "open"))
+            await egress.change(policy)
+    except Unsupported:
+        await follower.adapt()
+        raise
+    except SandboxError as error:
+        cause = f"its network could not be changed, so it was stopped ({error})"
+        rt._lifecycle.end(gone(rt.name, "lost", cause))
+        raise rt._lifecycle.why_gone() from error
+    await follower.adapt()

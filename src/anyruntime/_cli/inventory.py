@@ -11,10 +11,10 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from .._core import inventory
-from .._core.errors import BackendUnavailable
-from .._core.factory import Spec
+from .._core.errors import BackendUnavailable, RemovalFailed
+from .._core.factory import Spec, backend_class
 from .._core.owner import SandboxInfo
-from .._core.registry import backend_class, backend_names
+from .._core.registry import backend_names
 from .._core.snapshots import Snapshot
 from . import options
 from .output import brief_age, print_json, print_table, say
@@ -74,6 +74,8 @@ def collect(
         try:
             # Two backends may share one engine.
             found = {s.id: s for s in asyncio.run(action(config))} | found
+        except RemovalFailed:
+            raise
         except BackendUnavailable as error:
             say(f"Skipped {config.type}. {error}", "yellow", to_stderr=True)
     return sorted(found.values(), key=lambda sandbox: sandbox.created)

@@ -11,7 +11,8 @@ import typer
 
 from .._core.capabilities import Capability, parse_capabilities
 from .._core.errors import BackendUnavailable
-from .._core.registry import backend_class, backend_names
+from .._core.factory import backend_class
+from .._core.registry import backend_names
 from ..testing import CHECKS, CheckResult, Report
 from ..testing import probe as probe_runtime
 from ..testing._probe import unavailable

@@ -1,1 +1,1 @@
-"""Reading and checking Compose projects, through the Compose program. It needs no engine."""
+"""A Compose project: reading and checking its files, and running it on any engine."""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .._core.errors import ToolMissing, printable
 from .._core.programs import ProgramFailed, run_program
-from .._engine.settings import extra_plugin_folders, settings_folder
+from .._images.settings import extra_plugin_folders, settings_folder
 
 _PLUGIN_FOLDERS = ("/usr/local/lib", "/usr/local/libexec", "/usr/lib", "/usr/libexec")
 _VERSION_TIMEOUT = 60.0

@@ -232,6 +232,12 @@ class RuntimeConfig(Model):
     """The base of every backend's config."""
 
     supports_mounts: ClassVar[bool] = False
+    _task_options: ClassVar[tuple[str, ...]] = (
+        *("name", "snapshot", "compose", "user", "workdir", "env", "mounts", "network", "gpu"),
+        *("shm_gb", "tmpfs", "ulimits", "read_only", "extra_hosts", "build_target"),
+        *("lifetime", "idle_timeout"),
+    )
+    """The options that say what is in a sandbox or what its task may use, and not where it runs."""
 
     type: Annotated[str, Lowered]
     name: str | None = None
@@ -297,6 +303,21 @@ class RuntimeConfig(Model):
         if self.network != "open":
             needs["network"] = Capability.NETWORK_POLICY
         return needs
+
+    def _without_task(self) -> dict[str, Any]:
+        """The options that were given, for a sandbox that runs in the same place for another job.
+
+        Any that is not known to be the task's is kept, so that an engine's address is never lost.
+        """
+        fields = type(self).model_fields
+        return {
+            name: getattr(self, name)
+            for name in self.model_fields_set
+            if name not in self._task_options or fields[name].is_required()
+        }
+
+    def _may_be_read_only(self) -> bool:
+        return bool(getattr(self, "read_only", False))
 
     def _gpu_request(self) -> tuple[str | None, int]:
         """The model, if one is named, and the count."""

@@ -11,14 +11,14 @@ import re
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from .errors import printable
 from .results import Result
 
 if TYPE_CHECKING:
+    from .config import RuntimeConfig
     from .requests import CommandRequest
-    from .runtime import Runtime
 
 T = TypeVar("T", Result, int)
 
@@ -27,8 +27,16 @@ _commands = logging.getLogger("anyruntime.commands")
 _followers: set[asyncio.Task[None]] = set()
 
 
+class Named(Protocol):
+    """The part of a runtime that a log record shows."""
+
+    id: str
+    name: str
+    config: RuntimeConfig
+
+
 def _emit(
-    logger: logging.Logger, rt: Runtime, event: str, duration: float, fields: dict[str, object]
+    logger: logging.Logger, rt: Named, event: str, duration: float, fields: dict[str, object]
 ) -> None:
     fields = {"outcome": "ok", **fields}
     details = " ".join(f"{name}={value}" for name, value in fields.items())
@@ -40,7 +48,7 @@ def _emit(
 
 @contextmanager
 def _timed(
-    logger: logging.Logger, rt: Runtime, event: str, fields: dict[str, object]
+    logger: logging.Logger, rt: Named, event: str, fields: dict[str, object]
 ) -> Iterator[dict[str, object]]:
     began = time.monotonic()
     try:
@@ -53,17 +61,17 @@ def _timed(
 
 
 @contextmanager
-def lifecycle(rt: Runtime, event: str) -> Iterator[dict[str, object]]:
+def lifecycle(rt: Named, event: str) -> Iterator[dict[str, object]]:
     """Logs when the block ends, with the fields that it has added."""
     with _timed(_lifecycle, rt, event, {}) as fields:
         yield fields
 
 
-def ended(rt: Runtime, reason: str, age: float) -> None:
+def ended(rt: Named, reason: str, age: float) -> None:
     _emit(_lifecycle, rt, "end", age, {"reason": reason})
 
 
-async def command(rt: Runtime, event: str, request: CommandRequest, work: Awaitable[T]) -> T:
+async def command(rt: Named, event: str, request: CommandRequest, work: Awaitable[T]) -> T:
     if not _commands.isEnabledFor(logging.DEBUG):
         return await work
     program = printable(re.split(r"[\s=]", request.argv[0], maxsplit=1)[0], 100)
@@ -74,7 +82,7 @@ async def command(rt: Runtime, event: str, request: CommandRequest, work: Awaita
 
 
 def follow(
-    rt: Runtime, event: str, request: CommandRequest, wait: Callable[[], Awaitable[T]]
+    rt: Named, event: str, request: CommandRequest, wait: Callable[[], Awaitable[T]]
 ) -> None:
     """Log a command that outlives its call, once it ends."""
 

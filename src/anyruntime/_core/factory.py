@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from . import registry
 from .capabilities import parse_capabilities
-from .errors import ConfigError, UnsupportedOption, WrongType
-from .registry import backend_class
+from .errors import BackendUnavailable, ConfigError, UnsupportedOption, WrongType
 from .runtime import Runtime
 from .snapshots import as_snapshot
 
@@ -23,6 +23,29 @@ class _Omitted(str):
 
 
 DEFAULT_SPEC: str = _Omitted("subprocess")
+
+
+def register_backend(name: str, runtime_class: type[Runtime]) -> None:
+    """Add a backend to this process. A package uses the entry-point group instead."""
+    if not _is_backend(runtime_class):
+        raise WrongType("A backend is a subclass of Runtime with a config_class.")
+    registry.register(name, runtime_class)
+
+
+def backend_class(name: str) -> type[Runtime]:
+    """The class of a backend, whose `capabilities` can be read without starting anything."""
+    found: type[Runtime] = registry.load(name)
+    if not _is_backend(found):
+        raise BackendUnavailable(
+            f"The {name} backend is not a Runtime subclass with a config_class. "
+            "Fix its entry point."
+        )
+    return found
+
+
+def _is_backend(candidate: object) -> bool:
+    is_runtime = isinstance(candidate, type) and issubclass(candidate, Runtime)
+    return is_runtime and hasattr(candidate, "config_class")
 
 
 def create(spec: Spec = DEFAULT_SPEC, *, require: Iterable[str] = (), **options: Any) -> Runtime:

@@ -5,19 +5,48 @@ from __future__ import annotations
 from typing import Any
 
 from .errors import WrongType
-from .factory import Spec, create
+from .factory import Spec, backend_class, create, resolve_config
 from .owner import SandboxInfo
+from .provider import Provider
+from .runtime import Runtime
 from .snapshots import Snapshot
+
+
+class _HookProvider(Provider):
+    """Asks an unstarted runtime, for a class whose hooks or constructor may have the answer."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime.config)
+        self._runtime = runtime
+
+    async def list_sandboxes(self) -> list[SandboxInfo]:
+        return await self._runtime._list()
+
+    async def remove_sandbox(self, sandbox: SandboxInfo) -> None:
+        await self._runtime._remove(sandbox)
+
+    async def list_snapshots(self) -> list[Snapshot]:
+        return await self._runtime._list_snapshots()
+
+
+def _provider(spec: Spec, options: dict[str, Any]) -> Provider:
+    required = options.pop("require", ())
+    config = resolve_config(spec, options)
+    runtime_class = backend_class(config.type)
+    own = vars(runtime_class).keys()
+    if "provider_class" in own and own.isdisjoint(("_list", "_remove", "_list_snapshots")):
+        return runtime_class.provider_class(config)
+    return _HookProvider(create(config, require=required))
 
 
 async def list_sandboxes(spec: Spec, **options: Any) -> list[SandboxInfo]:
     """Every anyruntime sandbox on a backend, oldest first."""
-    return sorted(await create(spec, **options)._list(), key=lambda sandbox: sandbox.created)
+    return sorted(await _provider(spec, options).list_sandboxes(), key=lambda found: found.created)
 
 
 async def list_snapshots(spec: Spec, **options: Any) -> list[Snapshot]:
     """Every anyruntime snapshot on a backend, oldest first."""
-    return sorted(await create(spec, **options)._list_snapshots(), key=lambda found: found.created)
+    return sorted(await _provider(spec, options).list_snapshots(), key=lambda found: found.created)
 
 
 async def remove_sandbox(spec: Spec, sandbox: SandboxInfo, **options: Any) -> None:
@@ -26,17 +55,17 @@ async def remove_sandbox(spec: Spec, sandbox: SandboxInfo, **options: Any) -> No
         raise WrongType(
             f"sandbox cannot be {type(sandbox).__name__}. Pass one from list_sandboxes()."
         )
-    await create(spec, **options)._remove(sandbox)
+    await _provider(spec, options).remove_sandbox(sandbox)
 
 
 async def gc(spec: Spec, *, dry_run: bool = False, **options: Any) -> list[SandboxInfo]:
     """Remove and return the sandboxes whose owner is known to be dead. Snapshots are kept."""
-    runtime = create(spec, **options)
-    orphans = [sandbox for sandbox in await runtime._list() if sandbox.owner_state == "dead"]
+    provider = _provider(spec, options)
+    orphans = [found for found in await provider.list_sandboxes() if found.owner_state == "dead"]
     failure = None
     for sandbox in [] if dry_run else orphans:
         try:
-            await runtime._remove(sandbox)
+            await provider.remove_sandbox(sandbox)
         except Exception as error:  # One that is stuck must not shield the rest.
             failure = failure or error
     if failure:

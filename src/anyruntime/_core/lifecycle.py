@@ -6,9 +6,8 @@ import asyncio
 import copy
 import os
 import time
-import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import ClassVar, Protocol
 
 from . import events
 from .errors import (
@@ -21,17 +20,25 @@ from .errors import (
     lacks_descriptors,
 )
 from .forks import detach_from_parent
-from .tasks import in_background, log_failure, mark_retrieved, uninterrupted
+from .tasks import cancel_all, in_background, log_failure, mark_retrieved, uninterrupted
 from .twins import DropWatch
 
-if TYPE_CHECKING:
-    from .runtime import Runtime
+
+class Managed(events.Named, Protocol):
+    """The part of a runtime that its lifecycle drives."""
+
+    billed: ClassVar[bool]
+    _lifecycle: Lifecycle
+
+    async def _start(self) -> None: ...
+    async def _stop(self) -> None: ...
+    def _check_required(self) -> None: ...
 
 
-async def expiry(
+async def _expiry(
     lifetime: float | None, idle_timeout: float | None, last_active: Callable[[], float]
 ) -> GoneReason:
-    """Return once one of the two has run out, for a sandbox with no guest to keep them."""
+    """Return once one of the two has run out."""
     now, never = asyncio.get_running_loop().time, float("inf")
     began = now()
     while True:
@@ -45,7 +52,7 @@ async def expiry(
 
 
 class Lifecycle:
-    def __init__(self, runtime: Runtime, original: weakref.ref[Runtime]) -> None:
+    def __init__(self, runtime: Managed, original: Callable[[], object]) -> None:
         """`runtime` is the twin of `original`, which is the object that the user has."""
         self._runtime, self._original = runtime, original
         self._drop_watch: DropWatch | None = None
@@ -56,6 +63,7 @@ class Lifecycle:
         self._running_since = 0.0
         self._starting: asyncio.Task[None] | None = None
         self._stopping: asyncio.Task[None] | None = None
+        self._deadlines: asyncio.Task[None] | None = None
         self._running_on: asyncio.AbstractEventLoop | None = None
         self._gone: SandboxGone | None = None
 
@@ -159,6 +167,24 @@ class Lifecycle:
                 "Raise `ulimit -n`, or run fewer sandboxes at once."
             ) from error
 
+    async def keep_deadlines(self, last_active: Callable[[], float]) -> None:
+        """Enforce `lifetime` and `idle_timeout` from now on, where no guest does."""
+        self._deadlines = in_background(self._expire(last_active))
+        await asyncio.sleep(0)  # The task must have begun, to notice the end of the event loop.
+
+    async def _expire(self, last_active: Callable[[], float]) -> None:
+        config = self._runtime.config
+        try:
+            reason = await _expiry(config.lifetime, config.idle_timeout, last_active)
+        except asyncio.CancelledError:
+            if self.running:
+                self._deadlines = None
+                self.note_loop_closing(gone(self._name, "stopped", "its event loop ended"))
+                if self._runtime.billed:  # The bill would run until this process ends.
+                    await self.stop(quietly=True)
+            raise
+        self.end(gone(self._name, reason))
+
     def end(self, why: SandboxGone) -> None:
         """Record why the sandbox is over, and begin to remove what is left of it."""
         self._note_end(why)
@@ -211,5 +237,6 @@ class Lifecycle:
     async def _tear_down(self, starting: asyncio.Task[None]) -> None:
         if starting.cancel():
             await asyncio.wait([starting])
+        await cancel_all([self._deadlines] if self._deadlines else [])
         with events.lifecycle(self._runtime, "stop"):
             await self._runtime._stop()

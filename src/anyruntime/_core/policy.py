@@ -61,11 +61,14 @@ def is_public(address: Address) -> bool:
 
 @dataclass(frozen=True)
 class Rule:
+    """One entry of a Network's list: a name, a `*.` pattern, "*" or a CIDR, and maybe a port."""
+
     pattern: str | IPv4Network | IPv6Network
     port: int | None
 
     @classmethod
     def parse(cls, text: str) -> Rule:
+        """Raises ValueError. A single address becomes a network of that one address."""
         try:
             if "://" in text:
                 raise ValueError("it is a URL")

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import Any
 
 from .capabilities import Capability
-from .errors import BackendUnavailable, ConfigError, WrongType, suggestion
-
-if TYPE_CHECKING:
-    from .runtime import Runtime
+from .errors import BackendUnavailable, ConfigError, suggestion
 
 ENTRY_POINT_GROUP = "anyruntime.backends"
 _BUILT_IN = {
@@ -19,7 +17,7 @@ _BUILT_IN = {
     "podman": "anyruntime.backends.podman:PodmanRuntime",
     "kubernetes": "anyruntime.backends.kubernetes:KubernetesRuntime",
 }
-_registered: dict[str, type[Runtime]] = {}
+_registered: dict[str, Any] = {}
 
 
 def _installed() -> dict[str, str]:
@@ -28,13 +26,10 @@ def _installed() -> dict[str, str]:
     return {point.name.lower(): point.value for point in entry_points(group=ENTRY_POINT_GROUP)}
 
 
-def register_backend(name: str, runtime_class: type[Runtime]) -> None:
-    """Add a backend to this process. A package uses the entry-point group instead."""
+def register(name: str, runtime_class: type) -> None:
     name = name.strip().lower()
     if name in _BUILT_IN:
         raise ConfigError(f"{name!r} is a built-in backend. Register yours under another name.")
-    if not _is_backend(runtime_class):
-        raise WrongType("A backend is a subclass of Runtime with a config_class.")
     _registered[name] = runtime_class
 
 
@@ -43,8 +38,8 @@ def backend_names() -> list[str]:
     return list(dict.fromkeys([*_BUILT_IN, *sorted({*_registered, *_installed()})]))
 
 
-def backend_class(name: str) -> type[Runtime]:
-    """The class of a backend, whose `capabilities` can be read without starting anything."""
+def load(name: str) -> Any:
+    """Import what the name stands for. An entry point may name anything at all."""
     name = name.strip().lower()
     if name in _registered:
         return _registered[name]
@@ -53,33 +48,19 @@ def backend_class(name: str) -> type[Runtime]:
         raise ConfigError(f"There is no backend {name!r}. {suggestion(name, backend_names())}")
     module, _, attribute = target.partition(":")
     try:
-        found: type[Runtime] = getattr(import_module(module), attribute)
+        _registered[name] = getattr(import_module(module), attribute)
     except Exception as error:
         raise BackendUnavailable(
             f"The {name} backend could not be loaded from {target}: {error}. "
             "Install what it lacks, or reinstall its package."
         ) from error
-    if not _is_backend(found):
-        raise BackendUnavailable(
-            f"{target} is not a Runtime subclass with a config_class. Fix its entry point."
-        )
-    _registered[name] = found
-    return found
-
-
-def _is_backend(candidate: object) -> bool:
-    from .runtime import Runtime
-
-    is_runtime = isinstance(candidate, type) and issubclass(candidate, Runtime)
-    return is_runtime and hasattr(candidate, "config_class")
+    return _registered[name]
 
 
 def backends_with(capability: Capability) -> list[str]:
     having = []
     for name in backend_names():
-        try:
-            if capability in backend_class(name).capabilities:
+        with suppress(BackendUnavailable):
+            if capability in getattr(load(name), "capabilities", ()):
                 having.append(name)
-        except BackendUnavailable:
-            continue
     return having

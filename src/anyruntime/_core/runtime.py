@@ -28,6 +28,7 @@ from .errors import (
 )
 from .lifecycle import Lifecycle
 from .process import Job, Process, checked, input_bytes, run_to_completion
+from .provider import Provider
 from .requests import (
     CommandRequest,
     NetworkRequest,
@@ -94,6 +95,8 @@ class Runtime(ABC):
     _as_service: weakref.ref[Runtime] | None = None
 
     config_class: ClassVar[type[RuntimeConfig]]
+    provider_class: ClassVar[type[Provider]] = Provider
+    """What checks that the backend is available, and lists and removes its sandboxes."""
     capabilities: frozenset[Capability] = frozenset()
     billed: ClassVar[bool] = False
     """True where a sandbox costs money or cluster capacity. It is then probed only by name."""
@@ -215,14 +218,6 @@ class Runtime(ABC):
         """Never cancelled. Return once a sandbox can start from it."""
         self._refuse(Capability.SNAPSHOTS, "snapshot()")
 
-    async def _list_snapshots(self) -> list[Snapshot]:
-        """Every snapshot of ours on this backend. Needs no running sandbox."""
-        return []
-
-    async def _remove_snapshot(self, snapshot_id: str) -> None:
-        """Do nothing if there is none such, and raise ConfigError for what is not ours."""
-        self._refuse(Capability.SNAPSHOTS, "Deleting a snapshot")
-
     def _services(self) -> Mapping[str, Runtime]:
         return {}
 
@@ -236,24 +231,32 @@ class Runtime(ABC):
         """
         return None
 
-    async def _check_tools(self, capability: Capability) -> None:
-        """Raise BackendUnavailable if this machine lacks a program that the capability takes."""
-        return
-
-    async def _check_available(self) -> None:
-        """Raise BackendUnavailable, with the fix, if a start cannot work. Provisions nothing."""
-        return
-
-    async def _list(self) -> list[SandboxInfo]:
-        """Every sandbox of ours on this backend, whoever owns it."""
-        return []
-
-    async def _remove(self, sandbox: SandboxInfo) -> None:
-        raise Unsupported(f"The {self.config.type} backend cannot remove {sandbox.id} by id.")
-
     def _is_default_user(self, user: str) -> bool:
         """Whether naming this user asks for no switch. Used without `user_switching`."""
         return False
+
+    # Hooks that need no running sandbox. A backend overrides either these or its provider's.
+
+    async def _check_available(self) -> None:
+        await self.provider_class(self.config).check_available()
+
+    async def _check_tools(self, capability: Capability) -> None:
+        await self.provider_class(self.config).check_tools(capability)
+
+    async def _list(self) -> list[SandboxInfo]:
+        return await self.provider_class(self.config).list_sandboxes()
+
+    async def _remove(self, sandbox: SandboxInfo) -> None:
+        await self.provider_class(self.config).remove_sandbox(sandbox)
+
+    async def _list_snapshots(self) -> list[Snapshot]:
+        listed = await self.provider_class(self.config).list_snapshots()
+        return [Snapshot(self, id=s.id, created=s.created, source=s.source) for s in listed]
+
+    async def _remove_snapshot(self, snapshot_id: str) -> None:
+        if self.provider_class.remove_snapshot is Provider.remove_snapshot:
+            self._refuse(Capability.SNAPSHOTS, "Deleting a snapshot")
+        await self.provider_class(self.config).remove_snapshot(snapshot_id)
 
     # Lifecycle.
 

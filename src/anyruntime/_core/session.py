@@ -8,12 +8,13 @@ import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from . import arguments, events, session_script
 from .arguments import MAX_OUTPUT, Seconds
 from .deadlines import within
 from .errors import SandboxFull, SessionEnded, Unsupported, printable
+from .lifecycle import Managed
 from .process import Capture, Process, checked
 from .requests import CommandRequest, InterruptRequest, ScriptRequest
 from .results import Result
@@ -21,9 +22,6 @@ from .session_marks import MarkScanner
 from .session_script import BEGUN, ENDED, KILLED
 from .tasks import cancel_all, gather_or_cancel, mark_retrieved, uninterrupted
 from .twins import is_inherited
-
-if TYPE_CHECKING:
-    from .runtime import Runtime
 
 _INTERRUPTS, _WAIT_AFTER_INTERRUPT = 7, 0.25
 _STREAMS = ("stdout", "stderr")
@@ -34,7 +32,7 @@ _LOST = "Its shell could not be interrupted, so the session was closed, with all
 class Session:
     """Make one with `Runtime.session`. Scripts take turns, in the order of the calls."""
 
-    def __init__(self, runtime: Runtime, process: Process, request: CommandRequest) -> None:
+    def __init__(self, runtime: Managed, process: Process, request: CommandRequest) -> None:
         self._runtime, self._process, self._request = runtime, process, request
         self._token = os.urandom(12).hex()
         self._dialect = session_script.dialect(self._token, "")

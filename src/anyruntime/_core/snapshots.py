@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import inspect
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from .registry import backend_class
+from . import registry
 from .tasks import uninterrupted
 
-if TYPE_CHECKING:
-    from .runtime import Runtime
+
+class _Configured(Protocol):
+    @property
+    def config(self) -> Any: ...
 
 
 class Snapshot:
@@ -18,13 +20,14 @@ class Snapshot:
     It can be pickled. The pickle includes the config of its sandbox, with the values of `env`.
     """
 
-    def __init__(self, runtime: Runtime, *, id: str, created: float, source: str) -> None:
-        """`runtime` is any that reaches the same engine or account, running or not."""
-        self._runtime: Runtime | None = runtime._twin
-        self._class, self._config = _rebuildable(type(runtime)), runtime.config
-        if runtime.network_policy != runtime.config.network:
-            self._config = runtime.config.model_copy(update={"network": runtime.network_policy})
-        self.type, self.id = runtime.config.type, id
+    def __init__(self, runtime: _Configured, *, id: str, created: float, source: str) -> None:
+        """`runtime` is any Runtime or Provider that reaches the same engine or account."""
+        self._runtime = twin = getattr(runtime, "_twin", None)
+        self._class, self._config = _rebuildable(twin), runtime.config
+        if twin is not None and twin.network_policy != runtime.config.network:
+            self._config = runtime.config.model_copy(update={"network": twin.network_policy})
+        self.type: str = runtime.config.type
+        self.id = id
         self.created = created
         """Seconds since the epoch."""
         self.source = source
@@ -47,18 +50,18 @@ class Snapshot:
     async def delete(self) -> None:
         """Remove it, even if cancelled meanwhile. Safe to repeat."""
         if self._runtime is None:
-            self._runtime = (self._class or backend_class(self.type))(self._config)
+            self._runtime = (self._class or registry.load(self.type))(self._config)
         removal = self._runtime._remove_snapshot(self.id)
         await uninterrupted(removal, f"The snapshot {self.id} could not be deleted")
 
 
-def _rebuildable(cls: type[Runtime]) -> type[Runtime] | None:
-    """The class, if it takes a config alone. A subclass may know the way to its engine."""
+def _rebuildable(runtime: object) -> type | None:
+    """Its class, if that takes a config alone. A subclass may know the way to its engine."""
     try:
-        inspect.signature(cls.__init__).bind("self", "config")
+        inspect.signature(type(runtime).__init__).bind("self", "config")
     except TypeError:
         return None
-    return cls
+    return None if runtime is None else type(runtime)
 
 
 def as_snapshot(value: object) -> Snapshot | None:

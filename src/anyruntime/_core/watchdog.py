@@ -5,15 +5,13 @@ It runs only while something is being watched.
 
 from __future__ import annotations
 
-import json
+import marshal
 import os
 import subprocess
 import sys
 import threading
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from .forks import keep_from_forks
 
@@ -23,33 +21,33 @@ _PROGRAM = Path(__file__).with_name("watchdog_main.py")
 class _Watchdog:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._lines: dict[str, bytes] = {}
+        self._orders: dict[str, bytes] = {}
         self._process: subprocess.Popen[bytes] | None = None
 
-    def watch(self, key: str, remover: Callable[..., Awaitable[None]], **arguments: Any) -> None:
-        """If we die before `forget(key)`, await `remover(**arguments)` in the watchdog."""
-        order = json.dumps([remover.__module__, remover.__name__, arguments])
+    def watch(self, key: str, pickled: bytes) -> None:
+        """If we die before `forget(key)`, the watchdog awaits that object's `remove_orphan()`."""
+        path = [os.path.abspath(entry) for entry in sys.path]
         with self._lock:
-            is_new = key not in self._lines
-            self._lines[key] = line = f"{key} {order}\n".encode()
+            is_new = key not in self._orders
+            self._orders[key] = order = marshal.dumps((key, path, pickled))
             try:
-                self._tell(line)
+                self._tell(order)
             except OSError:
                 if is_new:  # The caller will not make it now.
-                    del self._lines[key]
+                    del self._orders[key]
                 raise
 
     def forget(self, key: str) -> None:
         with self._lock:
-            if self._lines.pop(key, None) and self._lines:
-                self._tell(f"{key} \n".encode())
-            if not self._lines:
+            if self._orders.pop(key, None) and self._orders:
+                self._tell(marshal.dumps((key, None, None)))
+            if not self._orders:
                 self._dismiss()
 
-    def _tell(self, line: bytes) -> None:
+    def _tell(self, order: bytes) -> None:
         if self._process:
             with suppress(BrokenPipeError):  # Someone killed it, so start another.
-                return _send(self._process, line)
+                return _send(self._process, order)
         self._dismiss()
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", "-B", _PROGRAM],
@@ -61,8 +59,7 @@ class _Watchdog:
         )
         assert self._process.stdin
         keep_from_forks(self._process.stdin.fileno())
-        path = json.dumps([os.path.abspath(entry) for entry in sys.path])
-        return _send(self._process, b"".join((path.encode(), b"\n", *self._lines.values())))
+        return _send(self._process, b"".join(self._orders.values()))
 
     def _dismiss(self) -> None:
         process, self._process = self._process, None
@@ -75,7 +72,7 @@ class _Watchdog:
         if self._process and self._process.stdin:
             self._process.returncode = 0  # It is the parent's child, not ours to wait for.
             self._process.stdin.close()
-        self._lock, self._lines, self._process = threading.Lock(), {}, None
+        self._lock, self._orders, self._process = threading.Lock(), {}, None
 
 
 def _send(process: subprocess.Popen[bytes], data: bytes) -> None:

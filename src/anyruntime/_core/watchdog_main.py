@@ -1,34 +1,37 @@
 """The watchdog process. It imports nothing until the harness is gone, to stay small."""
 
+import marshal
 import sys
 
 
 def main() -> None:
-    path = sys.stdin.readline()
-    orders: dict[str, str] = {}
-    for line in sys.stdin:
-        key, _, order = line.partition(" ")
-        if order == "\n":
-            del orders[key]
-        elif order.endswith("\n"):  # The last line may have been cut short.
-            orders[key] = order
-    if not orders:
-        return
+    orders: dict[str, bytes] = {}
+    search_path: dict[str, None] = {}
+    try:
+        while True:
+            key, path, pickled = marshal.load(sys.stdin.buffer)
+            if pickled is None:
+                del orders[key]
+            else:
+                orders[key], search_path = pickled, dict.fromkeys(path) | search_path
+    except EOFError:  # The last order may have been cut short.
+        if not orders:
+            return
 
     import asyncio
-    import json
-    from importlib import import_module
+    import pickle
+    import site
 
-    sys.path[:] = json.loads(path)
+    site.main()  # An editable install may be found only by the import hook of its .pth file.
+    sys.path[:] = search_path
 
-    async def carry_out(order: str, slots: asyncio.Semaphore) -> None:
-        module, function, arguments = json.loads(order)
+    async def carry_out(pickled: bytes, slots: asyncio.Semaphore) -> None:
         async with slots:
-            await getattr(import_module(module), function)(**arguments)
+            await pickle.loads(pickled).remove_orphan()
 
     async def carry_out_all() -> None:
         slots = asyncio.Semaphore(128)
-        work = (carry_out(order, slots) for order in orders.values())
+        work = (carry_out(pickled, slots) for pickled in orders.values())
         await asyncio.gather(*work, return_exceptions=True)
 
     asyncio.run(carry_out_all())

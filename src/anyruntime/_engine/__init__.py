@@ -1,1 +1,1 @@
-"""What the backends on a container engine, and Compose, have in common."""
+"""The Docker Engine API, and a sandbox in one container of any engine that speaks it."""

@@ -1,8 +1,28 @@
-"""The built-in backends, and the parts for writing another."""
+"""The built-in backends, and the kit that they and any other are written on."""
 
+from .._channel.boot import NoUsablePython
 from .._channel.link import Link, StreamLink
 from .._channel.runtime import ChannelRuntime, Connection, ConnectRequest, GuestExit, RouteRequest
-from .._core.owner import owner_labels
+from .._core.capabilities import Capability
+from .._core.endpoint import Endpoint
+from .._core.errors import (
+    AuthError,
+    BackendUnavailable,
+    CommandTimeout,
+    ConfigError,
+    MachineLacks,
+    PaymentRequired,
+    SandboxError,
+    SandboxGone,
+    SandboxUnreachable,
+    StartFailed,
+    Unsupported,
+    UnsupportedOption,
+)
+from .._core.factory import backend_class
+from .._core.owner import NAME_LABEL, OWNER_LABEL, SandboxInfo, owner_labels
+from .._core.process import Job, Process
+from .._core.provider import Provider
 from .._core.requests import (
     CommandRequest,
     InterruptRequest,
@@ -13,22 +33,60 @@ from .._core.requests import (
     TransferRequest,
     WriteRequest,
 )
+from .._core.results import Result
+from .._core.runtime import Runtime
+from .._core.snapshots import Snapshot
+from .._kit.guest_python import GuestPython, blames_program, boot_guest, with_guest_python
+from .._kit.links import MessageLink, ProcessLink
+from .._kit.resources import OwnedResource
 
 __all__ = [
+    "NAME_LABEL",
+    "OWNER_LABEL",
+    "AuthError",
+    "BackendUnavailable",
+    "Capability",
     "ChannelRuntime",
     "CommandRequest",
+    "CommandTimeout",
+    "ConfigError",
     "ConnectRequest",
     "Connection",
+    "Endpoint",
     "GuestExit",
+    "GuestPython",
     "InterruptRequest",
+    "Job",
     "Link",
+    "MachineLacks",
+    "MessageLink",
     "NetworkRequest",
+    "NoUsablePython",
+    "OwnedResource",
+    "PaymentRequired",
     "PortRequest",
+    "Process",
+    "ProcessLink",
+    "Provider",
     "ReadRequest",
+    "Result",
     "RouteRequest",
+    "Runtime",
+    "SandboxError",
+    "SandboxGone",
+    "SandboxInfo",
+    "SandboxUnreachable",
+    "Snapshot",
     "SnapshotRequest",
+    "StartFailed",
     "StreamLink",
     "TransferRequest",
+    "Unsupported",
+    "UnsupportedOption",
     "WriteRequest",
+    "backend_class",
+    "blames_program",
+    "boot_guest",
     "owner_labels",
+    "with_guest_python",
 ]

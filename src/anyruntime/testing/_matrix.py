@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 from .._core.capabilities import Capability, parse_capabilities
 from .._core.errors import BackendUnavailable
-from .._core.factory import Spec, create
-from .._core.registry import backend_class, backend_names
+from .._core.factory import Spec, backend_class, create
+from .._core.registry import backend_names
 from .._core.runtime import Runtime
 from .._pytest_plugin import declare_backend_mark
 from ._check import undeclared

@@ -1,6 +1,5 @@
 """One container per sandbox, on the engine that the `docker` command would use."""
 
-from ._config import DockerConfig
-from ._runtime import DockerRuntime
+from ._runtime import DockerConfig, DockerRuntime
 
 __all__ = ["DockerConfig", "DockerRuntime"]

@@ -17,8 +17,8 @@ from typing import Any, TypeVar
 import aiohttp
 import tenacity
 
-from ..._core.errors import AuthError, BackendUnavailable, printable, without_login
-from ..._core.tasks import cancel_all
+from .. import AuthError, BackendUnavailable
+from ..utils import cancel_all, printable, without_login
 from . import _credentials
 from ._credentials import Credentials, Source
 
@@ -60,7 +60,7 @@ async def with_retries(attempt: Callable[[], Awaitable[T]], seconds: float) -> T
     """A busy cluster is asked until the deadline, and one that fails only a few times."""
     faults = 0
 
-    def may_pass(error: BaseException) -> bool:
+    def is_transient(error: BaseException) -> bool:
         nonlocal faults
         if not isinstance(error, ApiError):
             return False
@@ -73,7 +73,7 @@ async def with_retries(attempt: Callable[[], Awaitable[T]], seconds: float) -> T
         return (error.retry_after or 0) + _BACKOFF(state)
 
     retrying = tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_exception(may_pass),
+        retry=tenacity.retry_if_exception(is_transient),
         stop=tenacity.stop_before_delay(seconds),
         wait=pause,
         reraise=True,
@@ -130,7 +130,7 @@ class Client:
     async def call(
         self, method: str, path: str, seconds: float, body: object = None, **query: str
     ) -> Any:
-        """Repeated after a passing fault, so it must be safe to repeat."""
+        """It is repeated after a transient fault, so it must be safe to repeat."""
         attempt = partial(self.call_once, method, path, seconds, body, **query)
         return await with_retries(attempt, seconds)
 

@@ -1,32 +1,30 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
-from ..._core.capabilities import Capability
-from ..._core.config import (
+from .. import Capability, UnsupportedOption
+from ..options import (
     DEFAULT_IMAGE,
+    HOST_GATEWAY,
     Amount,
     Duration,
+    ExtraHosts,
     HostPath,
     Image,
     Listed,
     Lowered,
+    Platform,
     RuntimeConfig,
     SandboxPath,
     Text,
-)
-from ..._core.container_options import (
-    HOST_GATEWAY,
-    ExtraHosts,
-    Platform,
     Tmpfs,
     Ulimits,
 )
-from ..._core.errors import UnsupportedOption
 
+CONTAINER = "sandbox"
 ARCH_LABEL = "kubernetes.io/arch"
 SHM = "/dev/shm"
 DNS_NAME = re.compile(
@@ -39,6 +37,11 @@ _FREE_TABLES = ("labels", "annotations", "nodeSelector", "matchLabels", "volumeA
 _ONE_WORD_FIELDS = ("hostname", "subdomain", "namespace", "nameservers")
 # An emptyDir takes a size and can be read-only. The rest is how it is mounted anyway.
 _EMPTY_DIR_OPTIONS = re.compile(r"size=.*|r[ow]|exec|suid|dev|relatime|mode=0?1777|[ug]id=0")
+# These fields of a pod's spec describe a task, and not the place where it runs.
+_TASK_FIELDS = (
+    *("containers", "initContainers", "volumes", "resources", "resourceClaims"),
+    *("activeDeadlineSeconds", "hostPID", "hostIPC"),
+)
 
 
 def check_namespace(name: str) -> str:
@@ -69,6 +72,8 @@ _ApiTable = Annotated[dict[str, JsonValue], AfterValidator(_api_spelling)]
 
 class KubernetesConfig(RuntimeConfig):
     """Options of the Kubernetes backend."""
+
+    _task_options: ClassVar[tuple[str, ...]] = (*RuntimeConfig._task_options, "fallback_workdir")
 
     type: Annotated[str, Lowered] = "kubernetes"
     kubeconfig: HostPath | None = None
@@ -137,6 +142,23 @@ class KubernetesConfig(RuntimeConfig):
                 cause = f"{host!r} is not a DNS name"
                 raise _refusal("extra_hosts", cause, "Keep to letters, digits, dots and hyphens")
         return super()._needs()
+
+    def _without_task(self) -> dict[str, Any]:
+        """Of the containers, only what a cluster may demand of the sandbox's own is kept."""
+        overlay: dict[str, Any] = self.pod_overlay
+        spec = overlay.get("spec") or {}
+        kept = {key: value for key, value in spec.items() if key not in _TASK_FIELDS}
+        for container in spec.get("containers") or ():
+            if container.get("name") == CONTAINER:
+                own = {k: container[k] for k in ("name", "securityContext") if k in container}
+                if "resources" in container:
+                    own["resources"] = {"limits": {"cpu": "500m", "memory": "512Mi"}}
+                kept["containers"] = [own]
+        changed = {"pod_overlay": {**overlay, "spec": kept}} if overlay else {}
+        return super()._without_task() | changed
+
+    def _may_be_read_only(self) -> bool:
+        return self.read_only or bool(self.pod_overlay)
 
     def _arch(self) -> str | None:
         return self.platform and self.platform.split("/")[1]

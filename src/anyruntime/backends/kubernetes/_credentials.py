@@ -16,9 +16,8 @@ from kubernetes_asyncio import config as loaders
 from kubernetes_asyncio.client import Configuration
 from kubernetes_asyncio.config import incluster_config
 
-from ..._core.errors import BackendUnavailable, printable
-from ..._core.proxy_settings import proxy_from_environment
-from ..._core.tasks import in_thread
+from .. import BackendUnavailable
+from ..utils import in_thread, printable, proxy_from_environment
 
 # Or Python would print the errors that the loaders log before they raise them.
 logging.getLogger("kubernetes_asyncio").addHandler(logging.NullHandler())

@@ -2,32 +2,26 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
 import socket
 from contextlib import suppress
 
 import aiohttp
 
-from ..._channel.link import Link
-from ..._core.forks import keep_from_forks
-from ..._core.tasks import mark_retrieved
+from .. import MessageLink
+from ..utils import keep_from_forks
 
 _STDIN, _STDOUT, _STDERR, _STATUS = b"\0", b"\1", b"\2", b"\3"
 _LARGEST_MESSAGE = 256 * 1024
-_KEPT_DIAGNOSTICS = 4096
 
 
-class ExecLink(Link):
+class ExecLink(MessageLink):
     def __init__(self, websocket: aiohttp.ClientWebSocketResponse) -> None:
+        super().__init__(_LARGEST_MESSAGE)
         self._websocket, self._socket = websocket, websocket.get_extra_info("socket")
-        self._queued, self._stderr, self._status = bytearray(), b"", b""
-        self._has_data, self._has_room = asyncio.Event(), asyncio.Event()
-        self._is_closed = self._has_ended = False
+        self._status, self._has_ended = b"", False
         if self._socket:
             keep_from_forks(self._socket.fileno())
-        self.sending = asyncio.create_task(self._send_all())
-        self.sending.add_done_callback(mark_retrieved)
 
     @property
     def exit_code(self) -> int | None:
@@ -44,19 +38,12 @@ class ExecLink(Link):
     def was_cut(self) -> bool:
         return self._has_ended and not self._status
 
-    async def _send_all(self) -> None:
-        try:
-            while await self._has_data.wait() and not self._is_closed:
-                piece = self._queued[:_LARGEST_MESSAGE]
-                del self._queued[:_LARGEST_MESSAGE]
-                if not self._queued:
-                    self._has_data.clear()
-                self._has_room.set()
-                with suppress(aiohttp.ClientError, OSError):  # The reader has the rest to tell.
-                    await self._websocket.send_bytes(_STDIN + piece)
-        finally:
-            self.close()
-            await self._websocket.close()
+    async def _send(self, data: bytes) -> None:
+        with suppress(aiohttp.ClientError, OSError):  # The reader has the rest to tell.
+            await self._websocket.send_bytes(_STDIN + data)
+
+    async def _release(self) -> None:
+        await self._websocket.close()
 
     async def read(self) -> bytes:
         with suppress(aiohttp.ClientError, OSError):
@@ -65,30 +52,14 @@ class ExecLink(Link):
                 if stream == _STDOUT and data:
                     return data
                 if stream == _STDERR:
-                    self._stderr = (self._stderr + data)[-_KEPT_DIAGNOSTICS:]
+                    self._note_stderr(data)
                 elif stream == _STATUS and data:
                     self._status = data
         self._has_ended = True
         return b""
 
-    def write(self, data: bytes) -> None:
-        if not self._is_closed:
-            self._queued += data
-            self._has_data.set()
-
-    async def drain(self) -> None:
-        while len(self._queued) > _LARGEST_MESSAGE:
-            self._has_room.clear()
-            await self._has_room.wait()
-
     def close(self) -> None:
         if self._socket and not self._is_closed:
             with suppress(OSError):  # A closing handshake would wait for a server that is gone.
                 self._socket.shutdown(socket.SHUT_RDWR)
-        self._is_closed = True
-        self._queued.clear()
-        self._has_data.set()
-        self._has_room.set()
-
-    def diagnostics(self) -> str:
-        return self._stderr.decode(errors="replace")
+        super().close()

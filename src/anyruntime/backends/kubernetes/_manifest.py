@@ -6,21 +6,16 @@ import json
 import math
 import posixpath
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
-from ..._channel.boot import PYTHON_OPTIONS
-from ..._channel.lending import LENT_PYTHON, MOUNT_POINT
-from ..._core.config import DEFAULT_IMAGE, GIB
-from ..._core.container_options import parse_tmpfs_options
-from ..._core.overlay import overlaid
-from ..._core.owner import NAME_LABEL, owner_labels
+from .. import NAME_LABEL, GuestPython, owner_labels
+from ..options import DEFAULT_IMAGE, GIB, overlaid, parse_tmpfs_options
 from . import _programs as programs
-from ._config import ARCH_LABEL, DNS_NAME, SHM, KubernetesConfig
+from ._config import ARCH_LABEL, CONTAINER, DNS_NAME, SHM, KubernetesConfig
 
-CONTAINER, LENDER = "sandbox", "lend-python"
+_PYTHON_COPIER = "lend-python"
 # A label's value takes few characters, so all of ours and the user's are here too, as JSON.
 LABELS_ANNOTATION = "anyruntime.labels"
 RESTRICTED_WORKDIR = "/sandbox"
@@ -42,16 +37,11 @@ class Shape:
     """What the image and the namespace turn out to need."""
 
     is_restricted: bool = False
-    lacks_python: str | None = None
-    """Why the image's own will not do."""
+    python: GuestPython = field(default_factory=GuestPython)
     image_user: str | None = None
     """If it is not root. The pod then runs as root, so that the guest can switch."""
     lacks_workdir: bool = False
     """Whether the image names none. That matters only where the root is read-only."""
-
-    @property
-    def python(self) -> Sequence[str]:
-        return LENT_PYTHON if self.lacks_python else ("python3",)
 
     def fallback_workdir(self, config: KubernetesConfig) -> str:
         return RESTRICTED_WORKDIR if self.is_restricted else config.fallback_workdir
@@ -88,7 +78,7 @@ def _spec(config: KubernetesConfig, name: str, shape: Shape) -> dict[str, Any]:
     wanted = {config.gpu_label: config._gpu_request()[0], ARCH_LABEL: config._arch()}
     keeper = programs.keeper(name, config.orphan_timeout)
     main = _container(config, shape, CONTAINER, config.image or DEFAULT_IMAGE)
-    main["command"] = [*shape.python, *PYTHON_OPTIONS, "-c", keeper]
+    main["command"] = [*shape.python.command(keeper)]
     main["workingDir"] = folder_to_make(config, shape)
     spec: dict[str, Any] = {
         "restartPolicy": "Never",
@@ -129,13 +119,13 @@ def _spec(config: KubernetesConfig, name: str, shape: Shape) -> dict[str, Any]:
             main["volumeMounts"].append({**work, "mountPath": RESTRICTED_WORKDIR})
     elif shape.image_user:
         main["securityContext"].update(runAsUser=0, runAsGroup=0)
-    if shape.lacks_python:
-        mount = {"name": "anyruntime-python", "mountPath": MOUNT_POINT}
-        lender = _container(config, shape, LENDER, config.guest_image)
-        lender["command"] = ["python3", *PYTHON_OPTIONS, "-c", programs.copier()]
-        lender["volumeMounts"].append(mount)
+    if shape.python.is_copy:
+        mount = {"name": "anyruntime-python", "mountPath": GuestPython.folder}
+        copier = _container(config, shape, _PYTHON_COPIER, config.guest_image)
+        copier["command"] = [*GuestPython().command(programs.copier())]
+        copier["volumeMounts"].append(mount)
         main["volumeMounts"].append({**mount, "readOnly": True})
-        spec["initContainers"] = [lender]
+        spec["initContainers"] = [copier]
         spec["volumes"].append({"name": mount["name"], "emptyDir": {}})
     return spec
 

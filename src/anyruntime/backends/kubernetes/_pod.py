@@ -1,4 +1,4 @@
-"""One pod's life, with no moment at which it can leak."""
+"""One pod: its creation, its start, why it ended, and its removal."""
 
 from __future__ import annotations
 
@@ -8,28 +8,27 @@ import logging
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from datetime import datetime
 from typing import Any
 
-from ..._channel.boot import NoUsablePython
-from ..._channel.runtime import GuestExit
-from ..._core.errors import BackendUnavailable, StartFailed
-from ..._core.owner import NAME_LABEL, SandboxInfo
-from ..._core.tasks import uninterrupted
-from ..._core.watchdog import watchdog
-from ..._guest.framing import EXIT_CODES
+from .. import (
+    NAME_LABEL,
+    BackendUnavailable,
+    GuestExit,
+    NoUsablePython,
+    OwnedResource,
+    SandboxInfo,
+    StartFailed,
+)
 from . import _status as status
 from ._client import ApiError, Client, Refusal, client_of, with_retries
-from ._config import KubernetesConfig
+from ._config import CONTAINER, KubernetesConfig
 from ._credentials import Source
 from ._link import ExecLink
-from ._manifest import CONTAINER, LABELS_ANNOTATION
+from ._manifest import LABELS_ANNOTATION
 
-_log = logging.getLogger("anyruntime")
 _progress = logging.getLogger("anyruntime.progress")
 
-_WATCHDOG_PATIENCE = 60.0
 # How long the kubelet may take to report an exit that the stream has shown already.
 _EXIT_NEWS_WAIT = 10.0
 _KILLED = 137
@@ -45,24 +44,45 @@ def pods_path(namespace: str) -> str:
     return f"/api/v1/namespaces/{namespace}/pods"
 
 
+class PodResource(OwnedResource):
+    kind = "pod"
+
+    def __init__(self, source: Source, namespace: str, name: str, timeout: float) -> None:
+        super().__init__(name, timeout=timeout, location=(source, namespace))
+        self._source, self.path = source, f"{pods_path(namespace)}/{name}"
+
+    async def _delete(self) -> bool:
+        """With no grace, its name is free at once. The client repeats a request that fails."""
+        async with client_of(self._source) as client:
+            try:
+                await client.call("DELETE", self.path, self.timeout, gracePeriodSeconds="0")
+            except ApiError as error:
+                if error.status != 404:
+                    raise
+                return False
+        return True
+
+    def _was_refused(self, error: Exception) -> bool:
+        return isinstance(error, ApiError) and error.status is not None and error.status < 500
+
+
 class Pod:
     def __init__(self, client: Client, namespace: str, name: str, config: KubernetesConfig) -> None:
         self._client, self._name, self._config = client, name, config
         self._pods = pods_path(namespace)
-        self._path = f"{self._pods}/{name}"
+        self._resource = PodResource(client.source, namespace, name, config.start_timeout)
+        self._path = self._resource.path
         self._link: ExecLink | None = None
-        self._may_exist = self._in_doubt = False
         self._pull_error: str | None = None
         self._last_pull_error: str | None = None
         self._failed_pulls = 0
 
     async def create(self, manifest: dict[str, Any]) -> None:
-        """The cluster finishes a request whether or not we wait, so `remove` must come after."""
         room_by = time.monotonic() + self._config.schedule_timeout
 
         async def attempt() -> None:
             try:
-                await uninterrupted(self._post(manifest))
+                await self._resource.create(lambda: self._post(manifest))
             except ApiError as error:
                 # A quota goes on counting a deleted pod for a moment, such as the one we replace.
                 if "exceeded quota" in error.cause and time.monotonic() < room_by:
@@ -72,33 +92,20 @@ class Pod:
         try:
             await with_retries(attempt, self._config.start_timeout)
         except ApiError as error:
-            if error.status is None or error.status >= 500:
+            if not self._resource._was_refused(error):
                 raise
             raise _refusal(error, self._name) from None
 
     async def _post(self, manifest: dict[str, Any]) -> None:
-        was_in_doubt, seconds = self._in_doubt, self._config.start_timeout
-        self._may_exist = self._in_doubt = True
-        self._watch()
+        seconds = self._config.start_timeout
         try:
-            # Strict, or a misspelt key of the overlay would be dropped.
+            # It is strict, or a misspelt key of the overlay would be dropped.
             await self._client.call_once(
                 "POST", self._pods, seconds, manifest, fieldValidation="Strict"
             )
         except ApiError as error:
-            if error.status is None or error.status >= 500:
-                raise
-            if not error.cause.endswith("already exists"):  # If so, a repeat has found our own.
-                self._may_exist = self._in_doubt = was_in_doubt
-                raise
-        self._in_doubt = False
-        self._watch()
-
-    def _watch(self) -> None:
-        source = asdict(self._client.source)
-        watchdog.watch(
-            self._name, remove_orphan, source=source, path=self._path, in_doubt=self._in_doubt
-        )
+            if not (error.status == 409 and error.cause.endswith("already exists")):
+                raise  # Otherwise a repeat has found our own.
 
     async def until_running(self, python: str) -> None:
         config, loop = self._config, asyncio.get_running_loop()
@@ -181,8 +188,8 @@ class Pod:
     async def inspect_exit(self) -> GuestExit:
         assert self._link
         code = self._link.exit_code
-        if code in (EXIT_CODES["lifetime"], EXIT_CODES["idle"]):
-            return GuestExit(exit_code=code)
+        if (end := GuestExit(exit_code=code)).expiry:
+            return end
         # The guest never exits with 0. The API server reports that when it has lost the node's own
         # report, as it can if the guest dies while we are still writing to it.
         may_be_killed = code in (_KILLED, 0)
@@ -203,19 +210,10 @@ class Pod:
         return GuestExit(exit_code=code, cause=f"its guest exited with code {code}")
 
     async def remove(self) -> None:
-        """If the cluster does not confirm it, the watchdog tries again when this process ends."""
         if self._link:
             self._link.close()
             await asyncio.wait([self._link.sending])
-        try:
-            seconds = self._config.start_timeout
-            existed = self._may_exist and await delete(self._client, self._path, seconds)
-        except BackendUnavailable as error:
-            _log.warning("The removal of pod %s is not confirmed: %s", self._name, error)
-            return
-        if existed or not self._in_doubt:
-            self._may_exist = self._in_doubt = False
-            watchdog.forget(self._name)
+        await self._resource.remove()
 
 
 def _refusal(error: ApiError, name: str) -> Exception:
@@ -228,17 +226,6 @@ def _refusal(error: ApiError, name: str) -> Exception:
     elif error.is_busy:
         advice = "Start fewer at once, or raise `start_timeout`."
     return kind(f"The cluster refused sandbox {name}: {error.cause}. {advice}")
-
-
-async def delete(client: Client, path: str, seconds: float) -> bool:
-    """Returns whether there was one. With no grace, its name is free at once."""
-    try:
-        await client.call("DELETE", path, seconds, gracePeriodSeconds="0")
-    except ApiError as error:
-        if error.status != 404:
-            raise
-        return False
-    return True
 
 
 async def list_ours(client: Client, namespace: str, config: KubernetesConfig) -> list[SandboxInfo]:
@@ -259,14 +246,3 @@ async def list_ours(client: Client, namespace: str, config: KubernetesConfig) ->
                     )
         if not (page := listed["metadata"].get("continue")):
             return found
-
-
-async def remove_orphan(source: dict[str, Any], path: str, in_doubt: bool) -> None:
-    """Run by the watchdog. A pod in doubt may be on its way still."""
-    give_up_at = time.monotonic() + _WATCHDOG_PATIENCE
-    async with client_of(Source(**source)) as client:
-        while time.monotonic() < give_up_at:
-            with suppress(BackendUnavailable):
-                if await delete(client, path, _WATCHDOG_PATIENCE) or not in_doubt:
-                    return
-            await asyncio.sleep(1)

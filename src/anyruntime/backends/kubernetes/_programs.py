@@ -6,8 +6,7 @@ import base64
 import zlib
 from functools import cache
 
-from ..._channel.boot import guest_sources
-from ..._channel.lending import copying_program
+from .. import GuestPython
 
 # PID 1. It lives as long as the guest holds a socket to it, and the pod as long as it does.
 _KEEPER = """
@@ -15,9 +14,7 @@ import _signal, _socket, select
 _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
 _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)
 try:
-    exec({kernel!a})
-    rename_process()
-    hide_from_commands()
+    exec({hiding!a})
 except (ImportError, SyntaxError):  # The guest will find that it cannot run on this Python.
     pass
 door = _socket.socket(_socket.AF_UNIX)
@@ -42,8 +39,8 @@ os.write(1, b"%d %d %b\\0" % (os.getuid(), os.getgid(), os.getcwdb()))
 
 
 def keeper(sandbox: str, patience: float) -> str:
-    kernel = guest_sources()["guest.kernel"]
-    return _KEEPER.format(address=f"\0{sandbox}", patience=patience, kernel=kernel)
+    hiding = GuestPython.hiding_program()
+    return _KEEPER.format(address=f"\0{sandbox}", patience=patience, hiding=hiding)
 
 
 def with_prelude(sandbox: str, loader: str) -> str:
@@ -53,5 +50,5 @@ def with_prelude(sandbox: str, loader: str) -> str:
 @cache
 def copier() -> str:
     """Compressed, as the cluster stores it with each pod."""
-    packed = base64.b64encode(zlib.compress(copying_program().encode(), 9))
+    packed = base64.b64encode(zlib.compress(GuestPython.copy_program().encode(), 9))
     return f"import binascii, zlib; exec(zlib.decompress(binascii.a2b_base64({packed!r})))"

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from ..._channel.boot import blames_program
-from ..._core.errors import printable
-from ._manifest import CONTAINER
+from .. import blames_program
+from ..utils import printable
+from ._config import CONTAINER
 
 Json = dict[str, Any]
 

@@ -1,11 +1,10 @@
 from __future__ import annotations
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
-from ..._core.capabilities import Capability
-from ..._core.config import Lowered, Text
-from ..._core.errors import UnsupportedOption
+from .. import Capability, UnsupportedOption
 from ..docker import DockerConfig
+from ..options import Lowered, Text
 
 # Podman's Docker API may take these and do nothing, so they wait for a proof.
 _UNPROVEN = ("gpu", "disk_gb", "oci_runtime")
@@ -31,9 +30,3 @@ class PodmanConfig(DockerConfig):
                     option,
                 )
         return super()._needs()
-
-    def _for_image(self, image: str | None, **options: Any) -> PodmanConfig:
-        docker = super()._for_image(image, **options)
-        given = docker.model_fields_set & {*PodmanConfig.model_fields}
-        kept = {key: getattr(docker, key) for key in given}
-        return PodmanConfig(**kept, podman_host=self.podman_host)

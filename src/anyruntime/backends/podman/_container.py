@@ -1,23 +1,30 @@
-"""A container with a network of its own, which is made before it and removed after it."""
+"""A container with a network of its own, which is made before it and removed after it.
+
+Podman cannot keep the containers of one network apart, but it can keep networks apart, and its
+stock address pools hold some 42,000 of them.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import logging
+import json
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import asdict
+from pathlib import PurePosixPath
 from typing import Any
 
 import tenacity
 
-from ..._channel.runtime import GuestExit
-from ..._core.watchdog import watchdog
-from ..docker._container import EXIT_NEWS_WAIT, KILLED, Container
-from ..docker._engine import EngineError, EngineUnreachable
-from ._network import create_network, remove_network, remove_orphan
-from ._tmpfs import tmpfs_as_on_docker
+from ..._engine.client import Engine, EngineError, EngineUnreachable
+from ..._engine.container import EXIT_NEWS_WAIT, KILLED, Container, EngineResource
+from ..._engine.images import parse_env
+from ..._engine.networks import EngineNetwork
+from .. import GuestExit, Link, owner_labels
 
-_log = logging.getLogger("anyruntime")
+# Podman shows these among a container's variables, but adds them only as it starts one.
+_NEVER_COMMITTED = {"HOME", "HOSTNAME", "PATH"}
+# Podman puts a writable tmpfs on each of these in a read-only container, unless we mount one.
+_KEPT_WRITABLE = ("/run", "/tmp", "/var/tmp")
 
 # Podman may answer with an error about a container that it is removing just then.
 _despite_a_removal = tenacity.retry(
@@ -28,39 +35,70 @@ _despite_a_removal = tenacity.retry(
 )
 
 
-class PodmanContainer(Container):
-    _may_have_network = False
-    _network_in_doubt = False
+class OwnNetwork(EngineResource):
+    kind = "network"
 
-    async def create(self, spec: dict[str, Any]) -> None:
-        await self._despite_cancellation(self._create_network())
-        settings = {
-            **spec["HostConfig"],
-            # Even with no route, as a container that is created with no network can never join one.
-            "NetworkMode": self._name,
-            # Podman has no event for running out of memory: only the container itself can tell.
-            "AutoRemove": False,
+    async def post(self) -> None:
+        """It uses Podman's own API, as the Docker one adds a resolver that no sandbox needs."""
+        body = {
+            "name": self.name,
+            "driver": "bridge",
+            "dns_enabled": False,
+            "options": {"isolate": "strict"},
+            "labels": owner_labels(self.name),
         }
+        await self._engine.call("POST", "/libpod/networks/create", body, timeout=self.timeout)
+
+    async def _delete(self) -> bool:
+        return await self._engine.delete(f"/networks/{self.name}", timeout=self.timeout)
+
+    def _is_transient(self, error: Exception) -> bool:
+        """It is in use until Podman has removed its container."""
+        return "is being used" in str(error) or super()._is_transient(error)
+
+
+class PodmanContainer(Container):
+    def __init__(self, engine: Engine, name: str, timeout: float) -> None:
+        super().__init__(engine, name, timeout)
+        self._own_network = OwnNetwork(engine, name, timeout)
+
+    async def create_from(self, spec: dict[str, Any]) -> list[str]:
+        await self._own_network.create(self._own_network.post)
+        # It has one even with no route, as a container made with none can never join one.
+        self.network = EngineNetwork(self._engine, self.name, self.name, self.timeout)
+        # Podman has no event for running out of memory: only the container itself can tell.
+        settings = {**spec["HostConfig"], "AutoRemove": False}
         settings["Tmpfs"] = tmpfs_as_on_docker(settings)
         # That variable is Podman's own, and a snapshot would pass it on to commands.
-        await super().create({**spec, "HostConfig": settings, "UnsetEnv": ["container"]})
+        return await super().create_from(
+            {**spec, "HostConfig": settings, "UnsetEnv": ["container"]}
+        )
 
-    async def _create_network(self) -> None:
-        self._watch_network(in_doubt=True)
-        try:
-            await create_network(self._engine, self._name, self._timeout)
-        except EngineError:
-            self._watch_network(in_doubt=False)
-            raise
-        except EngineUnreachable as error:
-            self._watch_network(in_doubt=error.sent)
-            raise
-        self._watch_network(in_doubt=False)
+    async def start_guest(
+        self, boot: Callable[[Link], Awaitable[object]], shares_kernel: bool
+    ) -> Link:
+        link = await self.attach()  # Podman sets the container up here already.
+        if not self.has_route:  # It leaves no sooner, or its loopback would stay down.
+            await self.set_route(is_open=False)
+        await self.start()
+        await boot(link)
+        return link
 
-    def _watch_network(self, in_doubt: bool) -> None:
-        at, name = asdict(self._engine.endpoint), self._name
-        watchdog.watch(f"{name}/network", remove_orphan, at=at, name=name, in_doubt=in_doubt)
-        self._may_have_network, self._network_in_doubt = True, in_doubt
+    def commit_request(
+        self, config: dict[str, Any], running: dict[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, str]]:
+        """Podman takes an empty field for one that was not given, and keeps the guest's.
+
+        Nor can it unset a variable of the container's own, so that is left empty.
+        """
+        own = config.get("Env") or []
+        added = parse_env(running["Env"]).keys() - parse_env(own).keys() - _NEVER_COMMITTED
+        config = {**config, "Env": [*own, *(f"{name}=" for name in sorted(added))]}
+        if config["Entrypoint"]:
+            return config, {}
+        if not config.get("Cmd"):  # With both empty, it would keep the guest's entrypoint.
+            return config, {"changes": 'ENTRYPOINT [""]'}
+        return config, {"changes": f"ENTRYPOINT []\nCMD {json.dumps(config['Cmd'])}"}
 
     async def inspect_exit(self) -> GuestExit:
         try:
@@ -69,7 +107,7 @@ class PodmanContainer(Container):
                     asyncio.timeout(EXIT_NEWS_WAIT),
                     self._engine.exchange("POST", f"/containers/{self.id}/wait", {}) as response,
                 ):
-                    await response.body()
+                    await response.aread()
             found = await _despite_a_removal(self._engine.get)(f"/containers/{self.id}/json")
         except (EngineError, EngineUnreachable):
             return GuestExit(confirmed=False, cause="the Podman engine does not answer")
@@ -81,15 +119,27 @@ class PodmanContainer(Container):
         was_oom_killed = code == KILLED and found["State"]["OOMKilled"]
         return GuestExit(exit_code=code, out_of_memory=was_oom_killed)
 
-    async def remove(self) -> None:
-        await super().remove()
-        if self.id or not self._may_have_network:  # What is left is the watchdog's.
-            return
-        try:
-            was_there = await remove_network(self._engine, self._name, self._timeout)
-        except (EngineError, EngineUnreachable) as error:
-            _log.warning("The removal of network %s is not confirmed: %s", self._name, error)
-            return
-        if was_there or not self._network_in_doubt:
-            self._may_have_network = False
-            watchdog.forget(f"{self._name}/network")
+    async def remove(self, *, grace: float | None = None) -> None:
+        await super().remove(grace=grace)
+        await self._own_network.remove(grace=grace or self._engine.timeout)
+
+
+def tmpfs_as_on_docker(settings: dict[str, Any]) -> dict[str, str]:
+    """Return the field Tmpfs for this HostConfig. Podman would fill each with the image's files."""
+    mounts = {
+        path: options if "tmpcopyup" in str(options) else f"{options or 'rw'},notmpcopyup"
+        for path, options in settings.get("Tmpfs", {}).items()
+    }
+    if settings.get("ReadonlyRootfs"):
+        targets = [*mounts, *_other_targets(settings)]
+        for folder in _KEPT_WRITABLE:
+            if not any(map(PurePosixPath(folder).is_relative_to, targets)):
+                mounts[folder] = "ro,exec,tmpcopyup"
+    return mounts
+
+
+def _other_targets(settings: dict[str, Any]) -> list[str]:
+    """An overlay's entries may be malformed, which is for Podman to say."""
+    mounts = (mount for mount in settings["Mounts"] if isinstance(mount, dict))
+    targets = [str(v) for mount in mounts for k, v in mount.items() if k.lower() == "target"]
+    return targets + [f"{bind}:".split(":")[1] for bind in settings.get("Binds", ())]

@@ -9,12 +9,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from ..._core.errors import BackendUnavailable
-from ..docker._endpoint import Endpoint
-from ..docker._engine import Engine
+from ..._engine.client import Engine
+from ..._engine.endpoint import Endpoint
+from .. import BackendUnavailable
 
 _RUN = "/run"
-_HOW_TO_UPGRADE = "is not Podman 5 or newer. Upgrade it, or use another."
 _HOW_TO_START = (
     "Run `systemctl --user enable --now podman.socket` (as root, without --user) or "
     "`podman system service --time=0`, or set CONTAINER_HOST to unix:// and the socket's path."
@@ -24,7 +23,22 @@ _HOW_TO_START = (
 class PodmanEngine(Engine):
     _how_to_start = _HOW_TO_START
     _how_to_get_in = "Run as the socket's owner, or start a rootless Podman of your own."
-    _how_to_upgrade = _HOW_TO_UPGRADE
+    _how_to_upgrade = "is not Podman 5 or newer. Upgrade it, or use another."
+    how_to_isolate = (
+        "netavark's iptables driver does that once any sandbox stops: set `firewall_driver = "
+        '"nftables"` under [network] in containers.conf, stop all containers, and restart Podman.'
+    )
+
+    async def _greet(self) -> None:
+        await super()._greet()
+        version, engine = self.greeting.get("libpod-api-version"), self.endpoint.host
+        if version is None:
+            raise BackendUnavailable(
+                f"The engine at {engine} is not Podman. Use the docker backend, or "
+                "point `podman_host` or CONTAINER_HOST at Podman's socket."
+            )
+        if not re.match(r"[5-9]|\d\d", version):
+            raise BackendUnavailable(f"The engine at {engine} {self._how_to_upgrade}")
 
     def _parse(self, answer: bytes) -> Any:
         return None if answer.strip() == b"OK" else super()._parse(answer)
@@ -33,19 +47,6 @@ class PodmanEngine(Engine):
         """Podman's own API has versions of its own."""
         target = super()._target(path, query)
         return target.replace(self._prefix, "/v4.0.0", 1) if path.startswith("/libpod/") else target
-
-
-async def open_engine(host: str | None, timeout: float) -> Engine:
-    engine = await PodmanEngine.connect(find_endpoint(host), timeout)
-    version = engine.greeting.get(b"libpod-api-version")
-    if version is None:
-        raise BackendUnavailable(
-            f"The engine at {engine.endpoint.host} is not Podman. Use the docker backend, or "
-            "point `podman_host` or CONTAINER_HOST at Podman's socket."
-        )
-    if not re.match(rb"[5-9]|\d\d", version):
-        raise BackendUnavailable(f"The engine at {engine.endpoint.host} {_HOW_TO_UPGRADE}")
-    return engine
 
 
 def find_endpoint(host: str | None) -> Endpoint:

@@ -9,6 +9,7 @@ import re
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import TypeVar
 
 import httpx
@@ -21,8 +22,8 @@ from prime_sandboxes import (
 )
 from prime_sandboxes.core import Config
 
-from ..._core.errors import AuthError, BackendUnavailable, PaymentRequired, printable, without_login
-from ..._core.tasks import in_thread, uninterrupted
+from .. import AuthError, BackendUnavailable, PaymentRequired
+from ..utils import in_thread, printable, uninterrupted, without_login
 from ._config import PrimeConfig
 from ._pacing import Pacer
 from ._poller import Poller
@@ -209,3 +210,8 @@ async def account_of(credentials: Credentials) -> AsyncIterator[Account]:
         yield account
     finally:
         await account.release()
+
+
+def seconds_of(moment: datetime) -> float:
+    """Prime leaves the zone out of some times, which are in UTC."""
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

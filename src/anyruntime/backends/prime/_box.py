@@ -16,17 +16,10 @@ from prime_sandboxes import (
     SandboxNotRunningError,
 )
 
-from ..._core.errors import (
-    BackendUnavailable,
-    GoneReason,
-    SandboxError,
-    SandboxFull,
-    SandboxGone,
-    SandboxUnreachable,
-    gone,
-)
+from ..._core.errors import GoneReason, SandboxFull
 from ..._core.shared import shared
-from ..._core.tasks import cancel_all, mark_retrieved
+from .. import BackendUnavailable, SandboxError, SandboxGone, SandboxUnreachable
+from ..utils import cancel_all, gone, mark_retrieved
 from ._account import SDK_ERRORS, Account, PlatformError
 from ._config import PrimeConfig
 from ._silence import silent_at_most

@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import asyncio
 import re
-import time
-from collections.abc import Collection
-from contextlib import suppress
-from dataclasses import asdict
-from typing import Any
 
-import tenacity
 from prime_sandboxes import Sandbox, SandboxCheckpoint
 
-from ..._core.errors import BackendUnavailable, ConfigError, SandboxError, StartFailed, printable
-from ..._core.tasks import gather_or_cancel
-from ..._core.watchdog import watchdog
-from ._account import Account, PlatformError, repeated_on_500
+from .. import BackendUnavailable, ConfigError, SandboxError, StartFailed
+from ..utils import gather_or_cancel, printable
+from ._account import Account, Credentials, PlatformError, account_of, repeated_on_500
 from ._config import PrimeConfig
 from ._labels import OURS
-from ._removal import LATE_CREATES, WATCHDOG_PATIENCE, orphans_account, unless_missing
+from ._provision import no_such_snapshot
+from ._resources import PrimeResource, unless_missing
 
 # The SDK pastes it into a path, which could then be the route that deletes them all.
 _ID = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
@@ -83,13 +76,6 @@ async def list_ours(account: Account, seconds: float) -> list[tuple[SandboxCheck
     return [(c, names[c.sandbox_id]) for c in found if c.sandbox_id in names]
 
 
-def no_such_snapshot(snapshot: str) -> StartFailed:
-    return StartFailed(
-        f"This Prime account has no snapshot {printable(snapshot, 100)!r}. "
-        "See `runtime snapshots ls prime`; the name of an image goes in `image`."
-    )
-
-
 async def check_restorable(account: Account, snapshot: str, config: PrimeConfig) -> None:
     """Lookups are rationed, so it is left to the create to find most of those that are missing."""
     if not _ID.fullmatch(snapshot) or _is_condemned(snapshot):
@@ -113,7 +99,7 @@ async def remove(account: Account, checkpoint_id: str, seconds: float) -> None:
         raise not_ours
     found = await _find(account, checkpoint_id, seconds)
     if not found or found.state == "DELETING":
-        watchdog.forget(checkpoint_id)
+        Checkpoint(account.credentials, checkpoint_id, seconds).disown()
         return
     if source := await _source(account, found.sandbox_id, seconds):
         is_ours = OURS in source.labels and not found.has_memory
@@ -121,24 +107,25 @@ async def remove(account: Account, checkpoint_id: str, seconds: float) -> None:
         is_ours = found.id in {c.id for c in await _labelled(account, seconds, found.sandbox_id)}
     if not is_ours:
         raise not_ours
-    if condemn(account, found.sandbox_id, checkpoint_id):
+    if condemn(account, found.sandbox_id, checkpoint_id, seconds):
         await delete(account, found.sandbox_id, checkpoint_id, seconds)
-        return
-    is_running = source and source.status == "RUNNING"
-    delete_it = delete if is_running else delete_once_free
-    if not await delete_it(account, found.sandbox_id, checkpoint_id, seconds):
-        user = f"sandbox {printable(source.name)}" if source and is_running else "its sandboxes"
+    elif not source or source.status != "RUNNING":
+        checkpoint = Checkpoint(account.credentials, checkpoint_id, seconds)
+        await checkpoint.delete()
+        checkpoint.disown()
+    elif not await delete(account, found.sandbox_id, checkpoint_id, seconds):
         raise SandboxError(
             f"The snapshot {checkpoint_id} is in use: Prime keeps one that is still being taken, "
-            f"or is the newest of a running sandbox. Stop {user}, and try again."
+            f"or is the newest of a running sandbox. Stop sandbox {printable(source.name)}, and "
+            "try again."
         )
 
 
-def condemn(account: Account, sandbox_id: str, checkpoint_id: str) -> bool:
-    """Returns whether the sandbox is this process's, so that its end will see to it."""
+def condemn(account: Account, sandbox_id: str, checkpoint_id: str, seconds: float) -> bool:
+    """Return whether the sandbox is this process's, so that its end will see to it."""
     if (ids := condemned.get(sandbox_id)) is None:
         return False
-    watch(account, checkpoint_id)
+    Checkpoint(account.credentials, checkpoint_id, seconds).own()
     ids.add(checkpoint_id)
     return True
 
@@ -163,50 +150,49 @@ async def delete(account: Account, sandbox_id: str, checkpoint_id: str, seconds:
     """False if Prime keeps it for now."""
     if is_deleted := await _delete(account, checkpoint_id, seconds):
         condemned.get(sandbox_id, set()).discard(checkpoint_id)
-        watchdog.forget(checkpoint_id)
+        Checkpoint(account.credentials, checkpoint_id, seconds).disown()
     return is_deleted
 
 
-async def delete_once_free(
-    account: Account, sandbox_id: str, checkpoint_id: str, seconds: float
-) -> bool:
-    """A sandbox may hold on to its checkpoint for a moment after it was deleted."""
-    retrying = tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_not_result(bool),
-        stop=tenacity.stop_after_delay(min(seconds, _LONGEST_CONFLICT)),
-        wait=tenacity.wait_exponential(multiplier=0.2, max=2),
-        retry_error_callback=lambda _: False,
-    )
-    return await retrying(delete, account, sandbox_id, checkpoint_id, seconds)
+class _InUse(SandboxError):
+    """Prime keeps a running sandbox's newest checkpoint, and may for a moment after its end."""
 
 
-def watch(account: Account, checkpoint_id: str) -> None:
-    credentials = asdict(account.credentials)
-    watchdog.watch(checkpoint_id, remove_orphan, credentials=credentials, orphan=checkpoint_id)
+class _Checkpoints(PrimeResource):
+    def __init__(self, credentials: Credentials, name: str, seconds: float) -> None:
+        super().__init__(credentials, name, min(seconds, _LONGEST_CONFLICT))
+        self._seconds = seconds
+
+    def _is_transient(self, error: Exception) -> bool:
+        return isinstance(error, _InUse)
 
 
-async def remove_orphan(credentials: dict[str, Any], orphan: str) -> None:
-    """Run by the watchdog, which may not have deleted its sandbox yet."""
-    began = time.monotonic()
-    async with orphans_account(credentials) as account:
-        while (waited := time.monotonic() - began) < WATCHDOG_PATIENCE:
-            with suppress(PlatformError):
-                if await _delete(account, orphan, LATE_CREATES):
-                    return
-            await asyncio.sleep(1 + waited / 4)
+class Checkpoint(_Checkpoints):
+    kind = "snapshot"
+
+    async def _delete(self) -> bool:
+        async with account_of(self._credentials) as account:
+            if not await _delete(account, self.name, self._seconds):
+                raise _InUse(
+                    "it is in use, as Prime keeps one that is being taken or that a sandbox needs"
+                )
+        return True
 
 
-async def remove_unclaimed(
-    credentials: dict[str, Any], sandbox_id: str, claimed: Collection[str]
-) -> None:
-    """Run by the watchdog. Until the sandbox has ended, a request may still be on its way."""
-    began, seconds = time.monotonic(), LATE_CREATES
-    async with orphans_account(credentials) as account:
-        while (waited := time.monotonic() - began) < WATCHDOG_PATIENCE:
-            with suppress(PlatformError):
-                source = await _source(account, sandbox_id, seconds)
-                if not source or source.status != "RUNNING":
-                    found = await ids_of(account, sandbox_id, seconds) - {*claimed}
-                    if all([await _delete(account, each, seconds) for each in found]):
-                        return
-            await asyncio.sleep(1 + waited / 4)
+class Unclaimed(_Checkpoints):
+    """The checkpoints of one sandbox that nobody was told of, as after a lost reply."""
+
+    kind = "the unclaimed snapshots of sandbox"
+
+    def __init__(self, credentials: Credentials, sandbox_id: str, timeout: float) -> None:
+        super().__init__(credentials, sandbox_id, timeout)
+        self.claimed: set[str] = set()
+
+    async def _delete(self) -> bool:
+        async with account_of(self._credentials) as account:
+            source = await _source(account, self.name, self._seconds)
+            if source and source.status == "RUNNING":  # A request may still be on its way.
+                raise _InUse("it still runs")
+            for each in await ids_of(account, self.name, self._seconds) - self.claimed:
+                await Checkpoint(self._credentials, each, self._seconds)._delete()
+        return True

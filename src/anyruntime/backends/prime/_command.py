@@ -6,9 +6,8 @@ import asyncio
 import re
 
 from ..._channel.call import CANCEL_WAIT
-from ..._core.errors import ConfigError
-from ..._core.requests import CommandRequest
-from ..._core.tasks import uninterrupted
+from .. import CommandRequest, ConfigError
+from ..utils import uninterrupted
 from ._helper import Helper, Identity, Reply, new_token
 from ._lanes import Value
 

@@ -2,26 +2,27 @@ from __future__ import annotations
 
 import math
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from ..._core.capabilities import Capability
-from ..._core.config import (
+from .. import Capability, UnsupportedOption
+from ..options import (
     DEFAULT_IMAGE,
+    HOST_GATEWAY,
     Amount,
     Duration,
+    ExtraHosts,
     Image,
     Listed,
     Lowered,
     Model,
     OptionalDuration,
+    Platform,
     RuntimeConfig,
     SandboxPath,
     Text,
 )
-from ..._core.container_options import HOST_GATEWAY, ExtraHosts, Platform
-from ..._core.errors import UnsupportedOption
 
 _LONGEST_IDLE_MINUTES = 1440
 
@@ -57,6 +58,12 @@ def _minutes(seconds: float) -> int:
 
 class PrimeConfig(RuntimeConfig):
     """Options of the Prime backend."""
+
+    _task_options: ClassVar[tuple[str, ...]] = (
+        *RuntimeConfig._task_options,
+        "fallback_workdir",
+        "volumes",
+    )
 
     type: Annotated[str, Lowered] = "prime"
     idle_timeout: OptionalDuration = 3600.0

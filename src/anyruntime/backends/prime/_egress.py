@@ -5,9 +5,8 @@ from __future__ import annotations
 from ipaddress import IPv6Network
 from typing import Literal
 
-from ..._core.config import NetworkPolicy
-from ..._core.errors import UnsupportedOption
-from ..._core.policy import Rule
+from .. import UnsupportedOption
+from ..options import NetworkPolicy, Rule
 
 _MOST_ENTRIES = 1024
 _PORTS_OF_NAMES = (None, 80, 443)

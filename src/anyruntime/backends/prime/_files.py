@@ -16,11 +16,11 @@ from contextlib import closing
 from typing import IO
 
 from ..._channel.failures import download_too_large, too_large
-from ..._core.requests import ReadRequest, TransferRequest, WriteRequest
-from ..._core.tasks import in_thread
 from ..._guest import tree
 from ..._guest.framing import ProtocolError
 from ..._guest.regular import open_regular
+from .. import ReadRequest, TransferRequest, WriteRequest
+from ..utils import in_thread
 from . import _archives
 from ._helper import Helper, Identity, Reply, new_token
 from ._lanes import Value, size_limit

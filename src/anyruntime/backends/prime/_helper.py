@@ -18,9 +18,9 @@ from typing import IO
 from prime_sandboxes import AsyncSandboxProcess, ProcessOutputLostError
 
 from ..._channel.call import CANCEL_WAIT
-from ..._core.errors import SandboxError, SandboxUnreachable, Unsupported, printable
 from ..._core.results import OutputBuffer
-from ..._core.tasks import gather_or_cancel, in_thread, uninterrupted
+from .. import SandboxError, SandboxUnreachable, Unsupported
+from ..utils import gather_or_cancel, in_thread, printable, uninterrupted
 from ._box import Box
 from ._lanes import Lane, Value, assignments
 

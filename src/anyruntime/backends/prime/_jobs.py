@@ -14,10 +14,10 @@ import tenacity
 from prime_sandboxes import APIError, BackgroundJob
 
 from ..._core.arguments import Seconds
-from ..._core.errors import CommandTimeout, SandboxError, SandboxUnreachable
-from ..._core.process import Capture, Job
-from ..._core.results import OutputBuffer, Result
-from ..._core.tasks import cancel_all, gather_or_cancel, mark_retrieved
+from ..._core.process import Capture
+from ..._core.results import OutputBuffer
+from .. import CommandTimeout, Job, Result, SandboxError, SandboxUnreachable
+from ..utils import cancel_all, gather_or_cancel, mark_retrieved
 from ._command import Command
 from ._helper import OutputLost, Reply, os_error
 from ._lanes import Value, size_limit

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
 
-from ..._core.owner import NAME_LABEL, OWNER_LABEL, Owner
+from .. import NAME_LABEL, OWNER_LABEL, owner_labels
 
 OURS = "anyruntime"
 
@@ -16,7 +15,8 @@ def name_label(name: str) -> str:
 
 
 def to_labels(name: str, labels: Mapping[str, str]) -> list[str]:
-    owner = {f"{OWNER_LABEL}.{key}": value for key, value in asdict(Owner.current()).items()}
+    fields = json.loads(owner_labels(name)[OWNER_LABEL])
+    owner = {f"{OWNER_LABEL}.{key}": value for key, value in fields.items()}
     return [OURS, name_label(name), *(f"{k}={v}" for k, v in {**owner, **labels}.items())]
 
 

@@ -6,39 +6,38 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
-from datetime import UTC, datetime
 from typing import TypeVar
 
-from ..._core.config import NetworkPolicy
-from ..._core.errors import (
+from .. import (
     BackendUnavailable,
+    CommandRequest,
     CommandTimeout,
+    Process,
+    ReadRequest,
+    Result,
+    Runtime,
     SandboxError,
     SandboxGone,
     SandboxUnreachable,
+    Snapshot,
     StartFailed,
+    TransferRequest,
+    WriteRequest,
 )
-from ..._core.owner import SandboxInfo
-from ..._core.process import Process
-from ..._core.requests import CommandRequest, ReadRequest, TransferRequest, WriteRequest
-from ..._core.results import Result
-from ..._core.runtime import Runtime
-from ..._core.snapshots import Snapshot
+from ..options import NetworkPolicy
 from . import _checkpoints as checkpoints
 from . import _files as files
-from ._account import Account, Credentials, account_of
+from ._account import Account, Credentials, seconds_of
 from ._box import Box
 from ._command import Command
 from ._config import PrimeConfig
 from ._helper import Helper, Identity
 from ._jobs import PrimeJob
-from ._labels import OURS, from_labels
-from ._lease import Lease
 from ._network import PublicPorts, await_policy, set_policy
 from ._process import PrimeProcess
 from ._provision import wait_until_running
 from ._relay import Relay
-from ._removal import delete_networks, delete_sandbox, list_labelled, unless_missing
+from ._resources import PaidSandbox
 from ._setup import set_up
 from ._snapshots import Snapshots
 from ._vm_options import apply_options
@@ -53,7 +52,7 @@ class Machine:
     def __init__(self, config: PrimeConfig, name: str) -> None:
         self._config, self._name = config, name
         self.credentials = Credentials.resolve(config)
-        self._lease = Lease(self.credentials, name, config)
+        self._paid = PaidSandbox(self.credentials, name, config.start_timeout)
         self._account: Account | None = None
 
     async def start(self, on_end: Callable[[SandboxGone], None]) -> None:
@@ -61,12 +60,12 @@ class Machine:
         self._account = account = await Account.acquire(self.credentials)
         if config.snapshot:
             await checkpoints.check_restorable(account, config.snapshot, config)
-        created = await self._lease.create(account)
+        created = await self._paid.create_from(account, config)
         await wait_until_running(account, created, config)
         self.box = box = Box(account, created.id, self._name, config, on_end)
         self.helper = Helper(box)
         self._snapshots, self.image = Snapshots(self.helper), created.docker_image
-        self.relay, self.public_ports = Relay(self.helper), PublicPorts(box, self._lease)
+        self.relay, self.public_ports = Relay(self.helper), PublicPorts(box, self._paid)
         # With Compose, the user and the workdir are the main service's.
         user, workdir = (None, "/") if config.compose else (config.user, config.workdir)
         try:
@@ -84,7 +83,7 @@ class Machine:
         try:
             # A stream that is still attached would take the delete for a fault, and reconnect.
             await asyncio.wait([letting_go], timeout=_WAIT_FOR_STREAMS)
-            await self._lease.end()
+            await self._paid.remove()
             await letting_go
             if hasattr(self, "box"):
                 await self._snapshots.close()
@@ -167,46 +166,4 @@ class Machine:
 
     async def snapshot(self, runtime: Runtime, keep: bool) -> Snapshot:
         made = await self._snapshots.take(keep)
-        return Snapshot(runtime, id=made.id, created=_seconds(made.created_at), source=self._name)
-
-    # These start nothing.
-
-    async def check_key(self) -> None:
-        async with account_of(self.credentials) as account:
-            request = account.client.list(team_id=self.credentials.team, per_page=1)
-            await account.call("check the key", request, self._config.response_timeout)
-
-    async def list_ours(self) -> list[SandboxInfo]:
-        async with account_of(self.credentials) as account:
-            listed = await list_labelled(account, OURS, self._config.response_timeout)
-        return [
-            SandboxInfo(
-                type=self._config.type,
-                id=sandbox.id,
-                name=sandbox.name,
-                created=_seconds(sandbox.created_at),
-                labels=from_labels(sandbox.labels),
-            )
-            for sandbox in listed
-        ]
-
-    async def remove(self, sandbox: SandboxInfo) -> None:
-        async with account_of(self.credentials) as account:
-            await delete_sandbox(account, sandbox.id, seconds := self._config.start_timeout)
-            await unless_missing(delete_networks(account, sandbox.name, seconds))
-
-    async def list_snapshots(self, runtime: Runtime) -> list[Snapshot]:
-        async with account_of(self.credentials) as account:
-            listed = await checkpoints.list_ours(account, self._config.response_timeout)
-        return [
-            Snapshot(runtime, id=found.id, created=_seconds(found.created_at), source=source)
-            for found, source in listed
-        ]
-
-    async def remove_snapshot(self, snapshot_id: str) -> None:
-        async with account_of(self.credentials) as account:
-            await checkpoints.remove(account, snapshot_id, self._config.response_timeout)
-
-
-def _seconds(moment: datetime) -> float:
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        return Snapshot(runtime, id=made.id, created=seconds_of(made.created_at), source=self._name)

@@ -8,21 +8,18 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
+import tenacity
 from prime_sandboxes import LanRule
 
-from ..._core.config import NetworkPolicy
-from ..._core.endpoint import Endpoint
-from ..._core.errors import BackendUnavailable, SandboxUnreachable, UnsupportedOption, gone
-from ..._core.tasks import uninterrupted
+from .. import BackendUnavailable, Endpoint, SandboxUnreachable, UnsupportedOption
+from ..options import NetworkPolicy
+from ..utils import gone, uninterrupted
 from ._account import PlatformError
 from ._box import Box
 from ._egress import egress_lists
-from ._lease import Lease
-from ._removal import delete_networks
+from ._resources import PaidSandbox, delete_networks
 
 T = TypeVar("T")
-
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 
 
 async def _call(box: Box, action: str, request: Callable[[], Awaitable[T]]) -> T:
@@ -31,15 +28,17 @@ async def _call(box: Box, action: str, request: Callable[[], Awaitable[T]]) -> T
 
 
 async def _until(box: Box, what: str, is_so: Callable[[], Awaitable[bool]]) -> None:
-    now, seconds = asyncio.get_running_loop().time, box.config.start_timeout
-    give_up_at, pause = now() + seconds, _FIRST_PAUSE
-    while not await is_so():
-        if now() > give_up_at:
-            raise SandboxUnreachable(
-                f"Prime did not apply {what} in {seconds:g} s. Try again, or raise `start_timeout`."
-            )
-        await asyncio.sleep(pause)
-        pause = min(2 * pause, _LONGEST_PAUSE)
+    seconds = box.config.start_timeout
+    try:
+        await tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_not_result(bool),
+            wait=tenacity.wait_exponential(multiplier=0.05, max=2),
+            stop=tenacity.stop_after_delay(seconds),
+        )(is_so)
+    except tenacity.RetryError:
+        raise SandboxUnreachable(
+            f"Prime did not apply {what} in {seconds:g} s. Try again, or raise `start_timeout`."
+        ) from None
 
 
 async def await_policy(box: Box) -> None:
@@ -69,8 +68,8 @@ async def set_policy(box: Box, policy: NetworkPolicy) -> None:
 class PublicPorts:
     """A LAN network of the sandbox's own, whose one rule lets the internet in."""
 
-    def __init__(self, box: Box, lease: Lease) -> None:
-        self._box, self._lease = box, lease
+    def __init__(self, box: Box, sandbox: PaidSandbox) -> None:
+        self._box, self._sandbox = box, sandbox
         self._open: Counter[int] = Counter()
         self._network: str | None = None
         self._changing = asyncio.Lock()
@@ -112,7 +111,8 @@ class PublicPorts:
 
     async def _create(self) -> str:
         box, client = self._box, self._box.client
-        self._lease.note_network()
+        self._sandbox.has_network = True
+        self._sandbox.own()
         creating = partial(client.create_lan_network, box.name, box.account.credentials.team, [])
         network = (await _call(box, "make a LAN network", creating)).id
         await delete_networks(box.account, box.name, box.config.response_timeout, but=network)

@@ -11,8 +11,8 @@ import time
 
 import platformdirs
 
-from ..._core.errors import BackendUnavailable
-from ..._core.tasks import in_thread
+from .. import BackendUnavailable
+from ..utils import in_thread
 
 _TIME = struct.Struct("d")
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from prime_sandboxes import AsyncSandboxClient, BackgroundJob
 
-from ..._core.tasks import cancel_all
+from ..utils import cancel_all
 
 _BATCH_SIZE = 100
 _BATCHES_AT_ONCE = 16

@@ -10,10 +10,9 @@ from dataclasses import asdict
 
 from prime_sandboxes import AsyncSandboxProcess
 
-from ..._core.errors import SandboxError, SandboxUnreachable
 from ..._core.process import BuiltInProcess
-from ..._core.requests import InterruptRequest
-from ..._core.tasks import cancel_all, gather_or_cancel, mark_retrieved
+from .. import InterruptRequest, SandboxError, SandboxUnreachable
+from ..utils import cancel_all, gather_or_cancel, mark_retrieved
 from ._command import Command
 from ._helper import STDIN_PIECE, os_error
 from ._lanes import Lane, Value

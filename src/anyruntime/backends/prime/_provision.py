@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from prime_sandboxes import CreateSandboxRequest, Sandbox, SandboxNotRunningError, VolumeMount
 
-from ..._core.errors import StartFailed
-from ..._core.tasks import cancel_all, mark_retrieved
+from .. import StartFailed
+from ..utils import cancel_all, mark_retrieved, printable
 from ._account import Account, PlatformError, repeated_on_500
 from ._config import PrimeConfig
 from ._egress import create_fields
@@ -101,6 +101,13 @@ async def wait_until_running(account: Account, created: Sandbox, config: PrimeCo
                 latest = await account.call("show it", client.get(created.id), pause)
     finally:
         await cancel_all([waiting])
+
+
+def no_such_snapshot(snapshot: str) -> StartFailed:
+    return StartFailed(
+        f"This Prime account has no snapshot {printable(snapshot, 100)!r}. "
+        "See `runtime snapshots ls prime`; the name of an image goes in `image`."
+    )
 
 
 def _too_slow(config: PrimeConfig, action: str, option: str) -> StartFailed:

@@ -12,79 +12,57 @@ from dataclasses import replace
 from prime_sandboxes import AsyncSandboxProcess
 
 from ..._channel import commands
-from ..._channel.boot import LOADER, PYTHON_OPTIONS, NoUsablePython, boot
+from ..._channel.boot import LOADER, boot
 from ..._channel.channel import Channel
-from ..._channel.link import Link
 from ..._channel.networking import Networking
-from ..._core.endpoint import Endpoint
-from ..._core.errors import MachineLacks, SandboxError
-from ..._core.process import Process
-from ..._core.requests import CommandRequest
-from ..._core.tasks import gather_or_cancel
+from .. import (
+    CommandRequest,
+    Endpoint,
+    GuestPython,
+    MachineLacks,
+    MessageLink,
+    NoUsablePython,
+    Process,
+    SandboxError,
+)
+from ..utils import gather_or_cancel
 from ._account import SDK_ERRORS
 from ._helper import STDIN_PIECE, Helper, Identity
 
-_KEPT_DIAGNOSTICS = 4096
 _PAUSE_BEFORE_RESTART = 0.5
 
 
-class _ProcessLink(Link):
+class _ProcessLink(MessageLink):
     """Each write to stdin is a request, and two at once would have no order."""
 
     def __init__(self, helper: Helper, process: AsyncSandboxProcess) -> None:
+        super().__init__(STDIN_PIECE)
         self._helper, self._process = helper, process
-        self._queued, self._stderr = bytearray(), b""
-        self._has_data, self._has_room = asyncio.Event(), asyncio.Event()
-        self._is_closed = False
         self.serving = helper.box.in_background(self._serve())
 
     async def _serve(self) -> None:
         try:
             async with self._helper.closing(self._process):
-                await gather_or_cancel((self._send_all(), self._keep_stderr()))
+                await gather_or_cancel((self.sending, self._keep_stderr()))
         except (*SDK_ERRORS, OSError):
             pass
         finally:
             self.close()
 
-    async def _send_all(self) -> None:
-        while not self._is_closed:
-            await self._has_data.wait()
-            piece = bytes(self._queued[:STDIN_PIECE])
-            del self._queued[:STDIN_PIECE]
-            if not self._queued:
-                self._has_data.clear()
-            self._has_room.set()
-            await self._process.write_stdin(piece)
-        raise BrokenPipeError
+    async def _send(self, data: bytes) -> None:
+        await self._process.write_stdin(data)
+
+    async def _release(self) -> None:
+        raise BrokenPipeError  # It ends `_serve`, which closes the process.
 
     async def _keep_stderr(self) -> None:
         async for chunk in self._process.stderr:
-            self._stderr = (self._stderr + chunk)[-_KEPT_DIAGNOSTICS:]
+            self._note_stderr(chunk)
 
     async def read(self) -> bytes:
         with suppress(*SDK_ERRORS):
             return await anext(self._process.stdout, b"")
         return b""
-
-    def write(self, data: bytes) -> None:
-        if not self._is_closed:
-            self._queued += data
-            self._has_data.set()
-
-    async def drain(self) -> None:
-        while len(self._queued) > STDIN_PIECE:
-            self._has_room.clear()
-            await self._has_room.wait()
-
-    def close(self) -> None:
-        self._is_closed = True
-        self._queued.clear()
-        self._has_data.set()
-        self._has_room.set()
-
-    def diagnostics(self) -> str:
-        return self._stderr.decode(errors="replace")
 
 
 class Relay:
@@ -125,7 +103,7 @@ class Relay:
         box = self._box
         if self._link:  # Its guest holds the ports.
             await asyncio.wait([self._link.serving])
-        command = shlex.join(("exec", "python3", *PYTHON_OPTIONS, "-c", LOADER))
+        command = shlex.join(("exec", *GuestPython().command(LOADER)))
         async with box.calling(box.config.response_timeout):
             process = await box.client.open_process(
                 box.id, command, working_dir="/", user=self._helper.controller.account

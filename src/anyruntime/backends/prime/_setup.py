@@ -5,7 +5,8 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 
-from ..._core.errors import SandboxUnreachable, StartFailed, printable
+from .. import SandboxUnreachable, StartFailed
+from ..utils import printable
 from ._helper import Helper, Identity, Reply
 from ._lanes import Value
 from ._users import Users

@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 from contextlib import suppress
-from dataclasses import asdict
 
 from prime_sandboxes import SandboxCheckpoint
 
-from ..._core.errors import BackendUnavailable, SandboxError, SandboxUnreachable
-from ..._core.tasks import cancel_all, gather_or_cancel
-from ..._core.watchdog import watchdog
+from .. import BackendUnavailable, SandboxError, SandboxUnreachable
+from ..utils import cancel_all
 from . import _checkpoints as checkpoints
-from ._account import PlatformError, account_of, repeated_on_500
+from ._account import PlatformError, repeated_on_500
 from ._helper import Helper
-
-_log = logging.getLogger("anyruntime")
 
 # For when the watchdog is lost too. It cannot be extended, so it must outlast any run.
 _LIFE_OF_THE_UNKEPT = 30 * 24 * 3600
@@ -27,12 +22,13 @@ class Snapshots:
     def __init__(self, helper: Helper) -> None:
         self._helper, self._box, self._account = helper, helper.box, helper.box.account
         self._seconds = self._box.config.response_timeout
-        self._key = f"{self._box.name}.snapshot"
         self._turn = asyncio.Lock()
-        self._claimed: set[str] = set()
-        """The sandbox's checkpoints that are known to be someone's."""
+        self._unclaimed = checkpoints.Unclaimed(
+            self._account.credentials, self._box.id, self._seconds
+        )
+        self._left: list[checkpoints.Checkpoint] = []
         self._in_doubt = False
-        """Whether a request of ours may have made others."""
+        """Whether a request of ours may have made a checkpoint that is not claimed."""
 
     async def take(self, keep: bool) -> SandboxCheckpoint:
         box = self._box
@@ -56,8 +52,9 @@ class Snapshots:
         account, box = self._account, self._box
         checkpoints.condemned.setdefault(box.id, set())
         if not self._in_doubt:
-            self._claimed |= await checkpoints.ids_of(account, box.id, self._seconds)
-        self._doubt()
+            self._unclaimed.claimed |= await checkpoints.ids_of(account, box.id, self._seconds)
+        self._in_doubt = True
+        self._unclaimed.own()
         request = account.client.checkpoint(box.id, None if keep else _LIFE_OF_THE_UNKEPT)
         try:
             made = await account.call("take a snapshot", request, self._seconds)
@@ -73,23 +70,16 @@ class Snapshots:
             raise
         await self._tidy_up(but=made.id)
         if not keep:
-            checkpoints.watch(account, made.id)
-        self._claimed.add(made.id)
+            self._checkpoint(made.id).own()
+        self._unclaimed.claimed.add(made.id)
         if self._in_doubt:
-            self._doubt()
+            self._unclaimed.own()
         else:
-            watchdog.forget(self._key)
+            self._unclaimed.disown()
         return made
 
-    def _doubt(self) -> None:
-        self._in_doubt = True
-        watchdog.watch(
-            self._key,
-            checkpoints.remove_unclaimed,
-            credentials=asdict(self._account.credentials),
-            sandbox_id=self._box.id,
-            claimed=sorted(self._claimed),
-        )
+    def _checkpoint(self, checkpoint_id: str) -> checkpoints.Checkpoint:
+        return checkpoints.Checkpoint(self._account.credentials, checkpoint_id, self._seconds)
 
     @repeated_on_500
     async def _until_durable(self, checkpoint_id: str) -> SandboxCheckpoint:
@@ -111,8 +101,8 @@ class Snapshots:
         account, sandbox_id = self._account, self._box.id
         with suppress(BackendUnavailable):
             found = await checkpoints.ids_of(account, sandbox_id, self._seconds)
-            for each in found - self._claimed - {but}:
-                checkpoints.condemn(account, sandbox_id, each)
+            for each in found - self._unclaimed.claimed - {but}:
+                checkpoints.condemn(account, sandbox_id, each, self._seconds)
             for each in list(checkpoints.condemned[sandbox_id]):
                 await checkpoints.delete(account, sandbox_id, each, self._seconds)
             self._in_doubt = False
@@ -125,25 +115,12 @@ class Snapshots:
             await asyncio.sleep(min(_LONGEST_SILENCE, idle_timeout / 3))
 
     async def close(self) -> None:
-        """Once the sandbox is deleted. What cannot be removed now is left to the watchdog."""
-        sandbox_id, seconds = self._box.id, self._seconds
-        left = checkpoints.condemned.pop(sandbox_id, set())
-        if left or self._in_doubt:
-            is_clean = False
-            async with account_of(self._account.credentials) as account:
-                with suppress(BackendUnavailable):
-                    if self._in_doubt:
-                        left |= (
-                            await checkpoints.ids_of(account, sandbox_id, seconds) - self._claimed
-                        )
-                    is_clean = all(
-                        await gather_or_cancel(
-                            checkpoints.delete_once_free(account, sandbox_id, each, seconds)
-                            for each in left
-                        )
-                    )
-            if not is_clean:
-                _log.warning("A snapshot of %s stays until this process ends.", self._box.name)
-                return
-        self._in_doubt = False
-        watchdog.forget(self._key)
+        """Remove what had to wait until the sandbox was deleted."""
+        for each in checkpoints.condemned.pop(self._box.id, ()):
+            self._left.append(self._checkpoint(each))
+            self._left[-1].own()
+        if not self._in_doubt:
+            self._unclaimed.disown()
+        removals = (resource.remove() for resource in (*self._left, self._unclaimed))
+        for failure in filter(None, await asyncio.gather(*removals, return_exceptions=True)):
+            raise failure

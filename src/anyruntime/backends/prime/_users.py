@@ -6,8 +6,8 @@ import asyncio
 from contextlib import suppress
 
 from ..._channel.failures import cannot_switch, unknown_user
-from ..._core.errors import Unsupported
 from ..._guest import users
+from .. import Unsupported
 from ._helper import Helper, Identity, NoReply
 from ._lanes import Value
 

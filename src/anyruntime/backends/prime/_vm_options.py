@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 
-from ..._core.config import GIB
-from ..._core.errors import StartFailed, Unsupported, UnsupportedOption, printable
-from ..._core.results import Result
+from .. import Result, StartFailed, Unsupported, UnsupportedOption
+from ..options import GIB
+from ..utils import printable
 from ._config import PrimeConfig
 
 _MOUNT_SHM = 'mkdir -p /dev/shm && mount -t tmpfs -o "size=$1,mode=1777,nosuid,nodev" shm /dev/shm'

@@ -1,0 +1,84 @@
+"""A project's ways out. Each of its outward networks gets a second one that leads to the world.
+
+The shared network would not do: a service's hostname would resolve there, for every sandbox.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+import tenacity
+
+from .._core.errors import StartFailed
+from .._core.programs import ProgramFailed
+from .._core.tasks import gather_or_cancel
+from .._engine.client import Engine, EngineError
+from .._engine.networks import EngineNetwork, bridge_options, taken_subnets
+from .plan import Plan
+
+
+def is_overlap(error: BaseException) -> bool:
+    """Whether the engine, or Compose on its behalf, says that a subnet is taken."""
+    return isinstance(error, EngineError | ProgramFailed) and "overlap" in str(error)
+
+
+# Another harness may take a subnet between our look at those in use and our request.
+repeated_on_overlaps = tenacity.retry(
+    retry=tenacity.retry_if_exception(is_overlap), stop=tenacity.stop_after_attempt(5), reraise=True
+)
+
+
+class EgressNetworks:
+    def __init__(self, engine: Engine, plan: Plan, timeout: float) -> None:
+        self._engine, self._plan, self._timeout = engine, plan, timeout
+        self._by_key: dict[str, EngineNetwork] = {}
+
+    async def create(self) -> None:
+        """Only a project that is opened takes the subnets."""
+        for key in self._plan.outward_networks:
+            if key not in self._by_key:
+                self._by_key[key] = await self._create(f"{self._plan.name}-out_{key}")
+
+    @property
+    def made(self) -> list[EngineNetwork]:
+        return [*self._by_key.values()]
+
+    @asynccontextmanager
+    async def spare(self) -> AsyncIterator[EngineNetwork]:
+        """Yield a network like another project's. If it is left, it goes with this project."""
+        network = await self._create(f"{self._plan.name}-{os.urandom(4).hex()}")
+        yield network
+        with suppress(EngineError):
+            await self._engine.delete(f"/networks/{network.id}", timeout=self._timeout)
+
+    async def _create(self, name: str) -> EngineNetwork:
+        try:
+            return await self._create_on_free_subnet(name)
+        except EngineError as error:
+            if not is_overlap(error):
+                raise
+        raise StartFailed(f"Others took every subnet that was chosen for {name}. Start again.")
+
+    @repeated_on_overlaps
+    async def _create_on_free_subnet(self, name: str) -> EngineNetwork:
+        engine, plan = self._engine, self._plan
+        body = {
+            "Name": name,
+            "CheckDuplicate": True,
+            "Labels": plan.labels({}, plan.name),
+            "Options": await bridge_options(engine),
+            "IPAM": {"Config": [{"Subnet": next(plan.free_subnets(await taken_subnets(engine)))}]},
+        }
+        made = await engine.call("POST", "/networks/create", body, timeout=self._timeout)
+        return EngineNetwork(engine, name, made["Id"], self._timeout)
+
+    async def set_open(self, is_open: bool) -> None:
+        plan = self._plan
+        await gather_or_cancel(
+            (network.add if is_open else network.remove)(plan.container_name(name))
+            for key, network in self._by_key.items()
+            for name, service in plan.services.items()
+            if key in service.get("networks", ())
+        )

@@ -1,0 +1,69 @@
+"""Finding and removing all that belongs to a project, by its labels."""
+
+from __future__ import annotations
+
+import asyncio
+from datetime import datetime
+from typing import Any
+
+from .._core.owner import NAME_LABEL, PROJECT_LABEL, SandboxInfo
+from .._engine.client import Engine
+from .._engine.container import Container, EngineResource, list_ours, project_of
+
+# How long a request that Compose sent before it died may take to show.
+_LATE_CREATES = 2.0
+
+
+async def _networks_and_volumes(engine: Engine, label: str) -> list[tuple[str, dict[str, Any]]]:
+    filters = {"label": [label]}
+    networks = await engine.get("/networks", filters=filters) or ()
+    volumes = (await engine.get("/volumes", filters=filters) or {}).get("Volumes") or ()
+    return [
+        *((f"/networks/{network['Id']}", network) for network in networks),
+        *((f"/volumes/{volume['Name']}", volume) for volume in volumes),
+    ]
+
+
+async def list_projects(engine: Engine, backend: str) -> list[SandboxInfo]:
+    """Also those of which only a network or a volume is left."""
+    found = {}
+    for _, part in await _networks_and_volumes(engine, PROJECT_LABEL):
+        created = datetime.fromisoformat(part.get("Created") or part["CreatedAt"]).timestamp()
+        found[part["Labels"][PROJECT_LABEL]] = (created, part["Labels"])
+    for container in await list_ours(engine, PROJECT_LABEL):
+        if name := project_of(container):
+            found.setdefault(name, (container["Created"], container["Labels"]))
+    return [
+        SandboxInfo(
+            type=backend, id=name, name=name, created=at, labels={**labels, NAME_LABEL: name}
+        )
+        for name, (at, labels) in found.items()
+    ]
+
+
+class ProjectResources(EngineResource):
+    """The containers, networks and volumes of one project."""
+
+    kind = "project"
+
+    async def _delete(self) -> bool:
+        engine, label = self._engine, f"{PROJECT_LABEL}={self.name}"
+        removals = (
+            Container(engine, found["Labels"][NAME_LABEL], self.timeout, found["Id"]).delete()
+            for found in await list_ours(engine, label)
+            if project_of(found) == self.name
+        )
+        outcomes = await asyncio.gather(*removals, return_exceptions=True)
+        parts = await _networks_and_volumes(engine, label)
+        deletions = (engine.delete(path, timeout=self.timeout) for path, _ in parts)
+        outcomes += await asyncio.gather(*deletions, return_exceptions=True)
+        for outcome in outcomes:
+            if isinstance(outcome, BaseException):
+                raise outcome
+        return bool(outcomes)
+
+    async def remove_orphan(self) -> None:
+        """Compose may have been at work when the harness died, so this looks a second time."""
+        await super().remove_orphan()
+        await asyncio.sleep(_LATE_CREATES)
+        await super().remove_orphan()

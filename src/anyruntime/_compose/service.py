@@ -1,0 +1,271 @@
+"""One service as a Runtime. Its guest is started by exec on first use, and again if it dies."""
+
+from __future__ import annotations
+
+import asyncio
+import posixpath
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from .._channel.boot import SilentExit
+from .._channel.channel import Channel
+from .._channel.egress import Egress
+from .._channel.networking import Networking, OwnFiles
+from .._channel.proxy import proxy_variables
+from .._channel.runtime import ChannelRuntime, Connection, ConnectRequest
+from .._core.capabilities import Capability
+from .._core.errors import RemovalFailed, SandboxError, SandboxGone, SandboxUnreachable, gone
+from .._core.requests import NetworkRequest
+from .._core.runtime import Runtime
+from .._core.tasks import cancel_all, mark_retrieved
+from .._engine.attach import AttachLink
+from .._engine.client import Engine, EngineError, EngineUnreachable
+from .._engine.config import ContainerConfig, can_switch_users
+from .._engine.container import memory_is_full
+from .._engine.images import account_variables, parse_env
+from .._engine.oci_runtimes import exit_cause
+from .._kit.guest_python import GuestPython
+from .health import Inspected
+from .images import ServicePython
+from .plan import PROXY_PORT, Plan
+
+# A container's processes die before the engine says that it has.
+_EXIT_NEWS_WAIT = 1.0
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all the services of one project have in common."""
+
+    owner: Runtime
+    """The runtime that the user started."""
+    config: ContainerConfig
+    plan: Plan
+    engine: Engine
+    egress: Egress
+    proxies: Mapping[str, str]
+    """The proxy variables of Docker's settings, which are for an open network."""
+    resolvable: list[str]
+    """The names and the domains that the engine's resolver answers for."""
+
+
+class Service(ChannelRuntime):
+    config_class = ContainerConfig
+    config: ContainerConfig
+
+    def __init__(
+        self, project: Shared, key: str, container: Inspected, python: ServicePython
+    ) -> None:
+        plan, host = project.plan, container["HostConfig"]
+        self._project, self._python = project, python
+        self._engine, self._settings = project.engine, container["Config"]
+        self._can_switch = can_switch_users(host["CapAdd"] or (), host["CapDrop"] or ())
+        self.capabilities = type(project.owner).capabilities - {Capability.SNAPSHOTS}
+        # The project keeps the deadlines, as a guest that ended would not end its container.
+        options: dict[str, object] = {"lifetime": None, "idle_timeout": None}
+        if key != plan.main:
+            options.update(env={}, user=None, workdir=None, ulimits={}, extra_hosts={})
+        super().__init__(project.config.model_copy(update=options))
+        if not self._can_switch:
+            self.capabilities -= {Capability.USER_SWITCHING}
+        self.name, self.id = plan.container_name(key), container["Id"]
+        can_make = self._can_switch and not host["ReadonlyRootfs"]
+        fallback = self._settings["WorkingDir"] or (
+            self.config.fallback_workdir if can_make else ""
+        )
+        self.workdir = self.config.workdir or posixpath.join("/", fallback)
+        owner = plan.network_owner(key)
+        self._networking = Networking(
+            self._current_channel,
+            project.egress if owner in plan.outward else None,
+            PROXY_PORT if owner == key else 0,
+            plan.neighbours(),
+            self._locate,
+        )
+        self._networking.own_files = OwnFiles(
+            mounts=[mount["Destination"] for mount in container["Mounts"] or ()],
+            user_variables={*self.config.env, *plan.services[key]["environment"]},
+            neighbours=project.resolvable,
+            owns_names=owner == key,
+        )
+        self._names, self._own_networks = plan.names(), {*plan.services[owner].get("networks", ())}
+        self._connecting: asyncio.Task[None] | None = None
+        self._started_at: str | None = None
+        """Set once the project is up. A later start has lost the service's processes."""
+
+    def _is_default_user(self, user: str) -> bool:
+        return user in (self.config.user or self._settings["User"] or "root", *self._guest_account)
+
+    async def _start(self) -> None:
+        pass
+
+    async def _current_channel(self) -> Channel:
+        self._lifecycle.check_running()
+        connecting = self._connecting
+        if connecting is None or (connecting.done() and not self._is_connected()):
+            connecting = self._connecting = asyncio.create_task(self._reconnect())
+            connecting.add_done_callback(mark_retrieved)
+        if not connecting.done():
+            await asyncio.wait([connecting])
+            self._lifecycle.check_running()
+            connecting.result()
+        return self._channel
+
+    async def _locate(self, name: str) -> list[str]:
+        """The addresses of the service of that name, on the networks that we share with it."""
+        if name not in self._names:
+            return []
+        plan = self._project.plan
+        container = plan.container_name(plan.network_owner(self._names[name]))
+        shared = {plan.table["networks"][key]["name"] for key in self._own_networks}
+        with suppress(EngineError, EngineUnreachable):
+            if found := await self._engine.get(f"/containers/{container}/json"):
+                joined = found["NetworkSettings"]["Networks"]
+                return [
+                    joined[n]["IPAddress"] for n in shared & {*joined} if joined[n]["IPAddress"]
+                ]
+        return []
+
+    def _is_connected(self) -> bool:
+        return hasattr(self, "_channel") and not self._channel.has_ended
+
+    def _last_active(self) -> float:
+        if self._connecting and not self._connecting.done():  # A call is waiting for its guest.
+            return asyncio.get_running_loop().time()
+        return self._channel.last_active() if hasattr(self, "_channel") else 0.0
+
+    async def _reconnect(self) -> None:
+        has_worked = bool(self._guest_account) and self._started_at is not None
+        try:
+            if hasattr(self, "_channel"):
+                await self._channel.finished()
+            if not (ended := await self._why_ended()):
+                await self._open_channel()
+                await self._networking.listen_again(self._channel)
+                return await self._networking.adapt(self._channel)
+        except (SandboxError, EngineError) as error:
+            if self._link:
+                self._link.close()
+            if self._is_connected():
+                self._channel.give_up("its guest could not be set up")
+            if not (ended := await self._why_ended(patience=_EXIT_NEWS_WAIT)):
+                if isinstance(error, EngineError | EngineUnreachable):
+                    raise self._unreachable(f"no guest could be started ({error})") from None
+                if isinstance(error.__cause__, SilentExit | TimeoutError) and has_worked:
+                    raise self._unreachable("its new guest did not answer") from error
+                if isinstance(error, SandboxUnreachable) or not has_worked:
+                    raise
+                ended = self._beyond_repair(error)
+        if self._started_at is None:  # The project is starting, and will judge it.
+            raise ended
+        return self._lifecycle.end(ended)
+
+    def _beyond_repair(self, error: SandboxError) -> SandboxGone:
+        """Its Python, user or workdir has been broken, and only a guest could mend that."""
+        if isinstance(error, SandboxGone):
+            return error
+        cause = str(error.__cause__ or error).rstrip(".")
+        return gone(self.name, "lost", f"its guest ended, and no other could start ({cause})")
+
+    async def _connect(self, request: ConnectRequest) -> Connection:
+        if isinstance(self._python, SandboxError):
+            raise self._python
+        own_user = self._settings["User"] or None
+        body = {
+            "Cmd": [*GuestPython(is_copy=bool(self._python)).argv, *request.python_args],
+            "User": "0" if self._can_switch else self.config.user or "",
+            "WorkingDir": "/",
+            **dict.fromkeys(("AttachStdin", "AttachStdout", "AttachStderr"), True),
+        }
+        engine = self._engine
+        made = await engine.call(
+            "POST", f"/containers/{self.id}/exec", body, timeout=engine.timeout, repeatable=True
+        )
+        link = AttachLink(await engine.upgrade(f"/exec/{made['Id']}/start", {"Detach": False}))
+        # Commands get the proxy variables according to the policy of the moment.
+        proxies = self._project.proxies
+        added = {
+            *proxy_variables(PROXY_PORT, self._project.plan.neighbours()).items(),
+            *proxies.items(),
+        }
+        env = dict(pair for pair in parse_env(self._settings["Env"]).items() if pair not in added)
+        return Connection(
+            link=link,
+            workdir=self.workdir,
+            image_user=own_user if self._can_switch else None,
+            image_env=account_variables(env),
+            base_env=env,
+            open_env={name: value for name, value in proxies.items() if name not in env},
+            ulimits=self.config.ulimits,
+            extra_hosts=self.config.extra_hosts,
+        )
+
+    async def _why_ended(self, patience: float = 0.0) -> SandboxGone | None:
+        """None if the container runs, or if the engine does not say."""
+        path = f"/containers/{self.id}"
+        try:
+            with suppress(EngineError, EngineUnreachable):
+                if patience:
+                    await self._engine.call("POST", f"{path}/wait", timeout=patience)
+            found = await self._engine.get(f"{path}/json")
+        except (EngineError, EngineUnreachable):
+            return None
+        if found is None:
+            return gone(self.name, "lost", "its container was removed")
+        state = found["State"]
+        if state["Restarting"] or self._started_at not in (None, state["StartedAt"]):
+            return gone(self.name, "lost", "its container restarted")
+        if state["Running"]:
+            return None
+        if state["OOMKilled"] and state["ExitCode"] == 137:
+            return gone(self.name, "out_of_memory")
+        host = found["HostConfig"]
+        cause = exit_cause(state["ExitCode"], host.get("Runtime"), host.get("PidsLimit"))
+        return gone(self.name, "lost", cause)
+
+    async def _explain_end(self) -> SandboxError:
+        ended = await self._why_ended(patience=_EXIT_NEWS_WAIT)
+        return ended or self._unreachable("its guest was killed")
+
+    async def _memory_is_full(self) -> bool:
+        return await memory_is_full(self._engine, self.id)
+
+    def _unreachable(self, cause: str) -> SandboxUnreachable:
+        return SandboxUnreachable(
+            f"Contact with service {self.name} was lost: {cause}. The outcome of the call is "
+            "unknown, and it was not repeated. The next call reconnects."
+        )
+
+    def _on_end(self, error: SandboxError, loop_closing: bool) -> None:
+        if isinstance(error, SandboxGone) and self._started_at is not None:
+            super()._on_end(error, loop_closing)
+
+    def _end(self, why: SandboxGone) -> None:
+        """Fail the calls in flight with the project's reason."""
+        self._lifecycle.end(why)
+        if hasattr(self, "_channel"):
+            self._channel.fail(why)
+
+    async def _stop(self) -> None:
+        await cancel_all([self._connecting] if self._connecting else [])
+        await super()._stop()
+
+    async def _destroy(self) -> None:
+        if not self._project.owner._lifecycle.running:  # It is removing everything.
+            return
+        grace = self._settings.get("StopTimeout") or 0
+        timeout = grace + self.config.start_timeout
+        try:
+            await self._engine.call("POST", f"/containers/{self.id}/stop", timeout=timeout, t=grace)
+        except EngineError as error:
+            if error.status != 404:
+                raise RemovalFailed(
+                    f"Docker could not stop {self.name}: {error}. Try again, or stop the project."
+                ) from None
+
+    async def _set_network(self, request: NetworkRequest) -> None:
+        await self._project.owner.set_network(request.policy)
+
+    def _services(self) -> Mapping[str, Runtime]:
+        return self._project.owner._services()

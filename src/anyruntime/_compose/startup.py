@@ -1,0 +1,100 @@
+"""Waiting for a project to come up. Compose's own `--wait` would fail a one-shot's exit."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+from .._core.errors import StartFailed
+from .._core.programs import ProgramFailed
+from .._core.tasks import cancel_all, gather_or_cancel, mark_retrieved
+from .._engine.client import Engine, EngineError
+from . import health
+from .plan import Plan
+
+Containers = dict[str, health.Inspected]
+
+_POLL_INTERVAL = 0.1
+# A service with no health check has started if it lasts this long, or exits with 0.
+_SETTLING_TIME = 1.0
+# These never end, so a service that is seen to run one need not be watched for that long.
+_IDLE_COMMANDS = ("tail -f /dev/null", "sleep infinity")
+
+
+async def inspect_services(engine: Engine, plan: Plan) -> Containers:
+    paths = (f"/containers/{plan.container_name(name)}/json" for name in plan.services)
+    found = dict(zip(plan.services, await gather_or_cancel(map(engine.get, paths)), strict=True))
+    for name in (name for name in found if found[name] is None):
+        raise StartFailed(f"The container of service {name} was removed. Start again.")
+    return found
+
+
+async def bring_up(
+    engine: Engine,
+    plan: Plan,
+    compose_start: Coroutine[Any, Any, None],
+    on_poll: Callable[[Containers], Awaitable[None]],
+    allowed: float,
+) -> Containers:
+    now = asyncio.get_running_loop().time
+    give_up_at = settled_at = now() + allowed
+    settling: dict[str, str] = {}
+    starting = asyncio.create_task(compose_start)
+    starting.add_done_callback(mark_retrieved)
+    try:
+        while True:
+            has_started_all = starting.done()
+            containers = await inspect_services(engine, plan)
+            for name, container in containers.items():
+                if why := health.failure(container, is_main=name == plan.main):
+                    raise await health.start_failed(engine, name, container, why)
+            if has_started_all:  # Only now, as a service's own failure says more.
+                starting.result()
+            await on_poll(containers)
+            waiting = [name for name, found in containers.items() if not health.is_ready(found)]
+            # A service that has restarted must settle afresh.
+            starts = {name: found["State"]["StartedAt"] for name, found in containers.items()}
+            if waiting or not has_started_all or starts != settling:
+                settling, settled_at = starts, now() + _SETTLING_TIME
+            is_ready = has_started_all and not waiting
+            if is_ready and (now() >= settled_at or await _need_no_settling(engine, containers)):
+                return containers
+            if now() > give_up_at:
+                name = min(waiting or containers, key=lambda n: _is_unstarted(containers[n]))
+                why = f"was not ready in {allowed:g} s (`start_timeout` and the health checks)"
+                raise await health.start_failed(engine, name, containers[name], why)
+            if has_started_all:
+                await asyncio.sleep(_POLL_INTERVAL)
+            else:
+                await asyncio.wait([starting], timeout=_POLL_INTERVAL)
+    except ProgramFailed as error:
+        raise StartFailed(f"Compose could not start the project: {error}. Mend the file.") from None
+    finally:
+        await cancel_all([starting])
+
+
+async def _need_no_settling(engine: Engine, containers: Containers) -> bool:
+    """Whether each running service has a health check, or is seen to run an idle command."""
+    commands = {
+        c["Id"]: re.sub(r"^(/bin/)?(ba)?sh -c ", "", " ".join([c["Path"], *c["Args"]]))
+        for c in containers.values()
+        if c["State"]["Running"] and not health.health_status(c)
+    }
+    if not all(command in _IDLE_COMMANDS for command in commands.values()):
+        return False
+    return all(await gather_or_cancel(_runs(engine, *pair) for pair in commands.items()))
+
+
+async def _runs(engine: Engine, container: str, command: str) -> bool:
+    """A container with an init counts as running before its own command has been found."""
+    try:
+        listing = await engine.get(f"/containers/{container}/top") or {}
+    except EngineError:  # It has exited, or the engine's host has no `ps`.
+        return False
+    return any(process[-1] == command for process in listing.get("Processes") or ())
+
+
+def _is_unstarted(container: health.Inspected) -> bool:
+    return bool(container["State"]["Status"] == "created")

@@ -1,0 +1,203 @@
+"""Building an image from a Dockerfile, under a tag that is the hash of its inputs."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import json
+import logging
+import os
+import re
+import tempfile
+from collections.abc import Mapping
+from functools import partial
+from typing import IO
+
+from .._core.errors import AuthError, StartFailed
+from .._core.shared import shared
+from .._core.tasks import in_thread
+from .._images.build_context import BuildContext, read_dockerfile
+from .._images.credentials import find_login
+from .._images.dockerfile import Dockerfile
+from .._images.settings import configured_proxies
+from .build_log import BuildLog
+from .builder import (
+    Builder,
+    builder_of,
+    check_syntax,
+    ensure_bases,
+    ensure_named,
+    own_platform,
+    platform_arguments,
+)
+from .buildkit.files import Folder
+from .buildkit.session import build_session
+from .client import Engine, EngineError, messages
+from .config import ContainerConfig
+from .endpoint import Endpoint
+from .images import Image, find_image, progress, wanted_platform
+
+_log = logging.getLogger("anyruntime")
+
+REPOSITORY = "anyruntime-build"
+# BuildKit has a version of this frontend built in.
+_STOCK_FRONTEND = re.compile(r"(docker\.io/)?docker/dockerfile(:(latest|1[\d.]*))?(@sha256:\w+)?")
+
+_refreshed: set[tuple[Endpoint, str]] = set()
+
+
+async def ensure_built(
+    engine: Engine, config: ContainerConfig, settings: Mapping[str, object] = {}
+) -> Image:
+    """`settings` are more of the query of the engine's build request, such as `labels`."""
+    try:
+        build = _Build(engine, config, settings)
+        tag = await build.prepare()
+        async with asyncio.timeout(config.build_timeout):
+            return await shared((engine.endpoint, "build", tag), lambda: build.run(tag))
+    except TimeoutError:
+        raise StartFailed(
+            f"Building {config.dockerfile} took more than {config.build_timeout:g} s. "
+            "Raise `build_timeout`."
+        ) from None
+    except OSError as error:
+        raise StartFailed(
+            f"The build context cannot be read: {error}. Mend that, or add it to .dockerignore."
+        ) from None
+
+
+class _Build:
+    def __init__(
+        self, engine: Engine, config: ContainerConfig, settings: Mapping[str, object]
+    ) -> None:
+        self.engine, self.config, self.settings = engine, config, settings
+        self._builder, self._platform = builder_of(engine), wanted_platform(config)
+
+    async def prepare(self) -> str:
+        """Get the base images, hash the context, and return the tag."""
+        engine, config = self.engine, self.config
+        assert config.dockerfile
+        dockerfile = await asyncio.to_thread(read_dockerfile, config.dockerfile)
+        check_syntax(engine, dockerfile, config.dockerfile)
+        bases = await ensure_bases(engine, config, dockerfile)
+        if config.pull == "never" and not self._platform:
+            self._platform = await self._foreign_platform_of(bases)
+        self._predefined = await platform_arguments(engine, dockerfile, self._platform)
+        # A base's ONBUILD, or a frontend of another kind, may read anything.
+        is_plain = all(base and not base.config.get("OnBuild") for base in bases) and (
+            not dockerfile.frontend or _STOCK_FRONTEND.fullmatch(dockerfile.frontend)
+        )
+        self._hash_covers_all = bool(is_plain) and not dockerfile.adds_remote_files
+
+        def survey() -> tuple[BuildContext, str]:
+            assert config.dockerfile
+            sources = dockerfile.sources() if is_plain else None
+            context = BuildContext.scan(
+                config.dockerfile, dockerfile, config.build_context, sources
+            )
+            return context, context.digest()
+
+        self.context, self._digest = await asyncio.to_thread(survey)
+        inputs = {
+            "context": self._digest,
+            "bases": [base and base.id for base in bases],
+            "arguments": {**self._predefined, **config.build_args},
+            "target": config.build_target,
+            "platform": self._platform,
+            "builder": self._builder.value,  # They differ, as in what they keep of a VOLUME.
+            "settings": {key: value for key, value in self.settings.items() if value},
+        }
+        digest = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode())
+        return f"{REPOSITORY}:{digest.hexdigest()[:32]}"
+
+    async def _foreign_platform_of(self, bases: list[Image | None]) -> str | None:
+        """Asked for no platform, BuildKit would pass over such images and pull the engine's own."""
+        platforms = {base.platform for base in bases if base}
+        if len(platforms) != 1 or not (platform := platforms.pop()):
+            return None
+        return None if platform.startswith(await own_platform(self.engine)) else platform
+
+    async def run(self, tag: str) -> Image:
+        """What the hash leaves out, the builder checks once in each process, against its cache."""
+        key = self.engine.endpoint, tag
+        is_current = self._hash_covers_all or key in _refreshed
+        if is_current and (image := await find_image(self.engine, tag, self._platform)):
+            return image
+        image = await self._build(tag)
+        if not self._hash_covers_all:
+            _refreshed.add(key)
+        return image
+
+    async def _build(self, tag: str) -> Image:
+        engine, config = self.engine, self.config
+        progress.info("Building %s", config.dockerfile)
+        predefined = self._predefined if self._builder is Builder.CLASSIC else {}
+        # Proxies are no part of the hash, as they are none of Docker's own cache.
+        proxies = configured_proxies(engine.endpoint.host)
+        given = {name.lower() for name in config.build_args}  # BuildKit ignores their case.
+        proxies = {name: value for name, value in proxies.items() if name.lower() not in given}
+        with tempfile.TemporaryFile() as archive:
+            await in_thread(self.context.archive, archive, self._builder is not Builder.BUILDKIT)
+            if await asyncio.to_thread(self.context.digest) != self._digest:
+                # A file has changed, so the hash does not describe this archive.
+                tag += f"-{os.urandom(4).hex()}"
+            query = {
+                **self.settings,
+                "t": tag,
+                "buildargs": {**proxies, **predefined, **config.build_args},
+                "forcerm": True,
+                "target": config.build_target,
+                "platform": self._platform,
+            }
+            if self._builder is Builder.BUILDKIT:
+                await self._with_buildkit(query, archive)
+            else:
+                await self._request({**query, "dockerfile": self.context.archived_name}, archive)
+        if image := await find_image(engine, tag, self._platform):
+            return image
+        program = engine.endpoint.product.lower()
+        raise StartFailed(
+            f"Building {config.dockerfile} gave no image. Try `{program} build` on it."
+        )
+
+    async def _with_buildkit(self, query: Mapping[str, object], archive: IO[bytes]) -> None:
+        dockerfile = await self._with_frontend(self.context.dockerfile)
+        folder = await in_thread(Folder.in_archive, archive)
+        logins = partial(find_login, timeout=self.config.response_timeout)
+        try:
+            async with build_session(self.engine, folder, dockerfile.content, logins) as session:
+                await self._request({**query, **session})
+        except EngineError as error:
+            raise StartFailed(
+                f"The engine refused a BuildKit session: {error}. Let POST /session through to it, "
+                "or set DOCKER_BUILDKIT=0."
+            ) from None
+
+    async def _with_frontend(self, dockerfile: Dockerfile) -> Dockerfile:
+        """Get the image that `# syntax=` names. If it is the usual one, BuildKit can do without."""
+        if not dockerfile.frontend:
+            return dockerfile
+        try:
+            await ensure_named(self.engine, dockerfile.frontend, self.config)
+        except (StartFailed, AuthError) as error:
+            if not _STOCK_FRONTEND.fullmatch(dockerfile.frontend):
+                raise
+            _log.warning(
+                "%s is built with the engine's own frontend. %s", self.config.dockerfile, error
+            )
+            dockerfile = await asyncio.to_thread(dockerfile.without_frontend)
+            check_syntax(self.engine, dockerfile, self.config.dockerfile)
+        return dockerfile
+
+    async def _request(self, query: Mapping[str, object], archive: IO[bytes] | None = None) -> None:
+        log, given = BuildLog(), {key: value for key, value in query.items() if value}
+        try:
+            async with self.engine.exchange("POST", "/build", given, file=archive) as response:
+                async for message in messages(response):
+                    log.add(message)
+        except EngineError as error:
+            quoted = log.ending()
+            raise StartFailed(
+                f"Building {self.config.dockerfile} failed: {error}. Mend the Dockerfile."
+                + (quoted and f" Its log ends:\n{quoted}")
+            ) from None

@@ -1,0 +1,261 @@
+"""One container: its creation, its network, why it ended, and its removal."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from .._channel.link import Link
+from .._channel.runtime import GuestExit
+from .._core.owner import NAME_LABEL, PROJECT_LABEL, owner_labels
+from .._kit.resources import OwnedResource
+from .attach import AttachLink
+from .client import (
+    Engine,
+    EngineError,
+    EngineUnreachable,
+    had_no_effect,
+    is_gateway_error,
+    messages,
+    repeated_on_gateway_errors,
+)
+from .images import parse_env
+from .networks import EngineNetwork, shared_network
+
+# How long the engine may take to report an exit that the stream has shown already.
+EXIT_NEWS_WAIT = 10.0
+# The events of a removed container are sent at once, but a busy engine may have forgotten them.
+_PAST_EVENTS_WAIT = 3.0
+_LATE_EVENTS_WAIT = 0.3
+# Mostly the kernel kills one process and the container lives on, so only an exit right after
+# counts. Under gVisor it kills the sandbox's kernel, whose end is slow to be reported.
+_OOM_CAUSES_EXIT_WITHIN = 2.0
+_OOM_CAUSES_GVISORS_EXIT_WITHIN = 120.0
+# A guest exits as soon as its stream ends, unless it is paused or starved. Then it is killed.
+_GVISORS_OWN_EXIT_WAIT = 5.0
+# Each kill frees a little memory, so the use of a full container hovers below its limit.
+_FULL = 0.9
+KILLED = 137
+
+
+class EngineResource(OwnedResource):
+    """Anything on an engine that must not outlive this process."""
+
+    def __init__(self, engine: Engine, name: str, timeout: float) -> None:
+        super().__init__(name, timeout=timeout, location=engine.endpoint)
+        self._engine = engine
+
+    def _was_refused(self, error: Exception) -> bool:
+        return had_no_effect(error)
+
+    def _is_transient(self, error: Exception) -> bool:
+        return is_gateway_error(error)
+
+
+class Container(EngineResource):
+    kind = "container"
+
+    is_on_gvisor = has_route = False
+    network: EngineNetwork | None = None
+    """The network that gives it its route. Unless one is set, it is the one that all share."""
+    _link: AttachLink | None = None
+
+    def __init__(self, engine: Engine, name: str, timeout: float, id: str | None = None) -> None:
+        super().__init__(engine, name, timeout)
+        self.id = id
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_link": None}
+
+    async def create_from(self, spec: dict[str, Any]) -> list[str]:
+        """Create it, with a route if `has_route` is set, and return the engine's warnings."""
+        if self.has_route:
+            self.network = self.network or await shared_network(self._engine, self.timeout)
+        settings = {"NetworkMode": self.network.id if self.network else "none"}
+        body = {
+            **spec,
+            "Labels": {**spec.get("Labels", {}), **owner_labels(self.name)},
+            "HostConfig": {**spec["HostConfig"], **settings},
+        }
+        platform = body.pop("Platform", "")
+        return await self._create_named(body, platform)
+
+    @repeated_on_gateway_errors
+    async def _create_named(self, body: dict[str, Any], platform: str) -> list[str]:
+        """It is safe to repeat, as the engine gives a name to one container only."""
+        return await self.create(partial(self._post, body, platform))
+
+    async def _post(self, body: dict[str, Any], platform: str) -> list[str]:
+        try:
+            created = await self._call(
+                "/containers/create", body, name=self.name, platform=platform
+            )
+        except EngineError as error:
+            # The name is ours alone, so a container that has it comes from an earlier try.
+            path = f"/containers/{self.name}/json"
+            if not (created := error.status == 409 and await self._engine.get(path)):
+                raise
+        self.id = created["Id"]
+        return created.get("Warnings") or []
+
+    async def _call(self, path: str, body: object = None, **query: Any) -> Any:
+        return await self._engine.call(
+            "POST", path, body, timeout=self.timeout, repeatable=True, **query
+        )
+
+    async def attach(self) -> AttachLink:
+        path = f"/containers/{self.id}/attach"
+        streams = await self._engine.upgrade(path, stream=1, stdin=1, stdout=1, stderr=1)
+        self._link = AttachLink(streams)
+        return self._link
+
+    @repeated_on_gateway_errors
+    async def start(self) -> None:
+        await self.create(partial(self._call, f"/containers/{self.id}/start"))
+
+    async def start_guest(
+        self, boot: Callable[[Link], Awaitable[object]], shares_kernel: bool
+    ) -> Link:
+        """Start it, and return its stdin and stdout once `boot` has finished with them."""
+        link = await self.attach()
+        # Joining the network takes as long as the guest's start, so the two are made to overlap.
+        # A kernel of the container's own sees only the interfaces that are there at its start.
+        late_network = self.network if shares_kernel else None
+        if late_network:
+            await late_network.remove(self.name)
+        await self.start()
+        steps = [boot(link), *([late_network.add(self.name)] if late_network else [])]
+        for failure in await asyncio.gather(*steps, return_exceptions=True):
+            if isinstance(failure, BaseException):  # The guest's comes first, as it is the cause.
+                raise failure
+        return link
+
+    async def set_route(self, is_open: bool) -> None:
+        """Join or leave its network."""
+        if self.network is None:
+            self.network = await shared_network(self._engine, self.timeout)
+            await replace(self.network, name="none", id="none").remove(self.name)
+        await (self.network.add if is_open else self.network.remove)(self.name)
+        self.has_route = is_open
+
+    def commit_request(
+        self, config: dict[str, Any], running: dict[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, str]]:
+        """Return the body and the query that give a snapshot `config`, not the running one.
+
+        A variable of the container's own may hold a secret. Its name alone unsets it.
+        """
+        own = config.get("Env") or []
+        added = sorted(parse_env(running["Env"]).keys() - parse_env(own).keys())
+        return {**config, "Env": [*own, *added]}, {}
+
+    async def remove(self, *, grace: float | None = None) -> None:
+        if self._link:
+            self._link.close()
+        if self.is_on_gvisor:
+            await self._wait_for_own_exit()
+        await super().remove(grace=grace or self._engine.timeout)
+
+    async def _delete(self) -> bool:
+        label = f"{NAME_LABEL}={self.name}"
+        ids = [self.id] if self.id else [c["Id"] for c in await list_ours(self._engine, label)]
+        for each in ids:
+            await self._engine.delete(f"/containers/{each}", timeout=self.timeout, force=1, v=1)
+        return bool(ids)
+
+    def _is_transient(self, error: Exception) -> bool:
+        """The engine says 409 during its own removal, and gives up on a kill that takes 10 s."""
+        is_still_going = isinstance(error, EngineError) and (
+            error.status == 409 or "could not kill" in str(error).lower()
+        )
+        return is_still_going or super()._is_transient(error)
+
+    async def _wait_for_own_exit(self) -> None:
+        """A kill that meets gVisor's own exit can hold up the removal for minutes.
+
+        gVisor leaves a host process behind for each of its own that ran at one time. While a kill
+        is under way, containerd's shim takes a second to reap each of them past the 32nd.
+        """
+        with suppress(EngineError, EngineUnreachable):
+            path = f"/containers/{self.id}/wait"
+            await self._engine.call("POST", path, timeout=_GVISORS_OWN_EXIT_WAIT, repeatable=True)
+
+    async def inspect_exit(self) -> GuestExit:
+        """A removed container cannot be inspected, so this reads the engine's recent events."""
+        events: dict[str, dict[str, Any]] = {}
+        try:
+            exists = await self._engine.get(f"/containers/{self.id}/json") is not None
+            await self._collect_events(events, EXIT_NEWS_WAIT if exists else _PAST_EVENTS_WAIT)
+        except (EngineError, EngineUnreachable):
+            product = self._engine.endpoint.product
+            return GuestExit(confirmed=False, cause=f"the {product} engine does not answer")
+        if "die" not in events:
+            cause = "its stream was cut" if exists else "its container was removed"
+            return GuestExit(confirmed=not exists, cause=cause)
+        if "kill" in events:
+            return GuestExit(cause="its container was stopped, restarted or removed from outside")
+        died, code = events["die"]["timeNano"], _exit_code(events["die"])
+        oom_gap = (died - events.get("oom", {}).get("timeNano", 0)) / 1e9
+        window = _OOM_CAUSES_GVISORS_EXIT_WITHIN if self.is_on_gvisor else _OOM_CAUSES_EXIT_WITHIN
+        return GuestExit(exit_code=code, out_of_memory=code == KILLED and oom_gap < window)
+
+    async def _collect_events(self, events: dict[str, dict[str, Any]], wait: float) -> None:
+        query = {"since": 1, "filters": {"container": [self.id], "type": ["container"]}}
+        with suppress(TimeoutError):
+            async with (
+                asyncio.timeout(wait) as deadline,
+                self._engine.exchange("GET", "/events", query) as response,
+            ):
+                async for event in messages(response):
+                    if event["Action"] == "oom" or "die" not in events:
+                        events[event["Action"]] = event
+                    if event["Action"] == "die":
+                        if "kill" in events or _exit_code(event) != KILLED:
+                            return
+                        # The news of an out-of-memory kill may come after that of the exit.
+                        is_likely = self.is_on_gvisor and "oom" not in events
+                        late = _PAST_EVENTS_WAIT if is_likely else _LATE_EVENTS_WAIT
+                        deadline.reschedule(asyncio.get_running_loop().time() + late)
+
+
+def _exit_code(died: dict[str, Any]) -> int:
+    return int(died["Actor"]["Attributes"].get("exitCode", -1))
+
+
+async def list_ours(engine: Engine, label: str = NAME_LABEL) -> list[dict[str, Any]]:
+    listed = await engine.get("/containers/json", all=1, filters={"label": [label]})
+    # An image committed from a sandbox passes its labels on to other tools' containers.
+    return [found for found in listed if f"/{found['Labels'].get(NAME_LABEL)}" in found["Names"]]
+
+
+def project_of(listed: dict[str, Any]) -> str | None:
+    """The Compose project of one of our containers, unless the label came with its image."""
+    project = listed["Labels"].get(PROJECT_LABEL)
+    return project if project and listed["Labels"][NAME_LABEL].startswith(f"{project}-") else None
+
+
+def is_used_up(memory: Mapping[str, Any]) -> bool:
+    """Cached files fill any limit and harm nobody, so an engine must say how much they take."""
+    kinds, limit = memory.get("stats") or {}, memory.get("limit")
+    if not limit or "inactive_file" not in kinds:
+        return False
+    # On cgroup v1, only the totals include the groups below the container's own.
+    lists = ("active_file", "inactive_file")
+    cached = sum(kinds.get(f"total_{name}", kinds.get(name, 0)) for name in lists)
+    return bool(memory.get("usage", 0) - cached >= _FULL * limit)
+
+
+async def memory_is_full(engine: Engine, container: str) -> bool:
+    """Whether the container's memory is used up, which can stall its guest for a long time.
+
+    The kernel drops the programs' own code from its cache before it kills any of them.
+    """
+    try:
+        stats = await engine.get(f"/containers/{container}/stats", stream=0, **{"one-shot": 1})
+    except (EngineError, EngineUnreachable, ValueError):  # One that has exited may have no body.
+        return False
+    return is_used_up((stats or {}).get("memory_stats") or {})

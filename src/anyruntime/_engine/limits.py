@@ -1,0 +1,138 @@
+"""Refusing a limit that an engine would drop, with a warning at most."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from .._core.errors import MachineLacks, printable, suggestion
+from .._core.shared import shared
+from .client import Engine
+from .config import ContainerConfig
+from .endpoint import Endpoint
+
+# Storage drivers that enforce a size. The others refuse it, or take it and do nothing.
+_QUOTA_DRIVERS = ("btrfs", "devicemapper", "zfs")
+
+
+class _Limit(NamedTuple):
+    flag: str
+    """The field of the engine's description that says whether it has the cgroup controller."""
+    host_settings: tuple[str, ...]
+    service_keys: tuple[str, ...]
+    deploy_key: str
+    """Its key under a Compose service's deploy.resources.limits."""
+
+
+_LIMITS = {
+    "cpus": _Limit(
+        "CpuCfsQuota",
+        ("NanoCpus", "CpuQuota", "CpusetCpus"),
+        ("cpus", "cpu_quota", "cpuset"),
+        "cpus",
+    ),
+    "memory_gb": _Limit("MemoryLimit", ("Memory",), ("mem_limit",), "memory"),
+    "pids_limit": _Limit("PidsLimit", ("PidsLimit",), ("pids_limit",), "pids"),
+}
+# A missing swap limit is reported in other words, and leaves the memory limit in force.
+_DISCARDED = re.compile(r"does not support.*discarded", re.IGNORECASE)
+_DISCARDED_OPTIONS = {"memory limit": "memory_gb", "PIDs limit": "pids_limit", "CPU CFS": "cpus"}
+
+_descriptions: dict[Endpoint, dict[str, Any]] = {}
+
+
+async def checked_info(engine: Engine, config: ContainerConfig) -> dict[str, Any]:
+    """Return the engine's description. That is slow, so it is asked again only before a refusal."""
+    if known := _descriptions.get(engine.endpoint):
+        with suppress(MachineLacks):
+            check_engine_can_honour(config, known, engine.endpoint.product)
+            return known
+    info: dict[str, Any] = await shared((engine.endpoint, "info"), lambda: engine.get("/info"))
+    _descriptions[engine.endpoint] = info
+    check_engine_can_honour(config, info, engine.endpoint.product)
+    return info
+
+
+def forget_info(engine: Engine) -> None:
+    _descriptions.pop(engine.endpoint, None)
+
+
+def _refusal(product: str, option: str, why: str) -> MachineLacks:
+    return MachineLacks(f"This {product} engine cannot honour {option!r}: {why}", option)
+
+
+def _why_no_limit(limit: _Limit, info: Mapping[str, Any]) -> str | None:
+    is_rootless = any("name=rootless" in entry for entry in info.get("SecurityOptions") or ())
+    if is_rootless and info.get("CgroupVersion") == "1":  # Podman claims every controller there.
+        return (
+            "it is rootless on cgroup v1, where it gets no cgroup controller. Boot its host with "
+            "cgroup v2, use a rootful engine, or drop the option."
+        )
+    if info.get(limit.flag) is False:
+        return "it lacks that cgroup controller. Enable it, or drop the option."
+    return None
+
+
+def check_nothing_discarded(warnings: Sequence[str], product: str) -> None:
+    """Refuse a container that the engine has created without one of its limits."""
+    for warning in warnings:
+        if _DISCARDED.search(warning):
+            named = (option for words, option in _DISCARDED_OPTIONS.items() if words in warning)
+            why = f"{printable(warning).rstrip('.')}. Enable that cgroup controller, or drop it."
+            raise _refusal(product, next(named, "container_overlay"), why)
+
+
+def check_service_limits(services: Mapping[str, Any], info: Mapping[str, Any]) -> None:
+    """Compose, too, starts a service whose limit the engine has dropped."""
+    for name, service in services.items():
+        limits = service.get("deploy", {}).get("resources", {}).get("limits", {})
+        for limit in _LIMITS.values():
+            given = {key: service.get(key) for key in limit.service_keys}
+            given[f"deploy.resources.limits.{limit.deploy_key}"] = limits.get(limit.deploy_key)
+            for setting, value in given.items():
+                if _is_limit(setting, value) and (why := _why_no_limit(limit, info)):
+                    raise MachineLacks(
+                        f"This Docker engine cannot honour services.{name}.{setting}: {why}",
+                        "compose",
+                    )
+
+
+def _is_limit(setting: str, value: object) -> bool:
+    """Zero and -1 ask for none, except where "0" names the first CPU."""
+    return bool(value) and ("cpuset" in setting.lower() or str(value) not in ("0", "-1"))
+
+
+def check_engine_can_honour(
+    config: ContainerConfig, info: Mapping[str, Any], product: str = "Docker"
+) -> None:
+    refuse = partial(_refusal, product)
+    overlay = config.container_overlay.get("HostConfig")
+    overlaid = overlay if isinstance(overlay, dict) else {}
+    for option, limit in _LIMITS.items():
+        if why := _why_no_limit(limit, info):
+            if getattr(config, option):
+                raise refuse(option, why)
+            if any(_is_limit(key, overlaid.get(key)) for key in limit.host_settings):
+                raise refuse("container_overlay", f"it sets a limit, but {why}")
+    if config.cpus and config.cpus > info["NCPU"]:
+        raise refuse("cpus", f"it has only {info['NCPU']}. Ask for fewer.")
+    backing = dict(info.get("DriverStatus") or ()).get("Backing Filesystem")
+    has_quotas = info["Driver"] in _QUOTA_DRIVERS or (info["Driver"], backing) == (
+        "overlay2",
+        "xfs",
+    )
+    if config.disk_gb and not has_quotas:
+        raise refuse(
+            "disk_gb",
+            f"its storage driver, {info['Driver']}, has no quotas. "
+            "Use overlay2 on xfs with pquota, btrfs or zfs, or drop the option.",
+        )
+    runtimes = sorted(info.get("Runtimes") or ())
+    # Since Engine 23, a containerd shim can be named without being registered.
+    is_shim = (config.oci_runtime or "").startswith("io.containerd.")
+    if config.oci_runtime and config.oci_runtime not in runtimes and not is_shim:
+        hint = suggestion(config.oci_runtime, runtimes)
+        raise refuse("oci_runtime", f"{config.oci_runtime!r} is not in its daemon.json. {hint}")

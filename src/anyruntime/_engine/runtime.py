@@ -1,0 +1,127 @@
+"""A user's sandbox in one container: its image, the checks of its network, and its snapshots."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from .._channel.networking import OwnFiles
+from .._channel.runtime import Connection, ConnectRequest, RouteRequest
+from .._core.config import DEFAULT_IMAGE
+from .._core.errors import MachineLacks, SandboxError
+from .._core.requests import SnapshotRequest
+from .._core.snapshots import Snapshot
+from . import snapshots
+from .client import Engine, EngineError, engine_errors
+from .first_commands import check_gpus, check_programs_run, start_entrypoint
+from .images import Image, ensure_image, wanted_platform
+from .isolation import keeps_reaching, require_isolation, throwaways
+from .limits import checked_info
+from .networks import shared_network
+from .provider import EngineProvider
+from .sandbox import ContainerSandbox
+from .trials import Testbed, check_dns_closes
+
+
+class ContainerRuntime(ContainerSandbox):
+    """A backend adds its `config_class`, and a `provider_class` that finds its engine."""
+
+    provider_class: ClassVar[type[EngineProvider]]
+    _keeps_sandboxes_apart = True
+
+    @property
+    def _testbed(self) -> Testbed:
+        return Testbed(self._engine, self._image, self.config, self._container_class)
+
+    async def _open_engine(self) -> Engine:
+        """Return the client, which is closed when the sandbox is destroyed."""
+        self._engine = await self.provider_class(self.config)._connect()
+        return self._engine
+
+    async def _start(self) -> None:
+        await super()._start()
+        if self._python_volume:
+            await check_programs_run(self)
+        if model := self.config._gpu_request()[0]:
+            await check_gpus(self, model)
+        if self.config.command is not None:
+            self._entrypoint = await start_entrypoint(self)
+
+    async def _connect(self, request: ConnectRequest) -> Connection:
+        await checked_info(await self._open_engine(), self.config)  # It refuses before any pull.
+        self._image = await self._obtain_image()
+        connection = await super()._connect(request)
+        if self.config.network == "open":  # Nothing of the user's runs yet.
+            await self._check_isolation()
+        mounts = await self._mount_targets()
+        self._networking.own_files = OwnFiles(mounts=mounts, user_variables=self.config.env)
+        return connection
+
+    async def _obtain_image(self) -> Image:
+        engine, config = self._engine, self.config
+        if config.snapshot:
+            return await snapshots.image_of(engine, config.snapshot, config.platform)
+        if config.dockerfile:
+            from .build import ensure_built
+
+            return await ensure_built(engine, config)
+        name = config.image or DEFAULT_IMAGE
+        return await ensure_image(engine, name, config, wanted_platform(config))
+
+    async def _mount_targets(self) -> list[str]:
+        """Only an overlay can add any that the config does not list."""
+        targets = [mount.target for mount in self.config.mounts]
+        if self.config.container_overlay:
+            found = await self._engine.get(f"/containers/{self.id}/json") or {}
+            targets += [mount["Destination"] for mount in found.get("Mounts") or ()]
+        return targets
+
+    async def _set_route(self, request: RouteRequest) -> None:
+        assert self._container
+        if request.is_open != self._container.has_route:
+            with engine_errors(SandboxError, f"change the network of {self.name}"):
+                await self._check_route(request.is_open)
+                await self._move(request.is_open)
+
+    async def _check_route(self, is_open: bool) -> None:
+        """Raise MachineLacks if the engine cannot safely give the route, or take it away."""
+        if not is_open:
+            await check_dns_closes(self._testbed)
+        elif not self._shares_kernel:
+            raise MachineLacks(
+                f"A running {self._oci_runtime} container cannot be given a network. "
+                "Use Network(block=[]), which allows every public host through the proxy.",
+                "network",
+            )
+        else:
+            await self._check_isolation()
+
+    async def _check_isolation(self) -> None:
+        assert self._container
+        engine, seconds = self._engine, self.config.start_timeout
+        network = self._container.network or await shared_network(engine, seconds)
+
+        async def leaks() -> bool:
+            async with throwaways(self._testbed, network, network) as (one, other):
+                return await keeps_reaching(one, other)
+
+        key = network.engine_run, network.id, self._oci_runtime
+        await require_isolation(self, engine, key, [self.id], leaks)
+
+    async def _snapshot(self, request: SnapshotRequest) -> Snapshot:
+        try:
+            async with self._kept_awake(), self._networking.left_out_of_snapshot():
+                return await snapshots.take(self, request.keep)
+        except EngineError as error:
+            if not await self._alive():
+                raise self._lifecycle.why_gone() from None
+            raise SandboxError(
+                f"{error.product} could not take a snapshot of {self.name}: {error}. "
+                "Check the engine's disk space, and let commands that write finish first."
+            ) from None
+
+    async def _destroy(self) -> None:
+        try:
+            await super()._destroy()
+        finally:
+            if hasattr(self, "_engine"):
+                await self._engine.close()

@@ -1,0 +1,148 @@
+"""The guest as PID 1 of one container, on an engine and from an image that are given."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from .._channel.boot import NoUsablePython
+from .._channel.failures import unmapped_id
+from .._channel.link import Link
+from .._channel.runtime import ChannelRuntime, Connection, ConnectRequest, GuestExit
+from .._core.capabilities import Capability
+from .._core.errors import AuthError, StartFailed
+from .._images.settings import configured_proxies
+from .._kit.guest_python import GuestPython, blames_program, boot_guest, with_guest_python
+from .client import Engine, EngineError, engine_errors
+from .config import ContainerConfig
+from .container import Container, memory_is_full
+from .images import Image, account_variables, ensure_image
+from .limits import check_nothing_discarded, checked_info
+from .networks import EngineNetwork
+from .oci_runtimes import blames_id_mapping, exit_cause, shares_kernel, start_hint
+from .overlay import check_settings_known
+from .python_volume import PythonVolume
+from .spec import inherited_env, sandbox_container, workdir_of
+
+
+class ContainerSandbox(ChannelRuntime):
+    """It checks nothing about the engine, so the trials that do are made with it.
+
+    `_engine` and `_image` must be set before `_connect` is called.
+    """
+
+    config_class = ContainerConfig
+    config: ContainerConfig
+    capabilities = frozenset(Capability) - {Capability.COMPOSE}
+
+    _engine: Engine
+    _image: Image
+    _container_class: type[Container] = Container
+    _container: Container | None = None
+    _network: EngineNetwork | None = None
+    """The network to start on, if it is not the one that all share."""
+    _python_volume: PythonVolume | None = None
+
+    def __init__(self, config: ContainerConfig) -> None:
+        super().__init__(config)
+        if not config._can_switch_users():
+            self.capabilities -= {Capability.USER_SWITCHING}
+
+    def _is_default_user(self, user: str) -> bool:
+        image_user = self._image.user if hasattr(self, "_image") else None
+        default = self.config.user or image_user or "root"
+        return user in (default, *self._guest_account) or {user, default} == {"root", "0"}
+
+    def _image_in_use(self) -> str | None:
+        return self._image.name
+
+    @property
+    def _shares_kernel(self) -> bool:
+        return shares_kernel(self._oci_runtime)
+
+    async def _start(self) -> None:
+        try:
+            with engine_errors(StartFailed, f"start sandbox {self.name}"):
+                await super()._start()
+        except StartFailed as error:
+            if self._container and (hint := start_hint(self._oci_runtime, self.config.pids_limit)):
+                raise StartFailed(f"{error} {hint}") from None
+            raise
+        if self._container:
+            self._container.is_on_gvisor = self._guest_is_on_gvisor
+
+    async def _connect(self, request: ConnectRequest) -> Connection:
+        config, image = self.config, self._image
+        info = await checked_info(self._engine, config)
+        self._oci_runtime: str | None = config.oci_runtime or info.get("DefaultRuntime")
+        launch = partial(self._launch_with, request.python_args)
+        return Connection(
+            link=await with_guest_python(
+                launch, image=image.name, guest_image=config.guest_image, key=image.id
+            ),
+            workdir=workdir_of(image, config),
+            # Without the right to switch, the engine has started the guest as that user.
+            image_user=image.user if config._can_switch_users() else None,
+            base_env=inherited_env(image, config),
+            image_env=account_variables(image.env),
+            ulimits=config.ulimits,
+            extra_hosts=config.extra_hosts,
+            open_env=configured_proxies(self._engine.endpoint.host),
+        )
+
+    async def _launch_with(self, python_args: Sequence[str], python: GuestPython) -> Link:
+        command = (*python.argv, *python_args)
+        if not python.is_copy:
+            return await self._launch(command)
+        try:
+            source = await ensure_image(self._engine, self.config.guest_image, self.config)
+        except (StartFailed, AuthError) as error:
+            raise NoUsablePython(str(error)) from None
+        self._python_volume = volume = PythonVolume(self._engine, source)
+        if await volume.exists():
+            with suppress(NoUsablePython):  # It is being filled, or whoever filled it died.
+                return await self._launch(command, volume.mount())
+        await volume.fill(self.config.start_timeout)
+        return await self._launch(command, volume.mount())
+
+    async def _launch(self, command: Sequence[str], *mounts: object) -> Link:
+        engine, config = self._engine, self.config
+        spec = sandbox_container(self._image, config, command, mounts)
+        if self._container:
+            await self._container.remove()
+        self._container = container = self._container_class(engine, self.name, config.start_timeout)
+        container.has_route, container.network = config.network == "open", self._network
+        check_nothing_discarded(await container.create_from(spec), engine.endpoint.product)
+        self.id = container.id or self.name
+        await check_settings_known(engine, self.id, config.container_overlay)
+        boot = partial(boot_guest, sandbox=self.name, timeout=config.start_timeout)
+        try:
+            return await container.start_guest(boot, self._shares_kernel)
+        except EngineError as error:
+            if blames_program(str(error), command[0]):
+                raise NoUsablePython(f"{command[0]} cannot be found or run") from None
+            if spec["User"] and blames_id_mapping(str(error)):
+                raise unmapped_id(self.name, spec["User"]) from None
+            raise
+
+    async def _move(self, is_open: bool) -> None:
+        """Join or leave the network, with no check."""
+        assert self._container
+        await self._container.set_route(is_open)
+
+    async def _inspect_exit(self) -> GuestExit:
+        assert self._container
+        end = await self._container.inspect_exit()
+        if end.exit_code is None:
+            return end
+        cause = exit_cause(end.exit_code, self._oci_runtime, self.config.pids_limit)
+        return replace(end, cause=cause)
+
+    async def _memory_is_full(self) -> bool:
+        return await memory_is_full(self._engine, self.id)
+
+    async def _destroy(self) -> None:
+        if self._container:
+            await self._container.remove()

@@ -1,0 +1,221 @@
+"""Snapshots as images, with the config of the image that the sandbox started from."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from .._channel.call import Refused
+from .._core.errors import (
+    ConfigError,
+    MachineLacks,
+    RemovalFailed,
+    SandboxError,
+    StartFailed,
+    Unsupported,
+    printable,
+)
+from .._core.provider import Provider
+from .._core.snapshots import Snapshot
+from .._core.tasks import in_turn
+from .client import Engine, EngineError, is_gateway_error
+from .container import EngineResource
+from .images import NO_WORKDIR_LABEL, Image, find_image
+from .sandbox import ContainerSandbox
+
+_REPOSITORY = "anyruntime-snapshot"
+_ID = re.compile(rf"{_REPOSITORY}:[0-9a-f]+")
+_ID_LABEL, _SOURCE_LABEL = "anyruntime.snapshot", "anyruntime.snapshot.source"
+_CONFLICT = 409
+_DELETE_TIMEOUT = 60.0
+
+
+class _SnapshotImage(EngineResource):
+    kind = "snapshot"
+
+    async def _delete(self) -> bool:
+        if found := await self._engine.get(f"/images/{self.name}/json"):
+            await self._delete_image(self.name)
+            with suppress(EngineError):  # Something else rests on it.
+                await self._delete_untagged(found.get("Parent"))
+        return bool(found)
+
+    async def _delete_untagged(self, parent: str | None) -> None:
+        """A deleted snapshot stays, untagged, while a snapshot of its sandbox rests on it."""
+        while parent and (found := await self._engine.get(f"/images/{parent}/json")):
+            if found["RepoTags"] or _ID_LABEL not in (found["Config"].get("Labels") or {}):
+                return
+            await self._delete_image(parent)
+            parent = found.get("Parent")
+
+    async def _delete_image(self, image: str) -> None:
+        """Left to prune, the engine would also take a user's image that has no tag."""
+        await self._engine.delete(f"/images/{image}", timeout=self.timeout, noprune=1)
+
+
+async def take(rt: ContainerSandbox, keep: bool) -> Snapshot:
+    """Raises Unsupported if the engine's commit would leave out files that the sandbox wrote."""
+    container = await rt._engine.get(f"/containers/{rt.id}/json")
+    if container is None:
+        raise EngineError(404, "its container is gone", rt._engine.endpoint.product)
+    await _check_mounts(rt, container)
+    if not rt._shares_kernel and not container["HostConfig"]["ReadonlyRootfs"]:
+        await _check_engine_sees_writes(rt)
+    try:
+        image = await _commit(rt, container, pause=False)
+    except EngineError as error:
+        if is_gateway_error(error):
+            raise
+        # A commit can fail on a file that changes size as it is read. A pause is the last
+        # resort, as it takes time from running commands.
+        async with in_turn((rt.id, "pause")):
+            with rt._channel.paused():
+                image = await _commit(rt, container, pause=True)
+    if keep:
+        image.disown()
+    return Snapshot(rt, id=image.name, created=time.time(), source=rt.name)
+
+
+async def _ask_guest(rt: ContainerSandbox, operation: str, **arguments: object) -> str | None:
+    """The path that the guest answers with, if any."""
+    channel = await rt._current_channel()
+    try:
+        path = (await channel.open({"op": operation, **arguments}).result()).get("path")
+    except Refused:
+        raise SandboxError(
+            f"The files of sandbox {rt.name} could not be checked for a snapshot. "
+            "Let its commands finish, and try again."
+        ) from None
+    return path if isinstance(path, str) else None
+
+
+async def _check_mounts(rt: ContainerSandbox, container: dict[str, Any]) -> None:
+    """The guest is asked for the mounts, as gVisor adds a /tmp that the engine does not know."""
+    mounts = container["Mounts"] or ()
+    spared = [m["Destination"] for m in mounts if m["Type"] == "bind" or not m["RW"]]
+    watched = [m["Destination"] for m in mounts if m["Destination"] not in spared]
+    watched += container["HostConfig"].get("Tmpfs") or ()
+    question = {"spared": spared, "watched": watched, "workdir": rt.workdir}
+    if path := await _ask_guest(rt, "changed_mount", **question):
+        if path in (rt._image.config.get("Volumes") or ()):
+            what, remedy = "its image declares as a VOLUME", "use an image without that VOLUME"
+        else:
+            what, remedy = "is a tmpfs or a volume", "remove them first"
+        raise Unsupported(
+            f"Sandbox {rt.name} has changed {printable(path)}, which {what}, and "
+            f"{rt._engine.endpoint.product} leaves those out of a snapshot. "
+            f"Keep those files elsewhere, or {remedy}."
+        )
+
+
+async def _check_engine_sees_writes(rt: ContainerSandbox) -> None:
+    """A runtime with its own kernel may keep writes to itself, as gVisor does by default."""
+    folders, name = ("/", rt.workdir, "/var/tmp", "/tmp"), f".anyruntime-{os.urandom(8).hex()}"
+    mark = await _ask_guest(rt, "mark", folders=folders, name=name)
+    if mark is None or not mark.endswith(f"/{name}"):
+        raise Unsupported(
+            f"Sandbox {rt.name} cannot write to its root file system, so there is no way to show "
+            f"that a snapshot under {rt._oci_runtime} would hold its files. Give it a `workdir` "
+            "there that it can write to."
+        )
+    engine, path = rt._engine, f"/containers/{rt.id}/archive"
+    try:
+        async with engine.deadline(), engine.exchange("HEAD", path, {"path": mark}):
+            pass
+    except EngineError as error:
+        if error.status != 404:
+            raise
+        raise MachineLacks(
+            f"The runtime {rt._oci_runtime} hides a container's writes from the engine, so a "
+            "snapshot would hold none of them. For gVisor, register a runtime whose `runtimeArgs` "
+            "have --overlay2=none, and name it in `oci_runtime`.",
+            "oci_runtime",
+        ) from None
+    finally:
+        await _ask_guest(rt, "unmark", path=mark)
+
+
+async def _commit(rt: ContainerSandbox, container: dict[str, Any], pause: bool) -> _SnapshotImage:
+    assert rt._container
+    tag, running, seconds = os.urandom(8).hex(), container["Config"], rt.config.build_timeout
+    image = _SnapshotImage(rt._engine, f"{_REPOSITORY}:{tag}", _DELETE_TIMEOUT)
+    config, more = rt._container.commit_request(_config(rt, running, image.name), running)
+    query: dict[str, Any] = {"container": rt.id, "repo": _REPOSITORY, "tag": tag, **more}
+    query["pause"] = int(pause)
+    try:
+        await image.create(
+            lambda: rt._engine.call("POST", "/commit", config, timeout=seconds, **query)
+        )
+    except Exception:
+        await image.remove()
+        raise
+    return image
+
+
+def _config(rt: ContainerSandbox, running: dict[str, Any], name: str) -> dict[str, Any]:
+    """The engine fills in what is missing or empty from the container, which is the guest's."""
+    own = rt._image.config
+    labels = {**dict.fromkeys(running["Labels"], ""), **(own.get("Labels") or {})}
+    # No commit can take a WORKDIR away again, so a label says that this one is not the image's.
+    gains_workdir = running["WorkingDir"] and not own.get("WorkingDir")
+    if gains_workdir:
+        labels[NO_WORKDIR_LABEL] = "true"
+    started_as_another = rt.config.user and not rt.config._can_switch_users()
+    return {
+        **own,
+        "Entrypoint": own.get("Entrypoint") or [],
+        "User": own.get("User") or ("0" if started_as_another else ""),
+        "WorkingDir": "/" if gains_workdir else own.get("WorkingDir") or "",
+        "StopSignal": own.get("StopSignal") or "SIGTERM",
+        "Labels": {**labels, _ID_LABEL: name, _SOURCE_LABEL: rt.name},
+    }
+
+
+async def image_of(engine: Engine, name: str, platform: str | None) -> Image:
+    image = await find_image(engine, name) if _ID.fullmatch(name) else None
+    if image is None:
+        raise StartFailed(
+            f"This {engine.endpoint.product} engine has no snapshot {printable(name, 100)!r}. "
+            "See `runtime snapshots ls`; the name of an image goes in `image`."
+        )
+    if platform and image.platform and platform.split("/")[1] != image.platform.split("/")[1]:
+        raise StartFailed(
+            f"The snapshot {name} is for {image.platform}, not {platform}. Change `platform`."
+        )
+    if image.config.get("Entrypoint") == [""]:  # It is how Podman is told that there is none.
+        del image.config["Entrypoint"]
+    unset = image.config.get("Env") or ()  # An entry with no "=" takes a variable away.
+    return replace(image, env={key: text for key, text in image.env.items() if key not in unset})
+
+
+async def list_ours(engine: Engine, provider: Provider) -> list[Snapshot]:
+    return [
+        Snapshot(provider, id=name, created=found["Created"], source=found["Labels"][_SOURCE_LABEL])
+        for found in await engine.get("/images/json", filters={"label": [_ID_LABEL]})
+        # An image that was built on a snapshot has its labels too.
+        if (name := found["Labels"][_ID_LABEL]) in map(_short_name, found["RepoTags"] or ())
+    ]
+
+
+def _short_name(tag: str) -> str:
+    """Podman spells out the registry that Docker leaves unsaid."""
+    return tag.removeprefix("docker.io/library/")
+
+
+async def remove(engine: Engine, name: str) -> None:
+    if not _ID.fullmatch(name):
+        raise ConfigError(f"{name!r} is not a snapshot's id. See `runtime snapshots ls`.")
+    image = _SnapshotImage(engine, name, _DELETE_TIMEOUT)
+    try:
+        await image.delete()
+    except RemovalFailed as failure:
+        if isinstance(error := failure.__cause__, EngineError) and error.status == _CONFLICT:
+            raise SandboxError(
+                f"The snapshot {name} is in use ({error}). Stop its sandboxes, and try again."
+            ) from None
+        raise
+    image.disown()

@@ -1,0 +1,161 @@
+"""From a config to what the engine is asked to create."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+from typing import Any
+
+from .._core.config import GIB
+from .._core.container_options import UNLIMITED, parse_tmpfs_options
+from .._guest.network_files import OWN_ADDRESS
+from .config import ContainerConfig
+from .images import Image, parse_env, wanted_platform
+from .overlay import with_overlay
+
+# The guest gives these to commands alone. They are meant for a program, and would end the guest.
+_ONLY_FOR_COMMANDS = ("as", "cpu", "data", "fsize")
+# The guest itself needs this much, whatever its commands get.
+_LEAST_FOR_THE_GUEST = {"nofile": 4096, "stack": 8 * 1024 * 1024}
+
+
+def guest_container(image_id: str, command: Sequence[str], user: str = "0") -> dict[str, Any]:
+    """A container that runs `command` as PID 1, and goes when its stdin closes."""
+    return {
+        "Image": image_id,
+        "Entrypoint": list(command),
+        "Cmd": [],
+        "User": user,
+        # The engine would create a missing workdir for root; the guest does so for the user.
+        "WorkingDir": "/",
+        "AttachStdin": True,
+        "AttachStdout": True,
+        "AttachStderr": True,
+        "OpenStdin": True,
+        "StdinOnce": True,
+        "StopSignal": "SIGKILL",
+        "Healthcheck": {"Test": ["NONE"]},
+        "HostConfig": {
+            "AutoRemove": True,
+            "Init": False,
+            "LogConfig": {"Type": "none"},
+            "Mounts": [],
+        },
+    }
+
+
+def sandbox_container(
+    image: Image, config: ContainerConfig, command: Sequence[str], mounts: Sequence[object] = ()
+) -> dict[str, Any]:
+    """Return the create request of a sandbox whose guest is started by `command`."""
+    # Only what must be is overridden, as a commit cannot take a setting away again.
+    user = (image.user and "0") if config._can_switch_users() else config.user or image.user
+    spec = guest_container(image.id, command, user or "")
+    if not image.workdir:
+        del spec["WorkingDir"]
+    if not image.config.get("Healthcheck"):
+        del spec["Healthcheck"]
+    spec["Labels"] = config.labels
+    spec["HostConfig"].update(host_settings(config))
+    spec["HostConfig"]["Mounts"] += mounts
+    return _with_own_name(_with_task_options(spec, image, config), config)
+
+
+def host_settings(config: ContainerConfig) -> dict[str, Any]:
+    settings: dict[str, Any] = {
+        "CapAdd": config.cap_add,
+        # Raw sockets would let sandboxes exchange frames that the bridge's rules do not see.
+        "CapDrop": sorted({*config.cap_drop, "NET_RAW"} - {*config.cap_add}),
+        "PidsLimit": config.pids_limit,
+        "Runtime": config.oci_runtime or "",
+        "Mounts": [
+            {
+                "Type": "bind",
+                "Source": str(mount.source),
+                "Target": mount.target,
+                "ReadOnly": mount.read_only,
+                # Before Engine 25, a mount below a read-only one would be writable.
+                "BindOptions": {"NonRecursive": mount.read_only},
+            }
+            for mount in config.mounts
+        ],
+    }
+    if config.cpus:
+        settings["NanoCpus"] = round(config.cpus * 1e9)
+    if config.memory_gb:
+        settings["Memory"] = settings["MemorySwap"] = round(config.memory_gb * GIB)
+    if config.disk_gb:
+        settings["StorageOpt"] = {"size": str(round(config.disk_gb * GIB))}
+    if count := config._gpu_request()[1]:
+        settings["DeviceRequests"] = [{"Count": count, "Capabilities": [["gpu"]]}]
+    return settings
+
+
+def _with_own_name(spec: dict[str, Any], config: ContainerConfig) -> dict[str, Any]:
+    """With no network the hostname is not in /etc/hosts, which not every guest can write."""
+    host = spec["HostConfig"]
+    is_root = spec["User"].partition(":")[0] in ("", "0", "root")
+    if config.network == "open" or (is_root and not host.get("ReadonlyRootfs")):
+        return spec
+    name = spec.get("Hostname") or os.urandom(6).hex()
+    extra = [*(host.get("ExtraHosts") or ()), f"{name}:{OWN_ADDRESS}"]
+    return {**spec, "Hostname": name, "HostConfig": {**host, "ExtraHosts": extra}}
+
+
+def workdir_of(image: Image, config: ContainerConfig) -> str:
+    return config.workdir or posixpath.join("/", image.workdir or config.fallback_workdir)
+
+
+def inherited_env(image: Image, config: ContainerConfig) -> dict[str, str]:
+    overlay: dict[str, Any] = config.container_overlay
+    return {**image.env, **parse_env(overlay.get("Env"))}
+
+
+def engine_ulimits(config: ContainerConfig) -> dict[str, tuple[int, int]]:
+    """Only the engine can raise a hard limit. The guest then sets each command's exactly."""
+    limits = {}
+    for name, (soft, hard) in config.ulimits.items():
+        least = _LEAST_FOR_THE_GUEST.get(name, 0)
+        if name not in _ONLY_FOR_COMMANDS:
+            soft, hard = (n if n == UNLIMITED else max(n, least) for n in (soft, hard))
+            limits[name] = soft, hard
+    return limits
+
+
+def engine_tmpfs(config: ContainerConfig) -> dict[str, str]:
+    """The engine's defaults are noexec, and the mode of the folder that the mount covers."""
+    mounts = {}
+    for path, text in config.tmpfs.items():
+        given = parse_tmpfs_options(text)
+        defaults = ["exec"] * given.keys().isdisjoint(("exec", "noexec"))
+        defaults += ["mode=1777"] * ("mode" not in given)
+        mounts[path] = ",".join(filter(None, (*defaults, text)))
+    return mounts
+
+
+def _with_task_options(
+    spec: dict[str, Any], image: Image, config: ContainerConfig
+) -> dict[str, Any]:
+    settings = {
+        "ShmSize": round((config.shm_gb or 0) * GIB),
+        "Tmpfs": engine_tmpfs(config),
+        "Ulimits": [
+            {"Name": name, "Soft": soft, "Hard": hard}
+            for name, (soft, hard) in engine_ulimits(config).items()
+        ],
+        "ReadonlyRootfs": config.read_only,
+        "ExtraHosts": [f"{name}:{address}" for name, address in config.extra_hosts.items()],
+    }
+    host = {**spec["HostConfig"], **{key: value for key, value in settings.items() if value}}
+    spec = with_overlay({**spec, "HostConfig": host}, config.container_overlay)
+    workdir = PurePosixPath(workdir_of(image, config))
+    # The guest can make a missing workdir only on a tmpfs, so elsewhere the engine must.
+    if spec["HostConfig"].get("ReadonlyRootfs") and not any(
+        map(workdir.is_relative_to, spec["HostConfig"].get("Tmpfs", ()))
+    ):
+        spec["WorkingDir"] = str(workdir)
+    if wanted_platform(config) and image.platform:
+        spec["Platform"] = image.platform
+    return spec

@@ -1,0 +1,105 @@
+"""What can be learnt of an image or an engine only by starting a throwaway container."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import closing
+from dataclasses import dataclass
+
+from .._channel.runtime import ChannelRuntime
+from .._channel.sockets import GuestSocket
+from .._core.errors import MachineLacks
+from .._core.shared import shared
+from .client import Engine
+from .config import ContainerConfig
+from .container import Container
+from .endpoint import Endpoint
+from .images import Image
+from .python_volume import PythonVolume
+from .sandbox import ContainerSandbox
+
+# From Engine 26, the resolver forwards nothing for a container that has no way out.
+_FIRST_SEALED_API = (1, 45)
+_RESOLVER = {"op": "connect", "hosts": ["127.0.0.11"], "port": 53}
+# Over TCP: the length, a header with one question, and the name servers of the root.
+_QUESTION = bytes.fromhex("0011  0001 0100 0001 0000 0000 0000  00 0002 0001")
+# Engine 20.10 fails in silence. It answers in order, and rejects this at once: it asks nothing.
+_MALFORMED = bytes.fromhex("000c  0002 0100 0000 0000 0000 0000")
+_FORMAT_ERROR, _SERVER_FAILURE = 1, 2
+# Less than the engine waits for another resolver.
+_ANSWER_TIMEOUT = 3.5
+
+_having_python: set[str] = set()
+_dns_leaks: dict[Endpoint, bool] = {}
+
+
+@dataclass(frozen=True)
+class Testbed:
+    """The engine, the image and the config of the sandbox for whose sake a trial is made."""
+
+    engine: Engine
+    image: Image
+    config: ContainerConfig
+    container_class: type[Container] = Container
+
+    def throwaway(self, **options: object) -> ContainerSandbox:
+        """Return an unstarted sandbox, which will run nothing but the guest."""
+        usual = {"name": "inquiry", "user": "0", "workdir": "/", "platform": self.image.platform}
+        rt = ContainerSandbox(self.config._for_image(self.image.name, **usual | options))
+        rt._engine, rt._container_class = self.engine, self.container_class
+        rt._image = self.image  # Its name may stand for another by now.
+        return rt
+
+
+async def python_volume_for(testbed: Testbed) -> PythonVolume | None:
+    """Return a whole volume if the image needs one. Raises StartFailed if no Python serves."""
+    image = testbed.image
+
+    async def try_it() -> PythonVolume | None:
+        async with testbed.throwaway(network="none") as rt:
+            if rt._python_volume is None:
+                _having_python.add(image.id)
+            return rt._python_volume
+
+    if image.id in _having_python:
+        return None
+    key = testbed.engine.endpoint, "python", image.id, testbed.config.guest_image
+    return await shared(key, try_it)
+
+
+async def check_dns_closes(testbed: Testbed) -> None:
+    """An older engine asks a resolver on its host's loopback for any container (CVE-2024-29018)."""
+    engine = testbed.engine
+
+    async def try_it() -> bool:
+        async with testbed.throwaway(network="open") as rt:
+            await rt._move(is_open=False)
+            return await resolves_outside_names(rt)
+
+    if engine.api_version >= _FIRST_SEALED_API:
+        return
+    if engine.endpoint not in _dns_leaks:
+        _dns_leaks[engine.endpoint] = await shared((engine.endpoint, "dns"), try_it)
+    if _dns_leaks[engine.endpoint]:
+        raise MachineLacks(
+            "This Docker engine answers DNS queries for containers that have no network, so the "
+            "policy was not applied. Use Engine 26 or newer, or set `dns` in its daemon.json to a "
+            "server that is not on loopback.",
+            "network",
+        )
+
+
+async def resolves_outside_names(rt: ChannelRuntime) -> bool:
+    """With no route, the resolver fails at once. Anything else means that it asked someone."""
+    try:
+        resolver = await GuestSocket.open(await rt._current_channel(), _RESOLVER)
+    except ConnectionRefusedError:
+        return False
+    with closing(resolver):
+        try:
+            async with asyncio.timeout(_ANSWER_TIMEOUT):
+                await resolver.write(_QUESTION + _MALFORMED)
+                answer = await resolver.read()
+        except OSError:
+            return True
+    return len(answer) < 6 or answer[5] & 0x0F not in (_FORMAT_ERROR, _SERVER_FAILURE)

@@ -1,0 +1,1 @@
+"""What concerns images and needs no engine: Dockerfiles, build contexts and registry logins."""

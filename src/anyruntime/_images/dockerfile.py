@@ -1,0 +1,244 @@
+"""What must be known of a Dockerfile before it is built: the images and the syntax that it uses.
+
+It follows BuildKit's parser, and is free of I/O. What is malformed is left for the engine to name.
+"""
+
+from __future__ import annotations
+
+import json
+import posixpath
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from .dockerfile_words import Lexer
+
+_DIRECTIVE = re.compile(r"#\s*(syntax|escape|check)\s*=(.+)", re.IGNORECASE)
+_HEREDOC = re.compile(r"\d*<<(-?)([^<]*)")
+_PLATFORM_ARGUMENT = re.compile(r"\b(TARGET|BUILD)(PLATFORM|OS|ARCH|VARIANT)\b")
+_REMOTE = re.compile(r"\w+://|git@")
+_TAKE_HEREDOCS = ("RUN", "COPY", "ADD")
+_OTHER_MOUNTS = ("cache", "tmpfs", "secret", "ssh")
+_CLASSIC_FLAGS = ("from", "chown")
+
+Sources = set[tuple[str, ...]]
+"""Paths in a build's context, each as its names, which may hold `*` and `?`."""
+
+
+@dataclass(frozen=True)
+class Base:
+    name: str | None
+    """It is None if it takes a substitution that we cannot work out."""
+    platform: str | None
+    """What its FROM line asks for, if anything."""
+
+
+@dataclass(frozen=True)
+class _Instruction:
+    command: str
+    flags: list[tuple[str, str]]
+    words: list[str]
+    has_heredoc: bool
+
+    def flag(self, name: str) -> list[str]:
+        return [value for key, value in self.flags if key == name]
+
+    def mounts(self) -> list[dict[str, str]]:
+        options = (mount.split(",") for mount in self.flag("mount"))
+        return [{k.lower(): v for k, _, v in (o.partition("=") for o in own)} for own in options]
+
+    def sources(self) -> list[str]:
+        """What it reads that is not in another stage or image, with its variables as written."""
+        if self.command == "RUN":
+            binds = (m for m in self.mounts() if m.get("type", "").lower() not in _OTHER_MOUNTS)
+            return [m.get("source") or m.get("src", ".") for m in binds if _is_local(m.get("from"))]
+        if self.command not in ("COPY", "ADD") or not all(map(_is_local, self.flag("from"))):
+            return []
+        words = self.words
+        if words and words[0].startswith("["):
+            with suppress(ValueError, RecursionError):
+                words = [str(word) for word in json.loads(" ".join(words))]
+        return [word for word in words[:-1] if not word.startswith("<<")]
+
+
+def _is_local(stage: str | None) -> bool:
+    """A variable may turn out to be empty."""
+    return not stage or "$" in stage
+
+
+@dataclass
+class _Stage:
+    name: str | None
+    base: Base
+    parent: int | None
+    sources: list[str] = field(default_factory=list)
+    """The stages and images that it copies or mounts from."""
+
+
+class Dockerfile:
+    def __init__(self, content: bytes) -> None:
+        # BuildKit would leave a carriage return in each line of a heredoc, which breaks a script.
+        self.content = content.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+        self.is_as_saved = self.content == content
+        self._lines = self.content.decode(errors="surrogateescape").split("\n")
+        self._directives: dict[str, tuple[int, str]] = {}
+        for number, line in enumerate(self._lines):
+            if found := _DIRECTIVE.fullmatch(line.strip()):
+                self._directives[found[1].lower()] = number, found[2].strip()
+            elif number or not line.startswith("#!"):
+                break
+        self._lexer = Lexer("`" if self._directive("escape") == "`" else "\\")
+        self._instructions = list(self._parse())
+
+    def _directive(self, name: str) -> str | None:
+        return self._directives.get(name, (0, None))[1]
+
+    @property
+    def frontend(self) -> str | None:
+        """The image that its `# syntax=` line names."""
+        return (self._directive("syntax") or "").partition(" ")[0] or None
+
+    def without_frontend(self) -> Dockerfile:
+        """The line is made a directive that changes nothing, so that those after it still count."""
+        lines = self.content.split(b"\n")
+        number = self._directives["syntax"][0]
+        lines[number : number + 1] = [] if "escape" in self._directives else [b"# escape=\\"]
+        return Dockerfile(b"\n".join(lines))
+
+    @property
+    def uses_platform_arguments(self) -> bool:
+        words = (w for i in self._instructions for w in (*i.words, *i.flag("platform")))
+        return any(map(_PLATFORM_ARGUMENT.search, words))
+
+    @property
+    def adds_remote_files(self) -> bool:
+        """Whether an ADD with no checksum names a URL, or a variable that may hold one."""
+        adds = (i for i in self._instructions if i.command == "ADD" and not i.flag("checksum"))
+        return any(_REMOTE.match(path) or "$" in path for add in adds for path in add.sources())
+
+    def sources(self) -> Sources | None:
+        """What its steps read of the context. None means that it may be anything."""
+        found: Sources = set()
+        for line in self._instructions:
+            if line.command == "ONBUILD":
+                return None
+            for path in line.sources():
+                if line.command == "ADD" and _REMOTE.match(path):
+                    continue
+                names = tuple(posixpath.normpath(f"/{path}").strip("/").split("/"))
+                if names == ("",) or re.search(r"""[$'"`\\\[\s]|\*\*|\.\.""", path):
+                    return None
+                found.add(names)
+        return found
+
+    def buildkit_features(self) -> list[str]:
+        """What the classic builder rejects, or worse, takes for something else."""
+        found = []
+        for line in self._instructions:
+            found += ["a heredoc"] * line.has_heredoc
+            if line.command in _TAKE_HEREDOCS:
+                found += [f"{line.command} --{k}" for k, _ in line.flags if k not in _CLASSIC_FLAGS]
+            elif line.command == "FROM":
+                named = _PLATFORM_ARGUMENT.search(" ".join((*line.flag("platform"), *line.words)))
+                found += [f"{named[0]} in FROM"] if named else []
+        return list(dict.fromkeys(found))
+
+    def bases(
+        self,
+        arguments: Mapping[str, str],
+        predefined: Mapping[str, str],
+        target: str | None,
+        skips_stages: bool,
+    ) -> list[Base]:
+        """The images that a build of `target` reads. BuildKit skips the stages that it can."""
+        starts = [line.words for line in self._instructions if line.command == "FROM"]
+        final = target or next(iter(starts[-1][2:] if starts else ()), "default").lower()
+        stages = self._stages(arguments, {**predefined, "TARGETSTAGE": final})
+        numbers = {stage.name: number for number, stage in enumerate(stages) if stage.name}
+        numbers |= {str(number): number for number in range(len(stages))}
+        last = numbers.get(target.lower()) if target else len(stages) - 1
+        if last is None or not stages:
+            return []
+        pending = [last] if skips_stages else list(range(last + 1))
+        needed: dict[int, list[Base]] = {}
+        while pending:
+            if (number := pending.pop()) in needed:
+                continue
+            stage = stages[number]
+            needed[number] = [stage.base] if stage.parent is None else []
+            pending += [] if stage.parent is None else [stage.parent]
+            for source in stage.sources:
+                if source.lower() in numbers:
+                    pending.append(numbers[source.lower()])
+                else:
+                    needed[number].append(Base(source, stage.base.platform))
+        bases = (base for number in sorted(needed) for base in needed[number])
+        return [base for base in bases if base.name not in ("scratch", "")]
+
+    def _stages(self, arguments: Mapping[str, str], predefined: Mapping[str, str]) -> list[_Stage]:
+        expand = self._lexer.expand
+        known: dict[str, str | None] = {k: arguments.get(k, v) for k, v in predefined.items()}
+        stages: list[_Stage] = []
+        earlier: dict[str | None, int] = {}
+        for line in self._instructions:
+            if line.command == "ARG" and not stages:  # FROM sees no other.
+                for name, has_default, default in (word.partition("=") for word in line.words):
+                    if name in arguments or has_default:
+                        known[name] = arguments.get(name, expand(default, known))
+            elif line.command == "FROM" and line.words:
+                image = expand(line.words[0], known)
+                platform = next((expand(word, known) for word in line.flag("platform")), None)
+                parent = earlier.get(image.lower()) if image else None
+                base = Base(image, platform if parent is None else stages[parent].base.platform)
+                stages.append(
+                    _Stage(line.words[2].lower() if line.words[2:] else None, base, parent)
+                )
+                earlier[stages[-1].name] = len(stages) - 1
+            elif stages and line.command in _TAKE_HEREDOCS:
+                named = [*line.flag("from"), *(mount.get("from", "") for mount in line.mounts())]
+                stages[-1].sources += [name for name in named if not _is_local(name)]
+        return stages
+
+    def _parse(self) -> Iterator[_Instruction]:
+        lines, at = self._lines, 0
+        # A heredoc that never ends must not cost a search of the whole file.
+        last = {
+            True: {line.lstrip("\t"): number for number, line in enumerate(lines)},
+            False: {line: number for number, line in enumerate(lines)},
+        }
+        while at < len(lines):
+            text, at = self._join_lines(at)
+            if not (words := self._lexer.split(text)):
+                continue
+            command = words[0].upper()
+            acting = words[1].upper() if command == "ONBUILD" and words[1:] else command
+            has_heredoc = False
+            for ending, ignores_tabs in self._heredocs(words) if acting in _TAKE_HEREDOCS else ():
+                if last[ignores_tabs].get(ending, -1) >= at:
+                    while (lines[at].lstrip("\t") if ignores_tabs else lines[at]) != ending:
+                        at += 1
+                    at, has_heredoc = at + 1, True
+            start = next((n for n, w in enumerate(words) if n and w[:2] != "--"), len(words))
+            flags = (self._lexer.unquote(word[2:]).partition("=") for word in words[1:start])
+            yield _Instruction(command, [flag[::2] for flag in flags], words[start:], has_heredoc)
+
+    def _join_lines(self, at: int) -> tuple[str, int]:
+        """One instruction, and the number of the line after it. Comments may lie within it."""
+        parts = []
+        while at < len(self._lines):
+            line, at = self._lines[at].rstrip(), at + 1
+            if not line or line.lstrip().startswith("#"):
+                continue
+            if not line.endswith(self._lexer.escape) or line.endswith(self._lexer.escape * 2):
+                parts.append(line)
+                break
+            parts.append(line[:-1])
+        return "".join(parts), at
+
+    def _heredocs(self, words: list[str]) -> Iterator[tuple[str, bool]]:
+        """The line that ends each, and whether tabs may come before it."""
+        for word, following in zip(words, [*words[1:], ""], strict=True):
+            found = _HEREDOC.fullmatch(word)
+            if found and (ending := self._lexer.unquote(found[2] or following)):
+                yield ending, bool(found[1])

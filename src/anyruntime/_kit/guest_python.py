@@ -1,0 +1,131 @@
+"""Finding a Python for the guest: the image's own, or else a copy of that of `guest_image`."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import ClassVar, TypeVar
+
+from .._channel.boot import (
+    PYTHON_OPTIONS,
+    NoUsablePython,
+    boot,
+    guest_sources,
+    import_guest_source,
+    last_words,
+)
+from .._channel.link import Link
+from .._core.errors import StartFailed
+
+T = TypeVar("T")
+
+_LONGEST_PREAMBLE = 8192
+
+# Finding out that an image has no usable Python costs a failed start, so the reason is kept.
+_why_unusable: dict[Hashable, str] = {}
+
+
+@dataclass(frozen=True)
+class GuestPython:
+    """The Python that runs the guest: the image's own, or a copy that is mounted at `folder`."""
+
+    is_copy: bool = False
+
+    folder: ClassVar[str] = "/.anyruntime"
+
+    @property
+    def argv(self) -> tuple[str, ...]:
+        """What starts it. A copy goes through its own loader, and needs nothing of the image."""
+        at = self.folder
+        copy = (f"{at}/loader", "--library-path", f"{at}/shared", f"{at}/bin/python3")
+        return copy if self.is_copy else ("python3",)
+
+    def command(self, program: str) -> tuple[str, ...]:
+        """The command that runs this source code, whatever the image's variables say."""
+        return (*self.argv, *PYTHON_OPTIONS, "-c", program)
+
+    @staticmethod
+    @cache
+    def copy_program() -> str:
+        """Source code to run in `guest_image`. It fills `folder`, and then prints a word."""
+        copier = Path(__file__).with_name("_copy_python.py").read_text(encoding="utf-8")
+        call = f"copy_python({GuestPython.folder!a})"
+        return f"{import_guest_source()}exec({copier!a})\n{call}\nprint('copied')"
+
+    @staticmethod
+    def hiding_program() -> str:
+        """Source code that hides a Python of the backend's own from `pkill python`."""
+        return f"{guest_sources()['guest.kernel']}\nrename_process()\nhide_from_commands()"
+
+
+async def with_guest_python(
+    launch: Callable[[GuestPython], Awaitable[T]], *, image: str, guest_image: str, key: Hashable
+) -> T:
+    """Await `launch` with the image's Python and, if that raises NoUsablePython, with a copy.
+
+    `key` identifies the image's content, so that later starts go straight to the copy. The two
+    names are for the StartFailed that is raised if neither Python serves.
+    """
+    why = _why_unusable.get(key)
+    if why is None:
+        try:
+            return await launch(GuestPython())
+        except NoUsablePython as error:
+            why = str(error)
+    try:
+        launched = await launch(GuestPython(is_copy=True))
+    except NoUsablePython as error:
+        raise StartFailed(
+            f"The image {image} has no usable Python ({why}), and none could be lent from "
+            f"{guest_image} ({str(error).rstrip('.')}). Either install Python 3.7 or newer in "
+            "the image, or set `guest_image` to an image that has it."
+        ) from None
+    _why_unusable[key] = why
+    return launched
+
+
+async def boot_guest(
+    link: Link, *, sandbox: str, timeout: float, preamble: bytes | None = None
+) -> tuple[bytes, ...]:
+    """Start the guest within `_connect`, to learn whether this Python will do.
+
+    Raises NoUsablePython if it will not, and StartFailed after `timeout` seconds. `preamble` is a
+    pattern for what the Python prints first, up to a NUL. Its groups are returned.
+    """
+    try:
+        async with asyncio.timeout(timeout):
+            groups = () if preamble is None else await _read_preamble(link, preamble)
+            await boot(link)
+    except TimeoutError:
+        raise StartFailed(
+            f"The Python of sandbox {sandbox} gave no answer in {timeout:g} s. "
+            "Raise `start_timeout` or `cpus`, or check the image's python3."
+        ) from None
+    return groups
+
+
+async def _read_preamble(link: Link, pattern: bytes) -> tuple[bytes, ...]:
+    received = b""
+    while b"\0" not in received and len(received) < _LONGEST_PREAMBLE:
+        if not (data := await link.read()):
+            raise NoUsablePython(last_words(link))
+        received += data
+    if not (found := re.fullmatch(pattern + rb"\0", received)):
+        raise NoUsablePython("it wrote to stdout in place of the guest")
+    return found.groups()
+
+
+def blames_program(message: str, program: str) -> bool:
+    """Whether an OCI runtime's error says that a container's program cannot be found or run."""
+    name = re.escape(program)
+    wordings = (
+        rf'"{name}\\*"',  # runc and gVisor. An engine may escape the quotes.
+        rf"`{name}`",  # crun.
+        r"\bopen executable: ",  # Older releases of crun, for a file that cannot be run.
+        rf"failed to load (\S*/)?{name}: ",  # gVisor, for the same.
+    )
+    return bool(re.search("|".join(wordings), message))

@@ -1,0 +1,234 @@
+"""Creating and removing one thing outside this process, with no moment at which it can leak.
+
+The watchdog hears of a resource before the request that creates it is sent, and forgets it only
+once its removal is confirmed.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import pickle
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Hashable
+from contextlib import suppress
+from enum import IntEnum
+from typing import Any, ClassVar, TypeVar
+
+import tenacity
+
+from .._core.errors import AuthError, ConfigError, RemovalFailed, lacks_descriptors, printable
+from .._core.tasks import cancel_all, mark_retrieved
+from .._core.watchdog import watchdog
+
+T = TypeVar("T")
+
+_log = logging.getLogger("anyruntime")
+
+# A create that was never answered may still take effect for this many seconds.
+_LATEST_CREATE = 600.0
+_LOOKS_WHEN_IN_DOUBT = 3
+
+# These are the removals that were not confirmed, oldest first. The watchdog acts only after the
+# harness, which may run for days, so each removal that succeeds also tries one of these again.
+_backlog: dict[str, OwnedResource] = {}
+os.register_at_fork(after_in_child=_backlog.clear)
+
+
+class _State(IntEnum):
+    """What is known of a resource. A further request to create it never lowers this."""
+
+    UNOWNED = 0
+    REFUSED = 1
+    IN_DOUBT = 2
+    EXISTS = 3
+
+
+class OwnedResource(ABC):
+    """A container, a VM, a network or anything else that must not outlive this process.
+
+    A subclass implements `_delete`. If this process dies, a watchdog calls that on a pickled
+    copy, so the class must be importable and its attributes must pickle.
+    """
+
+    kind: ClassVar[str] = "resource"
+    """What messages call it."""
+    patience: ClassVar[float] = 60.0
+    """For how many seconds the watchdog tries to remove it."""
+
+    def __init__(self, name: str, *, timeout: float = 60.0, location: Hashable = None) -> None:
+        """`name` is unique within the class, and `timeout` bounds the retries of a removal.
+
+        `location` stands for its engine or account. A removal that succeeds shows that the
+        location works, so one that failed there earlier is then tried again.
+        """
+        self.name, self.timeout = name, timeout
+        self.__location, self.__state = location, _State.UNOWNED
+        self.__key = f"{type(self).__module__}.{type(self).__qualname__} {name}"
+        self.__request: asyncio.Task[Any] | None = None
+        self.__doubt_ends = 0.0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_OwnedResource__request": None}
+
+    @abstractmethod
+    async def _delete(self) -> bool:
+        """Try once to remove it, and return whether there was one.
+
+        It must find the resource by `name`, as the reply with an id may have been lost.
+        """
+
+    def _was_refused(self, error: Exception) -> bool:
+        """Whether this error of a create shows that its request will have no later effect."""
+        return False
+
+    def _is_transient(self, error: Exception) -> bool:
+        """Whether `_delete` should be tried again after this error."""
+        return isinstance(error, ConnectionError | TimeoutError)
+
+    async def create(self, request: Callable[[], Awaitable[T]]) -> T:
+        """Own the resource, then await `request()`, which creates it or changes it.
+
+        A service finishes a request whether or not we wait. So it goes on if the caller is
+        cancelled, and `remove` waits for it. The request must have a deadline of its own.
+        """
+        before = self.__state
+
+        async def send() -> T:
+            try:
+                result = await request()
+            except Exception as error:
+                if self._was_refused(error):
+                    self.__enter(max(before, _State.REFUSED))
+                raise
+            self.own()
+            return result
+
+        self.__enter(max(before, _State.IN_DOUBT))
+        self.__request = sending = asyncio.create_task(send())
+        self.__doubt_ends = 0.0
+        sending.add_done_callback(mark_retrieved)
+        await asyncio.wait([sending])
+        return sending.result()
+
+    def own(self) -> None:
+        """Own a resource that exists. Call it again to show the watchdog a changed attribute."""
+        self.__enter(_State.EXISTS)
+
+    def disown(self) -> None:
+        """Let it outlive this process. `remove` then does nothing."""
+        self.__state = _State.UNOWNED
+        _backlog.pop(self.__key, None)
+        watchdog.forget(self.__key)
+
+    async def remove(self, *, grace: float | None = None) -> None:
+        """Remove it if it is owned, however far its creation got. Safe to repeat.
+
+        A request that is under way gets `grace` seconds to finish, or all that it needs. After
+        RemovalFailed, or a warning that a create is still in doubt, the resource stays owned.
+        """
+        if self.__request and not self.__request.done():
+            await asyncio.wait([self.__request], timeout=grace)
+            await cancel_all([self.__request])
+        if self.__state is _State.UNOWNED:
+            return
+        try:
+            if self.__state is _State.EXISTS:
+                await self.delete()
+            elif self.__state is _State.REFUSED:
+                with suppress(Exception):  # The refusal may have answered an SDK's second try.
+                    await self._delete()
+            elif not await self.__delete_if_made():
+                _log.warning("It is not known whether %s %s was made.", self.kind, self.name)
+                return
+            self.disown()
+        finally:
+            self.__queue()
+        for earlier in list(_backlog.values()):
+            if earlier.__location == self.__location:
+                await earlier.__try_again()
+                break
+
+    async def delete(self) -> bool:
+        """Remove it whoever owns it, as `gc` does, and return whether there was one.
+
+        Raises RemovalFailed once the retries are over, or AuthError if credentials are rejected.
+        """
+
+        def is_worth_retrying(error: BaseException) -> bool:
+            # A descriptor comes free once a stream has closed, or another request has ended.
+            return isinstance(error, Exception) and (
+                self._is_transient(error) or lacks_descriptors(error)
+            )
+
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception(is_worth_retrying),
+            wait=tenacity.wait_exponential(multiplier=0.005, exp_base=1.3, max=0.5),
+            stop=tenacity.stop_after_delay(self.timeout),
+            reraise=True,
+        )
+        try:
+            return await retrying(self._delete)
+        except (AuthError, ConfigError, RemovalFailed):
+            raise
+        except Exception as error:
+            cause = printable(str(error) or type(error).__name__).rstrip(".")
+            raise RemovalFailed(
+                f"The removal of {self.kind} {printable(self.name, 200)} is not confirmed: "
+                f"{cause}. It may still exist, so try again."
+            ) from error
+
+    async def remove_orphan(self) -> None:
+        """Remove it once its owner has died. The watchdog calls this on its copy."""
+
+        async def attempt() -> bool:
+            return await self._delete() or self.__state is not _State.IN_DOUBT
+
+        await tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type() | tenacity.retry_if_not_result(bool),
+            wait=tenacity.wait_exponential(multiplier=0.25, exp_base=1.25, max=self.patience / 12),
+            stop=tenacity.stop_after_delay(self.patience),
+        )(attempt)
+
+    def __enter(self, state: _State) -> None:
+        """If the watchdog cannot be told, the state stays as it was."""
+        if type(self).__module__ == "__main__" and self.__state is _State.UNOWNED:
+            _log.warning(
+                "The watchdog cannot import %s, so %s would outlive a crash. "
+                "Move that class from the main script into a module.",
+                type(self).__name__,
+                self.name,
+            )
+        before, self.__state = self.__state, state
+        try:
+            watchdog.watch(self.__key, pickle.dumps(self))
+        except Exception:
+            self.__state = before
+            raise
+
+    async def __delete_if_made(self) -> bool:
+        self.__doubt_ends = self.__doubt_ends or time.monotonic() + _LATEST_CREATE
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_not_result(bool),
+            wait=tenacity.wait_exponential(multiplier=0.5, exp_base=3),
+            stop=tenacity.stop_after_attempt(_LOOKS_WHEN_IN_DOUBT),
+        )
+        with suppress(tenacity.RetryError, RemovalFailed, AuthError):
+            return await retrying(self.delete)
+        return False
+
+    def __queue(self) -> None:
+        if self.__state is not _State.UNOWNED:
+            _backlog[self.__key] = self
+
+    async def __try_again(self) -> None:
+        _backlog.pop(self.__key, None)
+        is_settled = self.__state is not _State.IN_DOUBT or time.monotonic() > self.__doubt_ends
+        try:
+            with suppress(Exception):  # Its failure has been reported already.
+                if await self._delete() or is_settled:
+                    self.disown()
+        finally:
+            self.__queue()

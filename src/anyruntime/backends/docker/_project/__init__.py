@@ -1,1 +1,0 @@
-"""Running a Compose project on a Docker engine."""

@@ -1,0 +1,150 @@
+"""A Docker engine in the VM, whose socket is relayed here, as the host of a Compose project."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, cast
+
+from ..._channel.ports import Exposure
+from ..._compose.project import EngineHost, Project
+from ..._engine.client import Engine
+from ..._engine.config import ContainerConfig
+from ..._engine.endpoint import Endpoint
+from .. import Runtime, SandboxGone, StartFailed, TransferRequest, backend_class
+from ..options import Compose
+from ..utils import gather_or_cancel, printable
+from ._config import PrimeConfig
+from ._machine import Machine
+from ._provision import progress
+
+_SOCKET = "/var/run/docker.sock"
+_LOG = "/var/log/anyruntime-dockerd.log"
+_COPIES = "/var/lib/anyruntime-project"
+_SHARED_OPTIONS = (
+    *("name", "compose", "env", "user", "workdir", "fallback_workdir", "guest_image"),
+    *("start_timeout", "response_timeout", "build_timeout", "platform"),
+)
+_ARCHIVES = "/opt/anyruntime/images/*.tar"
+
+# From Debian 13 on, the `docker` command and buildx are packages of their own.
+_INSTALL = f"""
+set -- {_ARCHIVES}
+if ! command -v dockerd; then
+    packages='docker[.]io|docker-cli|docker-buildx|iptables|ca-certificates'
+elif [ -e "$1" ] && ! command -v docker; then
+    packages=docker-cli
+else
+    exit 0
+fi
+export DEBIAN_FRONTEND=noninteractive
+apt-get update -qq &&
+    apt-get install -y -qq --no-install-recommends $(apt-cache pkgnames | grep -Ex "$packages") &&
+    apt-get clean || exit
+command -v dockerd && command -v docker || ! echo "It has no such package." >&2
+"""
+_START = f"""
+echo 0 >/proc/self/oom_score_adj
+if [ ! -S {_SOCKET} ]; then
+    dockerd >{_LOG} 2>&1 &
+    until grep -qs "API listen" {_LOG}; do kill -0 $! && sleep 0.1 || exit 1; done
+fi
+for archive in {_ARCHIVES}; do
+    [ ! -e "$archive" ] || docker load -i "$archive" >>{_LOG} 2>&1 || exit 1
+    rm -f "$archive" 2>/dev/null || : # It may be on a read-only volume.
+done
+"""
+
+
+class EngineInVM:
+    _exposure: Exposure | None = None
+
+    def __init__(
+        self, config: PrimeConfig, machine: Machine, on_end: Callable[[SandboxGone], None]
+    ) -> None:
+        self._config, self._machine, self._on_end = config, machine, on_end
+        # It is private, as whoever can open the socket is root in the VM.
+        self._folder = Path(tempfile.mkdtemp(prefix="prime-engine-"))
+        self._socket = f"{self._folder}/socket"
+
+    def project(self, owner: Runtime) -> Project:
+        """Its services get Docker's config, so that an install's helper runs on their engine."""
+        options = {key: getattr(self._config, key) for key in _SHARED_OPTIONS}
+        config = backend_class("docker").config_class(
+            **options, docker_host=f"unix://{self._socket}"
+        )
+        host = EngineHost(self._connect, self._prepare, is_disposable=True)
+        return Project(owner, cast(ContainerConfig, config), host)
+
+    async def close(self) -> None:
+        if self._exposure:
+            await self._exposure.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    async def _connect(self) -> Engine:
+        await self._machine.start(self._on_end)
+        await self._start_dockerd()
+        relay = self._machine.relay
+        await relay.channel()
+        self._exposure = Exposure(_SOCKET, relay.channel, self._socket)
+        return await Engine.connect(
+            Endpoint(f"unix://{self._socket}"), self._config.response_timeout
+        )
+
+    async def _start_dockerd(self) -> None:
+        config = self._config
+        progress.info("Starting a Docker engine in the VM")
+        installed = await self._machine.as_root(_INSTALL, config.build_timeout)
+        if not installed.ok:
+            raise StartFailed(
+                f"{config.host_image} lacks `dockerd` or `docker`, and apt could not install it. "
+                "Set `host_image` to an image that has both. "
+                f"apt said:\n{printable(installed.stderr)}"
+            )
+        if not (await self._machine.as_root(_START, config.start_timeout)).ok:
+            log = await self._machine.as_root(f"tail -n 20 {_LOG}", config.response_timeout)
+            raise StartFailed(
+                f"The Docker engine of {config.host_image} did not start. Check `host_image`, or "
+                f"raise `start_timeout`. Its log ends:\n{printable(log.stdout, 4000)}"
+            )
+
+    async def _prepare(self, table: dict[str, Any]) -> None:
+        await self._copy_sources(table)
+        if self._config.network != "open":  # The VM was open only to get its engine and images.
+            await self._machine.set_network(self._config.network)
+
+    async def _copy_sources(self, table: dict[str, Any]) -> None:
+        """A source outside the project and `readable` is the VM's own file, if it has one."""
+        compose = self._config.compose
+        assert compose
+        volumes = (v for service in table["services"].values() for v in service.get("volumes", ()))
+        files = (entry for kind in ("secrets", "configs") for entry in table.get(kind, {}).values())
+        mentions = [
+            *((volume, "source") for volume in volumes if volume["type"] == "bind"),
+            *((entry, "file") for entry in files if "file" in entry),
+        ]
+        ours = [_project_folder(compose), *(path.resolve() for path in compose.readable)]
+        copied: set[Path] = set()
+        for entry, key in mentions:
+            source = Path(os.path.realpath(entry[key]))
+            if not any(map(source.is_relative_to, ours)):
+                in_vm = await self._machine.as_root(
+                    '[ -e "$1" ]', self._config.response_timeout, entry[key]
+                )
+                if in_vm.ok:
+                    continue
+            entry[key] = f"{_COPIES}{source}"
+            copied.add(source)
+        await gather_or_cancel(
+            self._machine.upload(TransferRequest(local=str(s), remote=f"{_COPIES}{s}", user="0"))
+            for s in copied
+            if s.exists() and copied.isdisjoint(s.parents)
+        )
+
+
+def _project_folder(compose: Compose) -> Path:
+    first = compose.files[0]
+    return (compose.directory or (first if first.is_dir() else first.parent)).resolve()

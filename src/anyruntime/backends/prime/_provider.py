@@ -1,0 +1,88 @@
+"""The calls to an account that start nothing."""
+
+from __future__ import annotations
+
+from contextlib import AbstractAsyncContextManager
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from ..._compose.program import Program
+from .. import BackendUnavailable, Capability, Provider, SandboxInfo, Snapshot
+from ..utils import in_thread, printable
+from ._config import PrimeConfig
+from ._labels import OURS, from_labels
+
+if TYPE_CHECKING:
+    from ._account import Account
+
+
+async def load_sdk() -> None:
+    """Import the modules that use the SDK, which takes half a second, off the event loop."""
+    try:
+        await in_thread(import_module, "._machine", __package__)
+    except ImportError as error:
+        raise BackendUnavailable(
+            f"Prime's SDK cannot be imported: {printable(str(error), 500).rstrip('.')}. "
+            "Reinstall prime-sandboxes."
+        ) from None
+
+
+class PrimeProvider(Provider):
+    config: PrimeConfig
+
+    async def _account(self) -> AbstractAsyncContextManager[Account]:
+        await load_sdk()
+        from ._account import Credentials, account_of
+
+        return account_of(Credentials.resolve(self.config))
+
+    async def check_available(self) -> None:
+        async with await self._account() as account:
+            request = account.client.list(team_id=account.credentials.team, per_page=1)
+            await account.call("check the key", request, self.config.response_timeout)
+
+    async def check_tools(self, capability: Capability) -> None:
+        if capability is Capability.COMPOSE:
+            await Program.find()
+
+    async def list_sandboxes(self) -> list[SandboxInfo]:
+        async with await self._account() as account:
+            from ._account import seconds_of
+            from ._resources import list_labelled
+
+            listed = await list_labelled(account, OURS, self.config.response_timeout)
+        return [
+            SandboxInfo(
+                type=self.config.type,
+                id=sandbox.id,
+                name=sandbox.name,
+                created=seconds_of(sandbox.created_at),
+                labels=from_labels(sandbox.labels),
+            )
+            for sandbox in listed
+        ]
+
+    async def remove_sandbox(self, sandbox: SandboxInfo) -> None:
+        async with await self._account() as account:
+            from ._resources import PaidSandbox
+
+            paid = PaidSandbox(account.credentials, sandbox.name, self.config.start_timeout)
+            paid.id, paid.has_network = sandbox.id, True
+            await paid.delete()
+
+    async def list_snapshots(self) -> list[Snapshot]:
+        async with await self._account() as account:
+            from ._account import seconds_of
+            from ._checkpoints import list_ours
+
+            listed = await list_ours(account, self.config.response_timeout)
+        return [
+            Snapshot(self, id=found.id, created=seconds_of(found.created_at), source=source)
+            for found, source in listed
+        ]
+
+    async def remove_snapshot(self, snapshot_id: str) -> None:
+        async with await self._account() as account:
+            from ._checkpoints import remove
+
+            await remove(account, snapshot_id, self.config.response_timeout)
