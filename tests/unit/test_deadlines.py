@@ -9,7 +9,7 @@ import pytest
 
 from anyruntime._core.deadlines import is_done_within, within
 from anyruntime._guest import loop as guest_loop
-from anyruntime._guest.killer import Killer
+from anyruntime._guest.children import Children
 
 
 class SimulatedLoop(asyncio.SelectorEventLoop):
@@ -97,10 +97,10 @@ def test_new_kills_do_not_put_earlier_ones_off(monkeypatch):
     done = []
     monkeypatch.setattr(guest_loop, "time", SimpleNamespace(monotonic=lambda: len(done)))
     loop, nobody = guest_loop.Loop(), SimpleNamespace(members=lambda commands: [])
-    killer = Killer(SimpleNamespace(loop=loop, leaders={}, lineage=nobody))
-    killer.kill(1, SimpleNamespace(finish=lambda _: done.append("killed")))
+    children = Children(loop, nobody)
+    children.kill(1, lambda error: done.append(error or "killed"))
     loop.set_timer("later", 0.5, lambda: done.append("later"))
     done.append("a second passes")
-    killer.kill(2)
+    children.kill(2)
     loop.run_once(congested=False)
     assert done[1:] == ["killed"]

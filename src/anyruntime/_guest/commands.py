@@ -5,12 +5,13 @@ from __future__ import annotations
 import errno
 import os
 
+from . import lineage
+from .accelerated import signal
 from .call import Call, Refusal
 from .framing import DATA, SCRIPT, SCRIPT_FD, STARTED, STDERR, STDIN, STDOUT, frame
 from .launch import launch
-from .pipes import InputPipe, OutputPipe
-from .sessions import Shell
-from .terminal import Keyboard, open_terminal
+from .pipes import InputPipe, Keyboard, OutputPipe, open_terminal
+from .shell import Shell
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,8 +37,8 @@ class Command(Call):
             if error.errno in _EXHAUSTED:
                 raise Refusal("exhausted", error) from None
             raise
-        self.sandbox.on_exit[self._pid] = self._exited
-        self.sandbox.leaders[self.stream] = self._pid
+        self.sandbox.children.on_exit[self._pid] = self._exited
+        self.sandbox.children.leaders[self.stream] = self._pid
         if request["timeout"] is not None:
             self.sandbox.loop.set_timer(self, request["timeout"], self._time_out)
         if request["announce"]:
@@ -63,7 +64,7 @@ class Command(Call):
                     self._open_pipes(request["inputs"], child_ends)
                 if request.get("is_session"):
                     notes, child_ends[SCRIPT_FD] = os.pipe()
-                    sandbox.shells[self.stream] = Shell(sandbox, self.stream, notes)
+                    sandbox.shells[self.stream] = Shell(sandbox.loop, notes)
                 try:
                     return launch(argv, env, child_ends, request["pty"], sandbox.limits)
                 except OSError as error:
@@ -80,12 +81,13 @@ class Command(Call):
 
     def _open_pipes(self, inputs: list[int], child_ends: dict[int, int]) -> None:
         """A command with no input inherits our own descriptor 0, which is /dev/null."""
+        loop, wire = self.sandbox.loop, self.sandbox.wire
         for lane in inputs:
             child_ends[_CHILD_FDS[lane]], ours = os.pipe()
-            self._inputs[lane] = InputPipe(self, lane, ours)
+            self._inputs[lane] = InputPipe(loop, wire, self.stream, lane, ours)
         for lane in (STDOUT, STDERR):
             ours, child_ends[_CHILD_FDS[lane]] = os.pipe()
-            self._outputs[lane] = OutputPipe(self, lane, ours)
+            self._outputs[lane] = OutputPipe(loop, wire, self.stream, lane, ours)
 
     def _open_terminal(self, child_ends: dict[int, int]) -> None:
         try:
@@ -93,8 +95,10 @@ class Command(Call):
         except OSError as error:
             raise Refusal("exhausted", error) from None
         child_ends.update(dict.fromkeys((0, 1, 2), its))
-        self._inputs[STDIN] = self.sandbox.keyboards[self.stream] = Keyboard(self, STDIN, ours)
-        self._outputs[STDOUT] = OutputPipe(self, STDOUT, os.dup(ours))
+        loop, wire = self.sandbox.loop, self.sandbox.wire
+        keyboard = Keyboard(loop, wire, self.stream, STDIN, ours)
+        self._inputs[STDIN] = self.sandbox.keyboards[self.stream] = keyboard
+        self._outputs[STDOUT] = OutputPipe(loop, wire, self.stream, STDOUT, os.dup(ours))
 
     def _report_as_shell_would(self, program: str, code: int, lane: int) -> None:
         missing = code in (errno.ENOENT, errno.ENOTDIR)
@@ -115,7 +119,7 @@ class Command(Call):
 
     def release(self) -> None:
         self.sandbox.loop.clear_timer(self)
-        self.sandbox.leaders.pop(self.stream, None)
+        self.sandbox.children.leaders.pop(self.stream, None)
         self.sandbox.keyboards.pop(self.stream, None)
         if self.stream in self.sandbox.shells:
             self.sandbox.shells.pop(self.stream).close()
@@ -123,10 +127,10 @@ class Command(Call):
             pipe.close()
 
     def _time_out(self) -> None:
-        self.sandbox.reap()
+        self.sandbox.children.reap()
         if not self.done:
             self._timed_out = True
-            self.sandbox.killer.kill(self.stream)
+            self.sandbox.children.kill(self.stream)
 
     def _exited(self, exit_code: int) -> None:
         for pipe in self._outputs.values():
@@ -143,13 +147,22 @@ class Signal(Call):
     """Signals all that a command started, whether or not the command itself has exited."""
 
     def begin(self, request: Message) -> None:
-        killer = self.sandbox.killer
-        (killer.kill if request["force"] else killer.terminate)(request["command"], self)
+        children = self.sandbox.children
+        (children.kill if request["force"] else children.terminate)(request["command"], self._sent)
+
+    def _sent(self, error: OSError | None) -> None:
+        if error:
+            self.fail(error)
+        else:
+            self.finish({})
 
 
 class Resize(Call):
     def begin(self, request: Message) -> None:
-        keyboard = self.sandbox.keyboards.get(request["command"])
-        if keyboard:
-            keyboard.resize(request["rows"], request["columns"])
+        sandbox, command = self.sandbox, request["command"]
+        keyboard = sandbox.keyboards.get(command)
+        if keyboard and keyboard.resize(request["rows"], request["columns"]):
+            # gVisor sends no signal, and does not say who is in the foreground, so all get one.
+            for pid in sandbox.lineage.members({command: sandbox.children.leaders.get(command)}):
+                lineage.send(pid, signal.SIGWINCH)
         self.finish({})

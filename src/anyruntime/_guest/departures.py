@@ -12,8 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from _socket import socket
 
-    from .call import Call
-    from .loop import Loop
+    from .loop import Callback, Loop
 
 _INTERVAL = 0.5
 # The table can skip a row while it changes, so one look proves nothing.
@@ -47,18 +46,18 @@ def _is_reset(connection: socket) -> bool:
 class Departures:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        self._watched: dict[Call, tuple[socket, int]] = {}
-        self._absences: dict[Call, int] = {}
+        self._watched: dict[object, tuple[socket, int, Callback]] = {}
+        self._absences: dict[object, int] = {}
 
-    def watch(self, call: Call, connection: socket, has_unread: bool) -> None:
-        """Cancel the call once the far end of its connection is closed."""
+    def watch(self, owner: object, connection: socket, has_unread: bool, then: Callback) -> None:
+        """Call `then` once the far end of the connection is closed, until `owner` is forgotten."""
         if not self._watched:
             self._loop.set_timer(self, _INTERVAL, self._look)
-        self._watched[call] = connection, _LOOKS_WITH_UNREAD_DATA if has_unread else _LOOKS
+        self._watched[owner] = connection, _LOOKS_WITH_UNREAD_DATA if has_unread else _LOOKS, then
 
-    def forget(self, call: Call) -> None:
-        self._watched.pop(call, None)
-        self._absences.pop(call, None)
+    def forget(self, owner: object) -> None:
+        self._watched.pop(owner, None)
+        self._absences.pop(owner, None)
 
     def _look(self) -> None:
         if not self._watched:
@@ -66,10 +65,10 @@ class Departures:
         self._loop.set_timer(self, _INTERVAL, self._look)
         ends = _owned_sockets()
         owned = set(ends.values())
-        for call, (connection, looks) in list(self._watched.items()):
+        for owner, (connection, looks, then) in list(self._watched.items()):
             # A system that does not list our own end says nothing about the other.
             ours = ends.get(os.fstat(connection.fileno()).st_ino)
             is_absent = ours[::-1] not in owned if ours else _is_reset(connection)
-            self._absences[call] = self._absences.get(call, 0) + 1 if is_absent else 0
-            if self._absences[call] >= looks:
-                call.attempt(call.cancel)
+            self._absences[owner] = self._absences.get(owner, 0) + 1 if is_absent else 0
+            if self._absences[owner] >= looks:
+                then()

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import errno
+import fcntl
 import os
 import resource
+import termios
 
 from .accelerated import signal
-from .terminal import take_control
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -89,8 +90,8 @@ def _fork_and_exec(
                         signal.signal(number, signal.SIG_DFL)
                     for its, ours in fds.items():
                         os.dup2(ours, its)
-                    if pty:
-                        take_control()
+                    if pty:  # Stdin becomes the controlling terminal of the new session.
+                        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
                     for number, limit in limits.items():
                         resource.setrlimit(number, limit)
                     os.execve(program, argv, env)

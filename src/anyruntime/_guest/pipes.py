@@ -1,8 +1,11 @@
-"""Pipes between a command and the lanes of its stream."""
+"""The pipes, or the pseudo-terminal, between a command and the lanes of its stream."""
 
 from __future__ import annotations
 
+import fcntl
 import os
+import struct
+import termios
 
 from .framing import (
     BULK_WINDOW,
@@ -14,19 +17,17 @@ from .framing import (
     frame,
 )
 from .kernel import widen_pipe
-from .loop import READABLE, WRITABLE
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .call import Call
+from .loop import READABLE, WRITABLE, Loop
+from .wire import Wire
 
 _PIPE_SIZE = 256 * 1024
+_TERMINAL_SIZE = (24, 80)
 
 
 class _Pipe:
-    def __init__(self, call: Call, lane: int, fd: int) -> None:
-        self._stream, self._lane, self._fd = call.stream, lane, fd
-        self._loop, self._wire = call.sandbox.loop, call.sandbox.wire
+    def __init__(self, loop: Loop, wire: Wire, stream: int, lane: int, fd: int) -> None:
+        self._stream, self._lane, self._fd = stream, lane, fd
+        self._loop, self._wire = loop, wire
         os.set_blocking(fd, False)
 
     def close(self) -> None:
@@ -39,8 +40,8 @@ class _Pipe:
 class InputPipe(_Pipe):
     """Credit returns to the host only as the command reads."""
 
-    def __init__(self, call: Call, lane: int, fd: int) -> None:
-        super().__init__(call, lane, fd)
+    def __init__(self, loop: Loop, wire: Wire, stream: int, lane: int, fd: int) -> None:
+        super().__init__(loop, wire, stream, lane, fd)
         self._window = Window()
         self._pending = bytearray()
         self._ended = False
@@ -79,17 +80,16 @@ class InputPipe(_Pipe):
 class OutputPipe(_Pipe):
     """Without credit the pipe is not read, so that the command alone waits."""
 
-    def __init__(self, call: Call, lane: int, fd: int) -> None:
-        super().__init__(call, lane, fd)
+    def __init__(self, loop: Loop, wire: Wire, stream: int, lane: int, fd: int) -> None:
+        super().__init__(loop, wire, stream, lane, fd)
         self._credit = 0
         self.grant(INITIAL_CREDIT)
 
     def grant(self, amount: int) -> None:
         if self._fd >= 0 and self._credit <= 0:
             self._loop.watch(self._fd, READABLE, self._forward, makes_output=True)
-        if (
-            self._fd >= 0 and amount > BULK_WINDOW // 2
-        ):  # The host has seen much output, and takes it at once.
+        # So large a grant means that the host has seen much output, and takes it at once.
+        if self._fd >= 0 and amount > BULK_WINDOW // 2:
             widen_pipe(self._fd, _PIPE_SIZE)
         self._credit += amount
 
@@ -129,3 +129,38 @@ class OutputPipe(_Pipe):
         if not data:
             self.close()
         return data
+
+
+class Keyboard(InputPipe):
+    """The input of a terminal. It cannot be closed, so it is ended by typing Ctrl-D."""
+
+    _line_is_open = False
+
+    def push(self, data: bytes | memoryview) -> None:
+        self._line_is_open = data[-1:] not in (b"\n", b"\r")
+        super().push(data)
+
+    def end(self) -> None:
+        # The first Ctrl-D after part of a line only sends that part.
+        super().push(b"\x04" * (1 + self._line_is_open))
+
+    def resize(self, rows: int, columns: int) -> bool:
+        """Set the size, and return whether the caller must send SIGWINCH in the kernel's place."""
+        if self._fd < 0:
+            return False
+        _set_size(self._fd, rows, columns)
+        try:
+            return os.tcgetpgrp(self._fd) <= 0
+        except OSError:
+            return True
+
+
+def open_terminal() -> tuple[int, int]:
+    """Open a pseudo-terminal, and return our end and the command's."""
+    ours, its = os.openpty()
+    _set_size(ours, *_TERMINAL_SIZE)
+    return ours, its
+
+
+def _set_size(fd: int, rows: int, columns: int) -> None:
+    fcntl.ioctl(fd, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))

@@ -6,23 +6,22 @@ import os
 import time
 
 from . import kernel
+from .children import Children
 from .departures import Departures
-from .killer import Killer
 from .launch import DEFAULT_PATH, allow_limits
 from .lineage import Lineage
 from .loop import Loop
+from .pipes import Keyboard
 from .resolver import Resolver
+from .shell import Shell
 from .users import Accounts, Identity, NoSuchUser
 from .wire import Wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from _socket import socket
-    from typing import Callable
 
     from .framing import Message
-    from .sessions import Shell
-    from .terminal import Keyboard
 
 _SET_BY_ENGINES = {"HOME", "HOSTNAME"}
 
@@ -47,14 +46,10 @@ class Sandbox:
         self.loop = Loop()
         self.wire = Wire(self.loop)
         self.lineage = Lineage()
+        self.children = Children(self.loop, self.lineage)
         self.first_to_die = kernel.FirstToDie()
-        # The pid of each running command, to what takes its exit code.
-        self.on_exit: dict[int, Callable[[int], None]] = {}
-        # The stream of each running command, to its pid.
-        self.leaders: dict[int, int] = {}
         self.keyboards: dict[int, Keyboard] = {}
         self.shells: dict[int, Shell] = {}
-        self.killer = Killer(self)
         self.listeners: dict[tuple[str, int], socket] = {}
         self.departures = Departures(self.loop)
         self.resolver = Resolver(self.loop)
@@ -118,16 +113,3 @@ class Sandbox:
             os.makedirs(workdir)
             if owner.uid != os.getuid():
                 os.chown(workdir, owner.uid, owner.gid)
-
-    def reap(self) -> None:
-        while True:
-            try:
-                pid, status = os.waitpid(-1, os.WNOHANG)
-            except ChildProcessError:
-                return
-            if pid == 0:
-                return
-            if pid in self.on_exit:
-                signalled = os.WIFSIGNALED(status)
-                code = 128 + os.WTERMSIG(status) if signalled else os.WEXITSTATUS(status)
-                self.on_exit.pop(pid)(code)

@@ -104,7 +104,7 @@ class Server:
 
         def reap() -> None:
             os.read(reader, 4096)
-            self._sandbox.reap()
+            self._sandbox.children.reap()
 
         self._sandbox.loop.watch(reader, READABLE, reap)
 

@@ -2,69 +2,17 @@
 
 from __future__ import annotations
 
-import os
 import time
 
 from .call import Call
-from .interrupts import Interrupter
-from .loop import READABLE
+from .shell import Shell
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .framing import Message
-    from .sandbox import Sandbox
 
-_PIPE_SIZE = 64 * 1024
-_LONGEST_NOTE = 128
 # A process that waits on a disk may not die for long, and must not hold up the session.
 _WAIT_FOR_DEATHS, _FIRST_LOOK, _LONGEST_PAUSE = 5.0, 0.001, 0.05
-
-
-class Shell:
-    """The shell of a session.
-
-    It tells of its scripts on a pipe of its own, since its output may be waiting for the host.
-    """
-
-    def __init__(self, sandbox: Sandbox, command: int, notes_fd: int) -> None:
-        self._sandbox, self._command, self._fd = sandbox, command, notes_fd
-        self._notes = b""
-        self.interrupter: Interrupter | None = None
-        self.has_timed_out = False
-        self._timed: Script | None = None
-        os.set_blocking(notes_fd, False)
-        sandbox.loop.watch(notes_fd, READABLE, self.read_notes)
-
-    def expect(self, script: Script, request: Message) -> None:
-        self._leave_script()
-        pid = self._sandbox.leaders[self._command]
-        self.interrupter = Interrupter(self._sandbox.lineage, pid, request)
-        self._timed, self.has_timed_out = script, False
-
-    def read_notes(self) -> None:
-        try:
-            data = os.read(self._fd, _PIPE_SIZE)
-        except BlockingIOError:
-            return
-        if not data:
-            self._sandbox.loop.unwatch(self._fd)
-        self._notes = self._notes[-_LONGEST_NOTE:] + data
-        if self._timed and not self._timed.done:
-            self._timed.take_notes(self._notes)
-
-    def drop_deadline(self) -> None:
-        if self._timed:
-            self._timed.finish({"timed_out": False})
-
-    def close(self) -> None:
-        self._leave_script()
-        self._sandbox.loop.unwatch(self._fd)
-        os.close(self._fd)
-
-    def _leave_script(self) -> None:
-        self.drop_deadline()
-        if self.interrupter:
-            self.interrupter.release_pipes()
 
 
 class Script(Call):
@@ -74,14 +22,17 @@ class Script(Call):
         self._request, self._has_begun = request, False
         shell = self.sandbox.shells.get(request["command"])
         if shell:
-            self._shell = shell
-            shell.expect(self, request)
+            self._shell, pid = shell, self.sandbox.children.leaders[request["command"]]
+            shell.expect(self.sandbox.lineage, pid, request, self._take_notes, self._drop_deadline)
         if not shell or request["timeout"] is None:
-            self.finish({"timed_out": False})
+            self._drop_deadline()
 
-    def take_notes(self, notes: bytes) -> None:
-        if self._request["ended"].encode() in notes:
-            self.finish({"timed_out": False})
+    def _drop_deadline(self) -> None:
+        self.finish({"timed_out": False})
+
+    def _take_notes(self, notes: bytes) -> None:
+        if self.done or self._request["ended"].encode() in notes:
+            self._drop_deadline()
         elif not self._has_begun and self._request["begun"].encode() in notes:
             self._has_begun = True
             timeout = self._request["timeout"]
@@ -92,7 +43,7 @@ class Script(Call):
 
     def _time_out(self) -> None:
         self._shell.read_notes()  # We may have been kept from them for a while.
-        self.sandbox.reap()
+        self.sandbox.children.reap()
         if not self.done and self._shell.interrupter:
             self._shell.interrupter.interrupt()
             self._shell.has_timed_out = True

@@ -235,7 +235,10 @@ class Accept(_Connection):
 
     def _on_pause(self) -> None:
         assert self._peer
-        self.sandbox.departures.watch(self, self._peer, has_unread=self._reading)
+        self.sandbox.departures.watch(self, self._peer, self._reading, self._on_disconnect)
+
+    def _on_disconnect(self) -> None:
+        self.attempt(self.cancel)
 
     def on_credit(self, lane: int, amount: int) -> None:
         if self._reading:

@@ -1,4 +1,4 @@
-"""Ending a session's script, and keeping its shell and the jobs of its earlier scripts."""
+"""The shell of a session, and ending its script without harm to it or to its earlier jobs."""
 
 from __future__ import annotations
 
@@ -7,22 +7,78 @@ import stat
 
 from . import lineage
 from .accelerated import signal
+from .loop import READABLE, Loop
 from .users import CannotSwitch, Identity
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Callable
+
     from .framing import Message
 
+_PIPE_SIZE = 64 * 1024
+_LONGEST_NOTE = 128
 # A script must not be able to use up our descriptors.
 _MAX_HELD_PIPES = 64
 _MAX_SWEEPS = 10
 
 
+class Shell:
+    """The shell of a session.
+
+    It tells of its scripts on a pipe of its own, since its output may be waiting for the host.
+    """
+
+    def __init__(self, loop: Loop, notes_fd: int) -> None:
+        self._loop, self._fd = loop, notes_fd
+        self._notes = b""
+        self.interrupter: Interrupter | None = None
+        self.has_timed_out = False
+        self._on_notes: Callable[[bytes], None] = lambda _: None
+        self.drop_deadline: Callable[[], None] = lambda: None
+        os.set_blocking(notes_fd, False)
+        loop.watch(notes_fd, READABLE, self.read_notes)
+
+    def expect(
+        self,
+        trees: lineage.Lineage,
+        pid: int,
+        request: Message,
+        on_notes: Callable[[bytes], None],
+        drop_deadline: Callable[[], None],
+    ) -> None:
+        """Prepare for the next script. The two functions belong to whoever keeps its deadline."""
+        self._leave_script()
+        self.interrupter = Interrupter(trees, pid, request)
+        self._on_notes, self.drop_deadline = on_notes, drop_deadline
+        self.has_timed_out = False
+
+    def read_notes(self) -> None:
+        try:
+            data = os.read(self._fd, _PIPE_SIZE)
+        except BlockingIOError:
+            return
+        if not data:
+            self._loop.unwatch(self._fd)
+        self._notes = self._notes[-_LONGEST_NOTE:] + data
+        self._on_notes(self._notes)
+
+    def close(self) -> None:
+        self._leave_script()
+        self._loop.unwatch(self._fd)
+        os.close(self._fd)
+
+    def _leave_script(self) -> None:
+        self.drop_deadline()
+        if self.interrupter:
+            self.interrupter.release_pipes()
+
+
 class Interrupter:
     """Make one just before the script begins."""
 
-    def __init__(self, tags: lineage.Lineage, shell: int, request: Message) -> None:
-        self._tags, self._shell, self._request = tags, shell, request
+    def __init__(self, trees: lineage.Lineage, shell: int, request: Message) -> None:
+        self._trees, self._shell, self._request = trees, shell, request
         self._before = lineage.Census()
         self._held_pipes: list[int] = []
         self._killed: set[int] = set()
@@ -78,7 +134,7 @@ class Interrupter:
         lineage.send(self._shell, getattr(signal, "SIG" + self._request["signal"]))
 
     def _victims(self) -> list[int]:
-        members = self._tags.members({self._request["command"]: self._shell})
+        members = self._trees.members({self._request["command"]: self._shell})
         table = lineage.process_table()
         others = [pid for pid in members if pid != self._shell and pid in table]
         family = {self._shell, *others}
