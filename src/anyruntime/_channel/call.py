@@ -6,14 +6,12 @@ import asyncio
 import copy
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .._core.errors import SandboxError
 from .._guest import framing
 from .._guest.framing import ProtocolError
-
-if TYPE_CHECKING:
-    from .channel import Channel
+from .link import Link
 
 # How long a cancelled caller waits for the guest to confirm that the work has ended.
 CANCEL_WAIT = 5.0
@@ -44,9 +42,35 @@ class Receiver:
         self.window = framing.Window(window or default)
 
 
+class Sender:
+    """Queues the frames of all calls, which leave together at the next flush."""
+
+    def __init__(self, link: Link) -> None:
+        self._link, self.is_open = link, True
+        self._outgoing: list[bytes] = []
+
+    def queue(self, frame: bytes) -> None:
+        self._outgoing.append(frame)
+
+    def flush(self) -> None:
+        if self._outgoing and self.is_open:
+            self._link.write(b"".join(self._outgoing))
+        self._outgoing.clear()
+
+    async def drain(self) -> None:
+        self.flush()
+        await self._link.drain()
+
+
 class Call:
-    def __init__(self, channel: Channel, stream: int, receivers: Mapping[int, Receiver]) -> None:
-        self.channel, self.stream = channel, stream
+    def __init__(
+        self,
+        sender: Sender,
+        stream: int,
+        receivers: Mapping[int, Receiver],
+        cancel: Callable[[int], None],
+    ) -> None:
+        self._sender, self.stream, self._cancel = sender, stream, cancel
         self.started = False
         self.done = False
         self.answer: dict[str, Any] | None = None
@@ -95,15 +119,15 @@ class Call:
         rest = memoryview(data)
         while not self.done and lane not in self._unwanted:
             if size := min(len(rest), self._credit[lane], _LARGEST_FRAME):
-                self.channel.queue(framing.frame(self.stream, framing.DATA, lane, rest[:size]))
+                self._sender.queue(framing.frame(self.stream, framing.DATA, lane, rest[:size]))
                 self._credit[lane] -= size
                 rest = rest[size:]
             if not rest:
                 if end:
-                    self.channel.queue(framing.frame(self.stream, framing.END, lane))
-                await self.channel.drain()
+                    self._sender.queue(framing.frame(self.stream, framing.END, lane))
+                await self._sender.drain()
                 return True
-            await (self.channel.drain() if size else self._next_change())
+            await (self._sender.drain() if size else self._next_change())
         return False
 
     async def read(self, lane: int) -> bytes:
@@ -117,7 +141,7 @@ class Call:
         data = bytes(buffer)
         buffer.clear()
         self._consumed(lane, len(data))
-        self.channel.flush()
+        self._sender.flush()
         return data
 
     async def wait_until_started(self) -> None:
@@ -136,7 +160,7 @@ class Call:
 
     def cancel(self) -> None:
         if not self.done:
-            self.channel.cancel(self.stream)
+            self._cancel(self.stream)
 
     async def settle(self) -> None:
         """Wait, but not for long, until the guest has ended the call one way or another."""
@@ -146,9 +170,9 @@ class Call:
 
     def _consumed(self, lane: int, size: int) -> None:
         if not self.done and (credit := self._receivers[lane].window.consume(size)):
-            self.channel.queue(framing.credit_frame(self.stream, lane, credit))
+            self._sender.queue(framing.credit_frame(self.stream, lane, credit))
 
     async def _next_change(self) -> None:
-        self.channel.flush()
+        self._sender.flush()
         self._changed.clear()
         await self._changed.wait()

@@ -7,16 +7,13 @@ import copy
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from .._core.errors import SandboxError, SandboxUnreachable, gone, printable
+from .._core.errors import GoneReason, SandboxError, SandboxUnreachable, gone, printable
 from .._guest import framing
 from .._guest.framing import ProtocolError
-from .call import Call, Receiver
+from .call import Call, Receiver, Sender
 from .link import Link
-
-if TYPE_CHECKING:
-    from .._core.errors import GoneReason
 
 # Silence is counted in ticks, so that a stalled event loop is not blamed on the guest.
 _TICKS_PER_TIMEOUT = 8
@@ -51,18 +48,17 @@ class Channel:
         self.abandoned: list[int] = []
         """The streams that were busy when the channel ended."""
         self._last_active = self._loop.time()
-        self._outgoing: list[bytes] = []
+        self._sender = Sender(link)
         self._failure: SandboxError | None = None
         self._tick_handle: asyncio.TimerHandle | None = None
         self._beat_handle: asyncio.TimerHandle | None = None
         self._silent_ticks = 0
         self._paused_until = float("-inf")
-        self._listening = True
         self._reader = asyncio.create_task(self._read())
 
     @property
     def has_ended(self) -> bool:
-        return not self._listening
+        return not self._sender.is_open
 
     def last_active(self) -> float:
         """In the event loop's time. A guest keeps the same count for `idle_timeout`."""
@@ -81,8 +77,8 @@ class Channel:
         if self._failure:
             raise copy.copy(self._failure)
         stream = self._last_stream = self._last_stream + 1
-        self.queue(framing.message_frame(stream, framing.OPEN, request))
-        call = self._calls[stream] = Call(self, stream, receivers)
+        self._sender.queue(framing.message_frame(stream, framing.OPEN, request))
+        call = self._calls[stream] = Call(self._sender, stream, receivers, self._cancel)
         if is_activity:
             self._busy_streams.add(stream)
         if self._tick_handle is None:
@@ -90,19 +86,19 @@ class Channel:
             self._schedule_tick()
         return call
 
-    def cancel(self, stream: int) -> None:
+    def _cancel(self, stream: int) -> None:
         """The guest works in order, so it must end this call before it answers a later one.
 
         One that did not could make us keep a buffer for each of any number of connections.
         """
         self._cancelled.append((self._last_stream, stream))
-        self.queue(framing.frame(stream, framing.CANCEL))
-        self.flush()
+        self._sender.queue(framing.frame(stream, framing.CANCEL))
+        self._sender.flush()
 
     def beat(self, interval: float) -> None:
         """From now on, show the guest that we live. That is not activity."""
         self.open({"op": "ping"}, is_activity=False)
-        self.flush()
+        self._sender.flush()
         self._beat_handle = self._loop.call_later(interval, self.beat, interval)
 
     @contextmanager
@@ -120,17 +116,8 @@ class Channel:
         while (left := self._paused_until + self.response_timeout - self._loop.time()) > 0:
             await asyncio.sleep(min(left, self.response_timeout))
 
-    def queue(self, frame: bytes) -> None:
-        self._outgoing.append(frame)
-
     def flush(self) -> None:
-        if self._outgoing and self._listening:
-            self._link.write(b"".join(self._outgoing))
-        self._outgoing.clear()
-
-    async def drain(self) -> None:
-        self.flush()
-        await self._link.drain()
+        self._sender.flush()
 
     def fail(self, error: SandboxError, loop_closing: bool = False) -> SandboxError:
         """End the channel and every call on it. Returns the error, to raise."""
@@ -170,7 +157,7 @@ class Channel:
             await asyncio.wait(running)
 
     def _stop_listening(self) -> None:
-        self._listening = False
+        self._sender.is_open = False
         self._link.close()
         for handle in filter(None, (self._tick_handle, self._beat_handle)):
             handle.cancel()
@@ -180,12 +167,12 @@ class Channel:
     async def _read(self) -> None:
         decoder = framing.Decoder(framing.MAX_GUEST_FRAME)
         try:
-            while self._listening and (data := await self._link.read()):
+            while self._sender.is_open and (data := await self._link.read()):
                 self._silent_ticks = 0
                 for frame in decoder.feed(data):
-                    if self._listening:
+                    if self._sender.is_open:
                         self._dispatch(*frame)
-                self.flush()
+                self._sender.flush()
             if self._failure is None:
                 self._stop_listening()
                 self.fail(await self._explain_end())
@@ -224,7 +211,7 @@ class Channel:
         self._tick_handle = self._loop.call_later(delay, self._tick)
 
     def _tick(self) -> None:
-        if not self._calls or not self._listening:
+        if not self._calls or not self._sender.is_open:
             self._tick_handle = None
             return
         self._silent_ticks = 0 if self._paused_until > self._loop.time() else self._silent_ticks + 1
@@ -232,7 +219,7 @@ class Channel:
         if self._silent_ticks == _TICKS_BEFORE_PING:
             self._saw_full_memory = False
             self.open({"op": "ping"}, is_activity=False)
-            self.flush()
+            self._sender.flush()
         elif self._silent_ticks > _TICKS_BEFORE_PING and not is_checking:
             if self._silent_ticks > _TICKS_PER_TIMEOUT:
                 self.give_up(

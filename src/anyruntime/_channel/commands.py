@@ -54,11 +54,11 @@ def _translate(refused: Refused, channel: Channel, request: CommandRequest) -> E
     return translate(refused, channel, path=request.cwd, user=request.user, command=request)
 
 
-async def _abandon(call: Call) -> None:
+async def _abandon(channel: Channel, call: Call) -> None:
     """Kill the command of a cancelled caller. It may have exited and left children."""
     with suppress(SandboxError):
-        signal = call.channel.open({"op": "signal", "command": call.stream, "force": True})
-        call.channel.flush()
+        signal = channel.open({"op": "signal", "command": call.stream, "force": True})
+        channel.flush()
         await uninterrupted(asyncio.gather(signal.settle(), call.settle()))
 
 
@@ -81,7 +81,7 @@ async def run(channel: Channel, request: CommandRequest) -> Result:
     except Refused as refused:
         raise _translate(refused, channel, request) from None
     except asyncio.CancelledError:
-        await _abandon(call)
+        await _abandon(channel, call)
         raise
     finally:
         if overdue:
@@ -108,9 +108,9 @@ async def spawn(channel: Channel, request: CommandRequest, is_service: bool = Fa
     except Refused as refused:
         raise _translate(refused, channel, request) from None
     except asyncio.CancelledError:
-        await _abandon(call)
+        await _abandon(channel, call)
         raise
-    return _ChannelProcess(call, request)
+    return _ChannelProcess(channel, call, request)
 
 
 class _Output(AsyncIterator[bytes]):
@@ -129,8 +129,8 @@ class _ChannelProcess(BuiltInProcess):
     _allows_job_control = True
     _notes_fd = SCRIPT_FD
 
-    def __init__(self, call: Call, request: CommandRequest) -> None:
-        self._call, self._request = call, request
+    def __init__(self, channel: Channel, call: Call, request: CommandRequest) -> None:
+        self._channel, self._call, self._request = channel, call, request
         self._writing = asyncio.Lock()
         self._stdin_open = True
         self.stdout, self.stderr = _Output(self, STDOUT), _Output(self, STDERR)
@@ -138,7 +138,7 @@ class _ChannelProcess(BuiltInProcess):
     @property
     def returncode(self) -> int | None:
         answer = self._call.answer
-        return None if answer is None else _exit_code(self._call.channel, answer)
+        return None if answer is None else _exit_code(self._channel, answer)
 
     async def _write(self, data: bytes) -> None:
         async with self._writing:
@@ -156,17 +156,16 @@ class _ChannelProcess(BuiltInProcess):
 
     async def wait(self) -> int:
         try:
-            return _exit_code(self._call.channel, await self._call.result())
+            return _exit_code(self._channel, await self._call.result())
         except Refused as refused:
-            raise _translate(refused, self._call.channel, self._request) from None
+            raise _translate(refused, self._channel, self._request) from None
 
     async def terminate(self) -> None:
         await self._control("signal", force=False)
 
     async def kill(self) -> None:
         await self._control("signal", force=True)
-        channel = self._call.channel
-        overdue = asyncio.create_task(_give_up_after(channel, 0))
+        overdue = asyncio.create_task(_give_up_after(self._channel, 0))
         try:
             await self.wait()
         finally:
@@ -189,13 +188,13 @@ class _ChannelProcess(BuiltInProcess):
             # Any other sh takes its signal only once the pipe that it reads has ended.
             "hold_pipes": request.interrupt.signal == Bash.interrupt,
         }
-        call = self._call.channel.open(message)  # It leaves together with the script.
+        call = self._channel.open(message)  # It leaves together with the script.
 
         async def has_timed_out() -> bool:
             try:
                 return (await call.result()).get("timed_out") is True
             except Refused as refused:
-                raise _translate(refused, call.channel, self._request) from None
+                raise _translate(refused, self._channel, self._request) from None
 
         return None if request.timeout is None else asyncio.create_task(has_timed_out())
 
@@ -208,9 +207,9 @@ class _ChannelProcess(BuiltInProcess):
     async def _control(self, operation: str, **arguments: object) -> dict[str, Any]:
         message = {"op": operation, "command": self._call.stream, **arguments}
         try:
-            return await self._call.channel.open(message).result()
+            return await self._channel.open(message).result()
         except Refused as refused:
-            raise _translate(refused, self._call.channel, self._request) from None
+            raise _translate(refused, self._channel, self._request) from None
         except SandboxError:
             if self._call.answer is None:  # Otherwise it had exited, and nothing is left.
                 raise

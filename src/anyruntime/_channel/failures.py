@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import os
-from typing import TYPE_CHECKING
 
 from .._core.arguments import command_too_long
 from .._core.errors import (
@@ -18,9 +17,7 @@ from .._core.errors import (
 from .._core.requests import CommandRequest
 from .._guest.tree import max_entries
 from .call import Refused
-
-if TYPE_CHECKING:
-    from .channel import Channel
+from .channel import Channel
 
 _ERRNO_BY_NAME = {name: number for number, name in errno.errorcode.items()}
 _DESCRIPTIONS = {errno.EINVAL: "Not a regular file, or an invalid name"}

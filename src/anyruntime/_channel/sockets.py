@@ -37,8 +37,8 @@ class Socket(Protocol):
 class GuestSocket(Socket):
     """A connection inside the sandbox."""
 
-    def __init__(self, call: Call, is_activity: bool) -> None:
-        self._call, self._is_activity = call, is_activity
+    def __init__(self, channel: Channel, call: Call, is_activity: bool) -> None:
+        self._channel, self._call, self._is_activity = channel, call, is_activity
 
     @classmethod
     async def open(cls, channel: Channel, request: dict[str, Any]) -> GuestSocket:
@@ -51,7 +51,7 @@ class GuestSocket(Socket):
         except asyncio.CancelledError:
             call.cancel()
             raise
-        return cls(call, is_activity=request.get("keeps_awake", False))
+        return cls(channel, call, is_activity=request.get("keeps_awake", False))
 
     async def read(self) -> bytes:
         try:
@@ -63,7 +63,7 @@ class GuestSocket(Socket):
 
     def _note_traffic(self) -> None:
         if self._is_activity:
-            self._call.channel.note_activity()
+            self._channel.note_activity()
 
     async def write(self, data: bytes) -> None:
         self._note_traffic()
