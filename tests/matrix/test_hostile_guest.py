@@ -37,7 +37,7 @@ class ScriptedGuest(ChannelRuntime):
         try:
             await reader.readexactly(len(_boot_input()))
             writer.write(f.frame(0, f.HELLO))
-            decoder = f.Decoder(f.MAX_HOST_FRAME)
+            decoder = f.Decoder(f.MAX_HARNESS_FRAME)
             while data := await reader.read(65536):
                 for stream, kind, _, payload in decoder.feed(data):
                     if (stream, kind) == (CALL, f.OPEN):

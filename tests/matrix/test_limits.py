@@ -308,7 +308,7 @@ from contextlib import asynccontextmanager, closing
 from functools import partial
 from anyruntime._channel import egress, proxy
 from anyruntime._channel.ports import Listener, relay_to_harness
-from anyruntime._channel.sockets import HostSocket
+from anyruntime._channel.sockets import HarnessSocket
 from tests.support.servers import serving
 from tests.support.waiting import until
 """
@@ -327,7 +327,7 @@ from tests.support.waiting import until
 
         @asynccontextmanager
         async def dial(host, port, is_plain):
-            with closing(await HostSocket.dial(str(host), port)) as server:
+            with closing(await HarnessSocket.dial(str(host), port)) as server:
                 yield egress.Route(server)
 
         @asynccontextmanager

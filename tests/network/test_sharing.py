@@ -128,7 +128,7 @@ async def test_a_client_that_only_half_closes_is_waited_for(rt, monkeypatch):
         await may_answer.wait()
         writer.write(b"answer")
 
-    monkeypatch.setattr(ports, "_GRACE_AFTER_DEPARTURE", 600)
+    monkeypatch.setattr(ports, "_GRACE_AFTER_DISCONNECT", 600)
     async with serving(slow) as port, await rt.reach_host(port) as inside:
         argv = ["python3", "-c", ask, inside.host, str(inside.port)]
         listener = rt._networking._ports[-1]

@@ -1,7 +1,7 @@
 from ipaddress import ip_address
 
 from anyruntime._channel import egress
-from anyruntime._channel.sockets import HostSocket
+from anyruntime._channel.sockets import HarnessSocket
 
 PUBLIC = "93.184.216.34"
 
@@ -12,12 +12,12 @@ class Internet:
     def __init__(self, monkeypatch):
         self.names, self.ports = {}, {}
         self.looked_up, self.dialled = [], []
-        self._dial = HostSocket.dial
+        self._dial = HarnessSocket.dial
         for name in ("http_proxy", "https_proxy", "no_proxy"):
             monkeypatch.delenv(name, raising=False)
             monkeypatch.delenv(name.upper(), raising=False)
         monkeypatch.setattr(egress, "resolve", self.resolve)
-        monkeypatch.setattr(HostSocket, "dial", self.dial)
+        monkeypatch.setattr(HarnessSocket, "dial", self.dial)
 
     async def dial(self, address, port):
         self.dialled.append(address)

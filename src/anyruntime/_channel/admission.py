@@ -57,7 +57,7 @@ class OutboundSlots:
 
 
 class Clients:
-    """Past the limit, the one that has been without a server for longest is dropped."""
+    """Past the limit, the client that has been without a server for longest is dropped."""
 
     def __init__(self) -> None:
         self._all: set[asyncio.Task[object]] = set()

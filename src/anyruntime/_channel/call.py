@@ -1,4 +1,4 @@
-"""The host's side of one stream."""
+"""The harness's side of one stream."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from .._guest import framing
 from .._guest.framing import ProtocolError
 from .link import Link
 
-# How long a cancelled caller waits for the guest to confirm that the work has ended.
+# A cancelled caller waits this long for the guest to confirm that the work has ended.
 CANCEL_WAIT = 5.0
-# Larger ones save no more time, and other calls wait behind each.
+# Larger frames save no more time, and other calls wait behind each.
 _LARGEST_FRAME = 4 * framing.CHUNK
 
 
@@ -27,7 +27,7 @@ class Refused(Exception):
 
 
 class Receiver:
-    """Takes a lane's data. With `sink` it is consumed at once; otherwise it waits for `read`."""
+    """Takes a substream's data, which goes to `sink` at once, or else waits for `read`."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class Receiver:
         window: int | None = None,
         can_end: bool = False,
     ) -> None:
-        """With `can_end`, the lane may end before the call does."""
+        """With `can_end`, the substream may end before the call does."""
         self.sink, self.can_end, self.has_ended = sink, can_end, False
         self.buffer = bytearray()
         default = framing.BULK_WINDOW if sink else framing.INITIAL_CREDIT
@@ -83,25 +83,25 @@ class Call:
         self._unwanted: set[int] = set()
         self._changed = asyncio.Event()
 
-    def on_frame(self, kind: int, lane: int, payload: memoryview) -> None:
-        receiver = self._receivers.get(lane)
+    def on_frame(self, kind: int, substream: int, payload: memoryview) -> None:
+        receiver = self._receivers.get(substream)
         if kind == framing.DATA and payload and receiver and not receiver.has_ended:
             receiver.window.receive(len(payload), framing.EXIT_ALLOWANCE)
             if receiver.sink:
                 receiver.sink(payload)
-                self._consumed(lane, len(payload))
+                self._consumed(substream, len(payload))
                 return
             receiver.buffer += payload
         elif kind == framing.RESULT:
             self.answer, self.done = framing.parse_message(payload), True
         elif kind == framing.ERROR:
             self._error, self.done = Refused(framing.parse_message(payload)), True
-        elif kind == framing.CREDIT and lane in self._credit:
-            self._credit[lane] += framing.parse_credit(payload)
-            if self._credit[lane] > framing.BULK_WINDOW:
+        elif kind == framing.CREDIT and substream in self._credit:
+            self._credit[substream] += framing.parse_credit(payload)
+            if self._credit[substream] > framing.BULK_WINDOW:
                 raise ProtocolError("more credit than a window holds")
-        elif kind == framing.END and lane in self._credit and lane not in self._unwanted:
-            self._unwanted.add(lane)
+        elif kind == framing.END and substream in self._credit and substream not in self._unwanted:
+            self._unwanted.add(substream)
         elif kind == framing.END and receiver and receiver.can_end and not receiver.has_ended:
             receiver.has_ended = True
         elif kind == framing.STARTED and not self.started:
@@ -114,25 +114,25 @@ class Call:
         self._error, self.done = error, True
         self._changed.set()
 
-    async def send(self, lane: int, data: bytes, end: bool = False) -> bool:
+    async def send(self, substream: int, data: bytes, end: bool = False) -> bool:
         """Send as credit allows. Returns False if the guest wants no more."""
         rest = memoryview(data)
-        while not self.done and lane not in self._unwanted:
-            if size := min(len(rest), self._credit[lane], _LARGEST_FRAME):
-                self._sender.queue(framing.frame(self.stream, framing.DATA, lane, rest[:size]))
-                self._credit[lane] -= size
+        while not self.done and substream not in self._unwanted:
+            if size := min(len(rest), self._credit[substream], _LARGEST_FRAME):
+                self._sender.queue(framing.frame(self.stream, framing.DATA, substream, rest[:size]))
+                self._credit[substream] -= size
                 rest = rest[size:]
             if not rest:
                 if end:
-                    self._sender.queue(framing.frame(self.stream, framing.END, lane))
+                    self._sender.queue(framing.frame(self.stream, framing.END, substream))
                 await self._sender.drain()
                 return True
             await (self._sender.drain() if size else self._next_change())
         return False
 
-    async def read(self, lane: int) -> bytes:
-        """The data that has arrived, or b"" once the lane or the call has ended well."""
-        receiver = self._receivers[lane]
+    async def read(self, substream: int) -> bytes:
+        """Return the data that has arrived, or b"" once the substream or call has ended well."""
+        receiver = self._receivers[substream]
         buffer = receiver.buffer
         while not buffer and not self.done and not receiver.has_ended:
             await self._next_change()
@@ -140,7 +140,7 @@ class Call:
             await self.result()
         data = bytes(buffer)
         buffer.clear()
-        self._consumed(lane, len(data))
+        self._consumed(substream, len(data))
         self._sender.flush()
         return data
 
@@ -168,9 +168,9 @@ class Call:
             async with asyncio.timeout(CANCEL_WAIT):
                 await self.result()
 
-    def _consumed(self, lane: int, size: int) -> None:
-        if not self.done and (credit := self._receivers[lane].window.consume(size)):
-            self._sender.queue(framing.credit_frame(self.stream, lane, credit))
+    def _consumed(self, substream: int, size: int) -> None:
+        if not self.done and (credit := self._receivers[substream].window.consume(size)):
+            self._sender.queue(framing.credit_frame(self.stream, substream, credit))
 
     async def _next_change(self) -> None:
         self._sender.flush()

@@ -42,7 +42,7 @@ class Channel:
         self._loop = asyncio.get_running_loop()
         self._last_stream = 0
         self._calls: dict[int, Call] = {}
-        # Each call that was cancelled, after the newest stream of that moment.
+        # Each pair is the newest stream at the time of a cancellation, and the cancelled stream.
         self._cancelled: deque[tuple[int, int]] = deque()
         self._busy_streams: set[int] = set()
         self.abandoned: list[int] = []
@@ -61,7 +61,7 @@ class Channel:
         return not self._sender.is_open
 
     def last_active(self) -> float:
-        """In the event loop's time. A guest keeps the same count for `idle_timeout`."""
+        """Return the loop's time of the last activity, as the guest counts `idle_timeout`."""
         return self._loop.time() if self._busy_streams else self._last_active
 
     def note_activity(self) -> None:
@@ -96,7 +96,7 @@ class Channel:
         self._sender.flush()
 
     def beat(self, interval: float) -> None:
-        """From now on, show the guest that we live. That is not activity."""
+        """Ping the guest at this interval from now on. Pings do not count as activity."""
         self.open({"op": "ping"}, is_activity=False)
         self._sender.flush()
         self._beat_handle = self._loop.call_later(interval, self.beat, interval)
@@ -111,7 +111,7 @@ class Channel:
             self._paused_until = self._loop.time()
 
     async def wait_out_response_timeout(self) -> None:
-        """Return once the guest has had all of it, with no pause."""
+        """Return once the guest has had a whole response timeout without being paused."""
         await asyncio.sleep(self.response_timeout)
         while (left := self._paused_until + self.response_timeout - self._loop.time()) > 0:
             await asyncio.sleep(min(left, self.response_timeout))
@@ -184,12 +184,12 @@ class Channel:
             self.fail(gone(self.name, "stopped", "its event loop ended"), loop_closing=True)
             raise
 
-    def _dispatch(self, stream: int, kind: int, lane: int, payload: memoryview) -> None:
+    def _dispatch(self, stream: int, kind: int, substream: int, payload: memoryview) -> None:
         while self._cancelled and self._cancelled[0][0] < stream:
             if self._cancelled.popleft()[1] in self._calls:
                 raise ProtocolError("no end to a call that was cancelled")
         if call := self._calls.get(stream):
-            call.on_frame(kind, lane, payload)
+            call.on_frame(kind, substream, payload)
             if call.done:
                 del self._calls[stream]
                 if stream in self._busy_streams:

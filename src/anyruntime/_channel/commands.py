@@ -65,9 +65,8 @@ async def _abandon(channel: Channel, call: Call) -> None:
 async def run(channel: Channel, request: CommandRequest) -> Result:
     capture = Capture(request)
     receivers = {STDOUT: Receiver(capture.stdout.append), STDERR: Receiver(capture.stderr.append)}
-    inputs = {
-        lane: data for lane, data in ((STDIN, request.input), (SCRIPT, request.script)) if data
-    }
+    given = ((STDIN, request.input), (SCRIPT, request.script))
+    inputs = {substream: data for substream, data in given if data}
     call = _open(channel, request, receivers, list(inputs), announce=False)
     overdue = None
     if request.timeout is not None:
@@ -114,12 +113,12 @@ async def spawn(channel: Channel, request: CommandRequest, is_service: bool = Fa
 
 
 class _Output(AsyncIterator[bytes]):
-    def __init__(self, process: _ChannelProcess, lane: int) -> None:
-        self._process, self._lane = process, lane
+    def __init__(self, process: _ChannelProcess, substream: int) -> None:
+        self._process, self._substream = process, substream
 
     async def __anext__(self) -> bytes:
         with suppress(Refused):  # wait() translates it.
-            if data := await self._process._call.read(self._lane):
+            if data := await self._process._call.read(self._substream):
                 return data
         await self._process.wait()
         raise StopAsyncIteration

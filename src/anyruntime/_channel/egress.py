@@ -18,7 +18,7 @@ from .._core.endpoint import authority
 from .._core.policy import Address, Policy
 from .._core.tasks import cancel_all, mark_retrieved
 from .admission import OutboundSlots
-from .sockets import HostSocket, Socket
+from .sockets import HarnessSocket, Socket
 from .tls import TlsSocket
 from .upstream import Upstream, UpstreamFailed
 
@@ -50,7 +50,7 @@ Dial = Callable[[str | Address, int, bool], AbstractAsyncContextManager[Route]]
 
 
 async def resolve(name: str) -> list[Address]:
-    """In a thread of its own, as a stuck lookup must not take one that the event loop needs."""
+    """Look up a name in a new thread, so that a stuck lookup takes none of the event loop's."""
     found: Future[list[Address]] = Future()
     found.set_running_or_notify_cancel()
 
@@ -161,7 +161,7 @@ class Egress:
         if upstream is None:
             if address is None:
                 raise socket.gaierror
-            server = await HostSocket.dial(str(address), port)
+            server = await HarnessSocket.dial(str(address), port)
             stack.callback(server.close)
             return Route(server)
         stream = await self._dial_upstream(stack, upstream)
@@ -179,7 +179,7 @@ class Egress:
                 addresses = await self._resolve(upstream.host)
             for address in addresses:
                 with suppress(OSError):
-                    server = await HostSocket.dial(str(address), upstream.port)
+                    server = await HarnessSocket.dial(str(address), upstream.port)
                     stack.callback(server.close)
                     if upstream.needs_tls:
                         return await TlsSocket.over(server, upstream.host)

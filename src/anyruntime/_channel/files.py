@@ -1,4 +1,4 @@
-"""Files and trees over the channel. The host's disk is touched only from threads."""
+"""Files and trees over the channel. The harness's disk is touched only from threads."""
 
 from __future__ import annotations
 

@@ -85,7 +85,7 @@ class Lookups(Port):
             await self.channel.open(answer, is_activity=False).result()
 
     async def _open(self, name: str, ports: list[int]) -> str | None:
-        """None if a server of the sandbox's has a port, as it would answer in the host's place."""
+        """Return the name's address, or None if a server in the sandbox holds one of `ports`."""
         async with self._opening:
             host = self._hosts.get(name) or self._add(name)
             host.last_use = self._now()
@@ -135,7 +135,7 @@ class Lookups(Port):
             await uninterrupted(asyncio.gather(*(p.close() for p in host.listeners.values())))
 
     async def release_ports(self) -> None:
-        """For a change of policy. Connections that it allows go on."""
+        """Free every port, as the policy has changed. Connections that it allows go on."""
         async with self._opening:
             held = [port for host in self._hosts.values() for port in host.listeners.values()]
             for name in list(self._hosts):

@@ -17,13 +17,13 @@ from .admission import MAX_OUTBOUND, Clients
 from .call import Call, Refused
 from .channel import Channel
 from .failures import translate
-from .sockets import GuestSocket, HostSocket, splice
+from .sockets import GuestSocket, HarnessSocket, splice
 
 LOOPBACK = "127.0.0.1"
 LOOPBACKS = (LOOPBACK, "::1")
 _BACKLOG = 1024
 # How long a server gets to take what a client sent before it left.
-_GRACE_AFTER_DEPARTURE = 30.0
+_GRACE_AFTER_DISCONNECT = 30.0
 _PAUSE_AFTER_FAILED_ACCEPT = 0.1
 
 _log = logging.getLogger("anyruntime")
@@ -48,7 +48,7 @@ class Port:
 
 
 class Exposure(Port):
-    """On the harness's loopback, and leads to the sandbox's. Or, between two paths of sockets."""
+    """Forwards a loopback port of the harness, or a Unix socket, to one in the sandbox."""
 
     def __init__(
         self, target: int | str, channel: Callable[[], Awaitable[Channel]], path: str | None = None
@@ -80,7 +80,7 @@ class Exposure(Port):
 
     def _accept(self) -> None:
         try:
-            client = HostSocket(self._listener.accept()[0])
+            client = HarnessSocket(self._listener.accept()[0])
         except (BlockingIOError, ConnectionAbortedError):
             return
         except OSError as error:
@@ -88,10 +88,10 @@ class Exposure(Port):
             self._loop.remove_reader(self._listener)
             self._resume = self._loop.call_later(10 * _PAUSE_AFTER_FAILED_ACCEPT, self._watch)
             return
-        # In a callback, because a task that is cancelled at once never runs its `finally`.
+        # A callback closes it, because a task that is cancelled at once never runs its `finally`.
         self._run(self._relay(client)).add_done_callback(lambda _: client.close())
 
-    async def _relay(self, client: HostSocket) -> None:
+    async def _relay(self, client: HarnessSocket) -> None:
         with suppress(OSError, SandboxError):
             channel = await self._channel()
             with closing(await GuestSocket.open(channel, self._request)) as server:
@@ -107,7 +107,7 @@ class Exposure(Port):
 
 
 class Listener(Port):
-    """On the sandbox's loopback. `handler` serves each connection, from the harness."""
+    """Listens on the sandbox's loopback. `handler` serves each connection in the harness."""
 
     def __init__(
         self,
@@ -170,7 +170,7 @@ class Listener(Port):
 
     def _serve(self, client: GuestSocket, slots: asyncio.Semaphore) -> None:
         task = self._run(self._handler(client))
-        watcher = self._run(_end_after_departure(client, task))
+        watcher = self._run(_end_after_disconnect(client, task))
         task.add_done_callback(lambda _: client.close())
         task.add_done_callback(lambda _: watcher.cancel())
         if self._clients:
@@ -203,16 +203,16 @@ class Listener(Port):
         await self.stop_listening()
 
 
-async def _end_after_departure(client: GuestSocket, serving: asyncio.Task[None]) -> None:
+async def _end_after_disconnect(client: GuestSocket, serving: asyncio.Task[None]) -> None:
     await client.wait_broken()
-    await asyncio.sleep(_GRACE_AFTER_DEPARTURE)
+    await asyncio.sleep(_GRACE_AFTER_DISCONNECT)
     serving.cancel()
 
 
 async def relay_to_harness(port: int, client: GuestSocket) -> None:
     for address in LOOPBACKS:
         try:
-            server = await HostSocket.dial(address, port)
+            server = await HarnessSocket.dial(address, port)
         except OSError:
             continue
         with closing(server):

@@ -82,7 +82,7 @@ async def serve(dial: Dial, socket: GuestSocket) -> None:
 
 
 async def _read_head(parser: RequestParser, socket: Socket, data: bytes) -> Request | None:
-    """None if the client has no more to ask."""
+    """Read the head of the next request, or return None if the client has no more to ask."""
     while not (request := parser.feed(data)):
         if not (data := await socket.read()):
             break
@@ -174,7 +174,7 @@ async def _send_head(server: _Peer, request: Request, route: Route) -> None:
 
 
 async def _send_request_body(client: _Peer, socket: GuestSocket, server: _Peer) -> bool:
-    """Then it watches the client, so that one which has left holds nothing. It never returns."""
+    """Send the body, then raise once the client leaves, so that its connection is freed."""
     with suppress(BrokenPipeError):  # The server's answer says why it stopped reading.
         await server.send_body_of(client)
         unread, has_ended = client.http.trailing_data

@@ -39,7 +39,7 @@ class RequestParser:
         self._target = b""
 
     def feed(self, data: bytes) -> Request | None:
-        """None until the head is whole. Raises BadRequest."""
+        """Return the request once its head is whole, and None until then. Raises BadRequest."""
         try:
             if data := data if self._target else self._take_target(data):
                 self.http.receive_data(data)

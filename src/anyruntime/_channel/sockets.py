@@ -87,7 +87,7 @@ class GuestSocket(Socket):
         self._call.cancel()
 
 
-class HostSocket(Socket):
+class HarnessSocket(Socket):
     """A connection of the harness's. It has no buffer beyond the kernel's."""
 
     def __init__(self, connected: socket.socket) -> None:
@@ -98,7 +98,7 @@ class HostSocket(Socket):
             connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     @classmethod
-    async def dial(cls, address: str, port: int) -> HostSocket:
+    async def dial(cls, address: str, port: int) -> HarnessSocket:
         """`address` is numeric, so that nothing is looked up."""
         dialling = cls(socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET))
         try:
@@ -148,14 +148,14 @@ async def splice(inside: GuestSocket, outside: Socket) -> None:
     outward = asyncio.create_task(_copy(inside, outside))
     inward = asyncio.create_task(_copy(outside, inside))
 
-    async def departed() -> None:
+    async def disconnected() -> None:
         await asyncio.wait([outward])  # What it sent before it left is still delivered.
         await inside.wait_broken()
 
-    both, departure = asyncio.gather(outward, inward), asyncio.create_task(departed())
+    both, disconnect = asyncio.gather(outward, inward), asyncio.create_task(disconnected())
     both.add_done_callback(mark_retrieved)
     try:
-        ends: list[asyncio.Future[Any]] = [both, departure]
+        ends: list[asyncio.Future[Any]] = [both, disconnect]
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         if both.done() and all(both.result()):
             await inside.wait_closed()
@@ -163,15 +163,15 @@ async def splice(inside: GuestSocket, outside: Socket) -> None:
     except OSError:
         pass
     finally:
-        await cancel_all([outward, inward, departure])
+        await cancel_all([outward, inward, disconnect])
 
 
 async def _copy(source: Socket, sink: Socket) -> bool:
-    """Returns whether all got through."""
+    """Copy until the source ends, and return whether everything got through."""
     while data := await source.read():
         try:
             await sink.write(data)
         except OSError:
-            return False  # Its last words may still be on their way in the other direction.
+            return False  # What it last sent may still be on its way in the other direction.
     await sink.write_end()
     return True

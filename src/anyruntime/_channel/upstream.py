@@ -69,10 +69,10 @@ class Upstream:
 
 
 class _Tunnel(Socket):
-    """A server that speaks first may have its first words arrive with the proxy's answer."""
+    """A server that speaks first may have its first bytes arrive with the proxy's answer."""
 
-    def __init__(self, inner: Socket, first_words: bytes) -> None:
-        self._inner, self._unread = inner, first_words
+    def __init__(self, inner: Socket, first_bytes: bytes) -> None:
+        self._inner, self._unread = inner, first_bytes
 
     async def read(self) -> bytes:
         unread, self._unread = self._unread, b""

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Refusal(Exception):
-    """A failure that the host knows by its code."""
+    """A failure that is reported to the harness under a fixed code."""
 
     def __init__(self, code: str, cause: OSError | None = None) -> None:
         self.message = {**(_describe(cause) if cause else {}), "code": code}
@@ -28,7 +28,7 @@ def _describe(error: Exception) -> Message:
     if isinstance(error, Refusal):
         return error.message
     if isinstance(error, OSError):
-        # By name, because the numbers differ between the sandbox's system and the host's.
+        # It is sent by name, as the numbers differ between the sandbox's system and the harness's.
         name = errno.errorcode.get(error.errno or 0, "EIO")
         path = error.filename if isinstance(error.filename, str) else ""
         return {"code": "os", "errno": name, "path": path[:4096]}
@@ -40,14 +40,14 @@ def _describe(error: Exception) -> Message:
         CannotSwitch: "cannot_switch",
         TooLarge: "too_large",
     }
-    # Only the type: the text of an exception could quote a variable's value.
+    # Only the type is sent, as the text of an exception could quote a variable's value.
     return {"code": codes.get(type(error), "internal"), "detail": type(error).__name__}
 
 
 class Call:
     """Subclasses begin the work, react to frames, and finish exactly once."""
 
-    # Whether the sandbox is busy, and so not idle, while the call is open.
+    # If this is true, the sandbox does not count as idle while the call is open.
     is_activity = True
 
     def __init__(self, sandbox: Sandbox, stream: int, on_done: Callable[[int], None]) -> None:
@@ -58,13 +58,13 @@ class Call:
     def begin(self, request: Message) -> None:
         raise NotImplementedError
 
-    def on_data(self, lane: int, data: memoryview) -> None:
+    def on_data(self, substream: int, data: memoryview) -> None:
         raise ProtocolError("data for a call that takes none")
 
-    def on_end(self, lane: int) -> None:
+    def on_end(self, substream: int) -> None:
         raise ProtocolError("an end of data for a call that takes none")
 
-    def on_credit(self, lane: int, amount: int) -> None:
+    def on_credit(self, substream: int, amount: int) -> None:
         raise ProtocolError("credit for a call that sends nothing")
 
     def cancel(self) -> None:

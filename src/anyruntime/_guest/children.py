@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 
-from . import lineage
+from . import process_tree
 from .accelerated import signal
 
 TYPE_CHECKING = False
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Children:
-    def __init__(self, loop: Loop, trees: lineage.Lineage) -> None:
+    def __init__(self, loop: Loop, trees: process_tree.ProcessTrees) -> None:
         self._loop, self._trees = loop, trees
         # This maps the stream of each running command to its leader, which is its first process.
         self.leaders: dict[int, int] = {}
@@ -51,10 +51,10 @@ class Children:
         """Kill all that the command started, and then call `on_sent`."""
         leader = self._to_kill[command] = self.leaders.get(command)
         if leader:
-            if lineage.ON_GVISOR:
+            if process_tree.ON_GVISOR:
                 self._report_as_killed(leader)
             # Most of a command is in its leader's group, which stops and then dies at one stroke.
-            lineage.send(-leader, signal.SIGSTOP)
+            process_tree.send(-leader, signal.SIGSTOP)
         self._schedule(on_sent)
 
     def terminate(self, command: int, on_sent: OnSent) -> None:
@@ -78,12 +78,12 @@ class Children:
         failure = None
         try:
             for pid in members(to_terminate) if to_terminate else ():
-                lineage.send(pid, signal.SIGTERM)
+                process_tree.send(pid, signal.SIGTERM)
             if to_kill:
-                lineage.kill_all(lambda: groups + members(to_kill))
+                process_tree.kill_all(lambda: groups + members(to_kill))
         except OSError as error:  # We are out of descriptors, and the deaths will free some.
             for group in groups:
-                lineage.send(group, signal.SIGKILL)
+                process_tree.send(group, signal.SIGKILL)
             failure = error
         for on_sent in waiting:
             on_sent(failure)

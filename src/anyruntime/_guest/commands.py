@@ -5,12 +5,12 @@ from __future__ import annotations
 import errno
 import os
 
-from . import lineage
+from . import process_tree
 from .accelerated import signal
 from .call import Call, Refusal
 from .framing import DATA, SCRIPT, SCRIPT_FD, STARTED, STDERR, STDIN, STDOUT, frame
 from .launch import launch
-from .pipes import InputPipe, Keyboard, OutputPipe, open_terminal
+from .pipes import InputPipe, OutputPipe, TerminalInput, open_terminal
 from .shell import Shell
 
 TYPE_CHECKING = False
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .framing import Message
 
 _CHILD_FDS = {STDIN: 0, STDOUT: 1, STDERR: 2, SCRIPT: SCRIPT_FD}
-# The sandbox's fault, which must not pass for an exit code of the command.
+# These errors are the sandbox's fault, and must not pass for an exit code of the command.
 _EXHAUSTED = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
@@ -30,8 +30,8 @@ class Command(Call):
         try:
             self._pid = self._launch(request)
         except _CannotExecute as failure:
-            lane = STDOUT if request["pty"] else STDERR
-            self._report_as_shell_would(request["argv"][0], failure.code, lane)
+            substream = STDOUT if request["pty"] else STDERR
+            self._report_as_shell_would(request["argv"][0], failure.code, substream)
             return
         except OSError as error:
             if error.errno in _EXHAUSTED:
@@ -52,11 +52,11 @@ class Command(Call):
             argv = [*argv, f"/dev/fd/{SCRIPT_FD}"]
         if request["pty"]:
             env.setdefault("TERM", "xterm")
-        sandbox.lineage.tag_next_child(self.stream, env)
+        sandbox.process_trees.tag_next_child(self.stream, env)
         child_ends: dict[int, int] = {}
         try:
             # The pipes are made as the user, who could otherwise not reopen /dev/stdout.
-            with sandbox.first_to_die, identity:
+            with sandbox.high_oom_score, identity:
                 os.chdir(request["cwd"])
                 if request["pty"]:
                     self._open_terminal(child_ends)
@@ -64,7 +64,7 @@ class Command(Call):
                     self._open_pipes(request["inputs"], child_ends)
                 if request.get("is_session"):
                     notes, child_ends[SCRIPT_FD] = os.pipe()
-                    sandbox.shells[self.stream] = Shell(sandbox.loop, notes)
+                    sandbox.shells[self.stream] = Shell(sandbox.loop, sandbox.process_trees, notes)
                 try:
                     return launch(argv, env, child_ends, request["pty"], sandbox.limits)
                 except OSError as error:
@@ -74,7 +74,7 @@ class Command(Call):
                         raise
                     raise _CannotExecute(error.errno or errno.EINVAL) from None
         finally:
-            sandbox.lineage.untag_self()
+            sandbox.process_trees.untag_self()
             os.chdir("/")
             for fd in {*child_ends.values()}:
                 os.close(fd)
@@ -82,12 +82,12 @@ class Command(Call):
     def _open_pipes(self, inputs: list[int], child_ends: dict[int, int]) -> None:
         """A command with no input inherits our own descriptor 0, which is /dev/null."""
         loop, wire = self.sandbox.loop, self.sandbox.wire
-        for lane in inputs:
-            child_ends[_CHILD_FDS[lane]], ours = os.pipe()
-            self._inputs[lane] = InputPipe(loop, wire, self.stream, lane, ours)
-        for lane in (STDOUT, STDERR):
-            ours, child_ends[_CHILD_FDS[lane]] = os.pipe()
-            self._outputs[lane] = OutputPipe(loop, wire, self.stream, lane, ours)
+        for substream in inputs:
+            child_ends[_CHILD_FDS[substream]], ours = os.pipe()
+            self._inputs[substream] = InputPipe(loop, wire, self.stream, substream, ours)
+        for substream in (STDOUT, STDERR):
+            ours, child_ends[_CHILD_FDS[substream]] = os.pipe()
+            self._outputs[substream] = OutputPipe(loop, wire, self.stream, substream, ours)
 
     def _open_terminal(self, child_ends: dict[int, int]) -> None:
         try:
@@ -96,31 +96,31 @@ class Command(Call):
             raise Refusal("exhausted", error) from None
         child_ends.update(dict.fromkeys((0, 1, 2), its))
         loop, wire = self.sandbox.loop, self.sandbox.wire
-        keyboard = Keyboard(loop, wire, self.stream, STDIN, ours)
-        self._inputs[STDIN] = self.sandbox.keyboards[self.stream] = keyboard
+        terminal = TerminalInput(loop, wire, self.stream, STDIN, ours)
+        self._inputs[STDIN] = self.sandbox.terminals[self.stream] = terminal
         self._outputs[STDOUT] = OutputPipe(loop, wire, self.stream, STDOUT, os.dup(ours))
 
-    def _report_as_shell_would(self, program: str, code: int, lane: int) -> None:
+    def _report_as_shell_would(self, program: str, code: int, substream: int) -> None:
         missing = code in (errno.ENOENT, errno.ENOTDIR)
         reason = "not found" if missing else os.strerror(code)
-        newline = "\n" if lane == STDERR else "\r\n"  # As a terminal would show it.
+        newline = "\n" if substream == STDERR else "\r\n"  # A terminal adds the return.
         text = os.fsencode(f"{program[:4096]}: {reason}{newline}")
-        self.sandbox.wire.send(frame(self.stream, DATA, lane, text))
+        self.sandbox.wire.send(frame(self.stream, DATA, substream, text))
         self.finish({"exit_code": 127 if missing else 126, "timed_out": False})
 
-    def on_data(self, lane: int, data: memoryview) -> None:
-        self._inputs[lane].push(data)
+    def on_data(self, substream: int, data: memoryview) -> None:
+        self._inputs[substream].push(data)
 
-    def on_end(self, lane: int) -> None:
-        self._inputs[lane].end()
+    def on_end(self, substream: int) -> None:
+        self._inputs[substream].end()
 
-    def on_credit(self, lane: int, amount: int) -> None:
-        self._outputs[lane].grant(amount)
+    def on_credit(self, substream: int, amount: int) -> None:
+        self._outputs[substream].grant(amount)
 
     def release(self) -> None:
         self.sandbox.loop.clear_timer(self)
         self.sandbox.children.leaders.pop(self.stream, None)
-        self.sandbox.keyboards.pop(self.stream, None)
+        self.sandbox.terminals.pop(self.stream, None)
         if self.stream in self.sandbox.shells:
             self.sandbox.shells.pop(self.stream).close()
         for pipe in self._inputs.values():
@@ -160,9 +160,10 @@ class Signal(Call):
 class Resize(Call):
     def begin(self, request: Message) -> None:
         sandbox, command = self.sandbox, request["command"]
-        keyboard = sandbox.keyboards.get(command)
-        if keyboard and keyboard.resize(request["rows"], request["columns"]):
+        terminal = sandbox.terminals.get(command)
+        if terminal and terminal.resize(request["rows"], request["columns"]):
             # gVisor sends no signal, and does not say who is in the foreground, so all get one.
-            for pid in sandbox.lineage.members({command: sandbox.children.leaders.get(command)}):
-                lineage.send(pid, signal.SIGWINCH)
+            leader = sandbox.children.leaders.get(command)
+            for pid in sandbox.process_trees.members({command: leader}):
+                process_tree.send(pid, signal.SIGWINCH)
         self.finish({})

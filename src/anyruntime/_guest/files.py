@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from .framing import Message
 
-# On a slow link a ping waits behind the data, so only credit shows the host that we live.
+# On a slow link a ping waits behind the data, so only credit shows the harness that we live.
 _LONGEST_SILENCE = 0.1
 
 
@@ -36,26 +36,26 @@ class _Sending(Call):
         if not self.done and not self.sandbox.wire.congested:
             self._step()
 
-    def on_credit(self, lane: int, amount: int) -> None:
+    def on_credit(self, substream: int, amount: int) -> None:
         self._credit += amount
-        self.sandbox.loop.add_pump(self, lambda: self.attempt(self._step))
+        self.sandbox.loop.add_source(self, lambda: self.attempt(self._step))
 
     def _step(self) -> None:
         assert self._chunks is not None
         if self._credit <= 0:
-            self.sandbox.loop.remove_pump(self)
+            self.sandbox.loop.remove_source(self)
             return
         with self._identity:
             chunk = next(self._chunks, None)
         if chunk is None:
             self.finish({})
         else:
-            # The last chunk may overdraw the credit, by less than the host's allowance.
+            # The last chunk may overdraw the credit, by less than the harness's allowance.
             self._credit -= len(chunk)
             self.sandbox.wire.send_data(self.stream, STDOUT, chunk)
 
     def release(self) -> None:
-        self.sandbox.loop.remove_pump(self)
+        self.sandbox.loop.remove_source(self)
         if self._chunks is not None:
             self._chunks.close()
 
@@ -91,14 +91,14 @@ class _Receiving(Call):
         self._window = Window(BULK_WINDOW)
         self._last_credit = time.monotonic()
 
-    def on_data(self, lane: int, data: memoryview) -> None:
+    def on_data(self, substream: int, data: memoryview) -> None:
         with self._identity:
             self.consume(data)
         now = time.monotonic()
         credit = self._window.consume(len(data), hurry=now > self._last_credit + _LONGEST_SILENCE)
         if credit:
             self._last_credit = now
-            self.sandbox.wire.send(credit_frame(self.stream, lane, credit))
+            self.sandbox.wire.send(credit_frame(self.stream, substream, credit))
 
 
 class Write(_Receiving):
@@ -113,7 +113,7 @@ class Write(_Receiving):
     def consume(self, data: memoryview) -> None:
         write_all(self._fd, data)
 
-    def on_end(self, lane: int) -> None:
+    def on_end(self, substream: int) -> None:
         if self._mode is not None and self._mode & 0o6000:  # Writing has cleared the set-id bits.
             with self._identity:
                 os.fchmod(self._fd, self._mode)
@@ -134,7 +134,7 @@ class Upload(_Receiving):
     def consume(self, data: memoryview) -> None:
         self._unpacker.feed(data)
 
-    def on_end(self, lane: int) -> None:
+    def on_end(self, substream: int) -> None:
         self._unpacker.finish()
         self.finish({})
 

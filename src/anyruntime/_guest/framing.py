@@ -1,7 +1,7 @@
 """The wire format, shared by both ends and free of I/O.
 
-A call is one stream. The host opens it, and the guest ends it with exactly one RESULT or ERROR.
-In between, bytes flow on lanes, and a sender never has more in flight on a lane than the
+A call is one stream. The harness opens it, and the guest ends it with exactly one RESULT or ERROR.
+In between, bytes flow on its substreams, and a sender never has more in flight on one than the
 receiver has granted. Stream 0 carries HELLO and GOODBYE alone.
 """
 
@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import struct
 
-if __package__ == "guest":  # Its name inside a sandbox, where messages can be trusted.
+if __package__ == "guest":  # It has this name in a sandbox, where messages can be trusted.
     from .accelerated import dumps, loads
 else:
     from json import dumps, loads  # type: ignore[assignment]
@@ -22,25 +22,25 @@ if TYPE_CHECKING:
 
 HELLO, GOODBYE, OPEN, STARTED, DATA, END, CREDIT, CANCEL, RESULT, ERROR = range(1, 11)
 
-# Lanes. A file travels on STDIN into the sandbox and on STDOUT out of it.
+# These are the substreams. A file travels on STDIN into the sandbox and on STDOUT out of it.
 STDIN, STDOUT, STDERR, SCRIPT = range(4)
-# Where a command finds a script that is too long to be an argument, and where the shell of a
-# session can write to the guest.
+# On this descriptor a command finds a script that is too long to be an argument, and the shell of
+# a session can write to the guest.
 SCRIPT_FD = 9
 
 CHUNK = 128 * 1024
-# Each lane starts with this much credit, so that a small call needs one round trip.
+# Each substream starts with this much credit, so that a small call needs one round trip.
 INITIAL_CREDIT = 256 * 1024
 # A receiver that consumes at once widens its window to this.
 BULK_WINDOW = 4 * 1024 * 1024
-# What a full pipe can hold. It is sent without credit when a command exits.
+# A full pipe can hold this much. It is sent without credit when a command exits.
 EXIT_ALLOWANCE = 1024 * 1024
 
 MAX_GUEST_FRAME = EXIT_ALLOWANCE
-MAX_HOST_FRAME = 64 * 1024 * 1024
+MAX_HARNESS_FRAME = 64 * 1024 * 1024
 MAX_GUEST_MESSAGE = 64 * 1024
 
-# How the guest exits, for a backend that can tell. Anything else means that it was killed.
+# The guest exits with one of these codes. Any other means that it was killed.
 EXIT_CODES = {"crash": 1, "host_gone": 64, "lifetime": 65, "idle": 66}
 
 _HEADER = struct.Struct(">QBBI")
@@ -51,20 +51,20 @@ class ProtocolError(Exception):
     """The other end broke the rules of the channel."""
 
 
-def frame(stream: int, kind: int, lane: int = 0, payload: bytes | memoryview = b"") -> bytes:
-    return _HEADER.pack(stream, kind, lane, len(payload)) + payload
+def frame(stream: int, kind: int, substream: int = 0, payload: bytes | memoryview = b"") -> bytes:
+    return _HEADER.pack(stream, kind, substream, len(payload)) + payload
 
 
-def data_header(stream: int, lane: int, size: int) -> bytes:
-    return _HEADER.pack(stream, DATA, lane, size)
+def data_header(stream: int, substream: int, size: int) -> bytes:
+    return _HEADER.pack(stream, DATA, substream, size)
 
 
 def message_frame(stream: int, kind: int, message: Message) -> bytes:
     return frame(stream, kind, 0, dumps(message).encode())
 
 
-def credit_frame(stream: int, lane: int, amount: int) -> bytes:
-    return frame(stream, CREDIT, lane, _AMOUNT.pack(amount))
+def credit_frame(stream: int, substream: int, amount: int) -> bytes:
+    return frame(stream, CREDIT, substream, _AMOUNT.pack(amount))
 
 
 def parse_message(payload: bytes | memoryview, limit: int = MAX_GUEST_MESSAGE) -> Message:
@@ -105,7 +105,7 @@ class Decoder:
         self._missing = _HEADER.size
 
     def feed(self, data: bytes | memoryview) -> Iterator[tuple[int, int, int, memoryview]]:
-        """Yield the stream, kind, lane and payload of each frame or piece that is now here."""
+        """Yield the stream, kind, substream and payload of each frame or piece that is now here."""
         rest = memoryview(data)
         while rest or not self._missing:
             part, rest = rest[: self._missing], rest[self._missing :]
@@ -123,16 +123,16 @@ class Decoder:
                 self._header, self._missing = None, _HEADER.size
             yield (*header, part)
 
-    def _begin(self, stream: int, kind: int, lane: int, size: int) -> None:
-        if not HELLO <= kind <= ERROR or lane > SCRIPT:
+    def _begin(self, stream: int, kind: int, substream: int, size: int) -> None:
+        if not HELLO <= kind <= ERROR or substream > SCRIPT:
             raise ProtocolError("bytes that are not a frame")
         if size > self._max_payload:
             raise ProtocolError(f"an oversized frame of {size} bytes")
-        self._header, self._missing = (stream, kind, lane), size
+        self._header, self._missing = (stream, kind, substream), size
 
 
 class Window:
-    """The receiving side of one lane's flow control."""
+    """The receiving side of one substream's flow control."""
 
     def __init__(self, size: int = INITIAL_CREDIT) -> None:
         self._granted = INITIAL_CREDIT

@@ -78,7 +78,7 @@ def widen_pipe(fd: int, size: int) -> None:
             pass
 
 
-class FirstToDie:
+class HighOomScore:
     """Children started in this block are the out-of-memory killer's first choice.
 
     The score is inherited, because setting it on the child would race with its first fork.

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 READABLE = select.POLLIN
 WRITABLE = select.POLLOUT
 _LONGEST_POLL = 3600.0
-# Longer work pauses after this many seconds, so that the host keeps hearing from us.
+# Longer work pauses after this many seconds, so that the harness keeps hearing from us.
 LONGEST_TURN = 0.5
 
 
@@ -25,7 +25,7 @@ class Loop:
         self._callbacks: dict[int, Callback] = {}
         self._essential_fds: set[int] = set()
         self._timers: dict[object, tuple[float, Callback]] = {}
-        self._pumps: dict[object, Callback] = {}
+        self._sources: dict[object, Callback] = {}
 
     def watch(self, fd: int, event: int, callback: Callback, makes_output: bool = False) -> None:
         self._callbacks[fd] = callback
@@ -47,28 +47,27 @@ class Loop:
     def clear_timer(self, owner: object) -> None:
         self._timers.pop(owner, None)
 
-    def add_pump(self, owner: object, callback: Callback) -> None:
-        """Call back again and again, for a source that is always ready. Pumps take turns."""
-        self._pumps[owner] = callback
+    def add_source(self, owner: object, callback: Callback) -> None:
+        """Call back repeatedly, for output that is always ready. Such sources take turns."""
+        self._sources[owner] = callback
 
-    def remove_pump(self, owner: object) -> None:
-        self._pumps.pop(owner, None)
+    def remove_source(self, owner: object) -> None:
+        self._sources.pop(owner, None)
 
     def run_once(self, congested: bool) -> None:
         """Wait for work and do it. While the channel is congested, sources of output wait."""
         poller = self._essentials if congested else self._everything
-        pumping = bool(self._pumps) and not congested
-        ready = [
-            (fd, self._callbacks[fd]) for fd, _ in poller.poll(0 if pumping else self._wait_ms())
-        ]
+        has_sources = bool(self._sources) and not congested
+        events = poller.poll(0 if has_sources else self._wait_ms())
+        ready = [(fd, self._callbacks[fd]) for fd, _ in events]
         for fd, callback in ready:
             # An earlier callback may have closed the descriptor, and even reused its number.
             if self._callbacks.get(fd) is callback:
                 callback()
-        if pumping and self._pumps:
-            owner = next(iter(self._pumps))
-            pump = self._pumps[owner] = self._pumps.pop(owner)
-            pump()
+        if has_sources and self._sources:
+            owner = next(iter(self._sources))
+            produce = self._sources[owner] = self._sources.pop(owner)
+            produce()
         self._run_timers()
 
     def _run_timers(self) -> None:

@@ -19,7 +19,7 @@ class _NetworkCall(Call):
 
 
 class OwnNames(_NetworkCall):
-    """The hostname, and the addresses that /etc/hosts has for it or for another `name`."""
+    """Returns the hostname, and the addresses that /etc/hosts has for it or for another `name`."""
 
     def begin(self, request: Message) -> None:
         hostname = os.uname()[1]
@@ -45,7 +45,7 @@ class SetUpNetwork(_NetworkCall):
 
 
 class NextLookup(_NetworkCall):
-    """Waits for a name that a command looks up. The host has one waiting at a time."""
+    """Waits for a name that a command looks up. The harness has one waiting at a time."""
 
     def begin(self, request: Message) -> None:
         self.sandbox.resolver.on_unasked = self._take

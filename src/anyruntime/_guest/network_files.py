@@ -58,7 +58,7 @@ def _original(content: bytes) -> bytes:
 
 
 def _overwrite(fd: int, old: bytes, new: bytes) -> None:
-    """In place, as the engine has mounted it. It grows first, so that a full disk harms nothing."""
+    """Rewrite a mounted file in place. It grows first, so that a full disk harms nothing."""
     try:
         os.lseek(fd, len(old), os.SEEK_SET)
         write_all(fd, new[len(old) :])
@@ -99,16 +99,16 @@ class NetworkFiles:
         return True
 
     def _drop_in(self, path: str, lines: list[str], mode: int = 0o644) -> None:
-        """A file of our own, in a folder that is there if its program is."""
-        draft = path + "~"  # All of these programs skip such a name.
+        """Write or remove a file of our own. Its folder exists only if its program does."""
+        temporary = path + "~"  # All of these programs skip such a name.
         try:
             if lines and self._is_ours(path):
-                fd = open_regular(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+                fd = open_regular(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
                 try:
                     write_all(fd, _block(*lines))
-                    os.rename(draft, path)
+                    os.rename(temporary, path)
                 except OSError:
-                    os.unlink(draft)
+                    os.unlink(temporary)
                 finally:
                     os.close(fd)
             elif self._is_ours(path):
@@ -117,7 +117,7 @@ class NetworkFiles:
             pass
 
     def set_hostname(self, is_wanted: bool) -> None:
-        """Its address has gone with the interface, whether or not the engine left the line."""
+        """Give the hostname a loopback address, as its own has gone with the interface."""
         name = os.uname()[1]
 
         def change(hosts: bytes) -> bytes:
@@ -145,7 +145,7 @@ class NetworkFiles:
         return self._edit("/etc/resolv.conf", change)
 
     def set_proxy(self, variables: dict[str, str]) -> None:
-        """For programs that lose the variables: under sudo, in a login, or in a job of cron's."""
+        """Name the proxy for programs that lose its variables under sudo, a login or cron."""
         pairs = sorted(variables.items())
         names = " ".join(name for name, _ in pairs)
         kept = [f'Defaults env_keep += "{names}"'] if pairs else []

@@ -1,4 +1,4 @@
-"""The pipes, or the pseudo-terminal, between a command and the lanes of its stream."""
+"""The pipes, or the pseudo-terminal, between a command and the substreams of its stream."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ _TERMINAL_SIZE = (24, 80)
 
 
 class _Pipe:
-    def __init__(self, loop: Loop, wire: Wire, stream: int, lane: int, fd: int) -> None:
-        self._stream, self._lane, self._fd = stream, lane, fd
+    def __init__(self, loop: Loop, wire: Wire, stream: int, substream: int, fd: int) -> None:
+        self._stream, self._substream, self._fd = stream, substream, fd
         self._loop, self._wire = loop, wire
         os.set_blocking(fd, False)
 
@@ -38,10 +38,10 @@ class _Pipe:
 
 
 class InputPipe(_Pipe):
-    """Credit returns to the host only as the command reads."""
+    """Credit returns to the harness only as the command reads."""
 
-    def __init__(self, loop: Loop, wire: Wire, stream: int, lane: int, fd: int) -> None:
-        super().__init__(loop, wire, stream, lane, fd)
+    def __init__(self, loop: Loop, wire: Wire, stream: int, substream: int, fd: int) -> None:
+        super().__init__(loop, wire, stream, substream, fd)
         self._window = Window()
         self._pending = bytearray()
         self._ended = False
@@ -63,12 +63,12 @@ class InputPipe(_Pipe):
             written = 0
         except OSError:  # A terminal says EIO where a pipe says EPIPE.
             self.close()
-            self._wire.send(frame(self._stream, END, self._lane))
+            self._wire.send(frame(self._stream, END, self._substream))
             return
         del self._pending[:written]
         credit = self._window.consume(written)
         if credit:
-            self._wire.send(credit_frame(self._stream, self._lane, credit))
+            self._wire.send(credit_frame(self._stream, self._substream, credit))
         if self._pending:
             self._loop.watch(self._fd, WRITABLE, self._write)
         elif self._ended:
@@ -80,15 +80,15 @@ class InputPipe(_Pipe):
 class OutputPipe(_Pipe):
     """Without credit the pipe is not read, so that the command alone waits."""
 
-    def __init__(self, loop: Loop, wire: Wire, stream: int, lane: int, fd: int) -> None:
-        super().__init__(loop, wire, stream, lane, fd)
+    def __init__(self, loop: Loop, wire: Wire, stream: int, substream: int, fd: int) -> None:
+        super().__init__(loop, wire, stream, substream, fd)
         self._credit = 0
         self.grant(INITIAL_CREDIT)
 
     def grant(self, amount: int) -> None:
         if self._fd >= 0 and self._credit <= 0:
             self._loop.watch(self._fd, READABLE, self._forward, makes_output=True)
-        # So large a grant means that the host has seen much output, and takes it at once.
+        # So large a grant means that the harness has seen much output, and takes it at once.
         if self._fd >= 0 and amount > BULK_WINDOW // 2:
             widen_pipe(self._fd, _PIPE_SIZE)
         self._credit += amount
@@ -117,7 +117,7 @@ class OutputPipe(_Pipe):
 
     def _send(self, data: bytes) -> None:
         if data:
-            self._wire.send_data(self._stream, self._lane, data)
+            self._wire.send_data(self._stream, self._substream, data)
 
     def _read(self, size: int) -> bytes:
         try:
@@ -131,7 +131,7 @@ class OutputPipe(_Pipe):
         return data
 
 
-class Keyboard(InputPipe):
+class TerminalInput(InputPipe):
     """The input of a terminal. It cannot be closed, so it is ended by typing Ctrl-D."""
 
     _line_is_open = False

@@ -1,23 +1,21 @@
-"""A name server for a sandbox that has no route. It answers at once, or asks the host."""
+"""A name server for a sandbox that has no route. It answers at once, or asks the harness."""
 
 from __future__ import annotations
 
 import _socket
 
-from .loop import READABLE
+from .loop import READABLE, Loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
-
-    from .loop import Loop
 
 ADDRESS = "127.0.53.53"
 ENGINES_ADDRESS = "127.0.0.11"
 _PORT = 53
 _HEADER = 12
 _MAX_WAITING = 1024
-# The host repeats nothing, so a name's queries wait together, and only so many.
+# The harness repeats nothing, so a name's queries wait together, and only so many.
 _MAX_WAITING_EACH = 256
 _NO_ERROR, _SERVER_FAILURE, _NO_SUCH_NAME = 0, 2, 3
 _TYPE_A = b"\0\1\0\1"
@@ -47,27 +45,26 @@ class Resolver:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._socket: _socket.socket | None = None
-        self._asks_host = False
+        self._asks_harness = False
         self._neighbours: set[str] = set()
         self._domains: tuple[str, ...] = ()
         self._waiting: dict[str, list[tuple[bytes, Any]]] = {}
         self._forwarded: dict[bytes, Any] = {}
-        self.unasked: list[str] = []
-        """Names that the host has yet to hear of."""
+        self.unasked: list[str] = []  # The harness has yet to hear of these names.
         self.on_unasked: Callable[[], None] | None = None
 
-    def configure(self, asks_host: bool, neighbours: list[str]) -> bool:
+    def configure(self, asks_harness: bool, neighbours: list[str]) -> bool:
         """Returns whether it listens. The engine's resolver answers for `neighbours`.
 
         One that starts with a dot stands for the names below it.
         """
-        self._asks_host, self._neighbours = asks_host, set(neighbours)
+        self._asks_harness, self._neighbours = asks_harness, set(neighbours)
         self._domains = tuple(name for name in neighbours if name[0] == ".")
-        if not asks_host:
+        if not asks_harness:
             for name in list(self._waiting):
                 self.answer(name, None, False)
             del self.unasked[:]
-        if asks_host or neighbours:
+        if asks_harness or neighbours:
             self._socket = self._socket or self._listen()
         elif self._socket:  # The port is left to the sandbox's own programs.
             self._loop.unwatch(self._socket.fileno())
@@ -106,12 +103,12 @@ class Resolver:
             if len(self._forwarded) > _MAX_WAITING:
                 del self._forwarded[next(iter(self._forwarded))]
             self._send(packet, (ENGINES_ADDRESS, _PORT))
-        elif self._asks_host and not name.endswith(".arpa"):
-            self._ask_host(name, query, sender)
+        elif self._asks_harness and not name.endswith(".arpa"):
+            self._ask_harness(name, query, sender)
         else:
             self._send(reply(query, _NO_SUCH_NAME), sender)
 
-    def _ask_host(self, name: str, query: bytes, sender: Any) -> None:
+    def _ask_harness(self, name: str, query: bytes, sender: Any) -> None:
         if name not in self._waiting and len(self._waiting) < _MAX_WAITING:
             self._waiting[name] = []
             self.unasked.append(name)

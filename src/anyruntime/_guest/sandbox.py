@@ -1,4 +1,4 @@
-"""What every call shares: the loop, the wire, and the defaults that the host has set."""
+"""What every call shares: the loop, the wire, and the defaults that the harness has set."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ import time
 
 from . import kernel
 from .children import Children
-from .departures import Departures
+from .disconnects import DisconnectWatcher
 from .launch import DEFAULT_PATH, allow_limits
-from .lineage import Lineage
 from .loop import Loop
-from .pipes import Keyboard
+from .pipes import TerminalInput
+from .process_tree import ProcessTrees
 from .resolver import Resolver
 from .shell import Shell
 from .users import Accounts, Identity, NoSuchUser
@@ -27,7 +27,7 @@ _SET_BY_ENGINES = {"HOME", "HOSTNAME"}
 
 
 class Expired(BaseException):
-    pass
+    """A time limit of the sandbox has passed. The argument says which."""
 
 
 def _original_environment() -> dict[str, str]:
@@ -45,13 +45,13 @@ class Sandbox:
         self.began = time.time()
         self.loop = Loop()
         self.wire = Wire(self.loop)
-        self.lineage = Lineage()
-        self.children = Children(self.loop, self.lineage)
-        self.first_to_die = kernel.FirstToDie()
-        self.keyboards: dict[int, Keyboard] = {}
+        self.process_trees = ProcessTrees()
+        self.children = Children(self.loop, self.process_trees)
+        self.high_oom_score = kernel.HighOomScore()
+        self.terminals: dict[int, TerminalInput] = {}
         self.shells: dict[int, Shell] = {}
         self.listeners: dict[tuple[str, int], socket] = {}
-        self.departures = Departures(self.loop)
+        self.disconnects = DisconnectWatcher(self.loop)
         self.resolver = Resolver(self.loop)
         self.busy_streams: set[int] = set()
         self._idle_timeout: float | None = None
@@ -61,7 +61,7 @@ class Sandbox:
     def configure(self, setup: Message) -> None:
         self._idle_timeout = setup.get("idle_timeout")
         self._orphan_timeout = setup.get("orphan_timeout")
-        self.note_host()
+        self.note_harness()
         self._end_after("lifetime", setup.get("lifetime"))
         self.limits = allow_limits(setup.get("ulimits", {}))
         self._accounts = Accounts(setup.get("image_user"))
@@ -73,14 +73,14 @@ class Sandbox:
             self._inherited_env = {"PATH": DEFAULT_PATH, **given_at_start, **setup["base_env"]}
         try:
             self._image_uid: int | None = self._accounts.resolve(setup.get("image_user")).uid
-        except NoSuchUser:  # That is no fault if the host names another default.
+        except NoSuchUser:  # That is no fault if the harness names another default.
             self._image_uid = None
         self._make_workdir(setup["workdir"])
 
     def own_name(self) -> str:
         return self._accounts.resolve(str(os.getuid())).env.get("USER", "")[:256]
 
-    def note_host(self) -> None:
+    def note_harness(self) -> None:
         if self._orphan_timeout:
             self._end_after("host_gone", self._orphan_timeout)
 

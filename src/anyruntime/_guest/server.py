@@ -6,7 +6,7 @@ import os
 import resource
 import time
 
-from . import framing, kernel, lineage
+from . import framing, kernel, process_tree
 from .accelerated import signal
 from .call import Call
 from .commands import Command, Resize, Signal
@@ -17,7 +17,7 @@ from .sandbox import Expired, Sandbox
 from .sessions import EndInterrupt, Interrupt, Script
 from .snapshots import ChangedMount, Mark, Unmark
 from .sockets import Accept, Connect, Listen, Unlisten
-from .wire import HostGone
+from .wire import HarnessGone
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -45,10 +45,10 @@ class _Setup(Call):
     def begin(self, request: Message) -> None:
         sandbox, predecessor = self.sandbox, request.get("predecessor")
         if predecessor:
-            lineage.kill_all(lambda: lineage.left_by(*predecessor))
+            process_tree.kill_all(lambda: process_tree.left_by_guest(*predecessor))
         sandbox.configure(request)
-        own = {"uid": os.getuid(), "user": sandbox.own_name(), "tag": sandbox.lineage.base}
-        self.finish({**own, "gvisor": lineage.ON_GVISOR})
+        own = {"uid": os.getuid(), "user": sandbox.own_name(), "tag": sandbox.process_trees.base}
+        self.finish({**own, "gvisor": process_tree.ON_GVISOR})
 
 
 _CALLS: dict[str, type[Call]] = {
@@ -82,7 +82,7 @@ _CALLS: dict[str, type[Call]] = {
 class Server:
     def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox = sandbox
-        self._decoder = framing.Decoder(framing.MAX_HOST_FRAME)
+        self._decoder = framing.Decoder(framing.MAX_HARNESS_FRAME)
         self._calls: dict[int, Call] = {}
         self._backlog: list[tuple[int, int, int, memoryview]] = []
 
@@ -109,30 +109,30 @@ class Server:
         self._sandbox.loop.watch(reader, READABLE, reap)
 
     def _receive(self) -> None:
-        self._sandbox.note_host()
+        self._sandbox.note_harness()
         self._backlog += self._decoder.feed(self._sandbox.wire.receive())
         self._handle_backlog()
 
     def _handle_backlog(self) -> None:
-        """On gVisor a hundred commands can take so long to start that the host would give up."""
+        """On gVisor a hundred commands can take so long to start that the harness would give up."""
         pause_at = time.monotonic() + LONGEST_TURN
         while self._backlog:
             if time.monotonic() > pause_at:
                 self._sandbox.loop.set_timer(self, 0, self._handle_backlog)
                 return
-            stream, kind, lane, payload = self._backlog.pop(0)
+            stream, kind, substream, payload = self._backlog.pop(0)
             if kind == framing.OPEN:
-                self._open(stream, framing.parse_message(payload, framing.MAX_HOST_FRAME))
+                self._open(stream, framing.parse_message(payload, framing.MAX_HARNESS_FRAME))
                 continue
             call = self._calls.get(stream)
             if call is None:  # It ended while the frame was on its way.
                 continue
             if kind == framing.DATA:
-                call.attempt(call.on_data, lane, payload)
+                call.attempt(call.on_data, substream, payload)
             elif kind == framing.END:
-                call.attempt(call.on_end, lane)
+                call.attempt(call.on_end, substream)
             elif kind == framing.CREDIT:
-                call.attempt(call.on_credit, lane, framing.parse_credit(payload))
+                call.attempt(call.on_credit, substream, framing.parse_credit(payload))
             elif kind == framing.CANCEL:
                 call.attempt(call.cancel)
 
@@ -179,9 +179,9 @@ def main() -> None:
             goodbye = {"reason": "crash", "detail": type(error).__name__}
         sandbox.wire.send(framing.message_frame(0, framing.GOODBYE, goodbye))
         sandbox.wire.flush_before_exit()
-    except HostGone:
+    except HarnessGone:
         pass
     finally:
         if os.getpid() != 1:  # When PID 1 exits, the kernel ends the rest.
-            lineage.kill_all(sandbox.lineage.everyone)
+            process_tree.kill_all(sandbox.process_trees.all_members)
         os._exit(framing.EXIT_CODES[goodbye["reason"]])

@@ -16,14 +16,14 @@ _WAIT_FOR_DEATHS, _FIRST_LOOK, _LONGEST_PAUSE = 5.0, 0.001, 0.05
 
 
 class Script(Call):
-    """Comes just before each script. With a timeout, it lasts until the script has ended."""
+    """Announces a script. If there is a timeout, the call lasts until the script has ended."""
 
     def begin(self, request: Message) -> None:
         self._request, self._has_begun = request, False
         shell = self.sandbox.shells.get(request["command"])
         if shell:
             self._shell, pid = shell, self.sandbox.children.leaders[request["command"]]
-            shell.expect(self.sandbox.lineage, pid, request, self._take_notes, self._drop_deadline)
+            shell.expect(pid, request, self._take_notes, self._drop_deadline)
         if not shell or request["timeout"] is None:
             self._drop_deadline()
 
@@ -42,7 +42,7 @@ class Script(Call):
         self.sandbox.loop.clear_timer(self)
 
     def _time_out(self) -> None:
-        self._shell.read_notes()  # We may have been kept from them for a while.
+        self._shell.read_notes()  # The loop may have been too busy to read them.
         self.sandbox.children.reap()
         if not self.done and self._shell.interrupter:
             self._shell.interrupter.interrupt()
@@ -66,7 +66,7 @@ class Interrupt(Call):
         self._look(_FIRST_LOOK)
 
     def _act(self, shell: Shell) -> None:
-        if not shell.has_timed_out:  # Otherwise that was the first try.
+        if not shell.has_timed_out:  # Otherwise the deadline has just interrupted it.
             self._interrupter.interrupt()
         shell.has_timed_out = False
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import stat
 
-from . import lineage
+from . import process_tree
 from .accelerated import signal
-from .loop import READABLE, Loop
+from .loop import READABLE
 from .users import CannotSwitch, Identity
 
 TYPE_CHECKING = False
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from typing import Callable
 
     from .framing import Message
+    from .loop import Callback, Loop
 
 _PIPE_SIZE = 64 * 1024
 _LONGEST_NOTE = 128
@@ -26,30 +27,26 @@ _MAX_SWEEPS = 10
 class Shell:
     """The shell of a session.
 
-    It tells of its scripts on a pipe of its own, since its output may be waiting for the host.
+    It writes a note when a script begins and when it ends. The notes have a pipe of their own,
+    since the shell's output may be waiting for the harness.
     """
 
-    def __init__(self, loop: Loop, notes_fd: int) -> None:
-        self._loop, self._fd = loop, notes_fd
+    def __init__(self, loop: Loop, trees: process_tree.ProcessTrees, notes_fd: int) -> None:
+        self._loop, self._trees, self._fd = loop, trees, notes_fd
         self._notes = b""
         self.interrupter: Interrupter | None = None
         self.has_timed_out = False
         self._on_notes: Callable[[bytes], None] = lambda _: None
-        self.drop_deadline: Callable[[], None] = lambda: None
+        self.drop_deadline: Callback = lambda: None
         os.set_blocking(notes_fd, False)
         loop.watch(notes_fd, READABLE, self.read_notes)
 
     def expect(
-        self,
-        trees: lineage.Lineage,
-        pid: int,
-        request: Message,
-        on_notes: Callable[[bytes], None],
-        drop_deadline: Callable[[], None],
+        self, pid: int, request: Message, on_notes: Callable[[bytes], None], drop_deadline: Callback
     ) -> None:
         """Prepare for the next script. The two functions belong to whoever keeps its deadline."""
         self._leave_script()
-        self.interrupter = Interrupter(trees, pid, request)
+        self.interrupter = Interrupter(self._trees, pid, request)
         self._on_notes, self.drop_deadline = on_notes, drop_deadline
         self.has_timed_out = False
 
@@ -75,19 +72,19 @@ class Shell:
 
 
 class Interrupter:
-    """Make one just before the script begins."""
+    """Kills what one script started. Make it just before the script begins."""
 
-    def __init__(self, trees: lineage.Lineage, shell: int, request: Message) -> None:
+    def __init__(self, trees: process_tree.ProcessTrees, shell: int, request: Message) -> None:
         self._trees, self._shell, self._request = trees, shell, request
-        self._before = lineage.Census()
+        self._before = process_tree.ExistingProcesses()
         self._held_pipes: list[int] = []
         self._killed: set[int] = set()
 
     def interrupt(self) -> None:
         """Signal the shell, and kill what the script started."""
         shell = self._shell
-        if lineage.ON_GVISOR:
-            # Before the signal, as a shell that runs on may start a subshell for its trap.
+        if process_tree.ON_GVISOR:
+            # They are listed first, as the signal may make the shell start a subshell for its trap.
             victims = self._victims()
             self._signal()
             _kill_on_gvisor(victims, shell)
@@ -95,11 +92,11 @@ class Interrupter:
         # Bash could otherwise collect a victim in `wait`, and take the signal before it has noted
         # that. The job would stay in its list for ever.
         try:
-            lineage.stop(shell)
+            process_tree.stop(shell)
             self._signal()
-            lineage.kill_all(self._victims)
+            process_tree.kill_all(self._victims)
         finally:
-            lineage.send(shell, signal.SIGCONT)
+            process_tree.send(shell, signal.SIGCONT)
 
     def sweep(self) -> bool:
         """Kill what the script started before it was dropped, and say whether there was any.
@@ -111,15 +108,15 @@ class Interrupter:
             victims = [pid for pid in self._victims() if pid not in swept and _group_of(pid)]
             if not victims:
                 break
-            if lineage.ON_GVISOR:
+            if process_tree.ON_GVISOR:
                 _kill_on_gvisor(victims, self._shell)
             else:
-                lineage.kill_all(self._victims)
+                process_tree.kill_all(self._victims)
             swept.update(victims)
         return bool(swept)
 
     def have_all_died(self) -> bool:
-        self._killed = {pid for pid in self._killed if not lineage.has_died(pid)}
+        self._killed = {pid for pid in self._killed if not process_tree.has_died(pid)}
         return not self._killed
 
     def release_pipes(self) -> None:
@@ -131,11 +128,11 @@ class Interrupter:
             held = _hold_pipes(self._shell)
             self.release_pipes()
             self._held_pipes = held
-        lineage.send(self._shell, getattr(signal, "SIG" + self._request["signal"]))
+        process_tree.send(self._shell, getattr(signal, "SIG" + self._request["signal"]))
 
     def _victims(self) -> list[int]:
         members = self._trees.members({self._request["command"]: self._shell})
-        table = lineage.process_table()
+        table = process_tree.process_table()
         others = [pid for pid in members if pid != self._shell and pid in table]
         family = {self._shell, *others}
         earlier = [
@@ -144,7 +141,7 @@ class Interrupter:
             if self._before.has(pid)
             or (table[pid][0] not in family and self._is_from_earlier_job(pid, table[pid][1]))
         ]
-        spared = set(lineage.with_descendants(earlier, table))
+        spared = set(process_tree.with_descendants(earlier, table))
         victims = [pid for pid in others if pid not in spared]
         self._killed.update(victims)
         return victims
@@ -154,7 +151,7 @@ class Interrupter:
         leaders = (pid for pid in (_group_of(orphan), session) if pid and pid != self._shell)
         if any(map(self._before.has, leaders)):
             return True
-        return lineage.resident_limit(orphan) in range(*self._request["earlier_limits"])
+        return process_tree.resident_limit(orphan) in range(*self._request["earlier_limits"])
 
 
 def _kill_on_gvisor(victims: list[int], shell: int) -> None:
@@ -167,13 +164,15 @@ def _kill_on_gvisor(victims: list[int], shell: int) -> None:
     outside = [pid for pid in victims if groups[pid] not in (shell, None)]
     # Outsiders stop first. A group's leader waits its turn, as a parent like `su` sees it stop.
     for pid in sorted(victims, key=lambda pid: groups[pid] in (shell, pid)):
-        lineage.send(pid, signal.SIGKILL if groups[pid] == shell else signal.SIGSTOP)
+        process_tree.send(pid, signal.SIGKILL if groups[pid] == shell else signal.SIGSTOP)
     if outside:
-        lineage.kill_all(lambda: lineage.with_descendants(outside, lineage.process_table()))
+        process_tree.kill_all(
+            lambda: process_tree.with_descendants(outside, process_tree.process_table())
+        )
 
 
 def _group_of(pid: int) -> int | None:
-    """None for a process that has gone."""
+    """Return the process group, or None if the process has gone."""
     try:
         return os.getpgid(pid)
     except ProcessLookupError:

@@ -20,7 +20,7 @@ _SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/")
 
 
 def _mounts() -> dict[str, str]:
-    """Each mount point but the root, and the type of its file system."""
+    """Map each mount point but the root to the type of its file system."""
     with open("/proc/self/mountinfo", "rb") as file:
         rows = [line.split(b" ") for line in file]
     found = {_unescaped(row[4]): os.fsdecode(row[row.index(b"-", 6) + 1]) for row in rows}
@@ -46,7 +46,7 @@ def _entries(folder: str, user: Identity) -> list[tuple[str, os.stat_result]]:
 def _contents(
     top: str, mounts: dict[str, str], since: float
 ) -> Iterator[tuple[str, os.stat_result]]:
-    """All that a mount holds, without the mounts below it. Raises OSError if it cannot tell."""
+    """Yield all that a mount holds, but not the mounts below it. Raise OSError if unreadable."""
     pending = [(top, os.lstat(top), Identity(os.getuid(), os.getgid(), [], {}))]
     while pending:
         path, status, user = pending.pop()

@@ -1,4 +1,4 @@
-"""Calls that carry TCP connections. Only the host opens a call, so it also asks for each accept."""
+"""Calls that carry TCP connections. Only the harness opens calls, so it asks for each accept."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def _stream_socket(host: str = "", fd: int | None = None) -> _socket.socket:
 
 
 class _Connection(Call):
-    """Ends well once both directions have. Any other end resets the peer."""
+    """The call succeeds once both directions have ended. Any other end resets the peer."""
 
     is_activity = False
     _peer: _socket.socket | None = None
@@ -53,7 +53,7 @@ class _Connection(Call):
         if self._peer.family != _socket.AF_UNIX:
             self._peer.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
         self._write_fd = os.dup(self._peer.fileno())
-        self._window, self._pending, self._host_ended = Window(), bytearray(), False
+        self._window, self._pending, self._harness_ended = Window(), bytearray(), False
         self._credit = 0
         self._write_error: OSError | None = None
         self.sandbox.wire.send(frame(self.stream, STARTED))
@@ -62,17 +62,17 @@ class _Connection(Call):
     def _note_traffic(self) -> None:
         pass
 
-    def on_data(self, lane: int, data: memoryview) -> None:
+    def on_data(self, substream: int, data: memoryview) -> None:
         if self._writing:
             self._pending += data
             self._write()
 
-    def on_end(self, lane: int) -> None:
-        self._host_ended = True
+    def on_end(self, substream: int) -> None:
+        self._harness_ended = True
         if self._writing:
             self._write()
 
-    def on_credit(self, lane: int, amount: int) -> None:
+    def on_credit(self, substream: int, amount: int) -> None:
         assert self._peer
         if self._reading and self._credit <= 0:
             fd = self._peer.fileno()
@@ -89,7 +89,7 @@ class _Connection(Call):
             credit = self._window.consume(written)
             if credit:
                 wire.send(credit_frame(self.stream, STDIN, credit))
-            if self._host_ended and not self._pending:
+            if self._harness_ended and not self._pending:
                 self._writing = False
                 self._peer.shutdown(_socket.SHUT_WR)
         except BlockingIOError:
@@ -158,7 +158,7 @@ class Connect(_Connection):
     def _dial(self) -> None:
         host = self._hosts.pop(0)
         self._peer = _stream_socket(host)
-        # As bytes, because text would make Python import a codec.
+        # The address is bytes, because text would make Python import a codec.
         code = self._peer.connect_ex(
             host.encode() if host[0] == "/" else (host.encode(), self._port)
         )
@@ -213,7 +213,7 @@ class Unlisten(Call):
 
 
 class Accept(_Connection):
-    """Waits for the next connection to a port. The host has one waiting at a time."""
+    """Waits for the next connection to a port. The harness has one waiting at a time."""
 
     _listener: _socket.socket | None = None
 
@@ -235,15 +235,15 @@ class Accept(_Connection):
 
     def _on_pause(self) -> None:
         assert self._peer
-        self.sandbox.departures.watch(self, self._peer, self._reading, self._on_disconnect)
+        self.sandbox.disconnects.watch(self, self._peer, self._reading, self._on_disconnect)
 
     def _on_disconnect(self) -> None:
         self.attempt(self.cancel)
 
-    def on_credit(self, lane: int, amount: int) -> None:
+    def on_credit(self, substream: int, amount: int) -> None:
         if self._reading:
-            self.sandbox.departures.forget(self)
-        super().on_credit(lane, amount)
+            self.sandbox.disconnects.forget(self)
+        super().on_credit(substream, amount)
 
     def _stop_waiting(self) -> None:
         if self._listener:
@@ -252,5 +252,5 @@ class Accept(_Connection):
 
     def release(self) -> None:
         self._stop_waiting()
-        self.sandbox.departures.forget(self)
+        self.sandbox.disconnects.forget(self)
         super().release()

@@ -72,7 +72,7 @@ def _identity(status: os.stat_result) -> str:
 
 
 def _status(name: str, parent: int | None) -> os.stat_result | None:
-    """Of what a name leads to, if anything."""
+    """Return the status of what a name leads to, or None if it leads nowhere."""
     try:
         return os.stat(name, dir_fd=parent)
     except OSError:
@@ -126,7 +126,7 @@ class _Entry:
         self.fd = -1
         self.is_file = False
         self.is_new = True
-        self.draft: str | None = None
+        self.temporary: str | None = None
 
 
 class Unpacker:
@@ -170,9 +170,9 @@ class Unpacker:
             entry = self._open.pop()
             if entry.fd >= 0:
                 os.close(entry.fd)
-            if entry.draft:
+            if entry.temporary:
                 try:
-                    os.unlink(entry.draft, dir_fd=entry.parent)
+                    os.unlink(entry.temporary, dir_fd=entry.parent)
                 except OSError:
                     pass
 
@@ -208,9 +208,9 @@ class Unpacker:
                 entry.is_new = not present or os.getuid() in (0, present.st_uid)
             else:
                 flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-                entry.fd = os.open(_name_draft(entry), flags, 0o600, dir_fd=parent)
+                entry.fd = os.open(_name_temporary(entry), flags, 0o600, dir_fd=parent)
         elif kind == "link" and not is_top:
-            os.symlink(field(header, "target", str), _name_draft(entry), dir_fd=parent)
+            os.symlink(field(header, "target", str), _name_temporary(entry), dir_fd=parent)
             self._end()
         else:
             raise ProtocolError("a file tree with an unknown kind of entry")
@@ -251,8 +251,8 @@ class Unpacker:
         if entry.fd >= 0 and entry.is_new:
             os.fchmod(entry.fd, entry.mode)
             os.utime(entry.fd, ns=(entry.mtime, entry.mtime))
-        if entry.draft:
-            os.rename(entry.draft, entry.name, src_dir_fd=entry.parent, dst_dir_fd=entry.parent)
+        if entry.temporary:
+            os.rename(entry.temporary, entry.name, src_dir_fd=entry.parent, dst_dir_fd=entry.parent)
         self._open.pop()
         if entry.fd >= 0:
             os.close(entry.fd)
@@ -266,7 +266,8 @@ def _check_can_be_a_file(path: str) -> None:
         raise OSError(errno.EINVAL, "Not a regular file")
 
 
-def _name_draft(entry: _Entry) -> str:
-    """Renaming a draft into place replaces a link of that name, where opening would follow it."""
-    entry.draft = os.path.join(os.path.dirname(entry.name), ".anyruntime-" + os.urandom(8).hex())
-    return entry.draft
+def _name_temporary(entry: _Entry) -> str:
+    """Renaming a file into place replaces a link of that name, where opening would follow it."""
+    name = ".anyruntime-" + os.urandom(8).hex()
+    entry.temporary = os.path.join(os.path.dirname(entry.name), name)
+    return entry.temporary

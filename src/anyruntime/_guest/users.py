@@ -1,7 +1,7 @@
 """Who a call acts as.
 
 Accounts come from /etc/passwd and /etc/group, as they do for Docker. The C library's lookup
-would load the image's plug-ins, which a lent Python cannot do.
+would load the image's plug-ins, which a Python from another image cannot do.
 """
 
 from __future__ import annotations
@@ -91,7 +91,7 @@ def _is_id(text: str) -> bool:
 
 
 def _mapped_ids(kind: str) -> list[range]:
-    """The values of "uid" or "gid" that this user namespace has."""
+    """Return the values of "uid" or "gid" that this user namespace has."""
     try:
         with open(f"/proc/self/{kind}_map", "rb") as file:
             rows = [[*map(int, line.split())] for line in file]

@@ -10,11 +10,11 @@ from .kernel import widen_pipe
 from .loop import WRITABLE, Loop
 
 _CONGESTED = 4 * CHUNK
-_LAST_WORDS_MS = 1000
+_EXIT_FLUSH_MS = 1000
 _MAX_PARTS_A_WRITE = 1024
 
 
-class HostGone(BaseException):
+class HarnessGone(BaseException):
     """The stream has closed. No handler of a call's errors may swallow this."""
 
 
@@ -44,9 +44,9 @@ class Wire:
         except BlockingIOError:
             return b""
         except OSError:
-            raise HostGone from None
+            raise HarnessGone from None
         if not data:
-            raise HostGone
+            raise HarnessGone
         return data
 
     def send(self, data: bytes) -> None:
@@ -54,9 +54,9 @@ class Wire:
         self._outgoing.append(data)
         self._queued += len(data)
 
-    def send_data(self, stream: int, lane: int, data: bytes) -> None:
+    def send_data(self, stream: int, substream: int, data: bytes) -> None:
         """Queue a DATA frame without copying its payload."""
-        self.send(data_header(stream, lane, len(data)))
+        self.send(data_header(stream, substream, len(data)))
         self.send(data)
 
     def flush(self) -> None:
@@ -67,7 +67,7 @@ class Wire:
         except BlockingIOError:
             pass
         except OSError:
-            raise HostGone from None
+            raise HarnessGone from None
         if self._outgoing:
             self._loop.watch(self._output_fd, WRITABLE, self.flush)
         else:
@@ -85,5 +85,5 @@ class Wire:
     def flush_before_exit(self) -> None:
         poller = select.poll()
         poller.register(self._output_fd, WRITABLE)
-        while self._outgoing and poller.poll(_LAST_WORDS_MS):
+        while self._outgoing and poller.poll(_EXIT_FLUSH_MS):
             self.flush()

@@ -78,8 +78,8 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, (*_AWAITED, signal.SIGALRM))
     # The guest's modules stand alone, which spares us the import of the whole library.
     sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
-    guest_package = __import__("_guest", fromlist=["kernel", "lineage"])
-    kernel, lineage = guest_package.kernel, guest_package.lineage
+    guest_package = __import__("_guest", fromlist=["kernel", "process_tree"])
+    kernel, process_tree = guest_package.kernel, guest_package.process_tree
     kernel.adopt_orphans()
     stop_pipe = _make_scratch(scratch, labels)
 
@@ -98,7 +98,7 @@ def main() -> None:
         except RuntimeError:  # No thread is to be had, but the guest must still be supervised.
             os.close(stop_pipe)
     exit_code = _wait_for(guest)
-    lineage.kill_all(lambda: lineage.own_descendants(lineage.process_table()))
+    process_tree.kill_all(lambda: process_tree.own_descendants(process_tree.process_table()))
     _reap_all()
     os.waitpid(os.posix_spawn(REMOVE_TREE[0], [*REMOVE_TREE, scratch], {}), 0)
     os._exit(exit_code)

@@ -17,7 +17,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable, Iterable
 
-    # A process id to the ids of its parent and its session.
+    # This maps a process id to the ids of its parent and its session.
     Table = dict[int, tuple[int, int]]
 
 _TAG_VARIABLE = "ANYRUNTIME_COMMAND"
@@ -39,7 +39,7 @@ def _read_proc(pid: int, name: str) -> bytes:
 
 
 def _stat(pid: int) -> list[bytes]:
-    """The fields of its `stat` file from the state on, or none if it has gone."""
+    """Return the fields of a process's `stat` file from the state on, or none if it has gone."""
     return _read_proc(pid, "stat").rpartition(b")")[2].split()
 
 
@@ -91,7 +91,7 @@ def send(pid: int, number: int) -> None:
 
 
 def kill_all(find: Callable[[], list[int]]) -> None:
-    """Freeze, then kill: no victim gets to fork, or to react to the death of another."""
+    """Stop all that `find` returns, then kill them, so that none forks or sees another die."""
     frozen: dict[int, None] = {}  # They are killed in the order in which they were found.
     for _ in range(_MAX_FREEZE_ROUNDS):
         fresh = [pid for pid in find() if pid not in frozen]
@@ -104,8 +104,8 @@ def kill_all(find: Callable[[], list[int]]) -> None:
         send(pid, signal.SIGKILL)
 
 
-def left_by(base: int, commands: list[int]) -> list[int]:
-    """An earlier guest, if it is merely frozen, and the processes of some of its commands."""
+def left_by_guest(base: int, commands: list[int]) -> list[int]:
+    """Find an earlier guest, if it is merely frozen, and the processes of its `commands`."""
     table = process_table()
     limits = {pid: set(_read_proc(pid, "limits").split()) for pid in table}
     tags = {b"%d" % (base + command) for command in commands}
@@ -114,7 +114,7 @@ def left_by(base: int, commands: list[int]) -> list[int]:
 
 
 def _soft_limit(pid: int, name: bytes) -> int:
-    """It is -1 if there is no limit, or no such process."""
+    """Return a process's soft limit, or -1 if there is no limit, or no such process."""
     soft = b"".join(_read_proc(pid, "limits").partition(name)[2].split(None, 1)[:1])
     return int(soft) if soft.isdigit() else -1
 
@@ -124,7 +124,7 @@ def resident_limit(pid: int) -> int:
 
 
 def has_died(pid: int) -> bool:
-    """Whether its parent can collect it, which waits for its last thread, or has done so."""
+    """Return whether a process has gone or can be reaped, which needs its last thread to end."""
     fields = _stat(pid)
     return not fields or (fields[0] in b"ZX" and int(fields[17]) <= 1)
 
@@ -137,8 +137,8 @@ def stop(pid: int) -> None:
         time.sleep(0.0005)
 
 
-class Census:
-    """The processes that exist at one moment. It is cheap enough to take before every script."""
+class ExistingProcesses:
+    """Records which processes exist now. It is cheap enough to make before every script."""
 
     def __init__(self) -> None:
         self._uptime = time.clock_gettime(_CLOCK_BOOTTIME) if _HAS_PROC else 0
@@ -148,16 +148,18 @@ class Census:
             self._names = set()
 
     def has(self, pid: int) -> bool:
-        """Whether this id is that of a process of then, and has not gone to another since."""
+        """Return whether the process existed then, and its id has not been reused since."""
         if self._names and str(pid) not in self._names:
             return False
         fields = _stat(pid) if _HAS_PROC else []
         return not fields or int(fields[19]) <= self._uptime * os.sysconf("SC_CLK_TCK") + 1
 
 
-class Lineage:
+class ProcessTrees:
+    """Tags each command as it starts, and finds its process tree by that tag."""
+
     def __init__(self) -> None:
-        # Random, so that no process of another sandbox on this host carries one of our tags.
+        # It is random, so that no process of another sandbox on this host carries one of our tags.
         self.base = (1 << 62) | (int.from_bytes(os.urandom(4), "big") >> 2 << 32)
         self._tags_by_limit = _HAS_PROC and self._limit_can_carry_tags()
 
@@ -179,7 +181,7 @@ class Lineage:
         self.tag_next_child(0, {})
 
     def members(self, commands: dict[int, int | None]) -> list[int]:
-        """The processes of these commands. Each maps to its first process, while that exists."""
+        """List the processes of `commands`, which maps each to its first process, if alive."""
         table, sessions = process_table(), set(commands.values())
         if self._tags_by_limit:
             own = own_descendants(table)
@@ -190,7 +192,7 @@ class Lineage:
         roots.update(pid for pid in table if table[pid][1] in sessions)
         return with_descendants(sorted(roots), table)
 
-    def everyone(self) -> list[int]:
+    def all_members(self) -> list[int]:
         table = process_table()
         roots = set(own_descendants(table))
         if not _HAS_PROC:  # Only Linux hands us the orphans.
@@ -198,7 +200,7 @@ class Lineage:
         return with_descendants(sorted(roots), table)
 
     def _tags_in_variable(self, table: Table) -> dict[int, int]:
-        """The command of each process whose environment names one of ours."""
+        """Map each process whose environment names one of our commands to that command."""
         if _HAS_PROC:
             texts = {p: os.fsdecode(_read_proc(p, "environ")) for p in own_descendants(table)}
         else:
