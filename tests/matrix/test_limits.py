@@ -21,7 +21,7 @@ tmp = Path(sys.argv[1])
 @pytest.fixture
 def capped(tmp_path):
     def run(program, setup="", **caps):
-        env = {"PYTHONPATH": str(ROOT)}
+        env = {"PYTHONPATH": f"{ROOT}:{ROOT}/src"}
         run_capped(program, tmp_path, setup=SETUP + setup, env=env, **caps)
 
     return run
