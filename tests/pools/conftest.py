@@ -101,7 +101,7 @@ def site(monkeypatch, tmp_path):
     """Registers it as "plain", and shortens the pool's waits."""
     site = Site(tmp_path)
     register(monkeypatch, _backend(site))
-    monkeypatch.setattr("anyruntime._pool_source._FIRST_RETRY_AFTER", 0.005)
-    monkeypatch.setattr("anyruntime.pool._SHORTEST_PAUSE", 0.05)
+    monkeypatch.setattr("anyruntime.pool._factory._FIRST_RETRY_AFTER", 0.005)
+    monkeypatch.setattr("anyruntime.pool._pool._SHORTEST_PAUSE", 0.05)
     yield site
     assert (site.existing, site.snapshots()) == (set(), [])

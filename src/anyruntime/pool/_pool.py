@@ -1,4 +1,4 @@
-"""Sandboxes kept warm, each lent once and then destroyed."""
+"""The pool itself, which matches callers with spare sandboxes and starts what is missing."""
 
 from __future__ import annotations
 
@@ -13,31 +13,29 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Self
 
-from ._core.arguments import Seconds, parse_duration
-from ._core.errors import ConfigError, PoolTimeout, SandboxError, WrongType
-from ._core.factory import DEFAULT_SPEC, Spec, create
-from ._core.forks import detach_from_parent
-from ._core.runtime import Runtime
-from ._core.tasks import cancel_all, uninterrupted
-from ._core.twins import DropWatch, twin_of
-from ._pool_source import Setup, SetupFailed, Source, may_pass
-
-__all__ = ["Pool"]
+from .._core.arguments import Seconds, parse_duration
+from .._core.errors import ConfigError, PoolTimeout, SandboxError, WrongType
+from .._core.factory import DEFAULT_SPEC, Spec, create
+from .._core.forks import detach_from_parent
+from .._core.runtime import Runtime
+from .._core.tasks import cancel_all, uninterrupted
+from .._core.twins import DropWatch, twin_of
+from ._factory import SandboxFactory, Setup, SetupFailed, is_transient
 
 _log = logging.getLogger("anyruntime.pool")
 
 _NOT_EMPTIED = "The pool could not remove all that it made"
 
 _CHECK_EVERY, _CHECK_BILLED_EVERY = 2.0, 30.0
-# What a spare's last check may take, however short the caller's timeout.
+# A spare's last check may take this long, however short the caller's timeout is.
 _CHECK_GRACE = 1.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
-# After so many failures in a row, the fault is taken to be everyone's.
+# After this many failures in a row, the error is raised to every waiting caller.
 _OUTAGE = 3
 
 
 class _Slot:
-    """One sandbox's place in the pool, from before its start until it is destroyed."""
+    """A slot holds one sandbox's place in the pool, from before its start until its removal."""
 
     task: asyncio.Task[None]
     rt: Runtime
@@ -78,20 +76,20 @@ class Pool:
             )
         if not isinstance(setup_each, bool):
             raise WrongType(f"setup_each must be True or False, not {setup_each!r}.")
-        model = create(spec, require=require, **options)
-        self.config, self.capabilities = model.config, model.capabilities
-        self._check_every = _CHECK_BILLED_EVERY if model.billed else _CHECK_EVERY
-        self._source = Source(model, setup, setup_each)
+        template = create(spec, require=require, **options)
+        self.config, self.capabilities = template.config, template.capabilities
+        self._check_every = _CHECK_BILLED_EVERY if template.billed else _CHECK_EVERY
+        self._factory = SandboxFactory(template, setup, setup_each)
 
         self._live: set[_Slot] = set()
         self._starting: set[_Slot] = set()
         self._spares: OrderedDict[_Slot, None] = OrderedDict()
-        self._called: set[_Slot] = set()  # Spares at their last check, for someone who waits.
-        self._lent: set[_Slot] = set()
-        self._borrowers: OrderedDict[asyncio.Future[_Slot], None] = OrderedDict()
+        self._reserved: set[_Slot] = set()  # These are at their last check before a caller.
+        self._in_use: set[_Slot] = set()
+        self._callers: OrderedDict[asyncio.Future[_Slot], None] = OrderedDict()
         self._warm_waiters: set[asyncio.Future[None]] = set()
         self._failures = 0
-        self._pause: asyncio.TimerHandle | None = None
+        self._timer: asyncio.TimerHandle | None = None
         self._is_paused = self._is_closed = False
         self._loop: asyncio.AbstractEventLoop | None = None
         self._closing = asyncio.Lock()
@@ -104,12 +102,12 @@ class Pool:
 
     @property
     def ready(self) -> int:
-        """Spares that wait for a borrower."""
+        """The number of spare sandboxes that are ready to be acquired."""
         return len(self._spares)
 
     @property
     def live(self) -> int:
-        """Sandboxes that are starting, spare, lent or being destroyed."""
+        """The number of sandboxes that are starting, spare, in use or being destroyed."""
         return len(self._live)
 
     async def start(self) -> Self:
@@ -140,11 +138,11 @@ class Pool:
 
     @asynccontextmanager
     async def acquire(self, timeout: Seconds | None = None) -> AsyncIterator[Runtime]:
-        """Borrow a sandbox that nobody has used. It is destroyed, in the background, on exit.
+        """Yield a sandbox that nobody has used. It is destroyed, in the background, on exit.
 
         Raises PoolTimeout, or the error that keeps sandboxes from starting.
         """
-        slot = await self._twin._borrow(parse_duration(timeout, "timeout"))
+        slot = await self._twin._take(parse_duration(timeout, "timeout"))
         slot.is_used = True
         try:
             yield slot.rt
@@ -154,7 +152,7 @@ class Pool:
                 await asyncio.sleep(0)  # Its slot begins the stop, so that any further use fails.
 
     async def close(self) -> None:
-        """Destroy every sandbox, lent or not, and the snapshot, even if cancelled meanwhile."""
+        """Destroy every sandbox, in use or not, and the snapshot, even if cancelled meanwhile."""
         if self._is_inherited():
             detach_from_parent(self, self._loop)
             return
@@ -162,7 +160,7 @@ class Pool:
             self._check_open()
         if self._drop_watch:
             self._drop_watch.cancel()
-        self._shut()
+        self._mark_closed()
         await uninterrupted(self._empty(), _NOT_EMPTIED)
 
     async def __aenter__(self) -> Self:
@@ -200,21 +198,21 @@ class Pool:
             )
         return self._loop
 
-    async def _borrow(self, timeout: float | None) -> _Slot:
+    async def _take(self, timeout: float | None) -> _Slot:
         loop = self._check_open()
         began = loop.time()
-        patience = max(timeout, _CHECK_GRACE) if timeout is not None and self._spares else timeout
+        limit = max(timeout, _CHECK_GRACE) if timeout is not None and self._spares else timeout
         turn: asyncio.Future[_Slot] = loop.create_future()
-        self._borrowers[turn] = None
+        self._callers[turn] = None
         self._resume()
         try:
-            await asyncio.wait([turn], timeout=patience)
+            await asyncio.wait([turn], timeout=limit)
         except asyncio.CancelledError:
             if turn.done() and not turn.exception():
-                turn.result().wake.set()  # Unused, so it is a spare again.
+                turn.result().wake.set()  # It was not used, so it becomes a spare again.
             raise
         finally:
-            self._borrowers.pop(turn, None)
+            self._callers.pop(turn, None)
         if not turn.done():
             raise PoolTimeout(
                 f"No sandbox was ready in {timeout:g} s: {self.live} are live, of which "
@@ -225,42 +223,42 @@ class Pool:
         _log.debug("Lent sandbox %s after %.3f s", slot.rt.name, loop.time() - began)
         return slot
 
-    def _shut(self) -> None:
+    def _mark_closed(self) -> None:
         if self._is_closed:
             return
         self._is_closed = True
         for slot in self._live:
             slot.task.cancel()
-        self._hold(None)
-        self._tell_waiters(_closed(), [*self._borrowers])
+        self._pause(None)
+        self._tell_waiters(_closed(), [*self._callers])
 
     async def _empty(self) -> None:
         async with self._closing:
             await cancel_all([slot.task for slot in self._live])
-            await self._source.close()
+            await self._factory.close()
 
     def _tell_waiters(self, error: BaseException, turns: list[asyncio.Future[_Slot]]) -> None:
         for turn in turns:
-            del self._borrowers[turn]
+            del self._callers[turn]
             turn.set_exception(error)
         for warm in self._warm_waiters:
             if not warm.done():
                 warm.set_exception(error)
 
-    # Supply and demand.
+    # Matching spares to callers.
 
     def _balance(self) -> None:
-        """Called after every change: matches spares to borrowers, and starts what is missing."""
+        """Reserve spares for waiting callers, and start what is missing. Every change calls it."""
         if self._is_closed:
             return
-        while self._spares and len(self._called) < len(self._borrowers):
+        while self._spares and len(self._reserved) < len(self._callers):
             slot, _ = self._spares.popitem(last=False)
-            self._called.add(slot)
+            self._reserved.add(slot)
             slot.wake.set()
         for _ in range(self._starts_due()):
             slot = _Slot()
             slot.task = asyncio.create_task(self._serve(slot), context=self._context.copy())
-            slot.task.add_done_callback(partial(self._vacate, slot))
+            slot.task.add_done_callback(partial(self._free_slot, slot))
             self._live.add(slot)
             self._starting.add(slot)
         if self._warm_waiters and self._is_warm():
@@ -271,29 +269,29 @@ class Pool:
     def _starts_due(self) -> int:
         # After a failure, one start finds out whether the others are worth making.
         spares = min(self._size, self.ready + 1) if self._failures else self._size
-        wanted = len(self._borrowers) + (0 if self._is_paused else spares)
-        missing = wanted - self.ready - len(self._called) - len(self._starting)
+        wanted = len(self._callers) + (0 if self._is_paused else spares)
+        missing = wanted - self.ready - len(self._reserved) - len(self._starting)
         at_once = self._max_starting
-        if not self._source.is_prepared:
-            missing, at_once = int(bool(self._borrowers) or not self._is_paused), 1
+        if not self._factory.is_prepared:
+            missing, at_once = int(bool(self._callers) or not self._is_paused), 1
         return int(min(missing, at_once - len(self._starting), self._max_live - self.live))
 
     def _is_warm(self) -> bool:
-        room = self._max_live - len(self._lent)
-        return self._source.is_prepared and self.ready >= min(self._size, room)
+        room = self._max_live - len(self._in_use)
+        return self._factory.is_prepared and self.ready >= min(self._size, room)
 
-    def _hold(self, seconds: float | None) -> None:
-        """Start no spares for so long, or until someone calls. Borrowers are still served."""
-        if self._pause:
-            self._pause.cancel()
-        self._is_paused, self._pause = True, None
+    def _pause(self, seconds: float | None) -> None:
+        """Start no spares for that long, or until the next call. Callers are still served."""
+        if self._timer:
+            self._timer.cancel()
+        self._is_paused, self._timer = True, None
         if seconds is not None and self._loop:
-            self._pause = self._loop.call_later(seconds, self._resume)
+            self._timer = self._loop.call_later(seconds, self._resume)
 
     def _resume(self) -> None:
-        if self._pause:
-            self._pause.cancel()
-        self._is_paused, self._pause = False, None
+        if self._timer:
+            self._timer.cancel()
+        self._is_paused, self._timer = False, None
         self._balance()
 
     def _fail(self, failure: Exception) -> None:
@@ -302,43 +300,43 @@ class Pool:
         cause = f"setup raised {type(error).__name__}" if error is not failure else error
         _log.warning("The pool could not make a sandbox: %s", cause)
         self._failures += 1
-        is_outage = self._failures >= _OUTAGE or not self._source.is_prepared
-        without_spare = [*self._borrowers][len(self._called) :]
+        is_outage = self._failures >= _OUTAGE or not self._factory.is_prepared
+        without_spare = [*self._callers][len(self._reserved) :]
         self._tell_waiters(error, without_spare if is_outage else without_spare[:1])
         pause = min(_SHORTEST_PAUSE * 2 ** min(self._failures - 1, 16), _LONGEST_PAUSE)
-        self._hold(pause if may_pass(failure) else None)
+        self._pause(pause if is_transient(failure) else None)
 
     # One sandbox's life.
 
     async def _serve(self, slot: _Slot) -> None:
         try:
-            made = await self._source.make()
+            made = await self._factory.make()
         except Exception as error:
             return self._fail(error)
         if made is None:
             self._failures = 0
             return self._resume()
-        slot.rt, shelf_life = made
+        slot.rt, max_wait = made
         try:
             self._starting.remove(slot)
             if self._failures:
                 self._failures, self._is_paused = 0, False
-            await self._offer(slot, shelf_life)
+            await self._offer(slot, max_wait)
         finally:
             self._withdraw(slot)
             if not slot.task.cancelling():
                 self._balance()
-            await self._source.destroy(slot.rt)
+            await self._factory.destroy(slot.rt)
 
-    async def _offer(self, slot: _Slot, shelf_life: float) -> None:
-        """Return once the sandbox has been used, or is no longer fit to lend."""
+    async def _offer(self, slot: _Slot, max_wait: float) -> None:
+        """Return once the sandbox has been used, has died or has waited too long."""
         now = asyncio.get_running_loop().time
         made = now()
         _log.debug("Sandbox %s is ready", slot.rt.name)
         self._spares[slot] = None
         self._balance()
-        # However short its life, one that is awaited is lent, or its borrower would wait for ever.
-        expires = made + (max(shelf_life, _CHECK_GRACE) if slot in self._called else shelf_life)
+        # A reserved spare gets time for its check, or its caller could wait for ever.
+        expires = made + (max(max_wait, _CHECK_GRACE) if slot in self._reserved else max_wait)
         while not slot.is_used:
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(min(now() + self._check_every, expires)):
@@ -348,21 +346,21 @@ class Pool:
                 why = "has waited too long" if is_alive else "has died"
                 _log.info("The spare %s %s, and is replaced", slot.rt.name, why)
                 if (rest := made + _SHORTEST_PAUSE - now()) > 0 and not self._is_paused:
-                    self._hold(rest)
+                    self._pause(rest)
                 return
-            if slot in self._called:
-                expires = made + shelf_life
-                await self._lend(slot)
+            if slot in self._reserved:
+                expires = made + max_wait
+                await self._hand_over(slot)
 
-    async def _lend(self, slot: _Slot) -> None:
-        self._called.remove(slot)
+    async def _hand_over(self, slot: _Slot) -> None:
+        self._reserved.remove(slot)
         slot.wake.clear()
-        if self._borrowers:
-            self._borrowers.popitem(last=False)[0].set_result(slot)
-            self._lent.add(slot)
+        if self._callers:
+            self._callers.popitem(last=False)[0].set_result(slot)
+            self._in_use.add(slot)
             self._balance()
             await slot.wake.wait()
-            self._lent.remove(slot)
+            self._in_use.remove(slot)
         if not slot.is_used:
             slot.wake.clear()
             self._spares[slot] = None
@@ -372,14 +370,14 @@ class Pool:
     def _withdraw(self, slot: _Slot) -> None:
         self._starting.discard(slot)
         self._spares.pop(slot, None)
-        self._called.discard(slot)
-        self._lent.discard(slot)
+        self._reserved.discard(slot)
+        self._in_use.discard(slot)
 
-    def _vacate(self, slot: _Slot, task: asyncio.Task[None]) -> None:
+    def _free_slot(self, slot: _Slot, task: asyncio.Task[None]) -> None:
         self._withdraw(slot)
         self._live.remove(slot)
-        if task.cancelled():  # By `close`, or by the end of the event loop.
-            self._shut()
+        if task.cancelled():  # Either `close` or the end of the event loop cancelled it.
+            self._mark_closed()
         self._balance()
 
 

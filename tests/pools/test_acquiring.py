@@ -107,7 +107,7 @@ async def test_a_dead_spare_is_not_lent(site):
 
 
 async def test_a_dead_spare_is_replaced_with_nobody_asking(site, monkeypatch):
-    monkeypatch.setattr("anyruntime.pool._CHECK_EVERY", 0.02)
+    monkeypatch.setattr("anyruntime.pool._pool._CHECK_EVERY", 0.02)
     async with ar.Pool("plain") as pool:
         await pool.warm()
         site.made[0].kill()
@@ -117,7 +117,7 @@ async def test_a_dead_spare_is_replaced_with_nobody_asking(site, monkeypatch):
 @pytest.mark.parametrize("option", ["lifetime", "idle_timeout"])
 async def test_an_ageing_spare_is_replaced_before_it_expires(site, monkeypatch, caplog, option):
     caplog.set_level(logging.INFO, "anyruntime.pool")
-    monkeypatch.setattr("anyruntime._pool_source._SHELF_SHARE", 0.001)
+    monkeypatch.setattr("anyruntime.pool._factory._WAIT_SHARE", 0.001)
     async with ar.Pool("plain", **{option: 100}) as pool:
         await until(lambda: len(site.made) > 1)
         assert f"{site.made[0].name} has waited too long" in caplog.text
@@ -125,8 +125,8 @@ async def test_an_ageing_spare_is_replaced_before_it_expires(site, monkeypatch, 
 
 
 async def test_spares_that_expire_at_once_cause_no_hot_loop(site, monkeypatch):
-    monkeypatch.setattr("anyruntime.pool._SHORTEST_PAUSE", 1000)
-    monkeypatch.setattr("anyruntime._pool_source._SHELF_SHARE", 1e-9)
+    monkeypatch.setattr("anyruntime.pool._pool._SHORTEST_PAUSE", 1000)
+    monkeypatch.setattr("anyruntime.pool._factory._WAIT_SHARE", 1e-9)
     async with ar.Pool("plain", lifetime=100) as pool:
         await until(lambda: site.made and not pool.live)
         assert len(site.made) == 1

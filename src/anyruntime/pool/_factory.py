@@ -1,4 +1,4 @@
-"""Where a pool's sandboxes come from: starts, their retries, the set-up and its snapshot."""
+"""Making a pool's sandboxes: starting them with retries, and running or restoring the set-up."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from typing import Any
 
 import tenacity
 
-from ._core.capabilities import Capability
-from ._core.errors import (
+from .._core.capabilities import Capability
+from .._core.errors import (
     AuthError,
     ConfigError,
     SandboxError,
@@ -22,11 +22,11 @@ from ._core.errors import (
     Unsupported,
     WrongType,
 )
-from ._core.factory import create
-from ._core.inventory import list_snapshots
-from ._core.runtime import Runtime
-from ._core.snapshots import Snapshot
-from ._core.tasks import cancel_all, mark_retrieved, uninterrupted
+from .._core.factory import create
+from .._core.inventory import list_snapshots
+from .._core.runtime import Runtime
+from .._core.snapshots import Snapshot
+from .._core.tasks import cancel_all, mark_retrieved, uninterrupted
 
 Setup = Callable[[Runtime], Awaitable[object]]
 
@@ -34,13 +34,13 @@ _log = logging.getLogger("anyruntime.pool")
 
 _ATTEMPTS = 4
 _FIRST_RETRY_AFTER = 0.25
-# A spare may wait for this share of `lifetime` and `idle_timeout`. The rest is its borrower's.
-_SHELF_SHARE = 0.25
+# A spare may wait for this share of `lifetime` and `idle_timeout`. Its user gets the rest.
+_WAIT_SHARE = 0.25
 
 
-def may_pass(error: BaseException) -> bool:
-    lasting = (ConfigError, AuthError, Unsupported, UnknownUser)
-    return isinstance(error, SandboxError) and not isinstance(error, lasting)
+def is_transient(error: BaseException) -> bool:
+    permanent = (ConfigError, AuthError, Unsupported, UnknownUser)
+    return isinstance(error, SandboxError) and not isinstance(error, permanent)
 
 
 def _log_retry(state: tenacity.RetryCallState) -> None:
@@ -66,36 +66,37 @@ class SetupFailed(Exception):
         self.error = error
 
 
-class Source:
-    def __init__(self, model: Runtime, setup: Setup | None, setup_each: bool) -> None:
-        """`model` is never started."""
-        self._config, self._setup = model.config, setup
-        self._required = model._required
+class SandboxFactory:
+    """Makes and destroys sandboxes like `template`, which is itself never started."""
+
+    def __init__(self, template: Runtime, setup: Setup | None, setup_each: bool) -> None:
+        self._config, self._setup = template.config, setup
+        self._required = template._required
         self._wants_snapshot = (
-            setup is not None and not setup_each and Capability.SNAPSHOTS in model.capabilities
+            setup is not None and not setup_each and Capability.SNAPSHOTS in template.capabilities
         )
         self._snapshot: Snapshot | None = None
-        self._has_worked: Snapshot | None = None
+        self._working_snapshot: Snapshot | None = None
         self._copy_options: dict[str, Any] = {}
         self._made: set[Runtime] = set()
 
     @property
     def is_prepared(self) -> bool:
-        """Until it is, call `make` once at a time."""
+        """False while the set-up has yet to be saved. Calls of `make` must then not overlap."""
         return not self._wants_snapshot or self._snapshot is not None
 
     async def make(self) -> tuple[Runtime, float] | None:
-        """A sandbox that is set up, and how long it may wait. None if it became the snapshot."""
+        """Return a ready sandbox and how long it may wait, or None if the snapshot changed."""
         now = asyncio.get_running_loop().time
         snapshot = self._snapshot
         try:
-            rt: Runtime = await _retrying(may_pass)(self._start, snapshot)
+            rt: Runtime = await _retrying(is_transient)(self._start, snapshot)
         except StartFailed:
-            # Unless it had worked, setting up again could go on for ever with nobody told.
-            if snapshot and await self._has_lost(snapshot) and snapshot is self._has_worked:
+            # If the snapshot never worked, setting up again could go on silently for ever.
+            if snapshot and await self._has_lost(snapshot) and snapshot is self._working_snapshot:
                 return None
             raise
-        self._has_worked = snapshot or self._has_worked
+        self._working_snapshot = snapshot or self._working_snapshot
         started = now()
         try:
             if self._setup and not snapshot:
@@ -106,7 +107,7 @@ class Source:
             await self.destroy(rt)
             raise
         life_left = (self._config.lifetime or float("inf")) - (now() - started)
-        return rt, _SHELF_SHARE * min(life_left, self._config.idle_timeout or float("inf"))
+        return rt, _WAIT_SHARE * min(life_left, self._config.idle_timeout or float("inf"))
 
     async def _start(self, snapshot: Snapshot | None) -> Runtime:
         options = {**self._copy_options, "snapshot": snapshot.id} if snapshot else {}
@@ -117,10 +118,10 @@ class Source:
         except BaseException:
             await self.destroy(rt)
             raise
-        return rt._twin  # We hold it until its end, so borrowers can have the hooks' own `self`.
+        return rt._twin  # We keep `rt` alive, so callers can have the object that hooks see.
 
     async def _save(self, rt: Runtime) -> bool:
-        """The original is not lent: it alone would have the set-up's processes."""
+        """Snapshot `rt` and destroy it, as no copy has its processes. Return False if refused."""
 
         async def take() -> None:
             self._snapshot = snapshot = await rt.snapshot(keep=False)
@@ -128,10 +129,12 @@ class Source:
             _log.info("Saved the set-up of sandbox %s as %s", rt.name, snapshot.id)
 
         async def attempt() -> None:
-            # So that `close` learns of it. It may not be deletable while its source runs.
+            # `close` must learn of the snapshot, which may not be deletable while `rt` runs.
             await uninterrupted(take())
 
-        retrying = _retrying(lambda error: may_pass(error) and not isinstance(error, SandboxGone))
+        retrying = _retrying(
+            lambda error: is_transient(error) and not isinstance(error, SandboxGone)
+        )
         try:
             await retrying(attempt)
         except Unsupported as error:
@@ -152,7 +155,7 @@ class Source:
         return False
 
     async def destroy(self, rt: Runtime) -> None:
-        """If it fails, `close` tries again."""
+        """Stop a sandbox. A failure is logged, and `close` tries again."""
         try:
             await rt.stop()
         except Exception as error:
@@ -161,15 +164,15 @@ class Source:
             self._made.discard(rt)
 
     async def close(self) -> None:
-        """Call it once nothing is being made. Safe to repeat."""
+        """Remove every sandbox and the snapshot, once no `make` runs. It is safe to repeat."""
         stops = await asyncio.gather(*(rt.stop() for rt in self._made), return_exceptions=True)
         errors = [error for error in stops if error]
         try:
             if self._snapshot:
-                await _retrying(may_pass)(self._snapshot.delete)
+                await _retrying(is_transient)(self._snapshot.delete)
                 self._snapshot = None
         finally:
-            if errors:  # It is why the snapshot is still in use.
+            if errors:  # A sandbox that remains is why the snapshot could not be deleted.
                 raise errors[0]
         self._made.clear()
 
@@ -180,7 +183,7 @@ async def _set_up(rt: Runtime, setup: Setup) -> None:
             raise WrongType("setup must be an `async def`. anyruntime.sync.Pool takes a plain one.")
         await work
 
-    # In a task of its own, so that whatever it does with a cancellation, ours is not lost.
+    # `setup` gets a task of its own, so that it cannot swallow our cancellation.
     task = asyncio.create_task(call())
     task.add_done_callback(mark_retrieved)
     try:
