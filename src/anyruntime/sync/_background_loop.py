@@ -1,4 +1,4 @@
-"""The event loop behind blocking calls: one thread, started on first use."""
+"""Blocking calls run on one event loop, whose thread is started on first use."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import threading
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from .errors import SandboxError
-from .tasks import LastingExecutor, mark_retrieved
+from .._core.errors import SandboxError
+from .._core.tasks import LastingExecutor, mark_retrieved
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ class _BackgroundLoop:
             return self._running
 
     def call(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """Block until it is done. An interrupt cancels it, and waits for its clean-up."""
+        """Run a coroutine to its end. An interrupt cancels it, and waits for its clean-up."""
         loop, thread = self._ensure()
         if thread is threading.current_thread():
             coroutine.close()
@@ -56,5 +56,6 @@ class _BackgroundLoop:
         return tasks[0].result()
 
 
-background_loop = _BackgroundLoop()
-os.register_at_fork(after_in_child=background_loop._reset)
+_loop = _BackgroundLoop()
+os.register_at_fork(after_in_child=_loop._reset)
+call = _loop.call

@@ -1,0 +1,21 @@
+"""The same API without `await`. It works from any thread, and inside a running event loop."""
+
+from ._handles import Endpoint, Job, Process, Session, Snapshot
+from ._inventory import gc, list_sandboxes, list_snapshots, remove_sandbox
+from ._pool import Pool
+from ._runtime import Runtime, create
+
+__all__ = [
+    "Endpoint",
+    "Job",
+    "Pool",
+    "Process",
+    "Runtime",
+    "Session",
+    "Snapshot",
+    "create",
+    "gc",
+    "list_sandboxes",
+    "list_snapshots",
+    "remove_sandbox",
+]

@@ -1,0 +1,96 @@
+"""The blocking forms of the objects that a Runtime's methods return."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator
+from typing import Final
+
+from .._core import endpoint, process, session, snapshots
+from ._background_loop import call
+from ._wrapper import ContextWrapper, T, Wrapper, blocking, forwarded
+
+
+class _Chunks(Iterator[T]):
+    def __init__(self, chunks: AsyncIterator[T]) -> None:
+        self._chunks = chunks
+
+    def __next__(self) -> T:
+        chunk = call(self._next())
+        if chunk is None:
+            raise StopIteration
+        return chunk
+
+    async def _next(self) -> T | None:
+        return await anext(self._chunks, None)
+
+
+class Endpoint(ContextWrapper[endpoint.Endpoint]):
+    """The blocking form of `anyruntime.Endpoint`. Leaving its `with` block closes it."""
+
+    close = blocking(endpoint.Endpoint.close)
+
+    def __init__(self, inner: endpoint.Endpoint) -> None:
+        super().__init__(inner)
+        self.host, self.port, self.url = inner.host, inner.port, inner.url
+
+
+class Job(Wrapper[process.Job]):
+    """The blocking form of `anyruntime.Job`."""
+
+    poll = blocking(process.Job.poll)
+    wait = blocking(process.Job.wait)
+    kill = blocking(process.Job.kill)
+
+
+class Process(ContextWrapper[process.Process]):
+    """The blocking form of `anyruntime.Process`. Leaving its `with` block kills it."""
+
+    returncode: Final[int | None] = forwarded("returncode")
+
+    write = blocking(process.Process.write)
+    close_stdin = blocking(process.Process.close_stdin)
+    wait = blocking(process.Process.wait)
+    terminate = blocking(process.Process.terminate)
+    kill = blocking(process.Process.kill)
+    resize = blocking(process.Process.resize)
+
+    @property
+    def stdout(self) -> Iterator[bytes]:
+        return _Chunks(self._inner.stdout)
+
+    @property
+    def stderr(self) -> Iterator[bytes]:
+        return _Chunks(self._inner.stderr)
+
+    def stdout_text(self) -> Iterator[str]:
+        return _Chunks(self._inner.stdout_text())
+
+    def stderr_text(self) -> Iterator[str]:
+        return _Chunks(self._inner.stderr_text())
+
+
+class Session(ContextWrapper[session.Session]):
+    """The blocking form of `anyruntime.Session`. Leaving its `with` block closes it."""
+
+    shell: Final[str] = forwarded("shell")
+    returncode: Final[int | None] = forwarded("returncode")
+
+    run = blocking(session.Session.run)
+    close = blocking(session.Session.close)
+
+
+class Snapshot(Wrapper[snapshots.Snapshot]):
+    """The blocking form of `anyruntime.Snapshot`."""
+
+    delete = blocking(snapshots.Snapshot.delete)
+
+    def __init__(self, inner: snapshots.Snapshot) -> None:
+        super().__init__(inner)
+        self.id, self.created, self.source = inner.id, inner.created, inner.source
+        self.type = inner.type
+
+    def __eq__(self, other: object) -> bool:
+        return self._inner == other._inner if isinstance(other, Snapshot) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._inner)
