@@ -212,6 +212,10 @@ def test_a_task_reads_its_package_and_the_folders_that_the_user_names(inspect, t
     assert logs["generated"]["samples"][0]["metadata"]["seen"] == "shared\nof the user\nRead-only\n"
 
 
+def test_errors_are_translated_by_their_data_and_not_by_their_words(inspect):
+    inspect.run("python", PROGRAMS / "errors.py")
+
+
 def test_a_profile_selects_another_backend_and_nothing_outlives_the_eval(inspect, tmp_path):
     write(tmp_path, "local.toml", 'type = "subprocess"\nenv = {MARK = "from the profile"}')
     output, samples = evaluate(

@@ -1,5 +1,7 @@
 """How a project is read, and what is refused before anything starts."""
 
+import pickle
+
 import pytest
 
 import anyruntime as ar
@@ -90,6 +92,25 @@ async def test_a_service_that_reaches_the_host_is_refused_by_name(read, write, s
     with pytest.raises(ar.Unsupported, match=rf"(?s)services\.main\.{REACHING[line]}.*trust=True"):
         await read(file)
     assert "main" in (await read(file, trust=True))["services"]
+
+
+@pytest.mark.parametrize(
+    ("line", "allowed_by"),
+    [
+        ("privileged: true", ("trust",)),
+        ("security_opt: [outside the project]", ("trust",)),
+        ("volumes: ['..:/up:ro']", ("trust", "readable")),
+        ("env_file: ../secret.env", ("trust", "readable")),
+        ("build: ..", ("trust", "readable")),
+    ],
+)
+async def test_a_refusal_says_what_could_lift_it(read, write, surroundings, line, allowed_by):
+    with pytest.raises(ar.Unsupported) as caught:
+        await read(write(f"services: {{main: {{{line}}}}}"))
+    error = pickle.loads(pickle.dumps(caught.value))
+    problem, _, advice = str(error).rpartition("\n")
+    assert (error.allowed_by, error.problem) == (allowed_by, problem)
+    assert ("readable" in advice) == ("readable" in allowed_by)
 
 
 @pytest.mark.parametrize("line", REACHING_AT_THE_TOP)

@@ -22,7 +22,7 @@ def too_large(file: Path, what: str) -> ConfigError:
 
 
 class Budget:
-    """What a project may still hold. A part that is used twice is counted twice."""
+    """Counts a project's size against the limits. A part that is used twice is counted twice."""
 
     def __init__(self) -> None:
         self._values = self._text = 0

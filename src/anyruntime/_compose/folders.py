@@ -8,9 +8,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-# This ends each finding about a path that `readable` could allow.
-OUTSIDE = "outside the project"
 _LONGEST_PATH = 4095
+
+
+class Outside(str):
+    """This is the type of each finding about a path that `readable` could allow."""
+
+
+def outside(what: str) -> Outside:
+    return Outside(f"{what} outside the project")
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,7 @@ class Folders:
         return _is_inside(path, self.own, *self.readable)
 
     def gaps_in_read_only(self, source: str) -> Iterator[str]:
-        """Says how a read-only bind of `source` would still let a service change the host."""
+        """Say how a read-only bind of `source` would still let a service change the host."""
         own = os.path.realpath(self.own)
         for real in _destinations(source):
             if not os.path.exists(real):

@@ -16,7 +16,7 @@ from .._core.config import Compose
 from .._core.errors import ConfigError, UnsupportedOption, printable, suggestion
 from .._core.programs import ProgramFailed
 from .documents import check_text
-from .folders import OUTSIDE, Folders
+from .folders import Folders, Outside, outside
 from .output import parse_config
 from .program import Program
 from .references import References
@@ -49,13 +49,13 @@ async def read_model(program: Program, compose: Compose, name: str, timeout: flo
         references = References(folders, compose.variables)
         await asyncio.to_thread(references.scan_project, files, folder)
         linked = [file for file in files if file.is_symlink() and not folders.may_read(file)]
-        links = [f"{file}, a link that leads {OUTSIDE}" for file in linked]
-        _refuse_untrusted([*references.outside, *links])
+        links = [outside(f"{file}, a link that leads") for file in linked]
+        _refuse_untrusted([*references.findings, *links])
     args = ["--project-name", name, "--project-directory", str(folder)]
     args += [f"--file={file}" for file in files]
     try:
         # Its whole environment is `variables`, so there is nothing else to interpolate.
-        text, said = await program.run(
+        text, warnings = await program.run(
             [*args, "config"],
             compose.variables,
             timeout,
@@ -69,7 +69,7 @@ async def read_model(program: Program, compose: Compose, name: str, timeout: flo
         raise ConfigError(f"Compose could not read {files[0]}: {error}. Mend the file.") from None
     if not table.get("services"):
         raise ConfigError(f"{files[0]} has no services. Add one, or enable its profile.")
-    if unset := sorted(set(re.findall(r'(\w+)\\?" variable is not set', said))):
+    if unset := sorted(set(re.findall(r'(\w+)\\?" variable is not set', warnings))):
         _log.warning("%s takes %s as blank. Set them in `variables`.", files[0], ", ".join(unset))
     for service in table["services"].values():
         # An optional dependency may be in a profile that is off.
@@ -106,13 +106,12 @@ def _refuse_untrusted(findings: list[str]) -> None:
     if not findings:
         return
     advice = "Remove these, or pass Compose(..., trust=True) if you would run it as root yourself."
-    if any(finding.endswith(OUTSIDE) for finding in findings):
+    if has_paths := any(isinstance(finding, Outside) for finding in findings):
         advice += " To let it only read a folder, name that in Compose(..., readable=[...])."
-    raise UnsupportedOption(
-        f"This Compose project reaches the host, so nothing was started:{_listed(findings)}\n"
-        f"{advice}",
-        "compose",
-    )
+    problem = f"This Compose project reaches the host, so nothing was started:{_listed(findings)}"
+    error = UnsupportedOption(f"{problem}\n{advice}", "compose")
+    error.problem, error.allowed_by = problem, ("trust", "readable") if has_paths else ("trust",)
+    raise error
 
 
 def _cannot_be_honoured(table: Table, compose: Compose) -> Iterator[str]:

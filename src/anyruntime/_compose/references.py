@@ -17,18 +17,18 @@ import yaml
 
 from .._core.errors import ConfigError
 from .documents import Budget, too_large
-from .folders import OUTSIDE, Folders
+from .folders import Folders, outside
 
 _MAX_SERVICES = 1000
 _MAX_FILE_DEPTH = 50
-# In keys and values. Opening a file takes time even if it is empty.
+# A file counts as this many keys and values, as opening it takes time even if it is empty.
 _COST_OF_A_FILE = 50
 _REMOTE = re.compile(r"[A-Za-z][\w+.-]*:|[\w.-]+@|github\.com/|~")
 _BINARY = "tag:yaml.org,2002:binary"
 
 
 def _entries(node: yaml.Node | None) -> Iterator[tuple[str, yaml.Node]]:
-    """Of a mapping, and of all that it merges in, even where another overrides them."""
+    """Yield the entries of a mapping and of all that it merges in, even those overridden."""
     pending, seen = [node], set()
     while pending:
         if id(node := pending.pop()) in seen:
@@ -54,7 +54,7 @@ def _items(node: yaml.Node) -> list[yaml.Node]:
 
 
 def _services_of(documents: list[yaml.Node]) -> dict[str, list[yaml.Node]]:
-    """Every definition of each name."""
+    """Return every definition of each service, by its name."""
     services: dict[str, list[yaml.Node]] = {}
     for document in documents:
         for name, service in chain.from_iterable(map(_entries, _values(document, "services"))):
@@ -72,11 +72,11 @@ class References:
         self._extended: set[Path] = set()
         self._services: dict[Path, dict[str, list[yaml.Node]]] = {}
         self._names: set[str] = set()
-        self.outside: list[str] = []
+        self.findings: list[str] = []
 
     def scan_project(self, files: Sequence[Path], folder: Path, is_nested: bool = False) -> None:
         if not self._folders.may_read(folder / ".env"):
-            self.outside.append(f"{folder / '.env'}, a link that leads {OUTSIDE}")
+            self.findings.append(outside(f"{folder / '.env'}, a link that leads"))
         for file in files:
             self._scan(file, folder, is_nested)
 
@@ -98,7 +98,7 @@ class References:
                 for include in _items(includes):
                     # Compose starts those from its own folder, and not from the file's.
                     if is_nested and _values(include, "env_file", "project_directory"):
-                        self.outside.append(f"{file}: env_file or project_directory of an include")
+                        self.findings.append(f"{file}: env_file or project_directory of an include")
                     self._scan_include(include, folder)
         for name, definitions in services.items():
             for service in definitions:
@@ -134,7 +134,7 @@ class References:
                 yield from self._services.get(file, {}).get(text, ())
 
     def _template(self, node: yaml.ScalarNode) -> Template:
-        """Also counts the text that its variables stand for."""
+        """Return the node as a template, and count the text that its variables stand for."""
         uses = Template.pattern.finditer(node.value)
         size = sum(len(self._variables.get(use["named"] or use["braced"], "")) for use in uses)
         self._budget.spend(Path(self._open[-1][0]), 0, size)
@@ -166,14 +166,14 @@ class References:
         try:
             text = template.substitute(self._variables)
         except (KeyError, ValueError):
-            self.outside.append(f"{where}: {node.value}, which depends on more than `variables`")
+            self.findings.append(f"{where}: {node.value}, which depends on more than `variables`")
             return None
         # Compose takes ".." out of a relative path before the kernel sees it.
         path = Path(text if os.path.isabs(text) else os.path.normpath(folder / text))
         if node.tag == _BINARY or "\0" in text or _REMOTE.match(text):
-            self.outside.append(f"{where}: {text}, which is not a plain local path")
+            self.findings.append(f"{where}: {text}, which is not a plain local path")
         elif not self._folders.may_read(path):
-            self.outside.append(f"{where}: {text}, {OUTSIDE}")
+            self.findings.append(outside(f"{where}: {text},"))
         else:
             return path
         return None

@@ -1,17 +1,17 @@
-"""What in an interpreted project reaches the host, and so takes `trust=True`."""
+"""Finding the parts of an interpreted project that reach the host, and so need `trust=True`."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from ipaddress import ip_network
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from .._core.policy import is_public
-from .folders import OUTSIDE, Folders, spellings
+from .folders import Folders, outside, spellings
 
 Table = dict[str, Any]
 
@@ -34,35 +34,40 @@ _HARMLESS_BIND_OPTIONS = ("private", "rprivate", "enabled", "disabled", "readonl
 
 def reaching_the_host(model: Table, folders: Folders) -> Iterator[str]:
     for name, service in model["services"].items():
-        yield from (f"services.{name}.{found}" for found in _in_service(service, folders))
+        yield from _under(f"services.{name}", _in_service(service, folders))
         if "host-gateway" in str(service.get("extra_hosts")) and _has_a_way_out(service, model):
             yield f"services.{name}.extra_hosts: host-gateway, on a network that is not internal"
     for name, network in model.get("networks", {}).items():
-        yield from (f"networks.{name}.{found}" for found in _in_network(network))
+        yield from _under(f"networks.{name}", _in_network(network))
     for kind in ("volumes", "secrets", "configs"):
         for name, entry in model.get(kind, {}).items():
             found = _set(entry, "external", "driver_opts")
             found += ["driver"] * (entry.get("driver", "local") != "local")
             if "file" in entry:  # Compose binds it.
                 found += _in_bind("file", {"source": entry["file"], "read_only": True}, folders)
-            yield from (f"{kind}.{name}.{key}" for key in found)
+            yield from _under(f"{kind}.{name}", found)
     yield from _replaceable_binds(model)
+
+
+def _under(key: str, findings: Iterable[str]) -> Iterator[str]:
+    """Put a key in front of each finding, and keep the finding's type."""
+    return (type(finding)(f"{key}.{finding}") for finding in findings)
 
 
 def _set(table: Table, *keys: str) -> list[str]:
     return [key for key in keys if table.get(key)]
 
 
-def _outside(key: str, path: str, folders: Folders) -> list[str]:
+def _unreadable(key: str, path: str, folders: Folders) -> list[str]:
     if not os.path.isabs(path):
         return [f"{key}: {path}, which is not a plain local path"]
-    return [] if folders.may_read(path) else [f"{key}: {path}, {OUTSIDE}"]
+    return [] if folders.may_read(path) else [outside(f"{key}: {path},")]
 
 
 def _in_bind(key: str, mount: Table, folders: Folders) -> Iterator[str]:
     source, options = mount.get("source", ""), mount.get("bind", {})
-    if outside := _outside(key, source, folders):
-        yield from outside
+    if unreadable := _unreadable(key, source, folders):
+        yield from unreadable
     elif folders.may_write(source):
         return
     elif not mount.get("read_only"):
@@ -76,7 +81,7 @@ def _in_bind(key: str, mount: Table, folders: Folders) -> Iterator[str]:
 
 
 def _has_a_way_out(service: Table, model: Table) -> bool:
-    """Without one, a name for the host leads nowhere."""
+    """Whether the service has an external network. Without one, it cannot reach the host."""
     if mode := service.get("network_mode"):
         return bool(mode != "none")
     networks = (model.get("networks", {}).get(key, {}) for key in service.get("networks", ()))
@@ -110,7 +115,7 @@ def _in_service(service: Table, folders: Folders) -> Iterator[str]:
     if any((own or {}).get("driver_opts") for own in service.get("networks", {}).values()):
         yield "networks.driver_opts"
     if build := service.get("build"):
-        yield from (f"build.{found}" for found in _in_build(build, folders))
+        yield from _under("build", _in_build(build, folders))
 
 
 def _in_build(build: Table, folders: Folders) -> Iterator[str]:
@@ -119,14 +124,14 @@ def _in_build(build: Table, folders: Folders) -> Iterator[str]:
         yield "extra_hosts: host-gateway"
     if build.get("network", "default") not in ("default", "none"):
         yield f"network: {build['network']}"
-    if outside := _outside("context", build["context"], folders):
-        yield from outside
+    if unreadable := _unreadable("context", build["context"], folders):
+        yield from unreadable
     else:
         dockerfile = os.path.join(build["context"], build.get("dockerfile", "Dockerfile"))
-        yield from _outside("dockerfile", dockerfile, folders)
+        yield from _unreadable("dockerfile", dockerfile, folders)
     for context in build.get("additional_contexts", {}).values():
         if not context.startswith(("service:", "docker-image://")):
-            yield from _outside("additional_contexts", context, folders)
+            yield from _unreadable("additional_contexts", context, folders)
 
 
 def _in_network(network: Table) -> Iterator[str]:
@@ -150,7 +155,7 @@ def _is_private_subnet(text: str) -> bool:
 
 
 def _replaceable_binds(model: Table) -> Iterator[str]:
-    """A service could swap such a source for a link to the host's root before it is mounted."""
+    """Find sources that a service could swap for a link to the host before they are mounted."""
     binds = [
         (f"services.{name}.volumes", source, not mount.get("read_only"))
         for name, service in model["services"].items()
@@ -172,7 +177,7 @@ def _replaceable_binds(model: Table) -> Iterator[str]:
 
 
 def _folders_on_the_way(path: Path, links: int = 0) -> Iterator[str]:
-    """Every real folder in which a name is looked up while `path` is resolved."""
+    """Yield every real folder in which a name is looked up while `path` is resolved."""
     real = "/"
     for name in path.absolute().parts[1:]:
         yield real

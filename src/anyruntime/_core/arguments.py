@@ -17,7 +17,7 @@ Seconds = float | str | timedelta
 
 MAX_OUTPUT = 10 * 1024 * 1024
 
-# Linux's limits, kept on every system. What passes them need not travel to be refused.
+# These are Linux's limits. They apply on every system, before anything is sent to the sandbox.
 _MAX_ARGUMENT_BYTES = 128 * 1024 - 1
 _MAX_COMMAND_BYTES = 2 * 1024 * 1024
 _MAX_PATH_BYTES = 4095
@@ -34,11 +34,13 @@ _TERM = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
 
 
 def encoded(value: object, what: str) -> bytes:
-    """The bytes that the sandbox will see. The error never quotes the value."""
+    """Return the bytes that the sandbox will see. The error never quotes the value."""
     if not isinstance(value, str):
         raise WrongType(f"{what} must be text, not {type(value).__name__}. Convert it with str().")
     if "\0" in value:
-        raise ConfigError(f"{what} holds a NUL byte. Pass binary data as input or in a file.")
+        error = ConfigError(f"{what} holds a NUL byte. Pass binary data as input or in a file.")
+        error.has_nul_byte = True
+        raise error
     return text_as_bytes(value, what)
 
 
@@ -154,7 +156,7 @@ def check_mode(mode: int | None) -> int | None:
 
 
 def parse_duration(value: object, what: str) -> float | None:
-    """Seconds from a number, a timedelta or text such as "1h30m". None means no limit."""
+    """Convert a number, a timedelta or text such as "1h30m" to seconds. None means no limit."""
     seconds = math.nan
     if value is None:
         return None

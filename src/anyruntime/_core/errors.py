@@ -1,4 +1,4 @@
-"""What can go wrong, by what the caller does next. No message holds a key or an env value."""
+"""Errors are classed by what the caller does next. No message holds a key or an env value."""
 
 from __future__ import annotations
 
@@ -19,9 +19,17 @@ class SandboxError(Exception):
 class ConfigError(SandboxError, ValueError):
     """An option, a profile or an argument is not valid. Nothing was started."""
 
+    has_nul_byte: bool = False
+    """Whether the fault is a NUL byte in text that cannot hold one, such as an argument."""
+
 
 class Unsupported(SandboxError):
-    """The backend lacks the feature."""
+    """The backend lacks the feature, or an untrusted Compose project reaches the host."""
+
+    allowed_by: tuple[str, ...] = ()
+    """The arguments of `Compose` that could lift the refusal: "trust", and perhaps "readable"."""
+    problem: str = ""
+    """If `allowed_by` is not empty, this is the message without its advice."""
 
 
 class BackendUnavailable(SandboxError):
@@ -105,11 +113,11 @@ class SessionEnded(SandboxError):
 
 
 class PoolTimeout(SandboxError, TimeoutError):
-    """A pool had no sandbox to lend before the caller's deadline."""
+    """A pool had no sandbox ready before the caller's deadline."""
 
 
 class WrongType(ConfigError, TypeError):
-    """An argument of the wrong type."""
+    """An argument has the wrong type."""
 
 
 class UnsupportedOption(Unsupported, ConfigError):
@@ -128,6 +136,7 @@ class ToolMissing(MachineLacks, BackendUnavailable):
     """A capability takes a program that is not installed here."""
 
 
+_OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 _ADVICE: dict[GoneReason, tuple[str, str]] = {
     "stopped": ("was stopped", "Create a new runtime to go on."),
     "lifetime": ("reached its lifetime", "Create a new one, with a longer `lifetime` if needed."),
@@ -143,14 +152,14 @@ def gone(sandbox: str, reason: GoneReason, cause: str = "") -> SandboxGone:
 
 
 def lacks_descriptors(error: BaseException | None) -> bool:
-    """Whether that is at the root of the error, whatever it has been turned into since."""
-    while error and getattr(error, "errno", None) not in (errno.EMFILE, errno.ENFILE):
+    """Whether this error, or any that led to it, came from running out of file descriptors."""
+    while error and not (isinstance(error, OSError) and error.errno in _OUT_OF_DESCRIPTORS):
         error = error.__context__
     return error is not None
 
 
 def printable(text: str, limit: int = 2000) -> str:
-    """The end of untrusted text, with nothing in it that a terminal would act on."""
+    """Return the end of untrusted text, with nothing in it that a terminal would act on."""
     text = text.strip().replace("\r\n", "\n")
     if len(text) > limit:
         text = "..." + text[-limit:]

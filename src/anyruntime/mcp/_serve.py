@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 
 from .._core.arguments import Seconds, StrPath, check_argv, check_env, parse_duration
 from .._core.endpoint import Endpoint
-from .._core.errors import ConfigError, SandboxError, ServerFailed, printable
+from .._core.errors import ConfigError, SandboxError, SandboxGone, ServerFailed, printable
 from .._core.runtime import Runtime
 from .._core.tasks import cancel_all, in_turn
 from .._install.environments import Installed
@@ -102,13 +102,9 @@ async def serve(
             raise
         else:
             end = await _end_so_far(rt, process)
-            # A client may have taken it for a tool's failure.
-            if (
-                end
-                and not isinstance(end, ServerFailed)
-                and getattr(end, "reason", "") != "stopped"
-            ):
-                raise end
+            was_stopped = isinstance(end, SandboxGone) and end.reason == "stopped"
+            if end and not was_stopped and not isinstance(end, ServerFailed):
+                raise end  # A client may have taken the sandbox's fault for a tool's failure.
         finally:
             await server._close()
 

@@ -6,6 +6,7 @@ import sys
 import threading
 import unittest
 from pathlib import Path
+from unittest import mock
 
 from harbor.environments.factory import EnvironmentFactory
 from harbor.models.task.config import EnvironmentConfig, NetworkPolicy
@@ -62,6 +63,15 @@ async def check_refusals():
     with raises(ar.Unsupported, "(?s)privileged.*--ek trust=true"):
         await project.start(False)
     await project.stop(True)
+    reworded = ar.Unsupported("Other words.")
+    reworded.allowed_by = ("trust",)
+    for error, message in [
+        (reworded, r"^Other words\. In Harbor, .*--ek trust=true"),
+        (ar.Unsupported("A user's trust=True"), "^A user's trust=True$"),
+    ]:
+        failing = mock.patch.object(ar.Runtime, "start", side_effect=error)
+        with failing, raises(ar.Unsupported, message):
+            await environment().start(False)
 
 
 async def check_commands(env):

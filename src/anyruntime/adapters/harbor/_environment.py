@@ -110,7 +110,7 @@ class Environment(BaseEnvironment):
             try:
                 await self._runtime.start()
             except ar.Unsupported as error:
-                if "trust=True" in str(error):
+                if error.allowed_by:
                     advice = "In Harbor, those are --ek trust=true and --ek readable=FOLDER."
                     raise ar.Unsupported(f"{error} {advice}") from None
                 raise

@@ -1,4 +1,4 @@
-"""Our errors as those that Inspect's tools and runner tell apart."""
+"""Translating our errors into those that Inspect's tools and runner tell apart."""
 
 from __future__ import annotations
 
@@ -17,28 +17,27 @@ import anyruntime as ar
 
 from ._config import READABLE_VARIABLE, TRUST_VARIABLE
 
-_SETTINGS = {
-    "pass Compose(..., trust=True)": f"set {TRUST_VARIABLE}=1",
-    "Compose(..., readable=[...])": READABLE_VARIABLE,
+_ADVICE = {
+    "trust": f"Remove these, or set {TRUST_VARIABLE}=1 if you would run it as root yourself.",
+    "readable": f"To let it only read a folder, name that in {READABLE_VARIABLE}.",
 }
 
 
 @contextmanager
 def with_inspect_settings() -> Iterator[None]:
-    """A refusal advises arguments of `Compose`, which Inspect's user sets through variables."""
+    """Make a refusal advise the variables through which Inspect's user sets `Compose`."""
     try:
         yield
     except ar.Unsupported as error:
-        message = str(error)
-        for argument, setting in _SETTINGS.items():
-            message = message.replace(argument, setting)
-        error.args = (message, *error.args[1:])
+        if error.allowed_by:
+            advice = " ".join(_ADVICE[argument] for argument in error.allowed_by)
+            error.args = (f"{error.problem}\n{advice}",)
         raise
 
 
 @contextmanager
 def as_inspect_errors() -> Iterator[None]:
-    """The OSError types mean the same to both, and pass."""
+    """Translate our errors. The OSError types mean the same to Inspect, so they pass through."""
     try:
         yield
     except ar.CommandTimeout as error:
@@ -50,7 +49,7 @@ def as_inspect_errors() -> Iterator[None]:
     except (ar.UnknownUser, ar.Unsupported) as error:  # A user is all that these calls can lack.
         raise SandboxUserUnsupportedError(str(error)) from error
     except ar.ConfigError as error:
-        if "NUL byte" in str(error):  # By these words Inspect knows to let the model try again.
+        if error.has_nul_byte:  # By these words Inspect knows to let the model try again.
             raise ValueError(f"embedded null byte: {error}") from error
         raise
     except ar.SandboxError as error:
