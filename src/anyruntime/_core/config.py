@@ -120,7 +120,11 @@ class Model(BaseModel):
                 for problem in error.errors()
             )
             text = "; ".join(problems).replace("Value error, ", "").rstrip(".")
-            raise ConfigError(f"Invalid {type(self).__name__}: {text}.") from None
+            invalid = ConfigError(f"Invalid {type(self).__name__}: {text}.")
+            for problem in error.errors():
+                if isinstance(cause := problem.get("ctx", {}).get("error"), ConfigError):
+                    invalid.has_nul_byte |= cause.has_nul_byte
+            raise invalid from None
 
     def __hash__(self) -> int:
         return hash(_hashable([getattr(self, name) for name in type(self).model_fields]))

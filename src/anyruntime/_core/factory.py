@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from . import registry
 from .capabilities import parse_capabilities
-from .errors import BackendUnavailable, ConfigError, UnsupportedOption, WrongType
+from .errors import BackendUnavailable, ConfigError, WrongType
 from .runtime import Runtime
 from .snapshots import as_snapshot
 
@@ -107,10 +107,9 @@ def _load_profile(spec: str | os.PathLike[str], options: dict[str, Any]) -> Runt
     token = base_folder.set(str(path.absolute().parent))
     try:
         config = _build(backend, folded(stored, backend_class(backend).config_class))
-    except UnsupportedOption as error:
-        raise UnsupportedOption(f"In the profile {path}: {error}", error.option) from None
     except ConfigError as error:
-        raise ConfigError(f"In the profile {path}: {error}") from None
+        error.args = (f"In the profile {path}: {error}",)
+        raise
     finally:
         base_folder.reset(token)
     return resolve_config(config, options)
