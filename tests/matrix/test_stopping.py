@@ -92,7 +92,7 @@ def test_an_interrupted_blocking_start_spares_a_sandbox_that_was_running(monkeyp
         rt = ar.sync.create()
         if was_running:
             rt.start()
-        monkeypatch.setattr(ar.sync, "_call", interrupted)
+        monkeypatch.setattr(ar.sync._runtime, "call", interrupted)
         with pytest.raises(KeyboardInterrupt):
             rt.start()
         assert rt.alive() == was_running
