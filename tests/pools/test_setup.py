@@ -7,6 +7,7 @@ import pytest
 
 import anyruntime as ar
 
+from ..support.waiting import until
 from .helpers import Setup, borrow, queued
 
 
@@ -69,6 +70,7 @@ async def test_a_setup_that_cannot_work_is_reported(site, setup, message):
 async def test_a_snapshot_deleted_from_outside_is_made_again(site):
     async with ar.Pool("plain", size=0, setup=(setup := Setup())) as pool:
         await borrow_prepared(pool)
+        await until(lambda: not pool.live)  # Until then, the backend refuses to delete it.
         shutil.rmtree(*site.snapshots())
         await borrow_prepared(pool)
         assert len(setup.ran_in) == 2
