@@ -17,7 +17,7 @@ from verifiers.v1.runtimes import (
 )
 
 import anyruntime as ar
-from anyruntime.adapters.verifiers._policy import egress_policy
+from anyruntime.adapters.verifiers._network import egress_policy
 
 NAME, SETTINGS, HOST_URL = sys.argv[1], json.loads(sys.argv[2]), sys.argv[3]
 FETCH = "import sys, urllib.request as u; print(u.urlopen(sys.argv[1]).read().decode(), end='')"

@@ -1,4 +1,4 @@
-"""What `--ek` says, as an unstarted runtime that no task has shaped yet."""
+"""Reading Harbor's `--ek` options into an unstarted runtime, before a task adds its own."""
 
 from __future__ import annotations
 

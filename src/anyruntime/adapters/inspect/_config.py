@@ -1,4 +1,4 @@
-"""From Inspect's sandbox config to an unstarted Runtime."""
+"""Turning Inspect's sandbox config into an unstarted Runtime."""
 
 from __future__ import annotations
 
@@ -144,7 +144,7 @@ def _project(file: Path, folder: Path, sample: _Sample) -> ar.Compose:
 
 
 def _own_packages(file: Path, sample: _Sample) -> list[Path]:
-    """The task's counts too, as it may generate its Compose file elsewhere."""
+    """Return the packages of the file and of the task, which may generate the file elsewhere."""
     places = [running_task_folder(), None if file.parent == sample.scratch else file.parent]
     packages = (top_level_package(place) for place in places if place)
     return list(dict.fromkeys(filter(None, packages)))
@@ -162,7 +162,7 @@ def _named_folders() -> list[Path]:
 
 
 def _default_service(file: Path, text: str, trust: bool) -> str:
-    """Inspect's rule, under which a service named `main` is like any other."""
+    """Follow Inspect's rule, under which a service named `main` is like any other."""
     text = text.replace("\t", " ")  # Compose takes tabs between words, and this parser does not.
     try:
         if not trust:  # Loading the file expands its merge keys.

@@ -20,10 +20,9 @@ from verifiers.v1.runtimes import (
 import anyruntime as ar
 
 from ._config import Config, ContainerConfig
-from ._faults import as_sandbox_error
-from ._policy import egress_policy
+from ._errors import as_sandbox_error
+from ._network import HostRoutes, egress_policy
 from ._process import Process
-from ._routes import HostRoutes
 
 _log = logging.getLogger("anyruntime")
 
@@ -61,13 +60,13 @@ class Backend(RuntimeBackend):
         self._proxy_variables: dict[str, str] = {}
 
     def default_options(self) -> dict[str, Any]:
-        """verifiers' own defaults, for what neither the task nor the user chooses."""
+        """Return verifiers' own defaults, for what neither the task nor the user chooses."""
         if not isinstance(self.config, ContainerConfig):
             return {}
         return {"image": "python:3.11-slim", "workdir": "/app"}
 
     def task_options(self) -> dict[str, Any]:
-        """What the task and verifiers' own keys ask for. None asks for nothing."""
+        """Return what the task and verifiers' own keys ask for. None asks for nothing."""
         config = self.config
         if not isinstance(config, ContainerConfig):
             return {}
@@ -119,7 +118,7 @@ class Backend(RuntimeBackend):
                 await self._started[0].stop()
 
     def cleanup(self) -> None:
-        """What this cannot remove goes when the process ends."""
+        """Stop the sandbox without `await`. If that fails, it goes when the process ends."""
         if not self._started:
             return
         sandbox, routes = self._started
@@ -196,7 +195,7 @@ class Backend(RuntimeBackend):
 
 
 async def _proxy_variables(sandbox: ar.Runtime) -> dict[str, str]:
-    """A server that starts during set-up needs them later, to reach what the policy allows."""
+    """Read the proxy variables, which a server that starts during set-up will need later."""
     result = await sandbox.shell('echo "$http_proxy"; echo "$no_proxy"', check=True)
     proxy, _, exempt = result.stdout.rstrip("\n").partition("\n")
     lower = {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": exempt} if proxy else {}

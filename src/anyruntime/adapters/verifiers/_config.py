@@ -7,11 +7,11 @@ from typing import Any, Self
 from pydantic import Field, field_validator, model_validator
 from verifiers.v1.runtimes import CustomRuntimeConfig, NetworkPolicyConfig
 
-from ._policy import egress_policy
+from ._network import egress_policy
 
 
 class Config(CustomRuntimeConfig):
-    """For a backend that runs no images."""
+    """These are the keys for a backend that runs no images."""
 
     profile: str | None = None
     """The path of an anyruntime profile."""
@@ -24,7 +24,7 @@ class Config(CustomRuntimeConfig):
     @classmethod
     def _no_secrets(cls, options: dict[str, Any]) -> dict[str, Any]:
         for key in sorted({"api_key", "env"} & options.keys()):
-            # No ValueError, as pydantic would quote the values with it.
+            # It is not a ValueError, as pydantic would quote the values with it.
             raise TypeError(f"verifiers saves and uploads its config. Put `{key}` in a profile.")
         return options
 

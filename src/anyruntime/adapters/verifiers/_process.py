@@ -8,9 +8,8 @@ from verifiers.v1.runtimes import RuntimeProcess
 
 import anyruntime as ar
 
-from ..._core.tasks import mark_retrieved
-from ._faults import as_sandbox_error
-from ._routes import HostRoutes
+from ._errors import as_sandbox_error
+from ._network import HostRoutes
 
 
 class Process(RuntimeProcess):
@@ -19,7 +18,8 @@ class Process(RuntimeProcess):
         self.stdout, self.stderr = _chunks(process.stdout), _chunks(process.stderr)
         # Unlike `returncode`, this tells a poll that the sandbox has died.
         self._exit = asyncio.create_task(process.wait())
-        self._exit.add_done_callback(mark_retrieved)
+        # Its error counts as seen, or asyncio would log it when nobody waits.
+        self._exit.add_done_callback(lambda task: task.cancelled() or task.exception())
 
     async def write(self, data: bytes) -> None:
         with as_sandbox_error("write to a process"):
