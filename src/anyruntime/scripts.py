@@ -17,9 +17,9 @@ from ._core.results import Result
 from ._core.runtime import Runtime, User
 from ._core.toml import parse_toml
 from ._install.environments import ensure
-from ._install.site import FIND_FOLDER, in_folder
-from ._install.sources import Needs, file_of
-from ._install.steps import installing
+from ._install.progress import installing
+from ._install.sources import InstallSpec, file_of
+from ._install.target import FIND_FOLDER, in_folder
 
 __all__ = ["prepare_script", "run_script"]
 
@@ -53,9 +53,9 @@ async def prepare_script(
     if not isinstance(text, str):
         raise WrongType(f"A script is its text, not {type(text).__name__}. Read its file first.")
     name = hashlib.sha256(arguments.encoded(text, "The script")).hexdigest()[:32]
-    needs = _needs(text)
-    async with installing(needs.label, timeout):
-        python = (await ensure(rt, needs, refresh)).python
+    spec = _spec(text)
+    async with installing(spec.label, timeout):
+        python = (await ensure(rt, spec, refresh)).python
         path = await in_folder(rt, _KEEP, name, os.urandom(4).hex(), input=text)
     return [python, "-I", "-c", _ACTIVATE, path] if activate else [python, "-I", path]
 
@@ -74,7 +74,7 @@ async def run_script(
     max_output: int | None = MAX_OUTPUT,
     check: bool = False,
 ) -> Result:
-    """`prepare_script`, then `Runtime.run`. `timeout` is for the script alone."""
+    """Call `prepare_script`, then `Runtime.run`. `timeout` covers the script alone."""
     if isinstance(args, str):
         raise WrongType("args must be a list such as ['--fast'], not text.")
     rt = rt.bind(user=user)
@@ -85,7 +85,7 @@ async def run_script(
 
 
 def _block(text: str) -> list[str]:
-    """The lines of the metadata, each without its leading "# "."""
+    """Return the lines of the metadata, each without its leading "# "."""
     lines = [line.rstrip() for line in re.split(r"\r\n?|\n", text.removeprefix("\ufeff"))]
     starts = [n for n, line in enumerate(lines) if re.fullmatch(r"(?i)\s*#\s*///\s*script", line)]
     if not starts:
@@ -104,7 +104,7 @@ def _block(text: str) -> list[str]:
     return [line[1:].removeprefix(" ") for line in lines[starts[0] + 1 : end]]
 
 
-def _needs(text: str) -> Needs:
+def _spec(text: str) -> InstallSpec:
     block = _block(text)
     try:
         metadata = parse_toml("\n".join(block))
@@ -121,7 +121,7 @@ def _needs(text: str) -> Needs:
     except (ValueError, TypeError, AttributeError) as error:
         reason = printable(str(error).partition("\n")[0], 300)
         raise ConfigError(f"The script's metadata is not valid: {reason}. Mend it.") from None
-    return Needs(
+    return InstallSpec(
         label=f"a script that needs {printable(', '.join(names), 100) or 'nothing'}",
         requires_python=python,
         script_metadata="\n".join(block) if names else "",

@@ -6,7 +6,7 @@ import resource
 import pytest
 
 import anyruntime as ar
-from anyruntime._install import site
+from anyruntime._install import target
 from anyruntime.testing import CHECKS
 
 from ..support.specs import BARE_DOCKER, BUSYBOX, DEBIAN, DOCKER, on_channel_backends
@@ -187,10 +187,12 @@ async def test_an_image_is_built_for_its_platform_and_refused_if_it_cannot_run(t
 
 async def test_an_install_goes_only_where_programs_can_run():
     async with ar.create(DOCKER, read_only=True, tmpfs=["/var/lib:noexec", "/tmp"]) as rt:
-        assert await site.in_folder(rt, site.FIND_FOLDER + "echo $folder") == "/tmp/anyruntime-0\n"
+        assert (
+            await target.in_folder(rt, target.FIND_FOLDER + "echo $folder") == "/tmp/anyruntime-0\n"
+        )
     async with ar.create(DOCKER, read_only=True) as rt:
         with pytest.raises(ar.InstallFailed, match="tmpfs"):
-            await site.in_folder(rt, site.FIND_FOLDER)
+            await target.in_folder(rt, target.FIND_FOLDER)
 
 
 @pytest.mark.compose

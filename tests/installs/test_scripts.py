@@ -4,7 +4,7 @@ import pytest
 
 import anyruntime as ar
 from anyruntime._install import cache
-from anyruntime.scripts import _needs, prepare_script, run_script
+from anyruntime.scripts import _spec, prepare_script, run_script
 
 from ..support.packages import make_wheel
 from ..support.specs import DOCKER, on_every_backend
@@ -71,8 +71,8 @@ async def test_only_its_user_can_read_a_script(index):
     ],
 )
 def test_metadata_as_people_save_it_reads_the_same(text):
-    assert _needs(text) == _needs(HEADER)
-    assert '"dep"' in _needs(text).script_metadata
+    assert _spec(text) == _spec(HEADER)
+    assert '"dep"' in _spec(text).script_metadata
 
 
 @pytest.mark.parametrize(
@@ -92,4 +92,4 @@ def test_metadata_as_people_save_it_reads_the_same(text):
 )
 def test_bad_metadata_is_named(text, reason):
     with pytest.raises(ar.ConfigError, match=reason):
-        _needs(text)
+        _spec(text)

@@ -1,7 +1,9 @@
 """What can be installed, what pins it, and what counts as a change."""
 
 import asyncio
+import os
 import subprocess
+import sys
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
@@ -232,7 +234,7 @@ async def test_a_harness_with_no_network_is_told_so(rt, monkeypatch, tmp_path):
         await ar.mcp.install(rt, "dep")
 
 
-def test_packaging_leaves_out_git_virtualenvs_and_ignored_files(tmp_path):
+async def test_packaging_leaves_out_git_virtualenvs_and_ignored_files(tmp_path):
     kept = ["a.py", "data/keep.log", "data/.gitignore", ".gitignore", "linked/shared.py"]
     left_out = [".git/config", "env/pyvenv.cfg", "env/x.py", "a.log", "build/x", "secret.key"]
     project = tmp_path / "repo" / "project"
@@ -244,16 +246,24 @@ def test_packaging_leaves_out_git_virtualenvs_and_ignored_files(tmp_path):
     (project / "data/.gitignore").write_text("!keep.log")
     (project / "linked").symlink_to(tmp_path / "shared")
     (project / "loop").symlink_to("..")
-    assert sorted(list_files(project)) == sorted(kept)
+    assert sorted(await list_files(project)) == sorted(kept)
     (project / ".git").mkdir()
     (project / left_out[0]).touch()
-    assert sorted(list_files(project)) == sorted([*kept, "secret.key"])
+    assert sorted(await list_files(project)) == sorted([*kept, "secret.key"])
 
 
-def test_packaging_keeps_tracked_files_and_drops_what_old_builds_left(tmp_path):
+async def test_packaging_keeps_tracked_files_and_drops_what_old_builds_left(tmp_path):
     for name in ("pkg/lib/a.py", "pkg/lib/b.py", "build/lib/pkg/old.py", "x.egg-info/f", "build/s"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     (tmp_path / ".gitignore").write_text("pkg/lib/")
     subprocess.run("git init -q && git add -f pkg/lib/a.py", shell=True, cwd=tmp_path, check=True)
-    assert list_files(tmp_path) == [".gitignore", "build/s", "pkg/lib/a.py"]
+    assert await list_files(tmp_path) == [".gitignore", "build/s", "pkg/lib/a.py"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="macOS allows only UTF-8 in a file's name")
+async def test_a_tracked_file_s_name_need_not_be_utf_8(tmp_path):
+    (tmp_path / (name := os.fsdecode(b"\xff.log"))).touch()
+    (tmp_path / ".gitignore").write_text("*.log")
+    subprocess.run("git init -q && git add -f .", shell=True, cwd=tmp_path, check=True)
+    assert await list_files(tmp_path) == [".gitignore", name]

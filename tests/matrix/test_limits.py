@@ -150,7 +150,7 @@ def test_the_limits_of_toml(capped):
             with raises(ar.ConfigError, match=message):
                 ar.create(tmp / "p.toml")
         with raises(ar.ConfigError, match="50 levels"):
-            scripts._needs(f"# /// script\\n# {key} = 1\\n# ///\\n")
+            scripts._spec(f"# /// script\\n# {key} = 1\\n# ///\\n")
         (tmp / "pyproject.toml").write_text(f"{key} = 1")
         with raises(ar.InstallFailed, match="50 levels"):
             projects.read_toml(tmp / "pyproject.toml")
@@ -173,7 +173,7 @@ def test_the_limits_of_builds_and_options(capped, tmp_path):
             read_dockerfile(tmp)
         for project in ("large", "package"):
             with raises(ar.InstallFailed, match="1 GiB or 100,000 files"):
-                list_files(tmp / project)
+                asyncio.run(list_files(tmp / project))
         with raises(ar.ConfigError, match="not an image name"):
             ar.create("docker", image="a" * 513)
         with raises(ar.ConfigError, match="24 hours"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,7 +16,11 @@ _MEMORY_POLL = 0.02
 
 
 class ProgramFailed(Exception):
-    """The message is the end of what the program said."""
+    """The message is the end of its output. `exit_code` is None unless it ended by itself."""
+
+    def __init__(self, message: str | None, exit_code: int | None = None) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
 
 
 async def run_program(
@@ -26,10 +30,12 @@ async def run_program(
     input: str = "",
     cwd: Path = Path("/"),
     max_memory: int | None = None,
+    decode: Callable[[bytes], str] = lambda data: data.decode(errors="replace"),
 ) -> tuple[str, str]:
-    """Return stdout and stderr. If the harness dies, the program does at its next line of them.
+    """Run a program to its end, and return its stdout and stderr. Raises ProgramFailed.
 
-    On Linux, it is killed once it is seen to hold more than `max_memory` bytes.
+    If the harness dies, the program dies at its next write. On Linux, it is also killed once it is
+    seen to hold more than `max_memory` bytes.
     """
     pipe = asyncio.subprocess.PIPE
     try:
@@ -44,27 +50,27 @@ async def run_program(
         )
     except OSError as error:
         raise ProgramFailed(error.strerror) from None
-    talking = asyncio.ensure_future(process.communicate(input.encode()))
+    output = asyncio.ensure_future(process.communicate(input.encode()))
     try:
         async with asyncio.timeout(timeout):
-            while not talking.done():
+            while not output.done():
                 if max_memory and _resident_bytes(process.pid) > max_memory:
                     raise ProgramFailed(f"it took more than {max_memory // 2**20} MiB of memory")
-                await asyncio.wait([talking], timeout=_MEMORY_POLL if max_memory else None)
+                await asyncio.wait([output], timeout=_MEMORY_POLL if max_memory else None)
     except TimeoutError:
-        if not talking.done():
+        if not output.done():
             raise ProgramFailed(f"it took more than {timeout:g} s") from None
     finally:
-        if not talking.done():
+        if not output.done():
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             # A child that has left the group could keep the pipes open, and us waiting.
             process._transport.close()  # type: ignore[attr-defined]
-            await uninterrupted(talking)
-    stdout, stderr = (data.decode(errors="replace") for data in talking.result())
+            await uninterrupted(output)
+    stdout, stderr = map(decode, output.result())
     if process.returncode:
         last_lines = "\n".join((stdout + stderr).strip().splitlines()[-20:])
-        raise ProgramFailed(printable(last_lines, 4000).rstrip("."))
+        raise ProgramFailed(printable(last_lines, 4000).rstrip("."), process.returncode)
     return stdout, stderr
 
 

@@ -16,64 +16,64 @@ from uv import find_uv_bin
 from .._core.programs import ProgramFailed, run_program
 from .._core.tasks import in_thread
 from . import cache
-from .site import Python
-from .sources import Needs
-from .steps import step
+from .progress import step
+from .sources import InstallSpec
+from .target import Python
 from .uv import uv
 
 ARCHIVE = "environment.zip"
-# They tell of the harness's own paths.
+# These files hold the harness's own paths.
 _LEFT_OUT = re.compile(r"\.lock|[^/]+\.dist-info/(direct_url|uv_cache)\.json")
 # The second form is for a path that a #! line cannot hold.
 _PYTHON_SHEBANG = re.compile(rb"#![^\n]*python[^\n/]*\n|#!/bin/sh\n'''exec' [^\n]*\n' '''\n")
 
 
-def bundle_key(needs: Needs, pins: str, python: Python) -> str:
-    return cache.digest([w.key for w in needs.wheels], needs.extras, pins, python.as_uv_options())
+def bundle_key(spec: InstallSpec, pins: str, python: Python) -> str:
+    return cache.digest([w.key for w in spec.wheels], spec.extras, pins, python.as_uv_options())
 
 
-async def bundle(needs: Needs, pins: str, python: Python) -> cache.Entry:
+async def bundle(spec: InstallSpec, pins: str, python: Python) -> cache.Entry:
     async def make(draft: Path) -> cache.Facts:
-        step(f"assembling {needs.label} for {python}")
+        step(f"assembling {spec.label} for {python}")
         (work := draft / "work").mkdir()
         (site := work / "site").mkdir()
-        await _install(needs, pins, python, site)
+        await _install(spec, pins, python, site)
         await _compile(site, python)
         await in_thread(_pack, site, draft / ARCHIVE)
         await in_thread(shutil.rmtree, work)
         return {}
 
-    key = bundle_key(needs, pins, python)
-    return await cache.obtain("environment", key, f"{needs.label} for {python}", make)
+    key = bundle_key(spec, pins, python)
+    return await cache.obtain("environment", key, f"{spec.label} for {python}", make)
 
 
-async def _install(needs: Needs, pins: str, python: Python, site: Path) -> None:
+async def _install(spec: InstallSpec, pins: str, python: Python, site: Path) -> None:
     work, pylock = site.parent, tomllib.loads(pins)
     install = ("pip", "install", "--target", str(site), *python.as_uv_options())
     if pylock.get("packages"):
         (work / "pylock.toml").write_text(pins, "utf-8")
         await uv(
-            f"fetch the dependencies of {needs.label} for {python}",
+            f"fetch the dependencies of {spec.label} for {python}",
             *(*install, f"--requirements={work}/pylock.toml"),
-            *(f"--extra={extra}" for extra in needs.extras if extra in pylock.get("extras", ())),
-            cwd=needs.settings_folder(),
+            *(f"--extra={extra}" for extra in spec.extras if extra in pylock.get("extras", ())),
+            cwd=spec.settings_folder(),
             advice="If a pinned file is gone, pass refresh=True, or update the lock file.",
         )
-    if needs.wheels:
-        overrides = [needs.overrides(), *(needs.project.overrides() if needs.project else ())]
+    if spec.wheels:
+        overrides = [spec.overrides(), *(spec.project.overrides() if spec.project else ())]
         (work / "overrides.txt").write_text("\n".join(overrides), "utf-8")
         await uv(
-            f"install {needs.label} with its pinned dependencies for {python}",
-            *(*install, needs.wheels[0].as_requirement(needs.extras)),
+            f"install {spec.label} with its pinned dependencies for {python}",
+            *(*install, spec.wheels[0].as_requirement(spec.extras)),
             f"--overrides={work}/overrides.txt",
             cwd=work,
-            is_sealed=True,
+            is_isolated=True,
             advice="Its lock file may be out of date: run `uv lock` in the project.",
         )
 
 
 async def _compile(site: Path, python: Python) -> None:
-    """Only with a Python of the sandbox's version. Otherwise the sandbox compiles as it imports."""
+    """Compile to bytecode, if the harness has a Python of the same version as the sandbox's."""
     minor, compiler = python.version[:2], sys.executable
     with suppress(ProgramFailed):  # Some packages hold files that are not meant to compile.
         if minor != sys.version_info[:2] or sys.implementation.name != "cpython":

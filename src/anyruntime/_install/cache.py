@@ -1,11 +1,10 @@
-"""What has been built, on disk, under a hash of all that went into it.
+"""The cache keeps what has been built on disk, under a hash of all that went into it.
 
 An entry is a folder that appears by one rename. Readers take no lock.
 """
 
 from __future__ import annotations
 
-import asyncio
 import fcntl
 import hashlib
 import json
@@ -19,6 +18,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 import platformdirs
+import tenacity
 
 from .._core.forks import keep_from_forks
 from .._core.tasks import in_thread, in_turn
@@ -26,7 +26,7 @@ from .._core.tasks import in_thread, in_turn
 FORMAT = 1
 VARIABLE = "ANYRUNTIME_CACHE_DIR"
 _MANIFEST = "entry.json"
-_LOCK_POLL = 0.05
+_LOCK_POLL = tenacity.wait_fixed(0.05)
 
 Kind = Literal["wheel", "pins", "environment", "python"]
 Facts = dict[str, Any]
@@ -64,7 +64,7 @@ async def obtain(
     make: Callable[[Path], Awaitable[Facts]],
     refresh: bool = False,
 ) -> Entry:
-    """The entry, which `make` fills if nobody has. Other callers and processes wait for it."""
+    """Return the entry, which `make` fills if it is missing. Other callers and processes wait."""
     path = root() / kind / key
     if not refresh and (found := await find(kind, key)):
         return found
@@ -80,7 +80,7 @@ async def obtain(
 
 
 def _read(kind: Kind, path: Path) -> Entry | None:
-    """None unless it is whole, which a power cut may have prevented."""
+    """Return the entry, or None if it is missing or incomplete, as after a power cut."""
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         manifest = json.loads((path / _MANIFEST).read_bytes())
         sizes = manifest["sizes"]
@@ -99,7 +99,7 @@ def _use(kind: Kind, path: Path) -> Entry | None:
 
 
 def _begin_draft(path: Path) -> Path:
-    """Its name is new, as a tool of a harness that was killed may still be writing to the last."""
+    """Each draft has a new name, as a killed harness's tool may still write to an old one."""
     return Path(tempfile.mkdtemp(prefix=f"{path.name}.draft-", dir=path.parent))
 
 
@@ -134,20 +134,19 @@ def _lock_file(path: Path) -> Iterator[int]:
         yield file.fileno()
 
 
-def _try_lock(fd: int) -> bool:
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+def _lock(fd: int) -> None:
+    """Raises BlockingIOError if another holds the lock. The kernel frees it if we are killed."""
+    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 @asynccontextmanager
 async def _locked(path: Path) -> AsyncIterator[None]:
-    """The kernel lets go of it if we are killed. Polled, so that waiting can be cancelled."""
+    """Lock an entry against other processes. It polls, so that the wait can be cancelled."""
+    is_held = tenacity.retry_if_exception_type(BlockingIOError)
     with _lock_file(path) as fd:
-        while not _try_lock(fd):
-            await asyncio.sleep(_LOCK_POLL)
+        async for attempt in tenacity.AsyncRetrying(retry=is_held, wait=_LOCK_POLL):
+            with attempt:
+                _lock(fd)
         yield
 
 
@@ -162,14 +161,14 @@ def entries() -> list[Entry]:
 
 
 def prune(is_unwanted: Callable[[Entry], bool]) -> list[Entry]:
-    """Also removes what killed builds have left. What is being built is spared."""
+    """Remove unwanted entries and what killed builds have left. Running builds are spared."""
     removed = []
     for kind, path in _places():
-        with _lock_file(path) as fd:
-            if _try_lock(fd):
-                entry = _read(kind, path)
-                if entry is None or is_unwanted(entry):
-                    _discard(path)
-                    removed += [entry] if entry else []
-                _remove_drafts(path)
+        with _lock_file(path) as fd, suppress(BlockingIOError):
+            _lock(fd)
+            entry = _read(kind, path)
+            if entry is None or is_unwanted(entry):
+                _discard(path)
+                removed += [entry] if entry else []
+            _remove_drafts(path)
     return removed

@@ -7,13 +7,14 @@ import itertools
 import os
 import re
 import shutil
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
 from .._core.errors import InstallFailed
+from .._core.programs import ProgramFailed, run_program
+from .._core.tasks import in_thread
 from .cache import digest
 
 _NEVER = {".git", ".hg", ".svn", "__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache"}
@@ -32,7 +33,7 @@ def _rules_of(folder: Path) -> Rules:
 
 
 def _is_ignored(path: Path, is_folder: bool, rules: Rules) -> bool:
-    for folder, spec in reversed(rules):  # The nearest file that has a view decides.
+    for folder, spec in reversed(rules):  # The nearest file with a matching rule decides.
         verdict = spec.check_file(f"{path.relative_to(folder)}{'/' * is_folder}").include
         if verdict is not None:
             return verdict
@@ -40,7 +41,7 @@ def _is_ignored(path: Path, is_folder: bool, rules: Rules) -> bool:
 
 
 def _inherited_rules(root: Path) -> Rules:
-    """Those of the repository around the project, unless they ignore the whole of it."""
+    """Return the rules of the repository around the project, unless they ignore the whole of it."""
     rules: Rules = []
     for folder in () if (root / ".git").exists() else root.parents:
         rules = _rules_of(folder) + rules
@@ -63,18 +64,27 @@ def _walk(folder: Path, rules: Rules, above: tuple[Path, ...]) -> Iterator[Path]
                 yield from _walk(path, rules, (*above, real))
 
 
-def _tracked_though_ignored(root: Path) -> Iterator[Path]:
-    if shutil.which("git") and any((folder / ".git").exists() for folder in (root, *root.parents)):
-        command = ["git", "ls-files", "-z", "--cached", "--ignored", "--exclude-standard"]
-        listed = subprocess.run(command, cwd=root, stdin=subprocess.DEVNULL, capture_output=True)
-        paths = (root / name for name in os.fsdecode(listed.stdout).split("\0"))
-        yield from filter(Path.is_file, paths)
+async def _tracked_though_ignored(root: Path) -> list[Path]:
+    if not (shutil.which("git") and any((f / ".git").exists() for f in (root, *root.parents))):
+        return []
+    command = ["git", "ls-files", "-z", "--cached", "--ignored", "--exclude-standard"]
+    try:
+        listed, _ = await run_program(command, os.environ, cwd=root, decode=os.fsdecode)
+    except ProgramFailed as error:
+        if error.exit_code is None:
+            raise OSError(f"git could not be started: {error}") from None
+        return []  # git does not accept the folder as a repository.
+    return [root / name for name in listed.split("\0")]
 
 
-def list_files(root: Path) -> list[str]:
+async def list_files(root: Path) -> list[str]:
+    return await in_thread(_list_files, root, await _tracked_though_ignored(root))
+
+
+def _list_files(root: Path, tracked: list[Path]) -> list[str]:
     names: set[str] = set()
     size, unignored = 0, _walk(root, _inherited_rules(root), (root.resolve(),))
-    for path in itertools.chain(unignored, _tracked_though_ignored(root)):
+    for path in itertools.chain(unignored, filter(Path.is_file, tracked)):
         if _LEFT_BY_BUILDS.match(name := str(path.relative_to(root))):
             continue
         names.add(name)

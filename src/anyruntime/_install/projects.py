@@ -55,7 +55,7 @@ def _location(url: str) -> str:
 class Project:
     folder: Path
     root: Path
-    """Of its uv workspace, or else its own folder."""
+    """This is the root of its uv workspace, or else its own folder."""
 
     @classmethod
     def at(cls, folder: Path) -> Project:
@@ -65,7 +65,7 @@ class Project:
         return next((self.root / n for n in _LOCK_FILES if (self.root / n).is_file()), None)
 
     def settings(self) -> list[object]:
-        """What may steer a resolution, such as an index."""
+        """Return the settings that may steer a resolution, such as an index."""
         text = str([(_uv_settings(f), read_toml(f / "uv.toml")) for f in (self.folder, self.root)])
         return [text, str(self.folder) if "find-links" in text else None]
 
@@ -73,11 +73,11 @@ class Project:
         return list(_uv_settings(self.root).get("override-dependencies", ()))
 
     def has_foreign_index(self) -> bool:
-        """One that uv is not told of, and whose packages it would look for elsewhere."""
+        """Whether Poetry or PDM names an index, whose packages uv would look for elsewhere."""
         return any(_tools(self.folder).get(tool, {}).get("source") for tool in ("poetry", "pdm"))
 
     def sources(self, names: set[str]) -> dict[str, Path | str]:
-        """Of these dependencies, those that are not the usual index's: a path, or else a URL."""
+        """Return the path or URL of each named dependency that is not from the usual index."""
         poetry = _tools(self.folder).get("poetry", {}).get("dependencies", {})
         tables = [(f, _uv_settings(f).get("sources", {})) for f in (self.root, self.folder)]
         found: dict[str, Path | str] = {}

@@ -1,4 +1,4 @@
-"""From what a caller names to what has to be installed."""
+"""Working out what has to be installed from the source that a caller names."""
 
 from __future__ import annotations
 
@@ -23,7 +23,9 @@ _BUILD_FILES = ("pyproject.toml", "setup.py")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Needs:
+class InstallSpec:
+    """This is all that an environment must hold, for any Python and platform."""
+
     label: str
     requires_python: str = ""
     requirement: str = ""
@@ -31,15 +33,15 @@ class Needs:
     """The TOML of a PEP 723 block that has dependencies."""
     extras: tuple[str, ...] = ()
     wheels: list[Wheel] = field(default_factory=list)
-    """The source's own, then those of its local dependencies."""
+    """The source's own wheel comes first, then those of its local dependencies."""
     project: Project | None = None
 
     def settings_folder(self) -> Path:
-        """Where uv looks for its settings."""
+        """Return the folder in which uv looks for its settings."""
         return self.project.folder if self.project else Path.cwd()
 
     def overrides(self) -> str:
-        """A wheel names its local dependencies as if they were the index's."""
+        """Point uv at the local dependencies, which a wheel names as if they were the index's."""
         asked = [pair for wheel in self.wheels for pair in wheel.dependencies()]
         return "\n".join(
             wheel.as_requirement(
@@ -81,15 +83,15 @@ class Source:
     def label(self) -> str:
         return _without_credentials(self.what.name if isinstance(self.what, Path) else self.what)
 
-    async def needs(self) -> Needs:
+    async def spec(self) -> InstallSpec:
         if isinstance(self.what, str):
-            return Needs(label=self.label, requirement=self.what, extras=self.extras)
+            return InstallSpec(label=self.label, requirement=self.what, extras=self.extras)
         project = await in_thread(Project.at, self.what) if self.what.is_dir() else None
         own = await wheel_of(self.what)
         for extra in (extra for extra in self.extras if extra not in own.extras):
             hint = suggestion(extra, own.extras) if own.extras else "It has none."
             raise ConfigError(f"{own.name} has no extra {extra!r}. {hint}")
-        return Needs(
+        return InstallSpec(
             label=own.name,
             requires_python=own.requires_python,
             extras=self.extras,

@@ -13,7 +13,7 @@ from uv import find_uv_bin
 from .._core.errors import InstallFailed
 from .._core.programs import ProgramFailed, run_program
 
-# They are about the harness's own environment.
+# These variables are about the harness's own environment.
 _NOT_PASSED_ON = ("VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "UV_PROJECT", "UV_LOCKED")
 _ADVICE = {
     r"Failed to (fetch|download)|error sending request|network was disabled": (
@@ -28,9 +28,9 @@ _ADVICE = {
 
 
 class UvFailed(InstallFailed):
-    def __init__(self, message: str, said: str = "") -> None:
+    def __init__(self, message: str, output: str = "") -> None:
         super().__init__(message)
-        self.said = said
+        self.output = output
 
 
 async def uv(
@@ -38,23 +38,23 @@ async def uv(
     *args: str | Path,
     cwd: Path,
     env: Mapping[str, str] = {},
-    is_sealed: bool = False,
+    is_isolated: bool = False,
     advice: str = "Mend what it names.",
 ) -> tuple[str, str]:
-    """With `is_sealed`, it can install only what it is handed."""
+    """Run uv. With `is_isolated`, it has no index or settings, and installs only given files."""
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if name not in _NOT_PASSED_ON and not (is_sealed and re.match("UV_(?!CACHE_DIR)", name))
+        if name not in _NOT_PASSED_ON and not (is_isolated and re.match("UV_(?!CACHE_DIR)", name))
     }
     options = ["--python", sys.executable, "--no-python-downloads", "--color=never"]
-    options += ["--no-config", "--no-index", "--offline"] if is_sealed else []
+    options += ["--no-config", "--no-index", "--offline"] if is_isolated else []
     try:
         return await run_program([find_uv_bin(), *args, *options], {**inherited, **env}, cwd=cwd)
     except ProgramFailed as error:
-        said = re.sub(
+        output = re.sub(
             r"(?m)^(Using CPython|warning: (The `--pylock`|Requirements file)).*\n", "", str(error)
         )
-        flat = " ".join(said.split())
+        flat = " ".join(output.split())
         advice = next((text for sign, text in _ADVICE.items() if re.search(sign, flat)), advice)
-        raise UvFailed(f"uv could not {action}. {advice} It said:\n{said}", flat) from None
+        raise UvFailed(f"uv could not {action}. {advice} It said:\n{output}", flat) from None

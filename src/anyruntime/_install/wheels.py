@@ -1,4 +1,4 @@
-"""From a project folder, an sdist or a wheel to a wheel in the cache."""
+"""Turning a project folder, an sdist or a wheel into a wheel in the cache."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from packaging.utils import canonicalize_name
 from .._core.errors import InstallFailed
 from .._core.tasks import in_thread
 from . import cache
+from .progress import step
 from .project_files import copy_files, hash_files, list_files
-from .steps import step
 from .uv import uv
 
 # The copy has no history for a plug-in such as hatch-vcs to take a version from.
@@ -49,7 +49,7 @@ class Wheel:
 async def wheel_of(source: Path) -> Wheel:
     is_folder = source.is_dir()
     root = source if is_folder else source.parent
-    names = await in_thread(list_files, root) if is_folder else [source.name]
+    names = await list_files(root) if is_folder else [source.name]
     key = await in_thread(hash_files, root, names)
 
     async def make(draft: Path) -> cache.Facts:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from .._core.arguments import Seconds, StrPath
 from .._core.runtime import Runtime
 from .._install.environments import Installed, ensure
+from .._install.progress import installing
 from .._install.sources import Source
-from .._install.steps import installing
 
 
 async def install(
@@ -24,7 +24,7 @@ async def install(
     """
     parsed = Source.parse(source, extras)
     async with installing(parsed.label, timeout):
-        return await ensure(rt, await parsed.needs(), refresh)
+        return await ensure(rt, await parsed.spec(), refresh)
 
 
 async def installed(rt: Runtime, source: StrPath | Installed) -> Installed:

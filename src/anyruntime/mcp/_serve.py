@@ -1,21 +1,24 @@
+"""Running a streamable-HTTP server in a sandbox."""
+
 from __future__ import annotations
 
 import asyncio
 import re
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from importlib import import_module
 
 from .._core.arguments import Seconds, StrPath, check_argv, check_env, parse_duration
 from .._core.endpoint import Endpoint
 from .._core.errors import ConfigError, SandboxError, SandboxGone, ServerFailed, printable
 from .._core.runtime import Runtime
-from .._core.tasks import cancel_all, in_turn
+from .._core.tasks import cancel_all, in_thread, in_turn
 from .._install.environments import Installed
 from ._install import installed
-from ._running import Running, running
+from ._process import ServerProcess, run_server
 
 _PORT = "{port}"
-# Below the ephemeral ports, so that no connection takes it before the server does.
+# The port is below the ephemeral range, so that no connection takes it before the server does.
 _FIND_PORT = """
 import random, socket
 for port in random.sample(range(20000, 32000), 100):
@@ -26,7 +29,7 @@ for port in random.sample(range(20000, 32000), 100):
     print(port)
     break
 """
-_FIRST_PAUSE, _LONGEST_PAUSE, _PATIENCE_PER_TRY = 0.02, 0.25, 10.0
+_EXIT_TIMEOUT = 10.0
 
 
 class Server:
@@ -34,15 +37,15 @@ class Server:
 
     def __init__(self, rt: Runtime, port: int, path: str, endpoint: Endpoint) -> None:
         self.port = port
-        """In the server's own sandbox."""
+        """The port that it listens on in its own sandbox."""
         self.url = endpoint.url + path
-        """Valid on the harness."""
+        """The URL at which the harness reaches it."""
         self._path, self._endpoint = path, endpoint
         self._urls = {rt.id: f"http://127.0.0.1:{port}{path}"}
         self._routes: AsyncExitStack | None = AsyncExitStack()
 
     async def url_for(self, rt: Runtime) -> str:
-        """Its URL in any sandbox, even one with no network. It lasts as long as the server."""
+        """Return its URL for any sandbox, even one with no network. It lasts until it stops."""
         async with in_turn((self, rt.id)):
             if self._routes and rt.id not in self._urls:
                 route = await rt.reach_host(self._endpoint.port)
@@ -89,9 +92,9 @@ async def serve(
     variables = {name: value.replace(_PORT, str(port)) for name, value in variables.items()}
     async with (
         await rt.expose(port) as endpoint,
-        running(rt, command, words[0], cwd, variables) as process,
+        run_server(rt, command, words[0], cwd, variables) as process,
     ):
-        process.start(process.keep(process.process.stdout))
+        process.start(process.capture(process.process.stdout))
         await _until_ready(process, endpoint, port, seconds)
         server = Server(rt, port, path, endpoint)
         try:
@@ -109,10 +112,10 @@ async def serve(
             await server._close()
 
 
-async def _end_so_far(rt: Runtime, process: Running) -> SandboxError | None:
+async def _end_so_far(rt: Runtime, process: ServerProcess) -> SandboxError | None:
     if process.process.returncode is not None or not await rt.alive():
         with suppress(TimeoutError):
-            return await asyncio.wait_for(process.end(), _PATIENCE_PER_TRY)
+            return await asyncio.wait_for(process.wait(), _EXIT_TIMEOUT)
     return None
 
 
@@ -129,15 +132,12 @@ async def _free_port(rt: Runtime, environment: Installed, seconds: float | None)
 
 
 async def _until_ready(
-    process: Running, endpoint: Endpoint, port: int, seconds: float | None
+    process: ServerProcess, endpoint: Endpoint, port: int, seconds: float | None
 ) -> None:
-    async def ask() -> None:
-        pause = _FIRST_PAUSE
-        while not await _answers(endpoint):
-            await asyncio.sleep(pause)
-            pause = min(1.2 * pause, _LONGEST_PAUSE)
-
-    ending, asking = asyncio.create_task(process.end()), asyncio.create_task(ask())
+    # httpx takes a tenth of a second to import, which the event loop is spared.
+    readiness = await in_thread(import_module, "._readiness", __package__)
+    ending = asyncio.create_task(process.wait())
+    asking = asyncio.create_task(readiness.until_it_answers(endpoint))
     try:
         await asyncio.wait([ending, asking], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         if ending.done():
@@ -147,17 +147,6 @@ async def _until_ready(
                 f"did not answer HTTP on port {port} in {seconds:g} s",
                 "Check that it listens on 127.0.0.1, or raise `start_timeout`.",
             )
+        asking.result()
     finally:
         await cancel_all([ending, asking])
-
-
-async def _answers(endpoint: Endpoint) -> bool:
-    """Any status will do. Asking at the MCP path could open a session."""
-    with suppress(OSError, EOFError):
-        async with asyncio.timeout(_PATIENCE_PER_TRY):
-            reader, writer = await asyncio.open_connection(endpoint.host, endpoint.port)
-            with closing(writer):
-                request = f"HEAD /ready HTTP/1.1\r\nHost: {endpoint.host}:{endpoint.port}\r\n"
-                writer.write(f"{request}Connection: close\r\n\r\n".encode())
-                return await reader.readexactly(5) == b"HTTP/"
-    return False

@@ -1,3 +1,5 @@
+"""Running a server that speaks MCP over its stdin and stdout."""
+
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -11,7 +13,7 @@ from .._core.runtime import Runtime
 from .._core.tasks import in_thread
 from .._install.environments import Installed
 from ._install import installed
-from ._running import running
+from ._process import run_server
 
 if TYPE_CHECKING:
     from ._transport import Streams, Transport
@@ -42,7 +44,7 @@ async def stdio(
             "stdio() needs version 2 of the mcp package: install anyruntime[mcp]."
         ) from None
     command = (await installed(rt, source)).command(argv)
-    async with running(rt, command, name, cwd, env) as server:
+    async with run_server(rt, command, name, cwd, env) as server:
         transport: Transport = module.Transport(server, seconds)
         try:
             with transport.streams() as streams:

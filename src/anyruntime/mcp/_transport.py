@@ -14,7 +14,7 @@ from mcp.shared.message import SessionMessage
 from mcp.types import jsonrpc_message_adapter
 
 from .._core.errors import ConfigError, SandboxError, printable
-from ._running import Running
+from ._process import ServerProcess
 
 Streams = tuple[
     MemoryObjectReceiveStream[SessionMessage | Exception], MemoryObjectSendStream[SessionMessage]
@@ -28,7 +28,7 @@ _CLIENT_LEFT = (anyio.BrokenResourceError, anyio.ClosedResourceError)
 
 
 async def lines(chunks: AsyncIterator[bytes], longest: int) -> AsyncIterator[bytes]:
-    """Raises OverflowError."""
+    """Split a stream into lines. Raises OverflowError if one grows beyond `longest`."""
     pending = bytearray()
     async for chunk in chunks:
         *ends, rest = chunk.split(b"\n")
@@ -43,7 +43,7 @@ async def lines(chunks: AsyncIterator[bytes], longest: int) -> AsyncIterator[byt
 
 
 class Transport:
-    def __init__(self, server: Running, call_timeout: float | None) -> None:
+    def __init__(self, server: ServerProcess, call_timeout: float | None) -> None:
         self._server, self._call_timeout = server, call_timeout
         self._to_client, self._read = anyio.create_memory_object_stream[
             SessionMessage | Exception
@@ -53,7 +53,7 @@ class Transport:
         self._waiting: dict[types.RequestId, asyncio.TimerHandle | None] = {}
         self._ended: SandboxError | None = None
         self.reported: SandboxError | None = None
-        """The server's end, once a request has failed because of it."""
+        """The error that ended the server, once a request has failed because of it."""
 
     @contextmanager
     def streams(self) -> Iterator[Streams]:
@@ -69,10 +69,10 @@ class Transport:
     async def _receive(self) -> None:
         server = self._server
         try:
-            with suppress(SandboxError):  # `end` gives it.
+            with suppress(SandboxError):  # `wait` returns the same error.
                 async for line in lines(server.process.stdout, LONGEST_MESSAGE):
                     await self._deliver(line)
-            self._ended = await server.end()
+            self._ended = await server.wait()
         except OverflowError:
             self._ended = server.failure("sent a message of more than 64 MiB")
         for request in list(self._waiting):
@@ -82,16 +82,15 @@ class Transport:
         try:  # Unlike pydantic's parser, this one takes half of a surrogate pair.
             parsed = json.loads(line.decode(errors="replace"))
             message = jsonrpc_message_adapter.validate_python(parsed)
-        except (ValueError, RecursionError):  # A banner, or a stray print().
+        except (ValueError, RecursionError):  # The line is a banner or a stray print().
             return
-        is_answer = isinstance(message, types.JSONRPCResponse | types.JSONRPCError)
-        if is_answer:
-            self._forget(getattr(message, "id", None))
+        if isinstance(message, types.JSONRPCResponse | types.JSONRPCError):
+            self._forget(message.id)
         with suppress(*_CLIENT_LEFT):
             await self._to_client.send(SessionMessage(message))
 
     async def _accept(self) -> None:
-        """Apart from `_send`, so that a request has its deadline even if stdin is full."""
+        """This is apart from `_send`, so that a request has a deadline even if stdin is full."""
         async for outgoing in self._from_client:
             message = outgoing.message
             if isinstance(message, types.JSONRPCRequest):

@@ -1,4 +1,4 @@
-"""A server's process, and what it last said."""
+"""A server's process, with the end of its output for error messages."""
 
 from __future__ import annotations
 
@@ -17,36 +17,36 @@ from .._core.tasks import cancel_all, mark_retrieved
 _KEPT_BYTES = 16 * 1024
 
 
-class Running:
+class ServerProcess:
     def __init__(self, process: Process, name: str, secrets: list[str]) -> None:
         self.process, self._name, self._secrets = process, printable(name, 100), secrets
-        self._said = b""
+        self._output = b""
         self._tasks: list[asyncio.Task[None]] = []
-        self._listening = self.start(self.keep(process.stderr))
+        self._capturing = self.start(self.capture(process.stderr))
 
     def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """A task that ends with the server."""
+        """Start a task that is cancelled when the server's block ends."""
         self._tasks.append(task := asyncio.create_task(work))
         task.add_done_callback(mark_retrieved)
         return task
 
-    async def keep(self, chunks: AsyncIterator[bytes]) -> None:
+    async def capture(self, chunks: AsyncIterator[bytes]) -> None:
         async for chunk in chunks:
-            self._said = (self._said + chunk)[-_KEPT_BYTES:]
+            self._output = (self._output + chunk)[-_KEPT_BYTES:]
 
     def failure(self, what: str, advice: str = "") -> ServerFailed:
-        is_cut = len(self._said) == _KEPT_BYTES
-        said = masked_end(self._said.decode(errors="replace"), self._secrets, 4000, is_cut)
-        ending = f"Its stderr ends:\n{said}" if said else "It said nothing."
+        is_cut = len(self._output) == _KEPT_BYTES
+        output = masked_end(self._output.decode(errors="replace"), self._secrets, 4000, is_cut)
+        ending = f"Its stderr ends:\n{output}" if output else "It said nothing."
         return ServerFailed(f"The MCP server {self._name} {what}. {advice}{advice and ' '}{ending}")
 
-    async def end(self) -> SandboxError:
-        """Wait for it to end, and say how."""
+    async def wait(self) -> SandboxError:
+        """Wait for the server to end, and return the error that says how it did."""
         try:
             code = await self.process.wait()
         except SandboxError as error:
             return error
-        await asyncio.wait([self._listening])
+        await asyncio.wait([self._capturing])
         return self.failure(f"exited with code {code}")
 
     async def let_exit(self, seconds: float) -> None:
@@ -57,12 +57,12 @@ class Running:
 
 
 @asynccontextmanager
-async def running(
+async def run_server(
     rt: Runtime, argv: list[str], name: str, cwd: StrPath | None, env: Mapping[str, str] | None
-) -> AsyncIterator[Running]:
+) -> AsyncIterator[ServerProcess]:
     values = {**rt._defaults.env, **(env or {})}.values()
     async with await rt.spawn(argv, cwd=cwd, env=env) as process:
-        server = Running(process, name, list(values))
+        server = ServerProcess(process, name, list(values))
         try:
             yield server
         finally:

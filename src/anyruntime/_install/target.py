@@ -1,4 +1,4 @@
-"""What a sandbox offers: a folder for installs, those that are in it, and its Pythons."""
+"""The sandbox as the target of an install: its folder for installs, and its Pythons."""
 
 from __future__ import annotations
 
@@ -6,22 +6,25 @@ import json
 import os
 import re
 import sys
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from .._core.capabilities import Capability
-from .._core.errors import InstallFailed, Unsupported, printable
+from .._core.errors import InstallFailed, SandboxError, Unsupported, printable
 from .._core.runtime import Runtime
+from .._core.tasks import uninterrupted
 
 _OLDEST_PYTHON = (3, 8)
-# Those that uv can be asked for.
+_CLEAN_UP_TIMEOUT = 30.0
+# uv has a manylinux platform for each of these versions of glibc 2.
 _GLIBC_MINORS = (17, 28, *range(31, 41))
 _MACHINES = {"x86_64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
 
-# Sets $folder, given the workdir and whether the file system is the sandbox's own. Only a folder
-# of the user's own will do, or another could swap what is in it. /tmp may be small.
+# This sets $folder, given the workdir and whether the file system is the sandbox's own. The user
+# must own the folder, or another could swap what is in it. /tmp comes late, as it may be small.
 FIND_FOLDER = """
 workdir=$1 image_path=$PATH
 PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:$PATH
@@ -46,7 +49,7 @@ done
 """
 # With $5, we are root on behalf of a caller who may not be. So we run no Python that another user
 # could have replaced.
-_SURVEY = f"""{FIND_FOLDER}
+_INSPECT = f"""{FIND_FOLDER}
 printf '%s\\n' "folder $folder" "machine $(uname -m)"
 cd "$folder" && printf 'program %s\\n' */bin/*
 is_roots() {{
@@ -71,6 +74,7 @@ _UNSET_FOR_ROOT = dict.fromkeys(
 
 @cache
 def program(name: str) -> str:
+    """Return the text of a program in in_sandbox/. An edit to one can change a cache key."""
     return (Path(__file__).with_name("in_sandbox") / f"{name}.py").read_text(encoding="utf-8")
 
 
@@ -79,7 +83,7 @@ class Python:
     path: str
     version: tuple[int, ...]
     platform: str
-    """As uv names it. Empty if it has no wheels."""
+    """This is uv's name for the platform, or empty if no wheels are made for it."""
 
     def __str__(self) -> str:
         return f"Python {self.release} on {self.platform or 'an unusual platform'}"
@@ -98,7 +102,7 @@ class Python:
 
     @classmethod
     def parse(cls, line: str) -> Python | None:
-        """Only numbers and known names get as far as uv's command line."""
+        """Read what describe.py printed. Only numbers and known names reach uv's command line."""
         with suppress(ValueError, KeyError, TypeError, RecursionError, OverflowError):
             facts = json.loads(line)
             machine = _MACHINES.get(facts["machine"]) if facts["is_usual"] else None
@@ -119,47 +123,59 @@ def _platform(system: str, glibc: str) -> str:
     return max((f"manylinux_2_{m}" for m in _GLIBC_MINORS if m <= int(match[1])), default="")
 
 
-class _NotForRoot(InstallFailed):
-    pass
+class _UnsafePython(InstallFailed):
+    """A user other than root could have replaced the Python, so root must not run it."""
 
 
 @dataclass(frozen=True)
-class Site:
+class Target:
     installer: Runtime
-    """Root where there is one, so that users share installs and none can change them."""
-    is_wary: bool
+    """It runs as root if it can, so that users share installs and none can change them."""
+    is_root: bool
     folder: str
     machine: str
     pythons: list[Python]
     programs: dict[str, set[str]]
-    """Of each install, by the name of its folder."""
+    """These are the programs of each install, by the name of its folder."""
 
     @classmethod
-    async def survey(cls, rt: Runtime) -> Site:
+    async def inspect(cls, rt: Runtime) -> Target:
         if Capability.USER_SWITCHING in rt.capabilities:
-            with suppress(Unsupported, _NotForRoot):
-                return await cls._survey(rt.bind(user=0, cwd="/", env=_UNSET_FOR_ROOT), True)
-        return await cls._survey(rt.bind(cwd="/"), False)
+            with suppress(Unsupported, _UnsafePython):
+                return await cls._inspect(rt.bind(user=0, cwd="/", env=_UNSET_FOR_ROOT), True)
+        return await cls._inspect(rt.bind(cwd="/"), False)
 
-    async def look_again(self) -> Site:
-        return await self._survey(self.installer, self.is_wary)
+    async def inspect_again(self) -> Target:
+        return await self._inspect(self.installer, self.is_root)
 
     @classmethod
-    async def _survey(cls, rt: Runtime, is_wary: bool) -> Site:
+    async def _inspect(cls, rt: Runtime, is_root: bool) -> Target:
         # A backend with no images sees the harness's files, and so its Python.
         own = "" if Capability.TASK_IMAGES in rt.capabilities else os.path.realpath(sys.executable)
-        text = await in_folder(rt, _SURVEY, program("describe"), own, "yes" * is_wary)
+        text = await in_folder(rt, _INSPECT, program("describe"), own, "yes" * is_root)
         lines = [line.partition(" ")[::2] for line in text.split("\n")]
-        if "doubt" in (facts := dict(lines)) and is_wary:
-            raise _NotForRoot("The sandbox's python3 was replaced during the install. Try again.")
+        if "doubt" in (facts := dict(lines)) and is_root:
+            raise _UnsafePython("The sandbox's python3 was replaced during the install. Try again.")
         programs: dict[str, set[str]] = {}
         for name, _, file in (path.partition("/bin/") for key, path in lines if key == "program"):
             programs.setdefault(name, set()).add(file)
         pythons = (Python.parse(line) for key, line in lines if key == "python")
         machine = printable(facts.get("machine", ""), 20)
         return cls(
-            rt, is_wary, facts.get("folder", ""), machine, [*filter(None, pythons)], programs
+            rt, is_root, facts.get("folder", ""), machine, [*filter(None, pythons)], programs
         )
+
+    @asynccontextmanager
+    async def draft(self) -> AsyncIterator[str]:
+        """Yield a new path in the sandbox, so no attempt spoils the next. A failure removes it."""
+        draft = f"{self.folder}/.draft-{os.urandom(8).hex()}"
+        try:
+            yield draft
+        except BaseException:
+            with suppress(SandboxError, OSError):
+                removal = ["/bin/rm", "-rf", draft, f"{draft}.zip"]
+                await uninterrupted(self.installer.run(removal, timeout=_CLEAN_UP_TIMEOUT))
+            raise
 
 
 async def in_folder(rt: Runtime, script: str, *args: str, input: str | None = None) -> str:
