@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
 import reprlib
 from collections.abc import Awaitable, Callable, Iterable
@@ -17,6 +18,8 @@ from .._core.runtime import Runtime
 
 E = TypeVar("E", bound=BaseException)
 
+_log = logging.getLogger("anyruntime")
+
 _CHECK_DEADLINE = 180.0
 _PATIENCE = 30.0
 
@@ -27,6 +30,10 @@ class CheckFailed(AssertionError):
 
 class MissingProgram(CheckFailed):
     """The image lacks a program that the check runs."""
+
+
+class Skipped(Exception):
+    """The check has found that it can prove nothing here. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,7 @@ class Subject:
 
 
 Body = Callable[[Subject], Awaitable[None]]
+SkipRule = Callable[[Runtime], str | None]
 
 
 @dataclass(frozen=True)
@@ -63,7 +71,7 @@ class Check:
     """The capability whose refusal it proves, on a backend that does not declare it."""
     programs: tuple[str, ...]
     _body: Body = field(repr=False)
-    _tries_isolation: bool = field(default=False, repr=False)
+    _skip_rules: tuple[SkipRule, ...] = field(default=(), repr=False)
     _blocks_loop: bool = field(default=False, repr=False)
 
     def skip_reason(self, capabilities: frozenset[Capability]) -> str | None:
@@ -73,24 +81,25 @@ class Check:
         return undeclared(self.needs, capabilities)
 
     def _skip_reason_for(self, rt: Runtime) -> str | None:
-        return self.skip_reason(rt.capabilities) or self._unpromised(rt)
+        return self.skip_reason(rt.capabilities) or self._ruled_out(rt)
 
-    def _unpromised(self, rt: Runtime) -> str | None:
-        if self._tries_isolation and not rt._keeps_sandboxes_apart:
-            return "it does not promise that sandboxes cannot reach one another"
-        return None
+    def _ruled_out(self, rt: Runtime) -> str | None:
+        return next(filter(None, (rule(rt) for rule in self._skip_rules)), None)
 
     async def run(self, spec: Spec) -> None:
         """Run on a sandbox of its own. Raises CheckFailed, or whatever the backend raised.
 
-        The check of isolation does nothing on a backend that does not promise it.
+        A check that can prove nothing, such as that of `gc` on a backend that lists no sandboxes,
+        logs the reason and returns.
         """
         async with create(spec) as rt:
-            await self._run_in(rt)
+            if reason := await self._run_in(rt):
+                _log.warning("The check %s was skipped: %s.", self.name, reason)
 
-    async def _run_in(self, rt: Runtime) -> None:
-        if self._unpromised(rt):
-            return
+    async def _run_in(self, rt: Runtime) -> str | None:
+        """Run in a sandbox that others share. Returns the reason if the check was skipped."""
+        if reason := self._ruled_out(rt):
+            return reason
         try:
             async with asyncio.timeout(_CHECK_DEADLINE) as deadline:
                 await _require_programs(rt, self.programs)
@@ -101,11 +110,14 @@ class Check:
                 finally:
                     with suppress(SandboxError, OSError):  # The folder may be on a mount.
                         await rt.run(["rm", "-rf", folder, *subject.litter], timeout=_PATIENCE)
+        except Skipped as skipped:
+            return str(skipped)
         except TimeoutError as error:
             if not deadline.expired():
                 raise
             # The cause's traceback shows where it waited.
             raise CheckFailed(f"it did not finish in {_CHECK_DEADLINE:g} s") from error
+        return None
 
 
 def undeclared(needs: frozenset[Capability], capabilities: frozenset[Capability]) -> str | None:
@@ -118,7 +130,7 @@ def check(
     *,
     needs: Iterable[Capability] = (),
     refuses: Capability | None = None,
-    tries_isolation: bool = False,
+    skip_if: Iterable[SkipRule] = (),
     blocks_loop: bool = False,
 ) -> Callable[[Body], Check]:
     def define(body: Body) -> Check:
@@ -128,7 +140,7 @@ def check(
             refuses,
             tuple(programs.split()),
             body,
-            tries_isolation,
+            tuple(skip_if),
             blocks_loop,
         )
 

@@ -136,7 +136,7 @@ async def _run_check(check: Check, rt: Runtime) -> CheckResult:
         return CheckResult(check.name, "skipped", reason, 0.0)
     began = time.monotonic()
     try:
-        await check._run_in(rt)
+        reason = await check._run_in(rt)
     except MissingProgram as error:
         return CheckResult(check.name, "skipped", str(error), _since(began))
     except Exception as error:
@@ -144,7 +144,7 @@ async def _run_check(check: Check, rt: Runtime) -> CheckResult:
         # This machine lacks what the capability takes, and the backend says so.
         is_absent = check.needs and isinstance(error, MachineLacks)
         return replace(failure, status="skipped", detail=str(error)) if is_absent else failure
-    return CheckResult(check.name, "passed", None, _since(began))
+    return CheckResult(check.name, "skipped" if reason else "passed", reason, _since(began))
 
 
 async def _stop(rt: Runtime) -> CheckResult:

@@ -278,7 +278,13 @@ async def _own_address(rt: Runtime) -> str | None:
     raise CheckFailed("the sandbox has an interface, but its address was not found")
 
 
-@check(needs=[Capability.NETWORK_POLICY], tries_isolation=True)
+def _promises_no_isolation(rt: Runtime) -> str | None:
+    if rt._keeps_sandboxes_apart:
+        return None
+    return "it does not promise that sandboxes cannot reach one another"
+
+
+@check(needs=[Capability.NETWORK_POLICY], skip_if=[_promises_no_isolation])
 async def sandboxes_cannot_reach_one_another(s: Subject) -> None:
     """A third comes and goes, as an engine may take the others' firewall rules away with it."""
     port, clock = _unused_port(), asyncio.get_running_loop().time
