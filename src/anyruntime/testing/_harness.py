@@ -21,7 +21,7 @@ from typing import Any
 
 from .._core.config import RuntimeConfig
 from .._core.errors import printable
-from .._core.registry import backend_class
+from .._core.factory import backend_class
 from .._core.runtime import Runtime
 from .._core.tasks import uninterrupted
 from ._check import CheckFailed, Skipped

@@ -23,10 +23,9 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from .._core.errors import ConfigError, printable
-from .._core.factory import create
+from .._core.factory import create, register_backend
 from .._core.inventory import list_sandboxes
 from .._core.owner import Owner
-from .._core.registry import register_backend
 from .._core.runtime import Runtime
 
 _DEFINITIONS = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef, ast.Assign, ast.AnnAssign)

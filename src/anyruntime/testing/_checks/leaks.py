@@ -19,6 +19,7 @@ from ..._core.config import RuntimeConfig
 from ..._core.errors import CommandTimeout, Unsupported
 from ..._core.inventory import gc, list_sandboxes, remove_sandbox
 from ..._core.owner import SandboxInfo
+from ..._core.provider import Provider
 from ..._core.runtime import Runtime
 from ..._core.tasks import uninterrupted
 from .._check import CheckFailed, Skipped, Subject, check, eventually, expect, same
@@ -38,7 +39,8 @@ _HOLD_PIPE = """trap '' HUP; exec 3>"$1"; while [ -p "$1" ]; do sleep 0.05 || sl
 
 def _lists_sandboxes(rt: Runtime) -> bool:
     """Return whether the backend has a way to list its sandboxes."""
-    return type(rt)._list is not Runtime._list
+    has_provider = rt.provider_class.list_sandboxes is not Provider.list_sandboxes
+    return has_provider or type(rt)._list is not Runtime._list
 
 
 def _lists_nothing(rt: Runtime) -> str | None:
