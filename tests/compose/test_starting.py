@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import anyruntime as ar
-from anyruntime._compose import health, images, plan
+from anyruntime._compose import images, plan, startup
 
 from ..support.specs import BUSYBOX, DEBIAN
 from ..support.waiting import allowing_for_load
@@ -250,7 +250,7 @@ async def test_values_survive_the_trip_through_compose(project):
 
 
 async def test_a_service_that_keeps_restarting_fails_the_start(project, monkeypatch):
-    monkeypatch.setattr(health, "_TOO_MANY_RESTARTS", 3)
+    monkeypatch.setattr(startup, "_TOO_MANY_RESTARTS", 3)
     bad = "{command: sh -c 'echo bad-config; sleep 0.3; exit 1', restart: always}"
     with pytest.raises(ar.StartFailed, match=r"(?s)Service bad keeps restarting.*bad-config"):
         await project(f"services: {{main: , bad: {bad}}}").start()

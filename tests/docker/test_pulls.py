@@ -9,7 +9,7 @@ import os
 import pytest
 
 import anyruntime as ar
-from anyruntime._core import shared
+from anyruntime._core import tasks as shared_work
 
 from ..support.registry import PrivateImages
 from ..support.specs import BARE_DOCKER, BUSYBOX, DEBIAN, DOCKER
@@ -176,7 +176,7 @@ async def test_one_pull_serves_every_waiter_and_outlives_the_first(proxy, regist
     first = asyncio.create_task(episode(proxy, image=image))
     await until(lambda: proxy.seen(PULL))
     others = asyncio.gather(*(episode(proxy, image=image) for _ in range(3)))
-    await until(lambda: [flight.waiters for flight in shared._flights.values()] == [4])
+    await until(lambda: [flight.waiters for flight in shared_work._flights.values()] == [4])
     first.cancel()
     await asyncio.wait([first])
     registry.set()

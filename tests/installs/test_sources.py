@@ -12,7 +12,7 @@ from uv import find_uv_bin
 
 import anyruntime as ar
 from anyruntime._install import cache
-from anyruntime._install.project_files import list_files
+from anyruntime._install.wheels import list_files
 
 from ..support.packages import make_project, make_wheel
 

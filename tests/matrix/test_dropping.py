@@ -349,7 +349,7 @@ async def test_a_service_holds_its_project(tmp_path, drops, stopped):
 @pytest.mark.parametrize("is_blocking", [False, True])
 async def test_a_pool_is_closed_once_its_loans_have_ended(is_blocking, drops, scratch_root):
     if is_blocking:
-        earlier = ar.sync._background_loop.call(_tasks())  # That loop serves the other tests too.
+        earlier = ar.sync._wrapper.call(_tasks())  # That loop serves the other tests too.
         loan = ar.sync.Pool(size=1).start().acquire()
         with loan as rt:
             assert drops() == []
@@ -362,7 +362,7 @@ async def test_a_pool_is_closed_once_its_loans_have_ended(is_blocking, drops, sc
     del loan
     await dropped(drops, "A pool of subprocess")
     if is_blocking:
-        ar.sync._background_loop.call(_other_tasks_end(earlier))
+        ar.sync._wrapper.call(_other_tasks_end(earlier))
     else:
         await _other_tasks_end()
     assert leaks.scratch_folders(scratch_root) == []

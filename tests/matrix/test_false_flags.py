@@ -7,7 +7,7 @@ import pytest
 
 import anyruntime as ar
 from anyruntime.testing import CHECKS, CheckFailed, _check, _probe, probe
-from anyruntime.testing._checks import deadlines
+from anyruntime.testing._checks import killing
 
 from ..support import backends
 from ..support.backends import PlainRuntime, SpawnOnlyRuntime
@@ -104,9 +104,9 @@ class KeepsDeadlinesNaively(SpawnOnlyRuntime):
 @pytest.mark.lengthy
 async def test_a_deadline_that_a_blocked_loop_falsifies_is_caught(monkeypatch):
     backends.register(monkeypatch, KeepsDeadlinesNaively)
-    monkeypatch.setattr(deadlines, "_TIMEOUTS", (8,))
+    monkeypatch.setattr(killing, "_TIMEOUTS", (8,))
     with pytest.raises(CheckFailed, match="ended in time was reported as timed out"):
-        await deadlines.a_blocked_harness_makes_no_command_late.run("plain")
+        await killing.a_blocked_harness_makes_no_command_late.run("plain")
 
 
 async def test_the_probe_runs_a_check_that_blocks_the_loop_alone(monkeypatch):

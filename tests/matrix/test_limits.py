@@ -182,7 +182,7 @@ def test_the_limits_of_builds_and_options(capped, tmp_path):
             egress_lists(ar.Network(allow=[f"h{n}.example.com" for n in range(1025)]))
     """
     setup = """
-from anyruntime._install.project_files import list_files
+from anyruntime._install.wheels import list_files
 from anyruntime._images.build_context import read_dockerfile
 from anyruntime.backends.prime._egress import egress_lists
 """

@@ -85,7 +85,7 @@ async def test_the_last_caller_to_give_up_stops_it():
 def test_an_interrupted_blocking_start_spares_a_sandbox_that_was_running(monkeypatch):
     def interrupted(work):
         monkeypatch.undo()
-        ar.sync._background_loop.call(work)
+        ar.sync._wrapper.call(work)
         raise KeyboardInterrupt
 
     for was_running in (True, False):

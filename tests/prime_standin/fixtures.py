@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from anyruntime.sync import _background_loop
+from anyruntime.sync import _wrapper
 
 from .client import StandIn
 
@@ -36,7 +36,7 @@ def _serve(simulated, home):
     with StandIn(simulated) as standin:
         # The SDK's HTTP library keeps descriptors for the process, and for each living loop.
         with _aimed_at(standin, home):
-            _background_loop.call(_run_a_command())
+            _wrapper.call(_run_a_command())
         standin.reset()
         yield standin
 

@@ -8,7 +8,7 @@ import pytest
 
 import anyruntime as ar
 from anyruntime.testing._check import Subject
-from anyruntime.testing._checks.deadlines import a_blocked_harness_makes_no_command_late
+from anyruntime.testing._checks.killing import a_blocked_harness_makes_no_command_late
 
 from ..support.backends import register
 from ..support.guestless import GroupProcess, GuestlessRuntime

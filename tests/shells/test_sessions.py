@@ -7,7 +7,7 @@ from unittest.mock import ANY
 import pytest
 
 import anyruntime as ar
-from anyruntime._core.session_marks import MarkScanner
+from anyruntime._core.session_script import MarkScanner
 
 from ..support.specs import BARE_DOCKER, DOCKER
 from ..support.waiting import have_ended, until

@@ -3,8 +3,8 @@
 import pytest
 
 import anyruntime as ar
-from anyruntime._engine.first_commands import gpus_match
 from anyruntime._engine.limits import check_engine_can_honour
+from anyruntime._engine.runtime import gpus_match
 from anyruntime._engine.spec import host_settings
 from anyruntime._images.build_context import BuildContext, read_dockerfile
 

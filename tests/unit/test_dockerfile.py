@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from anyruntime._engine.buildkit.protobuf import Message, encode
+from anyruntime._engine.buildkit.grpc import Message, encode
 from anyruntime._images.build_context import BuildContext, read_dockerfile
 from anyruntime._images.dockerfile import Base, Dockerfile
 from anyruntime._images.dockerfile_words import Lexer

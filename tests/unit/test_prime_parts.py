@@ -13,8 +13,8 @@ from anyruntime._core.owner import OWNER_LABEL, Owner
 from anyruntime._guest.framing import ProtocolError
 from anyruntime._guest.tree import Unpacker
 from anyruntime.backends.prime import _archives
-from anyruntime.backends.prime._labels import from_labels, to_labels
 from anyruntime.backends.prime._lanes import Lane, assignments
+from anyruntime.backends.prime._resources import from_labels, to_labels
 
 from ..support.pieces import pieces
 

@@ -3,7 +3,7 @@
 import pytest
 
 import anyruntime as ar
-from anyruntime._install.helper_sandbox import helper_sandbox
+from anyruntime._install.guest_python import helper_sandbox
 
 TASK = {"image": "task", "user": "7", "workdir": "/w", "env": {"A": "b"}, "lifetime": 1}
 

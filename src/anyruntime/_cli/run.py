@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import select
 import signal
+import termios
 import threading
+import tty
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
-from typing import Annotated, NoReturn
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -17,11 +19,11 @@ from .._core.capabilities import Capability
 from .._core.errors import ConfigError, SandboxError
 from . import options
 from .output import progress, say
-from .terminal import handed_over
 
 # As for `docker run`: the sandbox failed, not the command.
 SANDBOX_FAILED = 125
 _BEST_SHELL = ["sh", "-c", "command -v bash >/dev/null 2>&1 && exec bash; exec sh"]
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
 
 def run(
@@ -112,3 +114,32 @@ def _copy_in(process: sync.Process) -> None:
             while select.select([0], [], []) and (data := os.read(0, 128 * 1024)):
                 process.write(data)
         process.close_stdin()
+
+
+@contextmanager
+def handed_over(process: sync.Process) -> Iterator[None]:
+    """Keys pass raw, and the size is followed. The terminal's modes come back however this ends."""
+
+    def follow_size(*_: object) -> None:
+        with suppress(SandboxError, OSError):  # A terminal may have no size, or have gone.
+            columns, rows = os.get_terminal_size(1)
+            process.resize(rows, columns)
+
+    def leave(number: int, _: object) -> None:
+        raise SystemExit(128 + number)
+
+    def restore(modes: list[Any]) -> None:
+        with suppress(termios.error):
+            termios.tcsetattr(0, termios.TCSADRAIN, modes)
+
+    handlers: dict[int, Any] = {
+        signal.SIGWINCH: follow_size,
+        **dict.fromkeys(_ENDING_SIGNALS, leave),
+    }
+    with ExitStack() as stack:
+        for number, handler in handlers.items():
+            stack.callback(signal.signal, number, signal.signal(number, handler))
+        follow_size()
+        stack.callback(restore, termios.tcgetattr(0))
+        tty.setraw(0, termios.TCSANOW)  # What was typed during the start is kept.
+        yield

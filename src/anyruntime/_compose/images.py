@@ -13,19 +13,17 @@ from typing import Any
 
 from .._core.errors import ConfigError, SandboxError, StartFailed, ToolMissing
 from .._core.programs import ProgramFailed
-from .._core.shared import shared
-from .._core.tasks import gather_or_cancel
+from .._core.tasks import gather_or_cancel, shared
 from .._engine.build import REPOSITORY, ensure_built
 from .._engine.builder import check_syntax, ensure_bases
 from .._engine.client import Engine
 from .._engine.config import ContainerConfig
 from .._engine.images import Image, ensure_image, progress, wanted_platform
-from .._engine.python_volume import PythonVolume
+from .._engine.sandbox import PythonVolume
 from .._engine.trials import Testbed, python_volume_for
 from .._images.build_context import read_dockerfile
-from .driver import Driver
 from .plan import Plan, without_unset
-from .program import docker_plugins
+from .program import Driver, docker_plugins
 from .trust import Table
 
 _OWN_BUILD_KEYS = (

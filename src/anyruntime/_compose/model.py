@@ -17,7 +17,6 @@ from .._core.errors import ConfigError, UnsupportedOption, printable, suggestion
 from .._core.programs import ProgramFailed
 from .documents import check_text
 from .folders import Folders, Outside, outside
-from .output import parse_config
 from .program import Program
 from .references import References
 from .trust import Table, reaching_the_host
@@ -31,6 +30,13 @@ _SECTIONS = ("name", "version", "services", "networks", "volumes", "secrets", "c
 _UNMANAGED = ("provider", "models", "pre_start")
 # Variables and env files can multiply a project's size too, and only Compose can expand those.
 _MAX_COMPOSE_MEMORY = 512 * 1024 * 1024
+# Compose quotes any text that looks like one of these. PyYAML knows more, such as dates.
+_PLAIN_SCALARS = {
+    "null": "null",
+    "bool": "true|false",
+    "int": "-?(0|[1-9][0-9]{0,19})",
+    "float": r"-?[0-9]+(\.[0-9]+)?e[-+][0-9]+|-?[0-9]+\.[0-9]+",
+}
 
 
 @dataclass(frozen=True)
@@ -141,3 +147,19 @@ def choose_main(services: Table, chosen: str | None) -> str:
             "Pass Compose(..., main=...), or give just one `x-default: true`."
         )
     return candidates[0]
+
+
+class _Loader(yaml.CSafeLoader):
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        None: [
+            (f"tag:yaml.org,2002:{k}", re.compile(rf"({v})\Z")) for k, v in _PLAIN_SCALARS.items()
+        ]
+    }
+
+
+def parse_config(text: str) -> Table:
+    """Read the YAML that `compose config` prints, as its JSON drops `x-` keys and some zeros.
+
+    Compose escapes each dollar sign, so that its output can be read again.
+    """
+    return dict(yaml.load(text.replace("$$", "$"), _Loader))

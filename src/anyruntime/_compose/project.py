@@ -23,16 +23,14 @@ from .._engine.limits import check_service_limits, checked_info, forget_info
 from .._engine.networks import default_bridge, taken_subnets
 from .._engine.trials import Testbed, check_dns_closes
 from .._images.settings import configured_proxies
-from .driver import Driver
 from .egress_networks import EgressNetworks, is_overlap, repeated_on_overlaps
-from .health import health_budget
 from .images import ServiceImages
 from .model import read_model
 from .plan import Plan
-from .program import Program
+from .program import Driver, Program
 from .resources import ProjectResources
 from .service import Service, Shared
-from .startup import Containers, bring_up, inspect_services
+from .startup import Containers, bring_up, health_budget, inspect_services
 
 
 @dataclass(frozen=True)

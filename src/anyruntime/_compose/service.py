@@ -26,9 +26,9 @@ from .._engine.container import memory_is_full
 from .._engine.images import account_variables, parse_env
 from .._engine.oci_runtimes import exit_cause
 from .._kit.guest_python import GuestPython
-from .health import Inspected
 from .images import ServicePython
 from .plan import PROXY_PORT, Plan
+from .startup import Inspected
 
 # A container's processes die before the engine says that it has.
 _EXIT_NEWS_WAIT = 1.0

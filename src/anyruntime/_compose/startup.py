@@ -7,20 +7,79 @@ import re
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
-from .._core.errors import StartFailed
+from .._core.errors import StartFailed, printable
 from .._core.programs import ProgramFailed
 from .._core.tasks import cancel_all, gather_or_cancel, mark_retrieved
+from .._engine.attach import Demultiplexer
 from .._engine.client import Engine, EngineError
-from . import health
 from .plan import Plan
 
-Containers = dict[str, health.Inspected]
+Inspected = dict[str, Any]
+
+_DEFAULT_CHECK_NS = 30 * 10**9
+_DEFAULT_RETRIES = 3
+# With the engine's back-off, that leaves some 25 s for a service that waits for another.
+_TOO_MANY_RESTARTS = 9
+_QUOTED_LINES = 30
+Containers = dict[str, Inspected]
 
 _POLL_INTERVAL = 0.1
 # A service with no health check has started if it lasts this long, or exits with 0.
 _SETTLING_TIME = 1.0
 # These never end, so a service that is seen to run one need not be watched for that long.
 _IDLE_COMMANDS = ("tail -f /dev/null", "sleep infinity")
+
+
+def health_status(container: Inspected) -> str | None:
+    status: str | None = (container["State"].get("Health") or {}).get("Status")
+    return status
+
+
+def health_budget(container: Inspected) -> float:
+    """The most seconds that its health check can take to reach a verdict."""
+    check = container["Config"].get("Healthcheck") or {}
+    if (check.get("Test") or ["NONE"])[0] == "NONE":
+        return 0.0
+    one_try = sum(check.get(key) or _DEFAULT_CHECK_NS for key in ("Interval", "Timeout"))
+    tries = 1 + (check.get("Retries") or _DEFAULT_RETRIES)
+    return float(check.get("StartPeriod", 0) + tries * one_try) / 1e9
+
+
+def _why_failed(container: Inspected, is_main: bool) -> str | None:
+    state = container["State"]
+    if state["Status"] in ("exited", "dead"):
+        if state["ExitCode"] or is_main:
+            cause = "ran out of memory" if state.get("OOMKilled") else "exited"
+            advice = "" if state["ExitCode"] else ", and the main service must keep running"
+            return f"{cause} with code {state['ExitCode']}{advice}"
+    elif container["RestartCount"] >= _TOO_MANY_RESTARTS:
+        return "keeps restarting"
+    elif state.get("Error"):
+        return f"could not start: {printable(state['Error'])}"
+    elif health_status(container) == "unhealthy" and state["Status"] == "running":
+        last = (state["Health"].get("Log") or [{}])[-1].get("Output", "")
+        return f"is unhealthy ({printable(last, 500) or 'its check printed nothing'})"
+    return None
+
+
+def _is_ready(container: Inspected) -> bool:
+    status = container["State"]["Status"]
+    return status == "exited" or (status == "running" and health_status(container) != "starting")
+
+
+async def _start_failed(engine: Engine, name: str, container: Inspected, why: str) -> StartFailed:
+    query = {"stdout": 1, "stderr": 1, "tail": _QUOTED_LINES}
+    path = f"/containers/{container['Id']}/logs"
+    try:
+        async with engine.deadline(), engine.exchange("GET", path, query) as response:
+            log = await response.aread()
+    except EngineError:  # Its log driver keeps none.
+        log = b""
+    if not container["Config"]["Tty"]:
+        log = Demultiplexer(merge=True).feed(log)
+    quoted = printable(log.decode(errors="replace"), 4000)
+    ending = f"Its log ends:\n{quoted}" if quoted else "Its log is empty."
+    return StartFailed(f"Service {name} {why}. Mend it in the Compose file. {ending}")
 
 
 async def inspect_services(engine: Engine, plan: Plan) -> Containers:
@@ -48,12 +107,12 @@ async def bring_up(
             has_started_all = starting.done()
             containers = await inspect_services(engine, plan)
             for name, container in containers.items():
-                if why := health.failure(container, is_main=name == plan.main):
-                    raise await health.start_failed(engine, name, container, why)
+                if why := _why_failed(container, is_main=name == plan.main):
+                    raise await _start_failed(engine, name, container, why)
             if has_started_all:  # Only now, as a service's own failure says more.
                 starting.result()
             await on_poll(containers)
-            waiting = [name for name, found in containers.items() if not health.is_ready(found)]
+            waiting = [name for name, found in containers.items() if not _is_ready(found)]
             # A service that has restarted must settle afresh.
             starts = {name: found["State"]["StartedAt"] for name, found in containers.items()}
             if waiting or not has_started_all or starts != settling:
@@ -64,7 +123,7 @@ async def bring_up(
             if now() > give_up_at:
                 name = min(waiting or containers, key=lambda n: _is_unstarted(containers[n]))
                 why = f"was not ready in {allowed:g} s (`start_timeout` and the health checks)"
-                raise await health.start_failed(engine, name, containers[name], why)
+                raise await _start_failed(engine, name, containers[name], why)
             if has_started_all:
                 await asyncio.sleep(_POLL_INTERVAL)
             else:
@@ -80,7 +139,7 @@ async def _need_no_settling(engine: Engine, containers: Containers) -> bool:
     commands = {
         c["Id"]: re.sub(r"^(/bin/)?(ba)?sh -c ", "", " ".join([c["Path"], *c["Args"]]))
         for c in containers.values()
-        if c["State"]["Running"] and not health.health_status(c)
+        if c["State"]["Running"] and not health_status(c)
     }
     if not all(command in _IDLE_COMMANDS for command in commands.values()):
         return False
@@ -96,5 +155,5 @@ async def _runs(engine: Engine, container: str, command: str) -> bool:
     return any(process[-1] == command for process in listing.get("Processes") or ())
 
 
-def _is_unstarted(container: health.Inspected) -> bool:
+def _is_unstarted(container: Inspected) -> bool:
     return bool(container["State"]["Status"] == "created")

@@ -152,3 +152,19 @@ Ulimits = Annotated[dict[str, tuple[int, int]], BeforeValidator(_ulimits)]
 """Each limit's name, and its soft and hard values."""
 ExtraHosts = Annotated[dict[str, str], BeforeValidator(_extra_hosts)]
 """Each host name, and its address or "host-gateway"."""
+
+
+def overlaid(base: Any, overlay: Any) -> Any:
+    """Tables merge by key, and lists of named tables by name. Anything else is replaced."""
+    if isinstance(base, Mapping) and isinstance(overlay, Mapping):
+        return {**base, **{key: overlaid(base.get(key), value) for key, value in overlay.items()}}
+    if _are_named(base) and _are_named(overlay):
+        by_name = ({item["name"]: item for item in items} for items in (base, overlay))
+        return list(overlaid(*by_name).values())
+    return overlay
+
+
+def _are_named(items: object) -> bool:
+    return isinstance(items, list) and all(
+        isinstance(item, Mapping) and isinstance(item.get("name"), str) for item in items
+    )

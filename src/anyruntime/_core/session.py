@@ -18,8 +18,7 @@ from .lifecycle import Managed
 from .process import Capture, Process, checked
 from .requests import CommandRequest, InterruptRequest, ScriptRequest
 from .results import Result
-from .session_marks import MarkScanner
-from .session_script import BEGUN, ENDED, KILLED
+from .session_script import BEGUN, ENDED, KILLED, MarkScanner
 from .tasks import cancel_all, gather_or_cancel, mark_retrieved, uninterrupted
 from .twins import is_inherited
 

@@ -1,4 +1,4 @@
-"""Work that must complete even when its caller is cancelled."""
+"""Work that must complete even when its caller is cancelled, and work that callers share."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import sys
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -102,3 +103,31 @@ def mark_retrieved(future: asyncio.Future[Any]) -> None:
     """Keep asyncio from logging an error that is reported some other way."""
     if not future.cancelled():
         future.exception()
+
+
+@dataclass
+class _Flight:
+    task: asyncio.Task[Any]
+    waiters: int = 0
+
+
+_flights: dict[Hashable, _Flight] = {}
+
+
+async def shared(key: Hashable, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    """Join the work under `key` on this event loop, or begin it. The last to leave cancels it."""
+    key = (asyncio.get_running_loop(), key)
+    flight = _flights.get(key)
+    if flight is None:
+        flight = _flights[key] = _Flight(asyncio.create_task(work()))
+        flight.task.add_done_callback(mark_retrieved)
+    flight.waiters += 1
+    try:
+        await asyncio.wait([flight.task])
+        result: T = flight.task.result()
+        return result
+    finally:
+        flight.waiters -= 1
+        if not flight.waiters:
+            del _flights[key]
+            await cancel_all([flight.task])

@@ -16,8 +16,7 @@ import httpx
 import tenacity
 
 from .._core.errors import BackendUnavailable, MachineLacks, SandboxError, UnknownUser, printable
-from .endpoint import Endpoint, Streams
-from .tls import advice_on_tls
+from .endpoint import Endpoint, Streams, advice_on_tls
 from .transport import ORIGIN, Transport
 
 _OLDEST_API = (1, 41)  # Engine 20.10

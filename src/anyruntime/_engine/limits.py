@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from .._core.errors import MachineLacks, printable, suggestion
-from .._core.shared import shared
+from .._core.tasks import shared
 from .client import Engine
 from .config import ContainerConfig
 from .endpoint import Endpoint

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._core.errors import StartFailed
-from .._core.shared import shared
+from .._core.tasks import shared
 from .client import Engine, EngineError, repeated_on_gateway_errors
 
 _NAME, _DEFAULT = "anyruntime", "bridge"

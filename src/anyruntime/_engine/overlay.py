@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, JsonValue
 
 from .._core.config import LABEL_PREFIX
+from .._core.container_options import overlaid
 from .._core.errors import UnsupportedOption, suggestion
-from .._core.overlay import overlaid
 from .client import Engine
 
 _FREE = {

@@ -2,29 +2,93 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
-from .._channel.boot import NoUsablePython
+from .._channel.boot import LOADER, NoUsablePython, last_words, loader_input
 from .._channel.failures import unmapped_id
 from .._channel.link import Link
 from .._channel.runtime import ChannelRuntime, Connection, ConnectRequest, GuestExit
 from .._core.capabilities import Capability
 from .._core.errors import AuthError, StartFailed
+from .._core.tasks import shared, uninterrupted
 from .._images.settings import configured_proxies
 from .._kit.guest_python import GuestPython, blames_program, boot_guest, with_guest_python
-from .client import Engine, EngineError, engine_errors
+from .client import Engine, EngineError, EngineUnreachable, engine_errors
 from .config import ContainerConfig
 from .container import Container, memory_is_full
-from .images import Image, account_variables, ensure_image
+from .images import Image, account_variables, ensure_image, progress
 from .limits import check_nothing_discarded, checked_info
 from .networks import EngineNetwork
 from .oci_runtimes import blames_id_mapping, exit_cause, shares_kernel, start_hint
 from .overlay import check_settings_known
-from .python_volume import PythonVolume
-from .spec import inherited_env, sandbox_container, workdir_of
+from .spec import guest_container, inherited_env, sandbox_container, workdir_of
+
+VOLUME_LABEL = "anyruntime.guest-python"
+
+
+@dataclass(frozen=True)
+class PythonVolume:
+    """A volume with a copy of the Python of `guest_image`, for images that have none."""
+
+    engine: Engine
+    image: Image
+
+    @property
+    def name(self) -> str:
+        """It is named for all that decides its content, so that it is never updated."""
+        digest = hashlib.sha256((self.image.id + GuestPython.copy_program()).encode())
+        return f"anyruntime-python-{digest.hexdigest()[:16]}"
+
+    def mount(self, read_only: bool = True) -> dict[str, Any]:
+        return {
+            "Type": "volume",
+            "Source": self.name,
+            "Target": GuestPython.folder,
+            "ReadOnly": read_only,
+            # Without NoCopy, an image could fill the volume that other sandboxes will run.
+            "VolumeOptions": {"NoCopy": True, "Labels": {VOLUME_LABEL: self.image.name}},
+        }
+
+    async def exists(self) -> bool:
+        return await self.engine.get(f"/volumes/{self.name}") is not None
+
+    async def fill(self, timeout: float) -> None:
+        """Complete the volume, unless it is whole. Other processes wait on a lock inside it."""
+        await shared((self.engine.endpoint, self.name), lambda: self._fill(timeout))
+
+    async def _fill(self, timeout: float) -> None:
+        progress.info("Copying Python from %s", self.image.name)
+        spec = guest_container(self.image.id, GuestPython().command(LOADER))
+        spec["HostConfig"]["Mounts"] = [self.mount(read_only=False)]
+        copier = Container(self.engine, f"anyruntime-copy-python-{os.urandom(6).hex()}", timeout)
+        is_whole = False
+        try:
+            await copier.create_from(spec)
+            link = await copier.attach()
+            await copier.start()
+            link.write(loader_input(GuestPython.copy_program()))
+            async with self.engine.deadline(timeout):
+                if not await link.read():
+                    raise NoUsablePython(last_words(link))
+            is_whole = True
+        except EngineError as error:
+            raise NoUsablePython(str(error)) from None
+        finally:
+            await uninterrupted(
+                self._clean_up(copier, is_whole), f"{copier.name} could not be removed"
+            )
+
+    async def _clean_up(self, copier: Container, is_whole: bool) -> None:
+        await copier.remove()
+        if not is_whole:
+            with suppress(EngineError, EngineUnreachable):  # Another harness may be using it.
+                await self.engine.delete(f"/volumes/{self.name}", timeout=self.engine.timeout)
 
 
 class ContainerSandbox(ChannelRuntime):

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from .._channel.runtime import ChannelRuntime
 from .._channel.sockets import GuestSocket
 from .._core.errors import MachineLacks
-from .._core.shared import shared
+from .._core.tasks import shared
 from .client import Engine
 from .config import ContainerConfig
 from .container import Container
 from .endpoint import Endpoint
 from .images import Image
-from .python_volume import PythonVolume
-from .sandbox import ContainerSandbox
+from .sandbox import ContainerSandbox, PythonVolume
 
 # From Engine 26, the resolver forwards nothing for a container that has no way out.
 _FIRST_SEALED_API = (1, 45)

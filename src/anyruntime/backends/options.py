@@ -23,9 +23,9 @@ from .._core.container_options import (
     Platform,
     Tmpfs,
     Ulimits,
+    overlaid,
     parse_tmpfs_options,
 )
-from .._core.overlay import overlaid
 from .._core.policy import Rule
 
 __all__ = [

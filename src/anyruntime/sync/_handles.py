@@ -6,8 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Final
 
 from .._core import endpoint, process, session, snapshots
-from ._background_loop import call
-from ._wrapper import ContextWrapper, T, Wrapper, blocking, forwarded
+from ._wrapper import ContextWrapper, T, Wrapper, blocking, call, forwarded
 
 
 class _Chunks(Iterator[T]):

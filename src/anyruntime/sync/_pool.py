@@ -15,9 +15,8 @@ from .._core.factory import DEFAULT_SPEC, Spec
 from .._core.runtime import Runtime as AsyncRuntime
 from .._core.tasks import uninterrupted
 from ..pool import Pool as AsyncPool
-from ._background_loop import call
 from ._runtime import Runtime
-from ._wrapper import ContextWrapper, blocking, forwarded
+from ._wrapper import ContextWrapper, blocking, call, forwarded
 
 _NOT_PLAIN = "setup must be a plain function. anyruntime.Pool takes an `async def`."
 

@@ -1,16 +1,16 @@
-"""The blocking forms of `Runtime` and `create`."""
+"""The blocking forms of `Runtime`, `create` and the functions that list and remove sandboxes."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Final, Self
 
-from .._core import factory
+from .._core import factory, inventory
 from .._core.factory import DEFAULT_SPEC, Spec
+from .._core.owner import SandboxInfo
 from .._core.runtime import Runtime as AsyncRuntime
-from ._background_loop import call
 from ._handles import Endpoint, Job, Process, Session, Snapshot
-from ._wrapper import ContextWrapper, blocking, blocking_as, forwarded
+from ._wrapper import ContextWrapper, blocking, blocking_as, call, forwarded
 
 if TYPE_CHECKING:
     from .._core.arguments import StrPath
@@ -81,3 +81,23 @@ class Runtime(ContextWrapper[AsyncRuntime]):
 def create(spec: Spec = DEFAULT_SPEC, *, require: Iterable[str] = (), **options: Any) -> Runtime:
     """Return an unstarted blocking Runtime. The arguments are those of `anyruntime.create`."""
     return Runtime(factory.create(spec, require=require, **options))
+
+
+def list_sandboxes(spec: Spec, **options: Any) -> list[SandboxInfo]:
+    """The blocking form of `anyruntime.list_sandboxes`."""
+    return call(inventory.list_sandboxes(spec, **options))
+
+
+def list_snapshots(spec: Spec, **options: Any) -> list[Snapshot]:
+    """The blocking form of `anyruntime.list_snapshots`."""
+    return [*map(Snapshot, call(inventory.list_snapshots(spec, **options)))]
+
+
+def remove_sandbox(spec: Spec, sandbox: SandboxInfo, **options: Any) -> None:
+    """The blocking form of `anyruntime.remove_sandbox`."""
+    call(inventory.remove_sandbox(spec, sandbox, **options))
+
+
+def gc(spec: Spec, *, dry_run: bool = False, **options: Any) -> list[SandboxInfo]:
+    """The blocking form of `anyruntime.gc`."""
+    return call(inventory.gc(spec, dry_run=dry_run, **options))

@@ -8,14 +8,17 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
+import stat
+import tarfile
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import IO
 
-from ..._core.tasks import cancel_all, mark_retrieved
+from ..._core.tasks import cancel_all, gather_or_cancel, in_thread, mark_retrieved
 from ..._images.credentials import Login
 from ..client import Engine
-from .files import Folder, send_folder
-from .grpc import Call, Server
+from .grpc import Call, Server, encode
 
 _DOCKERFILE = "Dockerfile"
 _IGNORE_RULES = ".dockerignore"
@@ -23,6 +26,21 @@ _DIFF_COPY = "/moby.filesync.v1.FileSync/DiffCopy"
 _CREDENTIALS = "/moby.filesync.v1.Auth/Credentials"
 _HEALTH = "/grpc.health.v1.Health/Check"
 _SERVING = 1
+# The fields of a Packet, and its kinds.
+_KIND, _STAT, _ID, _DATA = 1, 2, 3, 4
+_ENTRY, _REQUEST, _CONTENT, _FINISH, _ERROR = range(5)
+# The fields of a Stat.
+_PATH, _MODE, _SIZE, _MODIFIED, _LINK = 1, 2, 5, 6, 7
+# A mode is Go's FileMode, which keeps these in other bits than Unix does.
+_GO_TYPES = {
+    tarfile.REGTYPE: 0,
+    tarfile.DIRTYPE: 1 << 31,
+    tarfile.SYMTYPE: 1 << 27,
+    tarfile.FIFOTYPE: 1 << 25,
+}
+_GO_BITS = {stat.S_ISUID: 1 << 23, stat.S_ISGID: 1 << 22, stat.S_ISVTX: 1 << 20}
+_CHUNK = 256 * 1024
+_ENTRIES_AT_ONCE = 256
 
 
 @asynccontextmanager
@@ -76,3 +94,66 @@ async def build_session(
     finally:
         streams[1].transport.abort()
         await cancel_all([serving])
+
+
+@dataclass(frozen=True)
+class Folder:
+    entries: Sequence[tarfile.TarInfo]
+    """Each folder is followed by what is in it, in the order of the names' bytes."""
+    read: Callable[[int, int], bytes]
+    """Takes a size and an offset, which starts from an entry's `offset_data`."""
+
+    @classmethod
+    def in_archive(cls, archive: IO[bytes]) -> Folder:
+        with tarfile.open(fileobj=archive, mode="r:") as tar:
+            entries = [entry for entry in tar if entry.type in _GO_TYPES]
+        return cls(entries, lambda size, offset: os.pread(archive.fileno(), size, offset))
+
+    @classmethod
+    def of_one_file(cls, name: str, data: bytes) -> Folder:
+        entry = tarfile.TarInfo(name)
+        entry.size = len(data)
+        return cls([entry], lambda size, offset: data[offset : offset + size])
+
+    def only(self, names: Iterable[str]) -> Folder:
+        return Folder([entry for entry in self.entries if entry.name in names], self.read)
+
+
+async def send_folder(call: Call, folder: Folder) -> None:
+    """In BuildKit's DiffCopy we list the entries, and it asks for their content."""
+    await gather_or_cancel([_list_entries(call, folder), _serve_content(call, folder)])
+
+
+async def _list_entries(call: Call, folder: Folder) -> None:
+    for start in range(0, len(folder.entries), _ENTRIES_AT_ONCE):
+        batch = folder.entries[start : start + _ENTRIES_AT_ONCE]
+        await call.send(*map(_entry, batch))
+    await call.send({_KIND: _ENTRY})
+
+
+def _entry(entry: tarfile.TarInfo) -> dict[int, int | bytes]:
+    special = sum(go for unix, go in _GO_BITS.items() if entry.mode & unix)
+    described = encode(
+        {
+            _PATH: os.fsencode(entry.name),
+            _MODE: _GO_TYPES[entry.type] | special | entry.mode & 0o777,
+            _SIZE: entry.size,
+            _MODIFIED: int(entry.mtime * 10**9),
+            _LINK: os.fsencode(entry.linkname),
+        }
+    )
+    return {_KIND: _ENTRY, _STAT: described}
+
+
+async def _serve_content(call: Call, folder: Folder) -> None:
+    while (packet := await call.receive()).integer(_KIND) not in (_FINISH, _ERROR):
+        if packet.integer(_KIND) != _REQUEST:
+            continue
+        index = packet.integer(_ID)
+        entry = folder.entries[index]
+        for offset in range(0, entry.size, _CHUNK):
+            size = min(_CHUNK, entry.size - offset)
+            data = await in_thread(folder.read, size, entry.offset_data + offset)
+            await call.send({_KIND: _CONTENT, _ID: index, _DATA: data})
+        await call.send({_KIND: _CONTENT, _ID: index})
+    await call.send({_KIND: _FINISH})

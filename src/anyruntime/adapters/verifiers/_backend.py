@@ -20,9 +20,8 @@ from verifiers.v1.runtimes import (
 import anyruntime as ar
 
 from ._config import Config, ContainerConfig
-from ._errors import as_sandbox_error
 from ._network import HostRoutes, egress_policy
-from ._process import Process
+from ._process import Process, as_sandbox_error
 
 _log = logging.getLogger("anyruntime")
 

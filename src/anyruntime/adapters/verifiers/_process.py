@@ -1,15 +1,26 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
 
+from verifiers.v1.errors import SandboxError
 from verifiers.v1.runtimes import RuntimeProcess
 
 import anyruntime as ar
 
-from ._errors import as_sandbox_error
 from ._network import HostRoutes
+
+
+@contextmanager
+def as_sandbox_error(action: str) -> Iterator[None]:
+    """verifiers blames the task or the harness for any other type of error."""
+    try:
+        yield
+    except BrokenPipeError:  # The command closed its stdin, which is its own doing.
+        raise
+    except (ar.SandboxError, OSError) as error:
+        raise SandboxError(f"{action}: {error}") from error
 
 
 class Process(RuntimeProcess):

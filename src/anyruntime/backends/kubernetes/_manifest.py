@@ -1,18 +1,20 @@
-"""From a config to a pod. Free of I/O."""
+"""From a config to a pod, and the small Python programs that it runs. This is free of I/O."""
 
 from __future__ import annotations
 
+import base64
 import json
 import math
 import posixpath
 import re
+import zlib
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import PurePosixPath
 from typing import Any
 
 from .. import NAME_LABEL, GuestPython, owner_labels
 from ..options import DEFAULT_IMAGE, GIB, overlaid, parse_tmpfs_options
-from . import _programs as programs
 from ._config import ARCH_LABEL, CONTAINER, DNS_NAME, SHM, KubernetesConfig
 
 _PYTHON_COPIER = "lend-python"
@@ -30,6 +32,34 @@ _KEEP_NODE = {
 }
 _LONGEST_DEADLINE = 2**31 - 1
 _LOCKED_DOWN = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+# PID 1. It lives as long as the guest holds a socket to it, and the pod as long as it does.
+_KEEPER = """
+import _signal, _socket, select
+_signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+_signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)
+try:
+    exec({hiding!a})
+except (ImportError, SyntaxError):  # The guest will find that it cannot run on this Python.
+    pass
+door = _socket.socket(_socket.AF_UNIX)
+door.bind({address!r})
+door.listen(1)
+if select.select([door], [], [], {patience})[0]:
+    guest = door._accept()[0]
+    door.close()
+    select.select([guest], [], [])
+"""
+
+# Before the guest's loader. Only from inside can an image's user and folder be seen.
+# Stderr is held open, as containerd closes the stdin of an exec when either output ends.
+_PRELUDE = """
+import _socket, os, time
+os.dup(2)
+keeper = _socket.socket(_socket.AF_UNIX)
+while keeper.connect_ex({address!r}):
+    time.sleep(0.01)
+os.write(1, b"%d %d %b\\0" % (os.getuid(), os.getgid(), os.getcwdb()))
+"""
 
 
 @dataclass(frozen=True)
@@ -76,7 +106,7 @@ def _is_label(key: str, value: str) -> bool:
 
 def _spec(config: KubernetesConfig, name: str, shape: Shape) -> dict[str, Any]:
     wanted = {config.gpu_label: config._gpu_request()[0], ARCH_LABEL: config._arch()}
-    keeper = programs.keeper(name, config.orphan_timeout)
+    keeper = _keeper_program(name, config.orphan_timeout)
     main = _container(config, shape, CONTAINER, config.image or DEFAULT_IMAGE)
     main["command"] = [*shape.python.command(keeper)]
     main["workingDir"] = folder_to_make(config, shape)
@@ -122,7 +152,7 @@ def _spec(config: KubernetesConfig, name: str, shape: Shape) -> dict[str, Any]:
     if shape.python.is_copy:
         mount = {"name": "anyruntime-python", "mountPath": GuestPython.folder}
         copier = _container(config, shape, _PYTHON_COPIER, config.guest_image)
-        copier["command"] = [*GuestPython().command(programs.copier())]
+        copier["command"] = [*GuestPython().command(_copier_program())]
         copier["volumeMounts"].append(mount)
         main["volumeMounts"].append({**mount, "readOnly": True})
         spec["initContainers"] = [copier]
@@ -167,3 +197,19 @@ def _container(config: KubernetesConfig, shape: Shape, name: str, image: str) ->
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [],
     }
+
+
+def _keeper_program(sandbox: str, patience: float) -> str:
+    hiding = GuestPython.hiding_program()
+    return _KEEPER.format(address=f"\0{sandbox}", patience=patience, hiding=hiding)
+
+
+def with_prelude(sandbox: str, loader: str) -> str:
+    return _PRELUDE.format(address=f"\0{sandbox}") + loader
+
+
+@cache
+def _copier_program() -> str:
+    """Compressed, as the cluster stores it with each pod."""
+    packed = base64.b64encode(zlib.compress(GuestPython.copy_program().encode(), 9))
+    return f"import binascii, zlib; exec(zlib.decompress(binascii.a2b_base64({packed!r})))"

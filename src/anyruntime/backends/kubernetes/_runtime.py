@@ -25,9 +25,8 @@ from .. import (
 )
 from ..options import DEFAULT_IMAGE
 from ..utils import in_thread, printable
-from . import _programs as programs
 from ._config import KubernetesConfig
-from ._manifest import NOBODY, Shape, folder_to_make, manifest
+from ._manifest import NOBODY, Shape, folder_to_make, manifest, with_prelude
 
 if TYPE_CHECKING:
     from ._client import Client
@@ -170,7 +169,7 @@ class KubernetesRuntime(ChannelRuntime):
         await pod.create(manifest(self.config, self.name, shape))
         await pod.until_running(shape.python.argv[0])
         *options, loader = request.python_args
-        program = programs.with_prelude(self.name, loader)
+        program = with_prelude(self.name, loader)
         link = await pod.exec([*shape.python.argv, *options, program])
         try:
             uid, gid, folder = await boot_guest(

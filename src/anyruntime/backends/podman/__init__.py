@@ -1,6 +1,5 @@
 """The Docker backend, on Podman's API socket."""
 
-from ._config import PodmanConfig
-from ._runtime import PodmanRuntime
+from ._runtime import PodmanConfig, PodmanRuntime
 
 __all__ = ["PodmanConfig", "PodmanRuntime"]

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import asyncio
+import fcntl
+import hashlib
 import logging
 import os
 import re
-from collections.abc import AsyncIterator, Awaitable
+import struct
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import TypeVar
 
 import httpx
+import platformdirs
 import tenacity
 from prime_sandboxes import (
     APIError,
@@ -25,9 +30,7 @@ from prime_sandboxes.core import Config
 from .. import AuthError, BackendUnavailable, PaymentRequired
 from ..utils import in_thread, printable, uninterrupted, without_login
 from ._config import PrimeConfig
-from ._pacing import Pacer
 from ._poller import Poller
-from ._silence import silent_at_most
 
 T = TypeVar("T")
 
@@ -37,6 +40,8 @@ logging.getLogger("prime_sandboxes").addHandler(logging.NullHandler())
 # The SDK has two roots, and lets pydantic's and json's errors through for a reply it cannot read.
 SDK_ERRORS = (APIError, RuntimeError, ValueError)
 _LOG_IN = "Run `prime login`, or set PRIME_API_KEY"
+_TIME = struct.Struct("d")
+_TICKS = 8
 
 
 @dataclass(frozen=True)
@@ -215,3 +220,67 @@ async def account_of(credentials: Credentials) -> AsyncIterator[Account]:
 def seconds_of(moment: datetime) -> float:
     """Prime leaves the zone out of some times, which are in UTC."""
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+class Pacer:
+    """Spaces out creates, across all of one user's processes on this machine.
+
+    No turn is booked ahead, so a caller that is cancelled or killed delays nobody.
+    """
+
+    def __init__(self, account: str) -> None:
+        name = hashlib.sha256(account.encode()).hexdigest()[:32]
+        self._path = platformdirs.user_cache_path("anyruntime") / "prime-creates" / name
+        self._queue = asyncio.Lock()
+
+    async def wait_for_turn(self, per_minute: float) -> None:
+        async with self._queue:
+            try:
+                while wait := await in_thread(self._take_turn, 60 / per_minute):
+                    await asyncio.sleep(wait)
+            except OSError as error:
+                raise BackendUnavailable(
+                    f"`creates_per_min` cannot keep its count in {self._path}: {error.strerror}. "
+                    "Set XDG_CACHE_HOME to a folder that can be written."
+                ) from None
+
+    def _take_turn(self, interval: float) -> float:
+        """Returns 0, or how long to wait before asking again."""
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with open(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0) as file:
+            fcntl.lockf(file, fcntl.LOCK_EX)  # Unlike flock, it is not handed to a fork.
+            last = _TIME.unpack(file.read(_TIME.size).ljust(_TIME.size, b"\0"))[0]
+            if 0 <= (passed := time.time() - last) < interval:
+                return float(interval - passed)
+            os.pwrite(file.fileno(), _TIME.pack(time.time()), 0)
+        return 0.0
+
+
+@asynccontextmanager
+async def silent_at_most(seconds: float) -> AsyncIterator[Callable[[], None]]:
+    """Raise TimeoutError after this much silence, not counting a stall of our own event loop.
+
+    Call what it yields on each sign of life.
+    """
+    loop, ticks = asyncio.get_running_loop(), 0
+
+    timer: asyncio.TimerHandle
+
+    def heard() -> None:
+        nonlocal ticks
+        ticks = 0
+
+    def tick() -> None:
+        nonlocal ticks, timer
+        ticks += 1
+        if ticks < _TICKS:
+            timer = loop.call_later(seconds / _TICKS, tick)
+        else:
+            deadline.reschedule(0)
+
+    async with asyncio.timeout(None) as deadline:
+        timer = loop.call_later(min(seconds / _TICKS, 1e9), tick)
+        try:
+            yield heard
+        finally:
+            timer.cancel()

@@ -17,12 +17,11 @@ from prime_sandboxes import (
 )
 
 from ..._core.errors import GoneReason, SandboxFull
-from ..._core.shared import shared
+from ..._core.tasks import shared
 from .. import BackendUnavailable, SandboxError, SandboxGone, SandboxUnreachable
 from ..utils import cancel_all, gone, mark_retrieved
-from ._account import SDK_ERRORS, Account, PlatformError
+from ._account import SDK_ERRORS, Account, PlatformError, silent_at_most
 from ._config import PrimeConfig
-from ._silence import silent_at_most
 
 _LONGEST_INQUIRY = 10.0
 _ENDED = ("TERMINATING", "TERMINATED", "TIMEOUT", "ERROR")

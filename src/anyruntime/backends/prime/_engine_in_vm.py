@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, cast
 
-from ..._channel.ports import Exposure
 from ..._compose.project import EngineHost, Project
 from ..._engine.client import Engine
 from ..._engine.config import ContainerConfig
@@ -19,7 +18,7 @@ from ..options import Compose
 from ..utils import gather_or_cancel, printable
 from ._config import PrimeConfig
 from ._machine import Machine
-from ._provision import progress
+from ._resources import progress
 
 _SOCKET = "/var/run/docker.sock"
 _LOG = "/var/log/anyruntime-dockerd.log"
@@ -60,7 +59,7 @@ done
 
 
 class EngineInVM:
-    _exposure: Exposure | None = None
+    _close_socket: Callable[[], Awaitable[None]] | None = None
 
     def __init__(
         self, config: PrimeConfig, machine: Machine, on_end: Callable[[SandboxGone], None]
@@ -80,16 +79,14 @@ class EngineInVM:
         return Project(owner, cast(ContainerConfig, config), host)
 
     async def close(self) -> None:
-        if self._exposure:
-            await self._exposure.close()
+        if self._close_socket:
+            await self._close_socket()
         shutil.rmtree(self._folder, ignore_errors=True)
 
     async def _connect(self) -> Engine:
         await self._machine.start(self._on_end)
         await self._start_dockerd()
-        relay = self._machine.relay
-        await relay.channel()
-        self._exposure = Exposure(_SOCKET, relay.channel, self._socket)
+        self._close_socket = (await self._machine.relay.expose_socket(_SOCKET, self._socket)).close
         return await Engine.connect(
             Endpoint(f"unix://{self._socket}"), self._config.response_timeout
         )

@@ -25,7 +25,6 @@ from .. import (
     WriteRequest,
 )
 from ..options import NetworkPolicy
-from . import _checkpoints as checkpoints
 from . import _files as files
 from ._account import Account, Credentials, seconds_of
 from ._box import Box
@@ -35,12 +34,10 @@ from ._helper import Helper, Identity
 from ._jobs import PrimeJob
 from ._network import PublicPorts, await_policy, set_policy
 from ._process import PrimeProcess
-from ._provision import wait_until_running
 from ._relay import Relay
-from ._resources import PaidSandbox
-from ._setup import set_up
-from ._snapshots import Snapshots
-from ._vm_options import apply_options
+from ._resources import PaidSandbox, wait_until_running
+from ._setup import apply_options, set_up
+from ._snapshots import Snapshots, check_restorable
 
 T = TypeVar("T")
 R = TypeVar("R", ReadRequest, WriteRequest, TransferRequest)
@@ -59,7 +56,7 @@ class Machine:
         config = self._config
         self._account = account = await Account.acquire(self.credentials)
         if config.snapshot:
-            await checkpoints.check_restorable(account, config.snapshot, config)
+            await check_restorable(account, config.snapshot, config)
         created = await self._paid.create_from(account, config)
         await wait_until_running(account, created, config)
         self.box = box = Box(account, created.id, self._name, config, on_end)

@@ -10,7 +10,6 @@ from ..._compose.program import Program
 from .. import BackendUnavailable, Capability, Provider, SandboxInfo, Snapshot
 from ..utils import in_thread, printable
 from ._config import PrimeConfig
-from ._labels import OURS, from_labels
 
 if TYPE_CHECKING:
     from ._account import Account
@@ -48,7 +47,7 @@ class PrimeProvider(Provider):
     async def list_sandboxes(self) -> list[SandboxInfo]:
         async with await self._account() as account:
             from ._account import seconds_of
-            from ._resources import list_labelled
+            from ._resources import OURS, from_labels, list_labelled
 
             listed = await list_labelled(account, OURS, self.config.response_timeout)
         return [
@@ -73,9 +72,9 @@ class PrimeProvider(Provider):
     async def list_snapshots(self) -> list[Snapshot]:
         async with await self._account() as account:
             from ._account import seconds_of
-            from ._checkpoints import list_ours
+            from ._snapshots import list_snapshots
 
-            listed = await list_ours(account, self.config.response_timeout)
+            listed = await list_snapshots(account, self.config.response_timeout)
         return [
             Snapshot(self, id=found.id, created=seconds_of(found.created_at), source=source)
             for found, source in listed
@@ -83,6 +82,6 @@ class PrimeProvider(Provider):
 
     async def remove_snapshot(self, snapshot_id: str) -> None:
         async with await self._account() as account:
-            from ._checkpoints import remove
+            from ._snapshots import remove_snapshot
 
-            await remove(account, snapshot_id, self.config.response_timeout)
+            await remove_snapshot(account, snapshot_id, self.config.response_timeout)

@@ -15,6 +15,7 @@ from ..._channel import commands
 from ..._channel.boot import LOADER, boot
 from ..._channel.channel import Channel
 from ..._channel.networking import Networking
+from ..._channel.ports import Exposure
 from .. import (
     CommandRequest,
     Endpoint,
@@ -82,6 +83,11 @@ class Relay:
         endpoint = await self._networking.reach_host(port, at)
         self._is_listening = True
         return endpoint
+
+    async def expose_socket(self, inside: str, here: str) -> Exposure:
+        """Relay a Unix socket of the VM's to a path on this machine."""
+        await self.channel()
+        return Exposure(inside, self.channel, here)
 
     async def spawn(self, request: CommandRequest, identity: Identity) -> Process:
         """The guest is the controller, who may not be the default user."""

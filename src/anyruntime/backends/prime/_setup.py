@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from .. import SandboxUnreachable, StartFailed
+from .. import Result, SandboxUnreachable, StartFailed, Unsupported, UnsupportedOption
+from ..options import GIB
 from ..utils import printable
+from ._config import PrimeConfig
 from ._helper import Helper, Identity, Reply
 from ._lanes import Value
 from ._users import Users
 
 _PARENTS = ("/var/lib", "/var/tmp", "/tmp")
+_MOUNT_SHM = 'mkdir -p /dev/shm && mount -t tmpfs -o "size=$1,mode=1777,nosuid,nodev" shm /dev/shm'
+_MOUNT_HOSTS = """
+: >>/etc/hosts && copy=$(mktemp /tmp/hosts.XXXXXX) && chmod 644 "$copy" &&
+    cat /etc/hosts >"$copy" && printf '\\n%s\\n' "$1" >>"$copy" &&
+    mount -o bind "$copy" /etc/hosts && rm "$copy"
+"""
+_MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
 
 
 async def set_up(helper: Helper, user: str | None, workdir: str | None) -> tuple[Users, str]:
@@ -65,3 +75,37 @@ async def set_up(helper: Helper, user: str | None, workdir: str | None) -> tuple
 def _identity(survey: Reply) -> Identity:
     ids = [int(word) for word in survey.header[:2] if word.isdecimal()]
     return Identity(uid=ids[0], gid=ids[1]) if len(ids) == 2 else Identity(uid=None)
+
+
+async def apply_options(config: PrimeConfig, as_root: Callable[..., Awaitable[Result]]) -> None:
+    """Give a running VM the options of a container.
+
+    They are mounts, so they hold for every command and stay out of a snapshot, as on Docker.
+    """
+
+    async def apply(option: str, script: str, *args: str) -> str:
+        try:
+            result = await as_root(script, config.start_timeout, *args)
+            if result.ok:
+                return result.stdout.strip()
+            cause = printable(result.stderr.strip(), 300) or "it took too long"
+        except Unsupported as error:
+            cause = str(error)
+        raise UnsupportedOption(
+            f"Prime could not honour {option!r} in {config._origin()}: {cause.rstrip('.')}. "
+            "Drop it, or use an image that has a root user and `mount`.",
+            option,
+        )
+
+    if config.shm_gb:
+        # A size of 0 would mean no limit.
+        await apply("shm_gb", _MOUNT_SHM, str(max(1, round(config.shm_gb * GIB))))
+    if hosts := config.extra_hosts:
+        await apply("extra_hosts", _MOUNT_HOSTS, "\n".join(f"{hosts[h]}\t{h}" for h in hosts))
+    if config.snapshot and config.platform:  # A restore cannot ask for an architecture.
+        machine = await apply("platform", "uname -m")
+        if machine != _MACHINES[str(config._arch())]:
+            raise StartFailed(
+                f"The snapshot {config.snapshot} is for {printable(machine, 20)}, not for "
+                f"{config.platform}. Leave `platform` out."
+            )

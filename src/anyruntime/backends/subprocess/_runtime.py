@@ -4,7 +4,9 @@ import json
 import os
 import pwd
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from typing import Annotated
 
 from pydantic import Field
@@ -21,8 +23,9 @@ from .. import (
 )
 from ..options import Listed, Lowered, RuntimeConfig, Text, Ulimits
 from . import _supervisor
-from ._environment import host_environment
 from ._scratch import Scratch, SubprocessProvider
+
+_ALLOWED = ("LANG", "LANGUAGE", "LC_*", "LOGNAME", "TERM", "TZ", "USER")
 
 
 class SubprocessConfig(RuntimeConfig):
@@ -77,3 +80,24 @@ class SubprocessRuntime(ChannelRuntime):
         if self._supervised:
             await self._supervised.end(self.config.start_timeout)
             await self._scratch.delete()  # The supervisor has removed it, unless it was killed.
+
+
+def host_environment(inherit: Iterable[str], home: str, tmp: str) -> dict[str, str]:
+    patterns = (*_ALLOWED, *inherit)
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if any(fnmatchcase(name, pattern) for pattern in patterns)
+    }
+    return {"PATH": _path_without_virtualenvs(), "HOME": home, "TMPDIR": tmp, **inherited}
+
+
+def _path_without_virtualenvs() -> str:
+    prefixes = [os.environ.get("VIRTUAL_ENV"), sys.prefix if sys.prefix != sys.base_prefix else ""]
+    hidden = {os.path.realpath(os.path.join(prefix, "bin")) for prefix in prefixes if prefix}
+    kept = [
+        folder
+        for folder in os.get_exec_path()
+        if os.path.isabs(folder) and os.path.realpath(folder) not in hidden
+    ]
+    return os.pathsep.join(kept) or os.defpath
