@@ -65,6 +65,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src
+	$(BIN)/lint-imports --no-cache --no-logo
 
 # For example: make bench ARGS="--only peers --write"
 bench: ENGINE = either
