@@ -28,6 +28,8 @@ HOOKS = {
         _expose_publicly _reach_host _set_network _services _keeps_sandboxes_apart _check_available
         _check_tools _platform_url _list _remove _snapshot _list_snapshots _remove_snapshot""",
     "ChannelRuntime": "_connect _destroy _inspect_exit _memory_is_full _set_route",
+    "OwnedResource": "_delete _is_transient _was_refused",
+    "MessageLink": "_send _release _note_stderr",
     "Process": "_write _resize _interrupt _allows_job_control",
 }
 PROTOCOLS = {"__enter__", "__exit__", "__aenter__", "__aexit__"}

@@ -192,3 +192,16 @@ def test_the_blocking_facade(write):
         assert rt.services["side"].shell("echo hi").stdout == "hi\n"
         with rt.service("side").expose(80) as endpoint:
             assert endpoint.url.endswith(str(endpoint.port))
+
+
+async def test_a_subclass_of_docker_runs_a_project_through_its_own_hooks(project):
+    class Mine(ar.DockerRuntime):
+        async def _run(self, request):
+            seen.append(request.argv)
+            return await super()._run(request)
+
+    seen = []
+    async with Mine(project("services: {main: {hostname: first}, db: }").config) as rt:
+        assert (await rt.run(["cat", "/etc/hostname"])).stdout == "first\n"
+        assert (type(rt), sorted(rt.services)) == (Mine, ["db", "main"])
+    assert seen == [("cat", "/etc/hostname")]

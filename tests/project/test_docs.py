@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,14 @@ def test_every_error_is_in_the_reference():
     assert errors <= {row[0] for row in table_rows("errors")}
 
 
+@pytest.mark.parametrize("module", ["backends", "backends.options", "backends.utils"])
+def test_every_name_of_the_kit_is_in_its_guide(module):
+    names = set(import_module(f"anyruntime.{module}").__all__) - set(ar.__all__)
+    documented = set(re.findall(r"\w+", text_of("writing-a-backend")))
+    # The guide calls these `request`.
+    assert names - documented <= {"ConnectRequest", "RouteRequest", "SnapshotRequest"}
+
+
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
     for page, path in PAGES.items():
         for target in re.findall(r"\]\(([^)#]+)", text_of(page)):
@@ -71,6 +80,8 @@ def examples(language, split=lambda block: [block]):
                 marks += [pytest.mark.slow]
             if '"prime"' in example:
                 marks += [pytest.mark.prime_standin, pytest.mark.docker]
+            if "def test_" in example:  # It starts a sandbox for each conformance check.
+                marks += [pytest.mark.timeout(900)]
             local = example.replace("python:3.12-slim", DEBIAN)  # Tests pull nothing.
             yield pytest.param(local, id=f"{page}-{number}", marks=marks)
 

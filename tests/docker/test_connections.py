@@ -1,0 +1,141 @@
+"""Connections to an engine are used again, but never at the risk of a request made twice."""
+
+import asyncio
+import logging
+import tempfile
+
+import pytest
+
+import anyruntime as ar
+from anyruntime._engine import transport
+from anyruntime._engine.client import Engine, EngineUnreachable
+from anyruntime._engine.endpoint import Endpoint
+
+from ..support import leaks
+from ..support.specs import DOCKER
+from ..support.waiting import until
+
+REPLY = b"HTTP/1.1 200 OK\r\nApi-Version: 1.47\r\nContent-Length: 2\r\n\r\n{}"
+UPGRADE = b"HTTP/1.1 101 UPGRADED\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n\r\n"
+
+
+class Server:
+    """It answers each request by its path, and notes on which connection that came."""
+
+    def __init__(self):
+        self.seen, self.accepted, self.open = [], 0, set()
+        self.release = asyncio.Event()
+
+    async def serve(self, reader, writer):
+        self.accepted = number = self.accepted + 1
+        self.open.add(writer)
+        try:
+            while head := await reader.readuntil(b"\r\n\r\n"):
+                path = head.split()[1].decode().rpartition("/")[2]
+                is_used = any(earlier == number for earlier, _ in self.seen)
+                self.seen.append((number, path))
+                if path == "drop" or (path == "stale" and is_used):
+                    break
+                if path == "hold":
+                    await self.release.wait()
+                writer.write(UPGRADE + b"early" if path == "raw" else REPLY)
+        except (asyncio.IncompleteReadError, ConnectionError):
+            pass
+        finally:
+            self.open.remove(writer)
+            writer.close()
+
+
+@pytest.fixture
+async def server():
+    with tempfile.TemporaryDirectory() as folder:
+        async with await asyncio.start_unix_server(
+            (own := Server()).serve, f"{folder}/s", backlog=200
+        ):
+            own.endpoint = Endpoint(f"unix://{folder}/s")
+            yield own
+            own.release.set()
+            await until(lambda: not own.open)
+
+
+@pytest.fixture
+async def client(server):
+    engine = await Engine.connect(server.endpoint, 60)
+    yield engine
+    await engine.close()
+
+
+async def test_clients_share_a_connection_until_the_last_is_closed(server, client):
+    other = await Engine.connect(server.endpoint, 60)
+    await other.call("POST", "/a", timeout=60, repeatable=True)
+    await other.close()
+    await client.get("/b")
+    assert server.seen == [(1, "_ping"), (1, "_ping"), (1, "a"), (1, "b")]
+    await client.close()
+    await until(lambda: not server.open)
+    assert await client.get("/c") == {}
+
+
+async def test_a_connection_that_the_engine_has_closed_fails_nothing(server, client):
+    assert await client.get("/stale") == {}
+    assert server.seen[1:] == [(1, "stale"), (2, "stale")]
+
+
+async def test_a_request_that_is_not_safe_to_repeat_is_sent_once(server, client):
+    with pytest.raises(EngineUnreachable, match="it closed the connection") as caught:
+        await client.call("POST", "/drop", timeout=60)
+    assert (server.seen[1:], caught.value.sent) == ([(2, "drop")], True)
+
+
+async def test_a_cancelled_request_leaves_no_reply_for_the_next(server, client):
+    for steps in range(15):
+        holding = asyncio.create_task(client.get("/hold"))
+        for _ in range(steps):
+            await asyncio.sleep(0)
+        holding.cancel()
+        await asyncio.wait([holding])
+        assert await client.get("/next") == {}
+    assert "hold" in {path for _, path in server.seen}
+
+
+async def test_few_connections_are_kept_after_a_burst(server, client):
+    burst = asyncio.gather(*(client.get("/hold") for _ in range(50)))
+    await until(lambda: len(server.open) == 50)
+    server.release.set()
+    await burst
+    await until(lambda: len(server.open) == transport._MOST_IDLE)
+
+
+async def test_a_raw_stream_keeps_what_came_with_its_reply(client):
+    reader, writer = await client.upgrade("/raw")
+    assert await reader.read(100) == b"early"
+    writer.close()
+
+
+async def test_no_query_is_logged(client, caplog):
+    with caplog.at_level(logging.DEBUG):
+        await client.call("POST", "/build", timeout=60, buildargs="hunter2")
+    assert caplog.records and "hunter2" not in caplog.text
+
+
+def test_connections_close_with_their_event_loop():
+    async def connect_and_leave():
+        with tempfile.TemporaryDirectory() as folder:
+            listener = await asyncio.start_unix_server(Server().serve, f"{folder}/s")
+            engine = await Engine.connect(Endpoint(f"unix://{folder}/s"), 60)
+            listener.close()
+            return engine
+
+    before = leaks.descriptors()
+    engine = asyncio.run(connect_and_leave())
+    assert engine.api_version == (1, 47) and leaks.descriptors() == before
+
+
+@pytest.mark.docker
+async def test_a_sandbox_s_life_takes_few_connections(proxy):
+    proxy.keeps_connections = True
+    async with ar.create(DOCKER, docker_host=proxy.host, network="none"):
+        proxy.requests.clear()
+        async with ar.create(DOCKER, docker_host=proxy.host, network="none") as rt:
+            assert await rt.read_bytes("/etc/passwd")
+        assert [request.line for request in proxy.requests] == [f"POST /containers/{rt.id}/attach"]

@@ -1,0 +1,33 @@
+"""A resource that is a file, in a module which the watchdog can import."""
+
+import asyncio
+
+from anyruntime.backends import OwnedResource
+
+
+class Refused(Exception):
+    pass
+
+
+class File(OwnedResource):
+    kind = "file"
+
+    def __init__(self, path, errors=(), **options):
+        super().__init__(str(path), **{"location": path.parent, **options})
+        self.path, self.errors = path, [*errors]
+
+    async def touch(self, then=None):
+        await asyncio.sleep(0)
+        self.path.touch()
+        if then:
+            raise then
+
+    async def _delete(self):
+        if self.errors:
+            raise self.errors.pop(0)
+        existed = self.path.exists()
+        self.path.unlink(missing_ok=True)
+        return existed
+
+    def _was_refused(self, error):
+        return isinstance(error, Refused)

@@ -1,0 +1,118 @@
+"""The links of the kit, and its choice of a Python."""
+
+import asyncio
+import random
+import signal
+import sys
+
+import pytest
+
+import anyruntime as ar
+from anyruntime.backends import (
+    GuestPython,
+    MessageLink,
+    NoUsablePython,
+    ProcessLink,
+    boot_guest,
+    with_guest_python,
+)
+
+
+async def test_a_process_link_carries_both_ways_and_reaps_its_child():
+    link = await ProcessLink.open(["sh", "-c", "echo warning >&2; cat; exit 3"])
+    link.write(b"hello")
+    assert (await link.read(), link.diagnostics()) == (b"hello", "warning\n")
+    assert await link.wait(0.01) is None
+    await link.end(timeout=60)
+    assert link.process.returncode == 3
+
+
+async def test_a_child_that_ignores_its_end_is_killed():
+    link = await ProcessLink.open(["sh", "-c", "trap '' TERM; echo ready; exec sleep 600"])
+    assert await link.read() == b"ready\n"
+    await link.end(timeout=0.01)
+    assert await link.wait(60) == -signal.SIGKILL
+
+
+async def test_a_missing_program_is_an_error():
+    with pytest.raises(FileNotFoundError):
+        await ProcessLink.open(["/nonexistent"])
+    await asyncio.sleep(0)
+
+
+class Recorder(MessageLink):
+    def __init__(self, breaks_after=float("inf")):
+        super().__init__(max_message=10)
+        self.sent, self.breaks_after, self.is_released = [], breaks_after, False
+
+    async def read(self):
+        return b""
+
+    async def _send(self, data):
+        await asyncio.sleep(0)
+        if len(self.sent) >= self.breaks_after:
+            raise ConnectionError
+        self.sent.append(data)
+
+    async def _release(self):
+        self.is_released = True
+
+
+@pytest.mark.parametrize("seed", range(5))
+async def test_messages_are_bounded_and_in_order(seed):
+    chance, link = random.Random(seed), Recorder()
+    pieces = [chance.randbytes(chance.randrange(40)) for _ in range(50)]
+    for piece in pieces:
+        link.write(piece)
+        if chance.random() < 0.5:
+            await link.drain()
+    while sum(map(len, link.sent)) < sum(map(len, pieces)):
+        await asyncio.sleep(0)
+    link.close()
+    await link.sending
+    assert (b"".join(link.sent), max(map(len, link.sent))) == (b"".join(pieces), 10)
+    assert link.is_released
+
+
+async def test_a_failed_send_closes_the_link_and_wakes_its_writer():
+    link = Recorder(breaks_after=1)
+    link.write(bytes(100))
+    await link.drain()
+    await asyncio.wait([link.sending])
+    assert (link.sent, link.is_released) == ([bytes(10)], True)
+
+
+async def test_the_copy_is_used_only_where_needed_and_then_at_once():
+    tried = []
+
+    async def launch(works, python):
+        tried.append(python.is_copy)
+        if python.is_copy not in works:
+            raise NoUsablePython(f"{python.argv[0]} is missing")
+        return python
+
+    async def start(key, *works):
+        names = {"image": "task", "guest_image": "spare", "key": key}
+        return await with_guest_python(lambda python: launch(works, python), **names)
+
+    has_python, lacks_python = object(), object()
+    assert await start(has_python, False, True) == GuestPython()
+    with pytest.raises(ar.StartFailed, match=r"task has no.*python3 is missing.*spare.*loader is"):
+        await start(lacks_python)
+    for _ in range(2):
+        assert await start(lacks_python, True) == GuestPython(is_copy=True)
+    assert tried == [False, False, True, False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("program", "words"),
+    [
+        ("import sys; sys.exit('too old')", "too old"),
+        ("print('a banner', end='\\0', flush=True); input()", "wrote to stdout"),
+    ],
+)
+async def test_a_python_that_cannot_run_the_guest_says_why(program, words):
+    link = await ProcessLink.open([sys.executable, "-c", program])
+    with pytest.raises(NoUsablePython, match=words):
+        await boot_guest(link, sandbox="it", timeout=120, preamble=rb"(\d+)")
+    await link.end()

@@ -1,0 +1,197 @@
+"""However its creation and its removal go, an OwnedResource is removed or stays watched."""
+
+import asyncio
+import random
+import threading
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+import anyruntime as ar
+from anyruntime._kit import resources
+
+from ..support import leaks
+from ..support.waiting import until
+from .files import File, Refused
+
+ROOT = str(Path(__file__).parents[2])
+
+
+@pytest.fixture(autouse=True)
+def one_look(monkeypatch):
+    monkeypatch.setattr(resources, "_LOOKS_WHEN_IN_DOUBT", 1)
+
+
+async def made(path, *errors, **options):
+    await (file := File(path, errors, **options)).create(file.touch)
+    return file
+
+
+async def fail(error):
+    raise error
+
+
+async def test_it_is_watched_from_before_its_create_until_its_removal(tmp_path):
+    file = File(tmp_path / "f")
+
+    async def request():
+        assert leaks.is_watched(file.name)
+        await file.touch()
+        return "id"
+
+    assert await file.create(request) == "id"
+    assert (file.path.exists(), leaks.is_watched(file.name)) == (True, True)
+    await file.remove()
+    assert (file.path.exists(), leaks.is_watched(file.name)) == (False, False)
+
+
+async def test_only_what_is_owned_is_removed(tmp_path):
+    (kept := await made(tmp_path / "kept")).disown()
+    (other := File(tmp_path / "other")).path.touch()
+    for file in (kept, other):
+        await file.remove()
+        assert file.path.exists()
+        assert [await file.delete(), await file.delete()] == [True, False]
+
+
+async def test_a_removal_waits_for_a_create_whose_caller_was_cancelled(tmp_path):
+    file, sent, may_land = File(tmp_path / "f"), asyncio.Event(), asyncio.Event()
+
+    async def request():
+        sent.set()
+        await may_land.wait()
+        await file.touch()
+
+    creating = asyncio.create_task(file.create(request))
+    await sent.wait()
+    creating.cancel()
+    removing = asyncio.create_task(file.remove())
+    await asyncio.wait([creating])
+    assert (creating.cancelled(), removing.done()) == (True, False)
+    may_land.set()
+    await removing
+    assert (file.path.exists(), leaks.is_watched(file.name)) == (False, False)
+
+
+@pytest.mark.parametrize("error", [EOFError(), Refused()], ids=repr)
+async def test_one_whose_create_failed_but_landed_is_found_by_name(tmp_path, error):
+    file = File(tmp_path / "f")
+    with pytest.raises(type(error)):
+        await file.create(partial(file.touch, then=error))
+    assert file.path.exists()
+    await file.remove()
+    assert (file.path.exists(), leaks.is_watched(file.name)) == (False, False)
+
+
+async def test_a_refusal_does_not_end_the_doubt_of_an_earlier_try(tmp_path, caplog):
+    file = File(tmp_path / "f")
+    for error in (EOFError(), Refused()):
+        with pytest.raises(type(error)):
+            await file.create(partial(fail, error))
+    await file.remove()
+    assert leaks.is_watched(file.name) and f"whether file {file.name} was made" in caplog.text
+    file.path.touch()  # The first request lands after all.
+    await (await made(tmp_path / "later")).remove()
+    assert (file.path.exists(), leaks.is_watched(file.name)) == (False, False)
+
+
+async def test_only_a_transient_failure_is_retried(tmp_path):
+    file = await made(tmp_path / "f", ConnectionError(), TimeoutError(), KeyError("stuck"))
+    with pytest.raises(ar.RemovalFailed, match=f"removal of file {file.name} is not.*stuck"):
+        await file.remove()
+    assert (file.errors, file.path.exists(), leaks.is_watched(file.name)) == ([], True, True)
+    await file.remove()
+    assert not file.path.exists()
+
+
+async def test_a_failed_removal_is_tried_again_after_another_at_its_location(tmp_path):
+    stuck = await made(tmp_path / "stuck", ar.AuthError("rejected"))
+    with pytest.raises(ar.AuthError):
+        await stuck.remove()
+    await (await made(tmp_path / "far", location="elsewhere")).remove()
+    assert stuck.path.exists()
+    await (await made(tmp_path / "near")).remove()
+    assert (stuck.path.exists(), leaks.is_watched(stuck.name)) == (False, False)
+
+
+async def test_nothing_is_created_that_the_watchdog_could_not_remove(tmp_path):
+    file = File(tmp_path / "f")
+    file.lock = threading.Lock()
+    with pytest.raises(TypeError, match="pickle"):
+        await file.create(file.touch)
+    assert (file.path.exists(), leaks.is_watched(file.name)) == (False, False)
+
+
+@pytest.mark.parametrize("seed", range(40))
+async def test_what_exists_is_always_watched(tmp_path, seed):
+    chance, file = random.Random(seed), File(tmp_path / "f")
+    requests = [file.touch, partial(file.touch, EOFError()), partial(fail, EOFError())]
+    requests.append(partial(fail, Refused()))
+    for _ in range(8):
+        file.errors = chance.choice([[], [], [ConnectionError()]])
+        if is_removal := chance.random() < 0.5:
+            file.errors += chance.choice([[], [KeyError()]])
+        task = asyncio.create_task(
+            file.remove() if is_removal else file.create(chance.choice(requests))
+        )
+        for _ in range(chance.randrange(6)):
+            await asyncio.sleep(0)
+        task.cancel()
+        with suppress(Exception, asyncio.CancelledError):
+            await task
+        await asyncio.sleep(0.001)  # A request goes on after a cancellation.
+        assert leaks.is_watched(file.name) or not file.path.exists()
+    file.errors = []
+    await file.remove()
+    assert not file.path.exists()
+    file.disown()
+
+
+async def test_the_watchdog_removes_what_a_killed_harness_owned(harness, tmp_path):
+    """The class's folder joins the search path only once the watchdog is running."""
+    program = harness(f"""
+        from pathlib import Path
+        from anyruntime._core.watchdog import watchdog
+        watchdog.watch("unloadable", b"")
+        sys.path.append({ROOT!r})
+        from tests.kit.files import File
+        folder = Path({str(tmp_path)!r})
+
+        async def main():
+            for name in ("owned", "kept", "with a space\\n"):
+                file = File(folder / name, [KeyError()])
+                await file.create(file.touch)
+            File(folder / "kept").disown()
+            await File(folder / "late").create(hang)
+
+        async def hang():
+            print("ready")
+            await asyncio.sleep(600)
+
+        asyncio.run(main())
+    """)
+    assert await program.line() == "ready"
+    assert len([*tmp_path.iterdir()]) == 3
+    await program.kill()
+    await until(lambda: [*tmp_path.iterdir()] == [tmp_path / "kept"])
+    (tmp_path / "late").touch()
+    await until(lambda: not leaks.still_running(program.helpers))
+    assert [*tmp_path.iterdir()] == [tmp_path / "kept"]
+
+
+async def test_a_class_of_the_main_script_gets_a_warning(harness):
+    program = harness("""
+        import logging
+        from anyruntime.backends import OwnedResource
+        logging.basicConfig(stream=sys.stdout)
+
+        class Mine(OwnedResource):
+            async def _delete(self): ...
+
+        (mine := Mine("it")).own()
+        mine.disown()
+    """)
+    assert "The watchdog cannot import Mine" in await program.line()
+    assert await program.wait() == 0
