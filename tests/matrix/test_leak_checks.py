@@ -6,14 +6,13 @@ import os
 import subprocess
 import sys
 import tempfile
-import textwrap
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import anyruntime as ar
-from anyruntime.backends import owner_labels
+from anyruntime.backends import Provider, owner_labels
 from anyruntime.testing import CHECKS, CheckFailed, _probe, cells, probe
 from anyruntime.testing._checks import leaks as leak_checks
 
@@ -29,6 +28,7 @@ KILL = leak_checks.a_killed_harness_leaves_nothing
 GC = leak_checks.gc_takes_a_sandbox_once_its_owner_is_dead
 ALL_PASS = [("passed", None)] * 3
 OWNER = "anyruntime.owner"
+CANNOT_LOAD = "another process cannot load it. Move its classes to the top level of a module"
 
 
 def records():
@@ -59,6 +59,11 @@ class NamesADeadOwner(Sound):
         return [replace(s, labels={**s.labels, OWNER: dead_owner()}) for s in await super()._list()]
 
 
+class NamesWhoeverLists(Sound):
+    async def _list(self):
+        return [replace(s, labels=owner_labels(s.name)) for s in await super()._list()]
+
+
 class HidesOrphans(Sound):
     async def _list(self):
         return [s for s in await super()._list() if s.owner_state != "dead"]
@@ -70,7 +75,8 @@ class RemovesNothing(Sound):
 
 
 class CannotRemove(Sound):
-    _remove = ar.Runtime._remove
+    async def _remove(self, sandbox):
+        await Provider(self.config).remove_sandbox(sandbox)
 
 
 class CleansUpOnlyInStop(Sound):
@@ -145,6 +151,18 @@ class FailsInTheChild(Sound):
         raise ar.SandboxError("No jobs today.")
 
 
+class ExitsInTheChild(Sound):
+    async def _start_job(self, request):
+        os._exit(1)
+
+
+class PrintsMuch(Sound):
+    async def _start_job(self, request):
+        for stream in (sys.stdout, sys.stderr):
+            print("noise\n" * 100_000, file=stream, flush=True)
+        return await super()._start_job(request)
+
+
 class WritesItsKeyToAFile(Sound):
     """Kubernetes' client does the same, and removes the file at exit."""
 
@@ -213,7 +231,7 @@ async def test_a_key_reaches_the_child_but_not_its_command_line(prime, monkeypat
     with monkeypatch.context() as patch:
         patch.setattr(subprocess, "Popen", Popen)
         assert await outcomes(PRIME, api_key=key) == ALL_PASS
-    assert any("_harness_main" in line for line in started)
+    assert any("testing._harness" in line for line in started)
     assert not any(key in line for line in started)
 
 
@@ -224,6 +242,8 @@ async def test_a_key_reaches_the_child_but_not_its_command_line(prime, monkeypat
         (DropsTheOwner, LS, "the listed owner"),
         (StopLeavesTheMachine, LS, "a stopped sandbox is still listed"),
         (ListsOnlyItsOwnProcess, KILL, "a running sandbox is not listed"),
+        (NamesWhoeverLists, KILL, "the listed owner"),
+        (ExitsInTheChild, KILL, "the second harness exited"),
         (FailsInTheChild, KILL, "start raised SandboxError: No jobs today"),
         (NamesADeadOwner, GC, "would take a living owner's sandbox"),
         (DropsTheOwner, GC, "would not take a dead owner's sandbox"),
@@ -273,6 +293,35 @@ async def test_a_cancelled_check_ends_its_child_and_its_sandbox(monkeypatch, tmp
     assert await ar.list_sandboxes(config) == []
 
 
+async def test_a_cancelled_check_of_gc_ends_the_owner_and_the_sandbox(monkeypatch):
+    listing = asyncio.Event()
+
+    class StallsOnce(CleansUpOnlyInStop):
+        async def _list(self):
+            if not listing.is_set():
+                listing.set()
+                await asyncio.Event().wait()
+            return await super()._list()
+
+        async def _destroy(self):
+            if owner_of(self._record(self.name)) == os.getpid():
+                self._record(self.name).unlink()
+            await Sound._destroy(self)
+
+    def owner_of(record):
+        return json.loads(json.loads(record.read_text())[OWNER])["pid"]
+
+    backends.register(monkeypatch, StallsOnce)
+    running = asyncio.create_task(GC.run("plain"))
+    await listing.wait()
+    [owner] = {owner_of(record) for record in records()} - {os.getpid()}
+    while running.cancel():
+        await asyncio.sleep(0.001)
+    assert running.cancelled()
+    assert records() == []
+    assert owner not in leaks.process_table()
+
+
 async def test_the_kill_leaves_no_key_file(monkeypatch, outcomes, scratch_root):
     backends.register(monkeypatch, WritesItsKeyToAFile)
     assert await outcomes("plain", [KILL], env={"PARENT": str(os.getpid())}) == [("passed", None)]
@@ -295,38 +344,47 @@ async def test_another_gc_at_the_same_time_is_no_failure(monkeypatch, caplog):
     assert "was skipped: something else removed the dead owner's sandbox first" in caplog.text
 
 
+async def test_a_backend_that_cannot_be_given_another_owner_skips_gc(monkeypatch, outcomes):
+    backends.register(monkeypatch, NamesWhoeverLists)
+    reason = "its labels do not come from owner_labels(self.name) during the start"
+    assert await outcomes("plain", [GC]) == [("skipped", reason)]
+
+
+async def test_gc_s_check_gives_no_other_sandbox_a_false_owner(monkeypatch, outcomes):
+    others = []
+
+    class LabelsAnother(Sound):
+        async def _connect(self, request):
+            others.append(json.loads(owner_labels("another")[OWNER])["pid"])
+            return await super()._connect(request)
+
+    backends.register(monkeypatch, LabelsAnother)
+    assert await outcomes("plain", [GC]) == [("passed", None)]
+    assert set(others) == {os.getpid()}
+
+
+async def test_what_the_child_prints_is_no_reply(monkeypatch, outcomes):
+    backends.register(monkeypatch, PrintsMuch)
+    assert await outcomes("plain", [KILL]) == [("passed", None)]
+
+
 async def test_a_class_in_a_function_is_skipped_with_the_fix(monkeypatch, outcomes):
     class Local(Sound):
         pass
 
     backends.register(monkeypatch, Local)
-    reason = "another process cannot load it. Define its classes at the top level of a module"
-    assert await outcomes("plain") == [("passed", None), *[("skipped", reason)] * 2]
+    assert await outcomes("plain") == [("passed", None), ("skipped", CANNOT_LOAD), ("passed", None)]
 
 
 BACKEND = """
-from __future__ import annotations
 import asyncio
-from typing import Literal
 import anyruntime as ar
-
-Size = Literal["small", "large"]
 
 class Config(ar.SubprocessConfig):
     type: str = "mine"
-    size: Size = "small"
 
 class Mine(ar.SubprocessRuntime):
     config_class = Config
-
-    async def _connect(self, request):
-        assert is_large(self.config)
-        return await super()._connect(request)
-
-def is_large(config):
-    return config.size == LARGE
-
-LARGE = "large"
 """
 PROBE = """
 from anyruntime.testing import _probe
@@ -334,7 +392,7 @@ _probe.CHECKS = [check for check in _probe.CHECKS if "killed_harness" in check.n
 ar.register_backend("mine", Mine)
 with open("runs", "a") as file:
     file.write("x")
-report = asyncio.run(ar.testing.probe("mine", size="large"))
+report = asyncio.run(ar.testing.probe("mine"))
 print(report.checks[1].status, report.checks[1].detail)
 """
 
@@ -343,18 +401,16 @@ def python(folder, *args):
     return subprocess.check_output([sys.executable, "-W", "error", *args], cwd=folder, text=True)
 
 
-def test_a_script_s_backend_is_checked_and_the_script_runs_once(tmp_path):
+def test_a_script_s_backend_is_skipped_with_the_fix_and_the_script_runs_once(tmp_path):
     (tmp_path / "script.py").write_text(BACKEND + PROBE)
-    assert python(tmp_path, "script.py") == "passed None\n"
+    assert python(tmp_path, "script.py") == f"skipped {CANNOT_LOAD}\n"
     assert (tmp_path / "runs").read_text() == "x"
 
 
-def test_a_script_s_backend_that_cannot_be_loaded_is_skipped(tmp_path):
-    assert python(tmp_path, "-c", BACKEND + PROBE).endswith("Define its classes in a file\n")
-    source = BACKEND.replace('LARGE = "large"', 'if True:\n    LARGE = "large"')
-    (tmp_path / "script.py").write_text(source + PROBE)
-    printed = python(tmp_path, "script.py")
-    assert printed.startswith("skipped") and "must define LARGE outside any block" in printed
+def test_a_script_s_backend_gets_the_check_of_gc(tmp_path):
+    assert python(tmp_path, "-c", BACKEND + PROBE.replace("killed_harness", "gc_takes")) == (
+        "passed None\n"
+    )
 
 
 def test_a_module_that_probes_when_it_is_imported_starts_no_chain_of_children(tmp_path):
@@ -363,9 +419,7 @@ def test_a_module_that_probes_when_it_is_imported_starts_no_chain_of_children(tm
     assert (tmp_path / "runs").read_text() == "xx"
 
 
-def test_a_test_module_with_no_importable_name_is_checked(tmp_path):
-    (tmp_path / "not-a-package").mkdir()
-    test = f"def test_it():\n{textwrap.indent(PROBE, '    ')}"
-    (tmp_path / "not-a-package/test_mine.py").write_text(BACKEND + test)
-    options = ("--import-mode=importlib", "-s", "-W", "default")
-    assert "passed None\n" in python(tmp_path, "-P", "-m", "pytest", *options)
+def test_a_module_that_the_child_cannot_import_is_skipped_with_the_cause(tmp_path):
+    (tmp_path / "mine.py").write_text(f"import os; os.remove(__file__)\n{BACKEND}{PROBE}")
+    cause = "ModuleNotFoundError: No module named 'mine'"
+    assert python(tmp_path, "-c", "import mine") == f"skipped {CANNOT_LOAD} ({cause})\n"

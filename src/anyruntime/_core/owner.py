@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
@@ -48,11 +49,16 @@ class Owner:
 
     @classmethod
     def current(cls) -> Owner:
+        return cls.of_process(os.getpid())
+
+    @classmethod
+    def of_process(cls, pid: int) -> Owner:
+        """Describe a living process of this machine and PID namespace."""
         machine = _read("/etc/machine-id")
-        stat = _stat(os.getpid())
+        stat = _stat(pid)
         return cls(
             host=os.uname().nodename,
-            pid=os.getpid(),
+            pid=pid,
             # The id itself is meant to stay on the machine.
             machine=machine and hashlib.sha256(f"anyruntime {machine}".encode()).hexdigest()[:16],
             boot=_read("/proc/sys/kernel/random/boot_id"),
@@ -91,9 +97,23 @@ class Owner:
         return "dead" if is_zombie or (stat and stat[19] != self.started) else "alive"
 
 
+_other_owners: dict[str, Owner] = {}
+
+
 def owner_labels(name: str) -> dict[str, str]:
     """The labels that mark a sandbox as ours, and as this process's."""
-    return {NAME_LABEL: name, OWNER_LABEL: Owner.current().label()}
+    owner = _other_owners.get(name) or Owner.current()
+    return {NAME_LABEL: name, OWNER_LABEL: owner.label()}
+
+
+@contextmanager
+def labelled_as_owned_by(pid: int, name: str) -> Iterator[None]:
+    """Label the sandbox of this name as another process's, so that a check can try `gc` on it."""
+    _other_owners[name] = Owner.of_process(pid)
+    try:
+        yield
+    finally:
+        del _other_owners[name]
 
 
 @dataclass(frozen=True, kw_only=True)

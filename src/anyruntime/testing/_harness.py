@@ -1,7 +1,7 @@
 """A second harness, in a child process that a check may kill.
 
-The config may hold secrets, so it travels on a private socket. The child stops its sandbox and
-exits when that socket closes, which also covers the death of this process.
+The config may hold secrets, so it travels on the child's stdin. The child stops its sandbox and
+exits when that closes, which also covers the death of this process.
 """
 
 from __future__ import annotations
@@ -11,26 +11,22 @@ import json
 import os
 import pickle
 import socket
-import subprocess
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
-from pathlib import Path
-from typing import Any
+from contextlib import suppress
 
 from .._core.config import RuntimeConfig
-from .._core.errors import printable
-from .._core.factory import backend_class
+from .._core.errors import ConfigError, printable
+from .._core.factory import backend_class, create, register_backend
+from .._core.inventory import list_sandboxes
 from .._core.runtime import Runtime
-from .._core.tasks import uninterrupted
+from .._core.tasks import cancel_all
+from .._kit.links import ProcessLink
 from ._check import CheckFailed, Skipped
 
 _IS_CHILD = "ANYRUNTIME_CHECK_HARNESS"
-_PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
-    f"from {__package__}._harness_main import main; main(int(sys.argv[1]))"
-)
+_PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import main; main()"
+_CANNOT_LOAD = "another process cannot load it. Move its classes to the top level of a module"
 _SECONDS_TO_STOP = 120.0
 
 
@@ -38,115 +34,93 @@ def cannot_run_in_a_child(rt: Runtime) -> str | None:
     """Say why another process could not load this runtime's backend, if it could not."""
     if _IS_CHILD in os.environ:  # Otherwise each child would start another.
         return "importing its module runs the checks"
+    backend = backend_class(rt.config.type)
     try:
-        pickle.dumps((backend_class(rt.config.type), rt.config))
+        pickle.dumps((backend, rt.config))
     except Exception:
-        return "another process cannot load it. Define its classes at the top level of a module"
-    if not all(_source_files(rt.config).values()):
-        return "another process cannot load it. Define its classes in a file"
-    return None
+        return _CANNOT_LOAD
+    return _CANNOT_LOAD if "__main__" in (backend.__module__, type(rt.config).__module__) else None
 
 
-def _source_files(config: RuntimeConfig) -> dict[str, str | None]:
-    """Return the file of each module that defines the backend's class or its config's."""
-    names = (backend_class(config.type).__module__, type(config).__module__)
-    files = {name: getattr(sys.modules[name], "__file__", None) for name in names}
-    return {name: None if file == "<stdin>" else file for name, file in files.items()}
+class Harness(ProcessLink):
+    """The link to the child. It replies with its sandbox's name, and again once its job runs."""
 
+    @classmethod
+    async def spawn(cls, temp_folder: str) -> Harness:
+        env = {**os.environ, "TMPDIR": temp_folder, _IS_CHILD: "1"}
+        return await cls.open([sys.executable, "-c", _PROGRAM, *sys.path], env=env, cwd=".")
 
-class Harness:
-    """The parent's end of the child process. Get one from `child_harness`."""
+    async def start(self, config: RuntimeConfig, job: list[str], key_folder: str) -> str:
+        """Have the child start a sandbox and a job in it. Return the sandbox's name at once."""
+        self.write(pickle.dumps((backend_class(config.type), config, job, key_folder)))
+        reply = await self._read_reply()
+        if "error" in reply:
+            raise Skipped(f"{_CANNOT_LOAD} ({reply['error']})")
+        return reply["name"]
 
-    _reader: asyncio.StreamReader
-    _writer: asyncio.StreamWriter
+    async def wait_until_started(self) -> None:
+        if error := (await self._read_reply()).get("error"):
+            raise CheckFailed(f"in a second harness, start raised {error}")
 
-    def __init__(self, process: subprocess.Popen[bytes], folder: Path) -> None:
-        self._process, self._folder = process, folder
-        self.sandbox_name: str | None = None
-        """It is known before the sandbox starts, so that a failed start can be cleaned up."""
+    async def stop(self) -> None:
+        """Give the child time to stop its sandbox, and then end it."""
+        self.close()
+        await self.wait(_SECONDS_TO_STOP)
+        await self.end()
 
-    async def owner_label(self) -> str:
-        """Return the label that names the child as an owner."""
-        return str(await self._ask("owner"))
-
-    async def start(
-        self, config: RuntimeConfig, job: Sequence[str] = (), owner_label: str | None = None
-    ) -> None:
-        """Have the child start a sandbox, and run `job` in the background there.
-
-        With `owner_label`, the sandbox is labelled as that owner's instead of the child's.
-        """
-        self.sandbox_name = await self._ask(
-            "create",
-            pickled=pickle.dumps((backend_class(config.type), config)).hex(),
-            files=_source_files(config),
-            argv=sys.argv,
-            owner_label=owner_label,
-        )
-        await self._ask("start", job=list(job), folder=str(self._folder))
-
-    async def sandbox_is_alive(self) -> bool:
-        return bool(await self._ask("alive"))
-
-    async def kill(self) -> None:
-        """Send SIGKILL to the child alone, and wait for its end."""
-        self._process.kill()
-        await self._exit()
-
-    async def _ask(self, action: str, **arguments: object) -> Any:
-        line = b""
+    async def _read_reply(self) -> dict[str, str]:
         with suppress(ConnectionError):
-            self._writer.write(json.dumps([action, arguments]).encode() + b"\n")
-            line = await self._reader.readline()
-        if not line:
-            output = (self._folder / "output").read_text(errors="replace")
-            raise CheckFailed(f"the second harness exited: {printable(output, 500)}")
-        outcome, value = json.loads(line)
-        if outcome == "unloadable":
-            raise Skipped(f"another process cannot load it ({printable(value, 500)})")
-        if outcome == "error":
-            raise CheckFailed(f"in a second harness, {action} raised {value}")
-        return value
-
-    async def _exit(self) -> None:
-        while self._process.poll() is None:
-            await asyncio.sleep(0.01)
-
-    async def _close(self, connection: socket.socket) -> None:
-        with suppress(OSError):  # Unlike a close, this works even if a fork holds the socket.
-            connection.shutdown(socket.SHUT_RDWR)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._exit(), _SECONDS_TO_STOP)
-        await self.kill()
-        if hasattr(self, "_writer"):
-            self._writer.close()
-            with suppress(ConnectionError):
-                await self._writer.wait_closed()
+            if line := await self._reader.readline():
+                return dict(json.loads(line))
+        raise CheckFailed(f"the second harness exited. {printable(self.diagnostics(), 500)}")
 
 
-@asynccontextmanager
-async def child_harness(*, own_temp_folder: bool = False) -> AsyncIterator[Harness]:
-    """Run a child process for the length of the block.
+def main() -> None:
+    """Run the child's side."""
+    parent = socket.socket(fileno=os.dup(0))
+    with open(os.devnull, "r+b") as null:  # What a backend prints must not pass for a reply.
+        for descriptor in (0, 1, 2):
+            os.dup2(null.fileno(), descriptor)
+    try:
+        # A module may run an event loop when it is imported, so ours begins only after that.
+        backend, config, job, key_folder = pickle.load(parent.makefile("rb"))
+        with suppress(ConfigError):  # A built-in backend needs no registering.
+            register_backend(config.type, backend)
+        rt = create(config)
+    except (Exception, SystemExit) as error:
+        _reply(parent, error=_describe(error))
+    else:
+        _reply(parent, name=rt.name)
+        asyncio.run(_hold_sandbox(parent, rt, job, key_folder))
 
-    With `own_temp_folder`, all of its temporary files are removed afterwards. Otherwise it shares
-    this process's temporary folder, where a backend may keep the records that it lists.
-    """
-    ours, theirs = socket.socketpair()
-    with ours, theirs, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        temp_folder = folder if own_temp_folder else tempfile.gettempdir()
-        with theirs, open(Path(folder, "output"), "wb") as output:
-            process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), *sys.path],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=[theirs.fileno()],
-                env={**os.environ, "TMPDIR": temp_folder, _IS_CHILD: "1"},
-                start_new_session=True,  # Ctrl-C must not interrupt its clean-up.
-            )
-        harness = Harness(process, Path(folder))
+
+async def _hold_sandbox(parent: socket.socket, rt: Runtime, job: list[str], keys: str) -> None:
+    async def start() -> None:
         try:
-            harness._reader, harness._writer = await asyncio.open_unix_connection(sock=ours)
-            yield harness
-        finally:
-            await uninterrupted(harness._close(ours))
+            # A client may write its keys to temporary files on first use, and SIGKILL would leave
+            # them. So its first use is made with a temporary folder that the parent removes.
+            tempfile.tempdir = keys
+            await list_sandboxes(rt.config)
+            tempfile.tempdir = None
+            await rt.start()
+            await rt.start_job(job)
+        except Exception as error:
+            _reply(parent, error=_describe(error))
+        else:
+            _reply(parent)
+
+    starting = asyncio.create_task(start())
+    parent.setblocking(False)
+    with suppress(ConnectionError):  # The parent sends no more, so this waits for its end.
+        await asyncio.get_running_loop().sock_recv(parent, 1)
+    await cancel_all([starting])
+    await rt.stop()
+
+
+def _reply(parent: socket.socket, **fields: str) -> None:
+    with suppress(ConnectionError):
+        parent.sendall(json.dumps(fields).encode() + b"\n")
+
+
+def _describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {printable(str(error), 500)}"

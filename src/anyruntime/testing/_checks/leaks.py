@@ -9,27 +9,29 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import sys
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
-from typing import TypeVar
+from io import FileIO
+
+import tenacity
 
 from ..._core.config import RuntimeConfig
 from ..._core.errors import CommandTimeout, Unsupported
 from ..._core.inventory import gc, list_sandboxes, remove_sandbox
-from ..._core.owner import SandboxInfo
+from ..._core.owner import SandboxInfo, labelled_as_owned_by
 from ..._core.provider import Provider
 from ..._core.runtime import Runtime
 from ..._core.tasks import uninterrupted
+from ..._kit.links import ProcessLink
 from .._check import CheckFailed, Skipped, Subject, check, eventually, expect, same
-from .._harness import Harness, cannot_run_in_a_child, child_harness
-
-T = TypeVar("T")
+from .._harness import Harness, cannot_run_in_a_child
 
 _log = logging.getLogger("anyruntime")
 
-# How long a backend has to show a sandbox in its list, or to get rid of one.
+# A backend has this many seconds to show a sandbox in its list, or to get rid of one.
 _PATIENCE = 60.0
 # This outlasts the check, so it hides no leak. It bounds the bill for one that cannot be removed.
 _LIFETIME = 600
@@ -37,14 +39,9 @@ _LIFETIME = 600
 _HOLD_PIPE = """trap '' HUP; exec 3>"$1"; while [ -p "$1" ]; do sleep 0.05 || sleep 1; done"""
 
 
-def _lists_sandboxes(rt: Runtime) -> bool:
-    """Return whether the backend has a way to list its sandboxes."""
-    has_provider = rt.provider_class.list_sandboxes is not Provider.list_sandboxes
-    return has_provider or type(rt)._list is not Runtime._list
-
-
 def _lists_nothing(rt: Runtime) -> str | None:
-    if _lists_sandboxes(rt):
+    has_provider = rt.provider_class.list_sandboxes is not Provider.list_sandboxes
+    if has_provider or type(rt)._list is not Runtime._list:
         return None
     return "it does not list its sandboxes, so what they leave behind cannot be seen"
 
@@ -54,16 +51,13 @@ async def a_sandbox_is_listed_until_it_stops(s: Subject) -> None:
     """Catches a sandbox that `ls` cannot attribute, and a `stop()` that leaves it behind."""
     labels = {**s.rt.config.labels, "anyruntime-check": "listed"}
     rt = s.fresh(labels=labels)
-    try:
+    async with _removed_on_failure(rt.config, rt.name):
         async with rt:
-            found = await _wait_until_listed(rt.config, rt.name)
+            found = await _expect_listed(rt.config, rt.name)
             same({key: found.labels.get(key) for key in labels}, labels, "the listed labels")
-            same(found.owner, f"{os.getpid()}@{os.uname().nodename}", "the listed owner")
+            same(found.owner, _as_owner(os.getpid()), "the listed owner")
             same(found.owner_state, "alive", "the state of the listed owner")
         await _expect_unlisted(rt.config, rt.name, "a stopped sandbox is still listed")
-    except BaseException:
-        await uninterrupted(_remove_leftover(rt.config, rt.name))
-        raise
 
 
 @check("sleep", skip_if=[cannot_run_in_a_child])
@@ -74,140 +68,126 @@ async def a_killed_harness_leaves_nothing(s: Subject) -> None:
     processes is watched too. Where neither is possible, no harness is killed.
     """
     config = s.fresh(lifetime=_LIFETIME, idle_timeout=None).config
-    is_listed = _lists_sandboxes(s.rt)
-    with _named_pipe() as pipe:
-        is_local = await pipe.is_reachable_from(s.rt)
+    is_listed = not _lists_nothing(s.rt)
+    async with AsyncExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        os.mkfifo(path := os.path.join(folder, "pipe"))
+        pipe = stack.enter_context(FileIO(os.open(path, os.O_RDONLY | os.O_NONBLOCK)))
+        is_local = await _can_write_to(s.rt, path) and bool(pipe.read(1))
         if not (is_listed or is_local):
             raise Skipped(_lists_nothing(s.rt))
-        job = ["sh", "-c", _HOLD_PIPE, "sh", pipe.path] if is_local else ["sleep", str(_LIFETIME)]
-        async with _second_harness(config, is_listed) as harness:
-            await harness.start(config, job)
-            if is_local:
-                await eventually(pipe.is_held, "the sandbox's command never started")
-            if is_listed:
-                await _wait_until_listed(config, harness.sandbox_name)
-            await harness.kill()
-            if is_local:
-                await _wait_until(pipe.is_free, "a command outlived its killed harness")
-            if is_listed:
-                failure = "a sandbox outlived its killed harness"
-                await _expect_unlisted(config, harness.sandbox_name, failure)
+        job = ["sh", "-c", _HOLD_PIPE, "sh", path] if is_local else ["sleep", str(_LIFETIME)]
+
+        async def job_runs() -> bool:
+            return pipe.read(1) is None  # A pipe that nobody holds reads as ended.
+
+        # A leftover is looked for only after the child has had its chance to stop it.
+        after_the_child = await stack.enter_async_context(AsyncExitStack())
+        # A backend that lists its sandboxes may keep their records in the temporary folder.
+        harness = await Harness.spawn(tempfile.gettempdir() if is_listed else folder)
+        stack.push_async_callback(lambda: uninterrupted(harness.stop()))
+        name = await harness.start(config, job, key_folder=folder)
+        await after_the_child.enter_async_context(_removed_on_failure(config, name))
+        await harness.wait_until_started()
+        if is_local:
+            await eventually(job_runs, "the sandbox's command never started")
+        if is_listed:
+            found = await _expect_listed(config, name)
+            same(found.owner, _as_owner(harness.process.pid), "the listed owner")
+        harness.process.kill()
+        await harness.end()
+        if is_local:
+            await _wait_while(job_runs, "a command outlived its killed harness")
+        if is_listed:
+            await _expect_unlisted(config, name, "a sandbox outlived its killed harness")
 
 
-@check(skip_if=[_lists_nothing, cannot_run_in_a_child])
+@check(skip_if=[_lists_nothing])
 async def gc_takes_a_sandbox_once_its_owner_is_dead(s: Subject) -> None:
     """Catches a wrong owner label, a list that hides orphans, and a removal that does nothing.
 
-    A sound backend leaves no orphan to try `gc` on. So one child process holds a sandbox that is
-    labelled as another's, and that other is killed.
+    A sound backend leaves no orphan to try `gc` on. So this process holds a sandbox that is
+    labelled as an idle child's, and then ends that child.
     """
-    config = s.fresh(lifetime=_LIFETIME, idle_timeout=None).config
-    async with child_harness() as owner, _second_harness(config, is_listed=True) as holder:
-        await holder.start(config, owner_label=await owner.owner_label())
-        name = holder.sandbox_name
-        await _wait_until_listed(config, name)
+    rt = s.fresh(lifetime=_LIFETIME, idle_timeout=None)
+    config, name = rt.config, rt.name
+    async with _removed_on_failure(config, name), AsyncExitStack() as stack:
+        owner = await ProcessLink.open([sys.executable, "-I", "-c", "open(0).read()"])
+        stack.push_async_callback(lambda: uninterrupted(owner.end()))
+        with labelled_as_owned_by(owner.process.pid, name):
+            await stack.enter_async_context(rt)
+        if (await _expect_listed(config, name)).owner == _as_owner(os.getpid()):
+            raise Skipped("its labels do not come from owner_labels(self.name) during the start")
         expect(not await _find_orphan(config, name), "gc would take a living owner's sandbox")
-        await owner.kill()
-        is_dead = partial(_is_dead, holder)
+        await owner.end()
         if not (orphan := await _find_orphan(config, name)):
             failure = "gc would not take a dead owner's sandbox"
             expect(not await _find(config, name), failure)
-            await _wait_until(is_dead, failure)
+            await _wait_while(rt.alive, failure)
             raise Skipped("something else removed the dead owner's sandbox first")
         try:
             await remove_sandbox(config, orphan)
         except Unsupported as error:
             raise CheckFailed("it lists its sandboxes, but gc cannot remove them") from error
-        await _wait_until(is_dead, "a sandbox that gc removed is still alive")
+        await _wait_while(rt.alive, "a sandbox that gc removed is still alive")
         await _expect_unlisted(config, name, "a sandbox that gc removed is still listed")
 
 
-async def _is_dead(harness: Harness) -> bool:
-    return not await harness.sandbox_is_alive()
+def _as_owner(pid: int) -> str:
+    return f"{pid}@{os.uname().nodename}"
 
 
-async def _find(config: RuntimeConfig, name: str | None) -> SandboxInfo | None:
+async def _can_write_to(rt: Runtime, pipe: str) -> bool:
+    with suppress(CommandTimeout):
+        return (await rt.run(["sh", "-c", '[ -p "$1" ] && echo >"$1"', "sh", pipe], timeout=30)).ok
+    return False
+
+
+async def _find(config: RuntimeConfig, name: str) -> SandboxInfo | None:
     return next((found for found in await list_sandboxes(config) if found.name == name), None)
 
 
-async def _find_orphan(config: RuntimeConfig, name: str | None) -> SandboxInfo | None:
+async def _find_orphan(config: RuntimeConfig, name: str) -> SandboxInfo | None:
     return next((found for found in await gc(config, dry_run=True) if found.name == name), None)
 
 
-async def _wait_until(condition: Callable[[], Awaitable[T | None]], failure: str) -> T:
-    """Return the condition's first true value. The pauses grow, as it may call a remote service."""
-    clock = asyncio.get_running_loop().time
-    give_up_at, pause = clock() + _PATIENCE, 0.05
-    while not (value := await condition()):
-        expect(clock() < give_up_at, failure)
-        await asyncio.sleep(pause)
-        pause = min(pause * 1.5, 2.0)
-    return value
+def _polling(retry: tenacity.retry_base, failure: str) -> tenacity.AsyncRetrying:
+    """Poll with pauses that grow, as each try may call a remote service."""
+    return tenacity.AsyncRetrying(
+        retry=retry,
+        wait=tenacity.wait_exponential(multiplier=0.05, exp_base=1.5, max=2),
+        stop=tenacity.stop_after_delay(_PATIENCE),
+        retry_error_callback=lambda _: expect(False, failure),
+    )
 
 
-async def _wait_until_listed(config: RuntimeConfig, name: str | None) -> SandboxInfo:
-    return await _wait_until(partial(_find, config, name), "a running sandbox is not listed")
+async def _wait_while(condition: Callable[[], Awaitable[object]], failure: str) -> None:
+    await _polling(tenacity.retry_if_result(bool), failure)(condition)
 
 
-async def _expect_unlisted(config: RuntimeConfig, name: str | None, failure: str) -> None:
-    async def is_unlisted() -> bool:
-        return not await _find(config, name)
-
-    await _wait_until(is_unlisted, failure)
+async def _expect_listed(config: RuntimeConfig, name: str) -> SandboxInfo:
+    poll = _polling(tenacity.retry_if_not_result(bool), "a running sandbox is not listed")
+    return await poll(_find, config, name)
 
 
-async def _remove_leftover(config: RuntimeConfig, name: str | None) -> None:
-    """Remove what a failed check has left. An error is logged, so that it hides no failure."""
-    try:
-        async with asyncio.timeout(config.start_timeout):
-            if name and (found := await _find(config, name)):
-                await remove_sandbox(config, found)
-    except Exception as error:
-        _log.warning("A check may have left sandbox %s behind: %r", name, error)
+async def _expect_unlisted(config: RuntimeConfig, name: str, failure: str) -> None:
+    await _wait_while(partial(_find, config, name), failure)
 
 
 @asynccontextmanager
-async def _second_harness(config: RuntimeConfig, is_listed: bool) -> AsyncIterator[Harness]:
-    """Run a child process for the block, and remove its sandbox if the block fails."""
-    harness = None
+async def _removed_on_failure(config: RuntimeConfig, name: str) -> AsyncIterator[None]:
+    """Remove the sandbox if the block fails. An error is logged, so that it hides no failure."""
+
+    async def remove() -> None:
+        try:
+            async with asyncio.timeout(config.start_timeout):
+                if found := await _find(config, name):
+                    await remove_sandbox(config, found)
+        except Exception as error:
+            _log.warning("A check may have left sandbox %s behind: %r", name, error)
+
     try:
-        async with child_harness(own_temp_folder=not is_listed) as harness:
-            yield harness
+        yield
     except BaseException:
-        if harness:
-            await uninterrupted(_remove_leftover(config, harness.sandbox_name))
+        await uninterrupted(remove())
         raise
-
-
-class _NamedPipe:
-    """The reading end of a named pipe, which tells whether any process has it open to write."""
-
-    def __init__(self, path: str, descriptor: int) -> None:
-        self.path, self._descriptor = path, descriptor
-
-    async def is_reachable_from(self, rt: Runtime) -> bool:
-        with suppress(CommandTimeout, BlockingIOError):
-            await rt.run(["sh", "-c", '[ -p "$1" ] && echo >"$1"', "sh", self.path], timeout=30)
-            return bool(os.read(self._descriptor, 1))
-        return False
-
-    async def is_held(self) -> bool:
-        try:
-            os.read(self._descriptor, 1)
-        except BlockingIOError:
-            return True
-        return False
-
-    async def is_free(self) -> bool:
-        return not await self.is_held()
-
-
-@contextmanager
-def _named_pipe() -> Iterator[_NamedPipe]:
-    with tempfile.TemporaryDirectory() as folder:
-        os.mkfifo(path := os.path.join(folder, "pipe"))
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            yield _NamedPipe(path, descriptor)
-        finally:
-            os.close(descriptor)
