@@ -21,7 +21,7 @@ import tenacity
 from ..._core.config import RuntimeConfig
 from ..._core.errors import CommandTimeout, Unsupported
 from ..._core.inventory import gc, list_sandboxes, remove_sandbox
-from ..._core.owner import SandboxInfo, labelled_as_owned_by
+from ..._core.owner import NAME_LABEL, SandboxInfo, labelled_as_owned_by
 from ..._core.provider import Provider
 from ..._core.runtime import Runtime
 from ..._core.tasks import uninterrupted
@@ -54,7 +54,9 @@ async def a_sandbox_is_listed_until_it_stops(s: Subject) -> None:
     async with _removed_on_failure(rt.config, rt.name):
         async with rt:
             found = await _expect_listed(rt.config, rt.name)
-            same({key: found.labels.get(key) for key in labels}, labels, "the listed labels")
+            # A backend need not keep the config's labels, but must not change them.
+            ours = {key: found.labels.get(key, labels.get(key)) for key in (*labels, NAME_LABEL)}
+            same(ours, {**labels, NAME_LABEL: rt.name}, "the listed labels")
             same(found.owner, _as_owner(os.getpid()), "the listed owner")
             same(found.owner_state, "alive", "the state of the listed owner")
         await _expect_unlisted(rt.config, rt.name, "a stopped sandbox is still listed")
