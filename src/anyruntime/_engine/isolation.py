@@ -11,8 +11,8 @@ import asyncio
 import re
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Hashable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable, Collection, Hashable
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any, NamedTuple
 
 import tenacity
@@ -21,12 +21,12 @@ from .._channel.call import Call, Receiver, Refused
 from .._core.errors import MachineLacks, SandboxGone, SandboxUnreachable, StartFailed, Unsupported
 from .._core.owner import NAME_LABEL
 from .._core.runtime import Runtime
-from .._core.tasks import gather_or_cancel, in_turn, uninterrupted
+from .._core.tasks import in_turn
 from .._guest.framing import STDOUT
 from .client import Engine
 from .networks import EngineNetwork
 from .sandbox import ContainerSandbox
-from .trials import Testbed
+from .trials import Testbed, running
 
 _TRUSTED_FOR = 600.0
 # While one start renews a verdict that has just run out, the others do not wait.
@@ -108,10 +108,9 @@ async def _explained(rt: Runtime, leaks: Callable[[], Awaitable[bool]]) -> bool:
         ) from None
 
 
-@asynccontextmanager
-async def throwaways(
+def throwaways(
     testbed: Testbed, *networks: EngineNetwork | None
-) -> AsyncIterator[list[ContainerSandbox]]:
+) -> AbstractAsyncContextManager[tuple[ContainerSandbox, ...]]:
     """Run a throwaway on each network. None is the one that a plain sandbox would get."""
     config = testbed.config
     # They run the image's Python, so they are confined as the sandbox is.
@@ -122,14 +121,7 @@ async def throwaways(
     options["container_overlay"] = {"HostConfig": confining}
     if not config._can_switch_users():
         options["user"] = config.user
-    made = [testbed.throwaway(**options) for _ in networks]
-    for rt, network in zip(made, networks, strict=True):
-        rt._network = network
-    try:
-        await gather_or_cancel(rt.start() for rt in made)
-        yield made
-    finally:
-        await uninterrupted(asyncio.gather(*(s._lifecycle.stop(quietly=True) for s in made)))
+    return running(*(testbed.throwaway(network, **options) for network in networks))
 
 
 async def reaches(

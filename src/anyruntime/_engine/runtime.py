@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import errno
 import logging
-import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,7 +16,6 @@ from .._core.config import DEFAULT_IMAGE
 from .._core.errors import MachineLacks, SandboxError, StartFailed, printable
 from .._core.process import Job
 from .._core.requests import CommandRequest, SnapshotRequest
-from .._core.results import Result
 from .._core.snapshots import Snapshot
 from . import snapshots
 from .client import Engine, EngineError, engine_errors
@@ -27,12 +24,12 @@ from .isolation import keeps_reaching, require_isolation, throwaways
 from .limits import checked_info
 from .networks import shared_network
 from .provider import EngineProvider
-from .sandbox import ContainerSandbox
+from .sandbox import CANNOT_EXECUTE, ContainerSandbox
 from .trials import Testbed, check_dns_closes
 
 _log = logging.getLogger("anyruntime")
 
-_CANNOT_EXECUTE, _NOT_FOUND = 126, 127
+_NOT_FOUND = 127
 
 
 class ContainerRuntime(ContainerSandbox):
@@ -52,8 +49,6 @@ class ContainerRuntime(ContainerSandbox):
 
     async def _start(self) -> None:
         await super()._start()
-        if self._python_volume:
-            await check_programs_run(self)
         if model := self.config._gpu_request()[0]:
             await check_gpus(self, model)
         if self.config.command is not None:
@@ -140,26 +135,9 @@ class ContainerRuntime(ContainerSandbox):
                 await self._engine.close()
 
 
-async def _run(rt: ContainerSandbox, *argv: str) -> Result:
-    """The runtime's own methods would wait for the start to end."""
-    request = CommandRequest(argv=argv, cwd="/", env={}, user=None, timeout=60, max_output=4096)
-    return await commands.run(rt._channel, request)
-
-
-async def check_programs_run(rt: ContainerSandbox) -> None:
-    """A copy of Python starts in an image of any platform. Every command might then fail."""
-    image, result = rt._image, await _run(rt, "/bin/sh", "-c", ":")
-    if result.exit_code == _CANNOT_EXECUTE and os.strerror(errno.ENOEXEC) in result.stderr:
-        raise MachineLacks(
-            f"This engine cannot run the programs of {image.name}, which is for {image.platform}. "
-            "Install QEMU's binfmt handlers on its machine, or set `platform` to the engine's own.",
-            "platform",
-        )
-
-
 async def check_gpus(rt: ContainerSandbox, model: str) -> None:
     """The engine hands out GPUs by count, so their model can only be checked afterwards."""
-    result = await _run(rt, "nvidia-smi", "--query-gpu=name", "--format=csv,noheader")
+    result = await rt._run_while_starting("nvidia-smi", "--query-gpu=name", "--format=csv,noheader")
     names = result.stdout.splitlines() if result.ok else []
     if not gpus_match(model, names):
         found = printable(", ".join(names)) or "GPUs that nvidia-smi does not name"
@@ -198,7 +176,7 @@ async def start_entrypoint(rt: ContainerSandbox) -> asyncio.Task[None]:
     except OSError as error:
         raise StartFailed(f"{program} could not be started: {error}. Mend the image.") from None
     job = Job(process, request)
-    if process.returncode in (_CANNOT_EXECUTE, _NOT_FOUND):
+    if process.returncode in (CANNOT_EXECUTE, _NOT_FOUND):
         await job.wait()
         raise StartFailed(
             f"{program} cannot be found or run in {image.name}. Check `command` and the image."

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
+import logging
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,12 +12,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from .._channel import commands
 from .._channel.boot import LOADER, NoUsablePython, last_words, loader_input
 from .._channel.failures import unmapped_id
 from .._channel.link import Link
 from .._channel.runtime import ChannelRuntime, Connection, ConnectRequest, GuestExit
 from .._core.capabilities import Capability
-from .._core.errors import AuthError, StartFailed
+from .._core.errors import AuthError, MachineLacks, RemovalFailed, StartFailed
+from .._core.requests import CommandRequest
+from .._core.results import Result
 from .._core.tasks import shared, uninterrupted
 from .._images.settings import configured_proxies
 from .._kit.guest_python import GuestPython, blames_program, boot_guest, with_guest_python
@@ -29,6 +34,9 @@ from .oci_runtimes import blames_id_mapping, exit_cause, shares_kernel, start_hi
 from .overlay import check_settings_known
 from .spec import guest_container, inherited_env, sandbox_container, workdir_of
 
+_log = logging.getLogger("anyruntime")
+
+CANNOT_EXECUTE = 126
 VOLUME_LABEL = "anyruntime.guest-python"
 
 
@@ -80,12 +88,13 @@ class PythonVolume:
         except EngineError as error:
             raise NoUsablePython(str(error)) from None
         finally:
-            await uninterrupted(
-                self._clean_up(copier, is_whole), f"{copier.name} could not be removed"
-            )
+            await uninterrupted(self._clean_up(copier, is_whole))
 
     async def _clean_up(self, copier: Container, is_whole: bool) -> None:
-        await copier.remove()
+        try:
+            await copier.remove()
+        except RemovalFailed as error:  # It must not hide why the copy failed, or undo a good one.
+            _log.warning("%s", error)
         if not is_whole:
             with suppress(EngineError, EngineUnreachable):  # Another harness may be using it.
                 await self.engine.delete(f"/volumes/{self.name}", timeout=self.engine.timeout)
@@ -136,6 +145,24 @@ class ContainerSandbox(ChannelRuntime):
             raise
         if self._container:
             self._container.is_on_gvisor = self._guest_is_on_gvisor
+        if self._python_volume:
+            await self._check_programs_run()
+
+    async def _run_while_starting(self, *argv: str) -> Result:
+        """Run a short command at once, where `run` would wait for the start to end."""
+        request = CommandRequest(argv=argv, cwd="/", env={}, user=None, timeout=60, max_output=4096)
+        return await commands.run(self._channel, request)
+
+    async def _check_programs_run(self) -> None:
+        """A copy of Python starts in an image of any platform. Every command might then fail."""
+        image, result = self._image, await self._run_while_starting("/bin/sh", "-c", ":")
+        if result.exit_code == CANNOT_EXECUTE and os.strerror(errno.ENOEXEC) in result.stderr:
+            raise MachineLacks(
+                f"This engine cannot run the programs of {image.name}, which is for "
+                f"{image.platform}. Install QEMU's binfmt handlers on its machine, or set "
+                "`platform` to the engine's own.",
+                "platform",
+            )
 
     async def _connect(self, request: ConnectRequest) -> Connection:
         config, image = self.config, self._image

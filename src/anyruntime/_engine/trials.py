@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import asyncio
-from contextlib import closing
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 
 from .._channel.runtime import ChannelRuntime
 from .._channel.sockets import GuestSocket
 from .._core.errors import MachineLacks
-from .._core.tasks import shared
+from .._core.tasks import gather_or_cancel, shared, uninterrupted
 from .client import Engine
 from .config import ContainerConfig
 from .container import Container
 from .endpoint import Endpoint
 from .images import Image
+from .networks import EngineNetwork
 from .sandbox import ContainerSandbox, PythonVolume
 
 # From Engine 26, the resolver forwards nothing for a container that has no way out.
@@ -41,13 +43,25 @@ class Testbed:
     config: ContainerConfig
     container_class: type[Container] = Container
 
-    def throwaway(self, **options: object) -> ContainerSandbox:
+    def throwaway(self, on: EngineNetwork | None = None, **options: object) -> ContainerSandbox:
         """Return an unstarted sandbox, which will run nothing but the guest."""
         usual = {"name": "inquiry", "user": "0", "workdir": "/", "platform": self.image.platform}
         rt = ContainerSandbox(self.config._for_image(self.image.name, **usual | options))
-        rt._engine, rt._container_class = self.engine, self.container_class
+        rt._engine, rt._container_class, rt._network = self.engine, self.container_class, on
         rt._image = self.image  # Its name may stand for another by now.
         return rt
+
+
+@asynccontextmanager
+async def running(*throwaways: ContainerSandbox) -> AsyncIterator[tuple[ContainerSandbox, ...]]:
+    """Start them all, and then stop them. A failed removal is logged, as the trial still counts."""
+    try:
+        await gather_or_cancel(rt.start() for rt in throwaways)
+        yield throwaways
+    finally:
+        await uninterrupted(
+            asyncio.gather(*(rt._lifecycle.stop(quietly=True) for rt in throwaways))
+        )
 
 
 async def python_volume_for(testbed: Testbed) -> PythonVolume | None:
@@ -55,7 +69,7 @@ async def python_volume_for(testbed: Testbed) -> PythonVolume | None:
     image = testbed.image
 
     async def try_it() -> PythonVolume | None:
-        async with testbed.throwaway(network="none") as rt:
+        async with running(testbed.throwaway(network="none")) as (rt,):
             if rt._python_volume is None:
                 _having_python.add(image.id)
             return rt._python_volume
@@ -71,7 +85,7 @@ async def check_dns_closes(testbed: Testbed) -> None:
     engine = testbed.engine
 
     async def try_it() -> bool:
-        async with testbed.throwaway(network="open") as rt:
+        async with running(testbed.throwaway(network="open")) as (rt,):
             await rt._move(is_open=False)
             return await resolves_outside_names(rt)
 
