@@ -48,7 +48,7 @@ async def stop(rt, count):
 
 async def kill_the_guest(rt, count):
     if type(rt) is ar.DockerRuntime:  # As PID 1 it can be killed only from outside.
-        await rt._engine.call("POST", f"/containers/{rt.id}/kill", timeout=120)
+        await rt._engine.post(f"/containers/{rt.id}/kill", timeout=120)
     else:
         await rt.shell("kill -9 $PPID; sleep 600")
 

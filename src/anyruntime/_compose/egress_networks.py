@@ -33,17 +33,14 @@ repeated_on_overlaps = tenacity.retry(
 class EgressNetworks:
     def __init__(self, engine: Engine, plan: Plan, timeout: float) -> None:
         self._engine, self._plan, self._timeout = engine, plan, timeout
-        self._by_key: dict[str, EngineNetwork] = {}
+        self.made: dict[str, EngineNetwork] = {}
+        """This holds the egress network of each outward network, by the latter's key."""
 
     async def create(self) -> None:
         """Only a project that is opened takes the subnets."""
         for key in self._plan.outward_networks:
-            if key not in self._by_key:
-                self._by_key[key] = await self._create(f"{self._plan.name}-out_{key}")
-
-    @property
-    def made(self) -> list[EngineNetwork]:
-        return [*self._by_key.values()]
+            if key not in self.made:
+                self.made[key] = await self._create(f"{self._plan.name}-out_{key}")
 
     @asynccontextmanager
     async def spare(self) -> AsyncIterator[EngineNetwork]:
@@ -71,14 +68,14 @@ class EgressNetworks:
             "Options": await bridge_options(engine),
             "IPAM": {"Config": [{"Subnet": next(plan.free_subnets(await taken_subnets(engine)))}]},
         }
-        made = await engine.call("POST", "/networks/create", body, timeout=self._timeout)
+        made = await engine.post("/networks/create", body, timeout=self._timeout)
         return EngineNetwork(engine, name, made["Id"], self._timeout)
 
     async def set_open(self, is_open: bool) -> None:
         plan = self._plan
         await gather_or_cancel(
-            (network.add if is_open else network.remove)(plan.container_name(name))
-            for key, network in self._by_key.items()
+            network.set_joined(plan.container_name(name), is_open)
+            for key, network in self.made.items()
             for name, service in plan.services.items()
             if key in service.get("networks", ())
         )

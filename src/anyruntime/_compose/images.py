@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import hashlib
-import json
 import os
 import tempfile
 from graphlib import CycleError, TopologicalSorter
@@ -14,7 +12,7 @@ from typing import Any
 from .._core.errors import ConfigError, SandboxError, StartFailed, ToolMissing
 from .._core.programs import ProgramFailed
 from .._core.tasks import gather_or_cancel, shared
-from .._engine.build import REPOSITORY, ensure_built
+from .._engine.build import ensure_built, tag_for
 from .._engine.builder import check_syntax, ensure_bases
 from .._engine.client import Engine
 from .._engine.config import ContainerConfig
@@ -22,6 +20,7 @@ from .._engine.images import Image, ensure_image, progress, wanted_platform
 from .._engine.sandbox import PythonVolume
 from .._engine.trials import Testbed, python_volume_for
 from .._images.build_context import read_dockerfile
+from .._kit.guest_python import GuestPython
 from .plan import Plan, without_unset
 from .program import Driver, docker_plugins
 from .trust import Table
@@ -85,9 +84,9 @@ class ServiceImages:
             if isinstance(copy := self.pythons[name], PythonVolume):
                 volumes = self._plan.table.setdefault("volumes", {})
                 volumes[volume_key] = {"name": copy.name, "external": True}
-                mount = {"type": "volume", "source": volume_key, "target": copy.mount()["Target"]}
-                mount |= {"read_only": True, "volume": {"nocopy": True}}
-                service.setdefault("volumes", []).append(mount)
+                mount = {"type": "volume", "source": volume_key, "target": GuestPython.folder}
+                options = {"read_only": True, "volume": {"nocopy": True}}
+                service.setdefault("volumes", []).append({**mount, **options})
 
     async def _prepare(self, name: str, image: Image | None) -> None:
         service = self._plan.services[name]
@@ -174,8 +173,7 @@ class ServiceImages:
         """BuildKit keeps the cache. The tag stands for the recipe, and moves with its content."""
         platform = self._platform_of(service)
         built = {"build": build, **({"platform": platform} if platform else {})}
-        digest = hashlib.sha256(json.dumps(built, sort_keys=True).encode()).hexdigest()
-        tag = f"{REPOSITORY}:{digest[:32]}"
+        tag = tag_for(built)
         table = {"services": {name: {**built, "image": tag}}}
         table["secrets"] = self._plan.table.get("secrets", {})
 
@@ -192,6 +190,4 @@ class ServiceImages:
             raise StartFailed(
                 f"Its build failed. Mend the Dockerfile. Its log ends:\n{error}"
             ) from None
-        return await self._find_or_pull(
-            {"image": tag, "pull_policy": "never", "platform": platform}
-        )
+        return await self._find_or_pull({**built, "image": tag, "pull_policy": "never"})

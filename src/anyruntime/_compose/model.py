@@ -14,7 +14,7 @@ import yaml
 
 from .._core.config import Compose
 from .._core.errors import ConfigError, UnsupportedOption, printable, suggestion
-from .._core.programs import ProgramFailed
+from .._core.programs import ProgramFailed, run_program
 from .documents import check_text
 from .folders import Folders, Outside, outside
 from .program import Program
@@ -61,8 +61,8 @@ async def read_model(program: Program, compose: Compose, name: str, timeout: flo
     args += [f"--file={file}" for file in files]
     try:
         # Its whole environment is `variables`, so there is nothing else to interpolate.
-        text, warnings = await program.run(
-            [*args, "config"],
+        text, warnings = await run_program(
+            [program.path, *args, "config"],
             compose.variables,
             timeout,
             cwd=folder,

@@ -154,16 +154,17 @@ class Plan:
         config, main = self._config, self.services[self.main]
         limits = main.get("deploy", {}).get("resources", {}).get("limits", {})
         memory = config.memory_gb and round(config.memory_gb * GIB)
-        for key, twin, value in (
+        if memory:
+            main["memswap_limit"] = memory
+        for key, deploy_key, value in (
             ("cpus", "cpus", config.cpus),
             ("mem_limit", "memory", memory),
-            ("memswap_limit", "memory", memory),
             ("pids_limit", "pids", config.pids_limit),
         ):
             if value:
                 main[key] = value
-                if limits and key != "memswap_limit":  # Compose wants the two to agree.
-                    limits[twin] = str(value) if twin == "memory" else value
+                if limits:  # Compose wants the two to agree.
+                    limits[deploy_key] = str(value) if deploy_key == "memory" else value
         main.setdefault("volumes", []).extend(
             {"type": "bind", "source": str(m.source), "target": m.target, "read_only": m.read_only}
             | {"bind": {"create_host_path": False}}
@@ -212,9 +213,7 @@ def free_subnets(taken: Iterable[str], prefix: int) -> Iterator[IPv4Network]:
     """In random order, so that harnesses which choose at one moment seldom clash."""
     networks = [ip_network(subnet, strict=False) for subnet in taken]
     for pool in _SUBNET_POOLS:
-        inside = [
-            network for network in networks if network.version == 4 and network.overlaps(pool)
-        ]
+        inside = [other for other in networks if other.version == 4 and other.overlaps(pool)]
         candidates = list(pool.subnets(new_prefix=prefix))
         random.SystemRandom().shuffle(candidates)
         yield from (c for c in candidates if not any(c.overlaps(network) for network in inside))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,20 +64,10 @@ class Program:
     async def _version(self) -> str:
         key = (self.path, self.path.stat().st_mtime_ns)
         if key not in _versions:
-            printed, _ = await self.run(["version", "--short"], os.environ, _VERSION_TIMEOUT)
+            argv = [str(self.path), "version", "--short"]
+            printed, _ = await run_program(argv, os.environ, _VERSION_TIMEOUT)
             _versions[key] = printed.strip()
         return _versions[key]
-
-    async def run(
-        self,
-        args: Sequence[str],
-        env: Mapping[str, str],
-        timeout: float | None,
-        input: str = "",
-        cwd: Path = Path("/"),
-        max_memory: int | None = None,
-    ) -> tuple[str, str]:
-        return await run_program([self.path, *args], env, timeout, input, cwd, max_memory)
 
 
 @dataclass(frozen=True)
@@ -91,23 +81,22 @@ class Driver:
     gives_proxies: bool
     """Whether services get the proxies of Docker's settings, which may hold a password."""
 
-    async def run(self, table: Table, *args: str, timeout: float | None = None) -> None:
+    async def run(self, table: Table, command: str, timeout: float | None = None) -> None:
         sources = [*table.get("secrets", {}).values(), *table.get("configs", {}).values()]
         named = [source["environment"] for source in sources if "environment" in source]
         env = {name: self.variables[name] for name in named}
         env |= {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
-        if not self.gives_proxies and "build" not in args:  # Compose would add them by itself.
+        if not self.gives_proxies and command != "build":  # Compose would add them by itself.
             env["DOCKER_CONFIG"] = _NO_SETTINGS
         env["DOCKER_HOST"] = self.endpoint.host
         if self.endpoint.tls_folder is not None:
             env["DOCKER_CERT_PATH"] = self.endpoint.tls_folder
             env["DOCKER_TLS_VERIFY" if self.endpoint.verify else "DOCKER_TLS"] = "1"
         options = ["--ansi=never", f"--env-file={os.devnull}", "--file=-"]
+        options.append(f"--project-name={self.project}")
         text = json.dumps(_escaped(table), ensure_ascii=False)
         text = _NOT_PLAIN_IN_YAML.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
-        await self.program.run(
-            [*options, f"--project-name={self.project}", *args], env, timeout, text
-        )
+        await run_program([self.program.path, *options, command], env, timeout, text)
 
 
 def _escaped(value: object) -> object:

@@ -74,7 +74,7 @@ class Project:
             is_open, variables = config.network == "open", config.compose.variables
             gives_proxies = is_open and bool(proxies)
             self._driver = Driver(program, engine.endpoint, self._name, variables, gives_proxies)
-            self._ways_out = EgressNetworks(engine, plan, self._timeout)
+            self._egress_networks = EgressNetworks(engine, plan, self._timeout)
             images = ServiceImages(engine, self._driver, plan, config)
             if not is_open:
                 self._check_covered()
@@ -209,20 +209,18 @@ class Project:
 
     async def _move(self, is_open: bool) -> None:
         if is_open:
-            await self._make(self._prepare_ways_out)
-        await self._ways_out.set_open(is_open)
+            await self._make(self._prepare_egress_networks)
+        await self._egress_networks.set_open(is_open)
         self._has_route = is_open
 
-    async def _prepare_ways_out(self) -> None:
+    async def _prepare_egress_networks(self) -> None:
         """Projects are on bridges of their own, so other firewall rules must keep them apart."""
-        engine, networks = self.testbed.engine, self._ways_out
+        engine, networks = self.testbed.engine, self._egress_networks
 
         async def leaks() -> bool:
-            async with (
-                networks.spare() as spare,
-                throwaways(self.testbed, spare, networks.made[0]) as (stranger, member),
-            ):
-                return await keeps_reaching(stranger, member)
+            ours = next(iter(networks.made.values()))
+            async with networks.spare() as spare, throwaways(self.testbed, spare, ours) as pair:
+                return await keeps_reaching(*pair)
 
         await networks.create()
         if networks.made:

@@ -22,7 +22,7 @@ from .._core.tasks import cancel_all, mark_retrieved
 from .._engine.attach import AttachLink
 from .._engine.client import Engine, EngineError, EngineUnreachable
 from .._engine.config import ContainerConfig, can_switch_users
-from .._engine.container import memory_is_full
+from .._engine.container import memory_is_full, wait_for_exit, was_oom_killed
 from .._engine.images import account_variables, parse_env
 from .._engine.oci_runtimes import exit_cause
 from .._kit.guest_python import GuestPython
@@ -71,10 +71,9 @@ class Service(ChannelRuntime):
             self.capabilities -= {Capability.USER_SWITCHING}
         self.name, self.id = plan.container_name(key), container["Id"]
         can_make = self._can_switch and not host["ReadonlyRootfs"]
-        fallback = self._settings["WorkingDir"] or (
-            self.config.fallback_workdir if can_make else ""
-        )
-        self.workdir = self.config.workdir or posixpath.join("/", fallback)
+        fallback = self.config.fallback_workdir if can_make else ""
+        own_workdir = posixpath.join("/", self._settings["WorkingDir"] or fallback)
+        self.workdir = self.config.workdir or own_workdir
         owner = plan.network_owner(key)
         self._networking = Networking(
             self._current_channel,
@@ -122,9 +121,7 @@ class Service(ChannelRuntime):
         with suppress(EngineError, EngineUnreachable):
             if found := await self._engine.get(f"/containers/{container}/json"):
                 joined = found["NetworkSettings"]["Networks"]
-                return [
-                    joined[n]["IPAddress"] for n in shared & {*joined} if joined[n]["IPAddress"]
-                ]
+                return [address for n in shared & {*joined} if (address := joined[n]["IPAddress"])]
         return []
 
     def _is_connected(self) -> bool:
@@ -171,29 +168,22 @@ class Service(ChannelRuntime):
     async def _connect(self, request: ConnectRequest) -> Connection:
         if isinstance(self._python, SandboxError):
             raise self._python
-        own_user = self._settings["User"] or None
         body = {
             "Cmd": [*GuestPython(is_copy=bool(self._python)).argv, *request.python_args],
             "User": "0" if self._can_switch else self.config.user or "",
             "WorkingDir": "/",
             **dict.fromkeys(("AttachStdin", "AttachStdout", "AttachStderr"), True),
         }
-        engine = self._engine
-        made = await engine.call(
-            "POST", f"/containers/{self.id}/exec", body, timeout=engine.timeout, repeatable=True
-        )
-        link = AttachLink(await engine.upgrade(f"/exec/{made['Id']}/start", {"Detach": False}))
+        made = await self._engine.post(f"/containers/{self.id}/exec", body, repeatable=True)
+        streams = await self._engine.upgrade(f"/exec/{made['Id']}/start", {"Detach": False})
         # Commands get the proxy variables according to the policy of the moment.
-        proxies = self._project.proxies
-        added = {
-            *proxy_variables(PROXY_PORT, self._project.plan.neighbours()).items(),
-            *proxies.items(),
-        }
+        proxies, neighbours = self._project.proxies, self._project.plan.neighbours()
+        added = {*proxy_variables(PROXY_PORT, neighbours).items(), *proxies.items()}
         env = dict(pair for pair in parse_env(self._settings["Env"]).items() if pair not in added)
         return Connection(
-            link=link,
+            link=AttachLink(streams),
             workdir=self.workdir,
-            image_user=own_user if self._can_switch else None,
+            image_user=(self._settings["User"] or None) if self._can_switch else None,
             image_env=account_variables(env),
             base_env=env,
             open_env={name: value for name, value in proxies.items() if name not in env},
@@ -203,12 +193,10 @@ class Service(ChannelRuntime):
 
     async def _why_ended(self, patience: float = 0.0) -> SandboxGone | None:
         """None if the container runs, or if the engine does not say."""
-        path = f"/containers/{self.id}"
+        if patience:
+            await wait_for_exit(self._engine, self.id, patience)
         try:
-            with suppress(EngineError, EngineUnreachable):
-                if patience:
-                    await self._engine.call("POST", f"{path}/wait", timeout=patience)
-            found = await self._engine.get(f"{path}/json")
+            found = await self._engine.get(f"/containers/{self.id}/json")
         except (EngineError, EngineUnreachable):
             return None
         if found is None:
@@ -218,7 +206,7 @@ class Service(ChannelRuntime):
             return gone(self.name, "lost", "its container restarted")
         if state["Running"]:
             return None
-        if state["OOMKilled"] and state["ExitCode"] == 137:
+        if was_oom_killed(state):
             return gone(self.name, "out_of_memory")
         host = found["HostConfig"]
         cause = exit_cause(state["ExitCode"], host.get("Runtime"), host.get("PidsLimit"))
@@ -257,7 +245,7 @@ class Service(ChannelRuntime):
         grace = self._settings.get("StopTimeout") or 0
         timeout = grace + self.config.start_timeout
         try:
-            await self._engine.call("POST", f"/containers/{self.id}/stop", timeout=timeout, t=grace)
+            await self._engine.post(f"/containers/{self.id}/stop", timeout=timeout, t=grace)
         except EngineError as error:
             if error.status != 404:
                 raise RemovalFailed(

@@ -15,14 +15,13 @@ from .._engine.client import Engine, EngineError
 from .plan import Plan
 
 Inspected = dict[str, Any]
+Containers = dict[str, Inspected]
 
 _DEFAULT_CHECK_NS = 30 * 10**9
 _DEFAULT_RETRIES = 3
 # With the engine's back-off, that leaves some 25 s for a service that waits for another.
 _TOO_MANY_RESTARTS = 9
 _QUOTED_LINES = 30
-Containers = dict[str, Inspected]
-
 _POLL_INTERVAL = 0.1
 # A service with no health check has started if it lasts this long, or exits with 0.
 _SETTLING_TIME = 1.0
@@ -71,8 +70,7 @@ async def _start_failed(engine: Engine, name: str, container: Inspected, why: st
     query = {"stdout": 1, "stderr": 1, "tail": _QUOTED_LINES}
     path = f"/containers/{container['Id']}/logs"
     try:
-        async with engine.deadline(), engine.exchange("GET", path, query) as response:
-            log = await response.aread()
+        log = (await engine.request("GET", path, query)).content
     except EngineError:  # Its log driver keeps none.
         log = b""
     if not container["Config"]["Tty"]:
@@ -121,7 +119,8 @@ async def bring_up(
             if is_ready and (now() >= settled_at or await _need_no_settling(engine, containers)):
                 return containers
             if now() > give_up_at:
-                name = min(waiting or containers, key=lambda n: _is_unstarted(containers[n]))
+                states = {name: containers[name]["State"] for name in waiting or containers}
+                name = min(states, key=lambda name: states[name]["Status"] == "created")
                 why = f"was not ready in {allowed:g} s (`start_timeout` and the health checks)"
                 raise await _start_failed(engine, name, containers[name], why)
             if has_started_all:
@@ -153,7 +152,3 @@ async def _runs(engine: Engine, container: str, command: str) -> bool:
     except EngineError:  # It has exited, or the engine's host has no `ps`.
         return False
     return any(process[-1] == command for process in listing.get("Processes") or ())
-
-
-def _is_unstarted(container: Inspected) -> bool:
-    return bool(container["State"]["Status"] == "created")

@@ -35,11 +35,10 @@ from .buildkit.session import Folder, build_session
 from .client import Engine, EngineError, messages
 from .config import ContainerConfig
 from .endpoint import Endpoint
-from .images import Image, find_image, progress, wanted_platform
+from .images import Image, command_for, find_image, progress, wanted_platform
 
 _log = logging.getLogger("anyruntime")
 
-REPOSITORY = "anyruntime-build"
 # BuildKit has a version of this frontend built in.
 _STOCK_FRONTEND = re.compile(r"(docker\.io/)?docker/dockerfile(:(latest|1[\d.]*))?(@sha256:\w+)?")
 
@@ -52,6 +51,11 @@ _DIGEST, _NAME, _STARTED, _ERROR = 1, 3, 5, 7
 _OUTPUT = 4
 # The classic builder runs one step at a time, and so has one log.
 _CLASSIC = ""
+
+
+def tag_for(inputs: Mapping[str, object]) -> str:
+    digest = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode())
+    return f"anyruntime-build:{digest.hexdigest()[:32]}"
 
 
 async def ensure_built(
@@ -96,16 +100,11 @@ class _Build:
             not dockerfile.frontend or _STOCK_FRONTEND.fullmatch(dockerfile.frontend)
         )
         self._hash_covers_all = bool(is_plain) and not dockerfile.adds_remote_files
-
-        def survey() -> tuple[BuildContext, str]:
-            assert config.dockerfile
-            sources = dockerfile.sources() if is_plain else None
-            context = BuildContext.scan(
-                config.dockerfile, dockerfile, config.build_context, sources
-            )
-            return context, context.digest()
-
-        self.context, self._digest = await asyncio.to_thread(survey)
+        sources = await asyncio.to_thread(dockerfile.sources) if is_plain else None
+        self.context = await asyncio.to_thread(
+            BuildContext.scan, config.dockerfile, dockerfile, config.build_context, sources
+        )
+        self._digest = await asyncio.to_thread(self.context.digest)
         inputs = {
             "context": self._digest,
             "bases": [base and base.id for base in bases],
@@ -115,8 +114,7 @@ class _Build:
             "builder": self._builder.value,  # They differ, as in what they keep of a VOLUME.
             "settings": {key: value for key, value in self.settings.items() if value},
         }
-        digest = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode())
-        return f"{REPOSITORY}:{digest.hexdigest()[:32]}"
+        return tag_for(inputs)
 
     async def _foreign_platform_of(self, bases: list[Image | None]) -> str | None:
         """Asked for no platform, BuildKit would pass over such images and pull the engine's own."""
@@ -163,10 +161,8 @@ class _Build:
                 await self._request({**query, "dockerfile": self.context.archived_name}, archive)
         if image := await find_image(engine, tag, self._platform):
             return image
-        program = engine.endpoint.product.lower()
-        raise StartFailed(
-            f"Building {config.dockerfile} gave no image. Try `{program} build` on it."
-        )
+        by_hand = command_for(engine, "build")
+        raise StartFailed(f"Building {config.dockerfile} gave no image. Try {by_hand} on it.")
 
     async def _with_buildkit(self, query: Mapping[str, object], archive: IO[bytes]) -> None:
         dockerfile = await self._with_frontend(self.context.dockerfile)

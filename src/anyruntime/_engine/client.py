@@ -21,6 +21,8 @@ from .transport import ORIGIN, Transport
 
 _OLDEST_API = (1, 41)  # Engine 20.10
 _CHUNK = 256 * 1024
+_DENIED = "permission denied"
+_NO_DESCRIPTORS = "this process is out of file descriptors"
 
 
 class EngineError(Exception):
@@ -66,13 +68,6 @@ async def messages(response: httpx.Response) -> AsyncIterator[dict[str, Any]]:
             if error := (message.get("errorDetail") or {}).get("message") or message.get("error"):
                 raise EngineError(200, str(error))
             yield message
-
-
-def had_no_effect(error: Exception) -> bool:
-    """Whether a request is known not to have reached the engine, or to have been refused by it."""
-    if isinstance(error, EngineUnreachable):
-        return not error.sent
-    return isinstance(error, EngineError) and not is_gateway_error(error)
 
 
 def is_gateway_error(error: BaseException) -> bool:
@@ -156,37 +151,39 @@ class Engine:
 
     @repeated_on_gateway_errors
     async def _get(self, path: str, query: Mapping[str, object]) -> httpx.Response:
-        async with self.deadline(), self.exchange("GET", path, query) as response:
-            await response.aread()
-            return response
+        return await self.request("GET", path, query)
 
-    async def delete(self, path: str, *, timeout: float, **query: Any) -> bool:
-        """Return whether there was such a thing."""
+    async def delete(self, path: str, *, timeout: float | None = None, **query: object) -> bool:
+        """Delete something, and return whether there was such a thing."""
         try:
-            await self.call("DELETE", path, timeout=timeout, **query)
+            await self.request("DELETE", path, query, timeout=timeout)
         except EngineError as error:
             if error.status != 404:
                 raise
             return False
         return True
 
-    async def call(
+    async def post(
         self,
-        method: str,
         path: str,
         body: object = None,
         *,
-        timeout: float,
+        timeout: float | None = None,
         repeatable: bool = False,
         **query: object,
     ) -> Any:
-        """Make a request that changes something. A POST is sent once, unless it is `repeatable`."""
-        exchange = self.exchange(method, path, query, body, repeatable=repeatable)
+        """Return the reply's JSON. The request is sent only once, unless it is `repeatable`."""
+        exchange = self.exchange("POST", path, query, body, repeatable=repeatable)
         async with self.deadline(timeout), exchange as response:
             return self._parse(await response.aread())
 
-    def _parse(self, answer: bytes) -> Any:
-        return json.loads(answer or b"null")
+    async def request(
+        self, method: str, path: str, query: Mapping[str, object], timeout: float | None = None
+    ) -> httpx.Response:
+        """Make one request that has no body, and read the whole response."""
+        async with self.deadline(timeout), self.exchange(method, path, query) as response:
+            await response.aread()
+            return response
 
     @repeated_on_gateway_errors
     async def upgrade(
@@ -248,6 +245,9 @@ class Engine:
             broke_off = f"the exchange broke off ({_cause(error)})"
             raise self._unreachable(broke_off, error=error) from None
 
+    def _parse(self, answer: bytes) -> Any:
+        return json.loads(answer or b"null")
+
     def _target(self, path: str, query: Mapping[str, object]) -> str:
         fields = {k: v if isinstance(v, str) else json.dumps(v) for k, v in query.items()}
         return f"{self._prefix}{quote(path, '/:@')}?{urlencode(fields)}".removesuffix("?")
@@ -265,10 +265,6 @@ class Engine:
             advice = "Raise `ulimit -n`: each sandbox holds one."
         subject = f"The {self.endpoint.product} engine at {self.endpoint.host}"
         return EngineUnreachable(f"{subject} cannot be used: {cause}. {advice}", sent)
-
-
-_DENIED = "permission denied"
-_NO_DESCRIPTORS = "this process is out of file descriptors"
 
 
 async def _chunks(file: IO[bytes]) -> AsyncIterator[bytes]:

@@ -18,7 +18,6 @@ from .client import (
     Engine,
     EngineError,
     EngineUnreachable,
-    had_no_effect,
     is_gateway_error,
     messages,
     repeated_on_gateway_errors,
@@ -26,7 +25,7 @@ from .client import (
 from .images import parse_env
 from .networks import EngineNetwork, shared_network
 
-# How long the engine may take to report an exit that the stream has shown already.
+# The engine may take this long to report an exit that the stream has shown already.
 EXIT_NEWS_WAIT = 10.0
 # The events of a removed container are sent at once, but a busy engine may have forgotten them.
 _PAST_EVENTS_WAIT = 3.0
@@ -39,18 +38,20 @@ _OOM_CAUSES_GVISORS_EXIT_WITHIN = 120.0
 _GVISORS_OWN_EXIT_WAIT = 5.0
 # Each kill frees a little memory, so the use of a full container hovers below its limit.
 _FULL = 0.9
-KILLED = 137
+_KILLED = 137
 
 
 class EngineResource(OwnedResource):
     """Anything on an engine that must not outlive this process."""
 
-    def __init__(self, engine: Engine, name: str, timeout: float) -> None:
+    def __init__(self, engine: Engine, name: str, timeout: float = 60.0) -> None:
         super().__init__(name, timeout=timeout, location=engine.endpoint)
         self._engine = engine
 
     def _was_refused(self, error: Exception) -> bool:
-        return had_no_effect(error)
+        if isinstance(error, EngineUnreachable):
+            return not error.sent
+        return isinstance(error, EngineError) and not is_gateway_error(error)
 
     def _is_transient(self, error: Exception) -> bool:
         return is_gateway_error(error)
@@ -82,18 +83,14 @@ class Container(EngineResource):
             "HostConfig": {**spec["HostConfig"], **settings},
         }
         platform = body.pop("Platform", "")
-        return await self._create_named(body, platform)
+        # It is safe to repeat, as the engine gives a name to one container only.
+        create = repeated_on_gateway_errors(self.create)
+        return await create(partial(self._post_create, body, platform))
 
-    @repeated_on_gateway_errors
-    async def _create_named(self, body: dict[str, Any], platform: str) -> list[str]:
-        """It is safe to repeat, as the engine gives a name to one container only."""
-        return await self.create(partial(self._post, body, platform))
-
-    async def _post(self, body: dict[str, Any], platform: str) -> list[str]:
+    async def _post_create(self, body: dict[str, Any], platform: str) -> list[str]:
+        query = {"name": self.name, "platform": platform}
         try:
-            created = await self._call(
-                "/containers/create", body, name=self.name, platform=platform
-            )
+            created = await self._post("/containers/create", body, **query)
         except EngineError as error:
             # The name is ours alone, so a container that has it comes from an earlier try.
             path = f"/containers/{self.name}/json"
@@ -102,10 +99,8 @@ class Container(EngineResource):
         self.id = created["Id"]
         return created.get("Warnings") or []
 
-    async def _call(self, path: str, body: object = None, **query: Any) -> Any:
-        return await self._engine.call(
-            "POST", path, body, timeout=self.timeout, repeatable=True, **query
-        )
+    async def _post(self, path: str, body: object = None, **query: Any) -> Any:
+        return await self._engine.post(path, body, timeout=self.timeout, repeatable=True, **query)
 
     async def attach(self) -> AttachLink:
         path = f"/containers/{self.id}/attach"
@@ -115,7 +110,7 @@ class Container(EngineResource):
 
     @repeated_on_gateway_errors
     async def start(self) -> None:
-        await self.create(partial(self._call, f"/containers/{self.id}/start"))
+        await self.create(partial(self._post, f"/containers/{self.id}/start"))
 
     async def start_guest(
         self, boot: Callable[[Link], Awaitable[object]], shares_kernel: bool
@@ -126,9 +121,9 @@ class Container(EngineResource):
         # A kernel of the container's own sees only the interfaces that are there at its start.
         late_network = self.network if shares_kernel else None
         if late_network:
-            await late_network.remove(self.name)
+            await late_network.set_joined(self.name, False)
         await self.start()
-        steps = [boot(link), *([late_network.add(self.name)] if late_network else [])]
+        steps = [boot(link), *([late_network.set_joined(self.name, True)] if late_network else [])]
         for failure in await asyncio.gather(*steps, return_exceptions=True):
             if isinstance(failure, BaseException):  # The guest's comes first, as it is the cause.
                 raise failure
@@ -138,8 +133,8 @@ class Container(EngineResource):
         """Join or leave its network."""
         if self.network is None:
             self.network = await shared_network(self._engine, self.timeout)
-            await replace(self.network, name="none", id="none").remove(self.name)
-        await (self.network.add if is_open else self.network.remove)(self.name)
+            await replace(self.network, name="none", id="none").set_joined(self.name, False)
+        await self.network.set_joined(self.name, is_open)
         self.has_route = is_open
 
     def commit_request(
@@ -157,7 +152,10 @@ class Container(EngineResource):
         if self._link:
             self._link.close()
         if self.is_on_gvisor:
-            await self._wait_for_own_exit()
+            # A kill that meets gVisor's own exit can hold up the removal for minutes. gVisor leaves
+            # a host process behind for each of its own that ran at one time, and during a kill,
+            # containerd's shim takes a second to reap each of them past the 32nd.
+            await wait_for_exit(self._engine, self.name, _GVISORS_OWN_EXIT_WAIT)
         await super().remove(grace=grace or self._engine.timeout)
 
     async def _delete(self) -> bool:
@@ -173,16 +171,6 @@ class Container(EngineResource):
             error.status == 409 or "could not kill" in str(error).lower()
         )
         return is_still_going or super()._is_transient(error)
-
-    async def _wait_for_own_exit(self) -> None:
-        """A kill that meets gVisor's own exit can hold up the removal for minutes.
-
-        gVisor leaves a host process behind for each of its own that ran at one time. While a kill
-        is under way, containerd's shim takes a second to reap each of them past the 32nd.
-        """
-        with suppress(EngineError, EngineUnreachable):
-            path = f"/containers/{self.id}/wait"
-            await self._engine.call("POST", path, timeout=_GVISORS_OWN_EXIT_WAIT, repeatable=True)
 
     async def inspect_exit(self) -> GuestExit:
         """A removed container cannot be inspected, so this reads the engine's recent events."""
@@ -201,7 +189,7 @@ class Container(EngineResource):
         died, code = events["die"]["timeNano"], _exit_code(events["die"])
         oom_gap = (died - events.get("oom", {}).get("timeNano", 0)) / 1e9
         window = _OOM_CAUSES_GVISORS_EXIT_WITHIN if self.is_on_gvisor else _OOM_CAUSES_EXIT_WITHIN
-        return GuestExit(exit_code=code, out_of_memory=code == KILLED and oom_gap < window)
+        return GuestExit(exit_code=code, out_of_memory=code == _KILLED and oom_gap < window)
 
     async def _collect_events(self, events: dict[str, dict[str, Any]], wait: float) -> None:
         query = {"since": 1, "filters": {"container": [self.id], "type": ["container"]}}
@@ -214,7 +202,7 @@ class Container(EngineResource):
                     if event["Action"] == "oom" or "die" not in events:
                         events[event["Action"]] = event
                     if event["Action"] == "die":
-                        if "kill" in events or _exit_code(event) != KILLED:
+                        if "kill" in events or _exit_code(event) != _KILLED:
                             return
                         # The news of an out-of-memory kill may come after that of the exit.
                         is_likely = self.is_on_gvisor and "oom" not in events
@@ -224,6 +212,17 @@ class Container(EngineResource):
 
 def _exit_code(died: dict[str, Any]) -> int:
     return int(died["Actor"]["Attributes"].get("exitCode", -1))
+
+
+async def wait_for_exit(engine: Engine, container: str, timeout: float) -> None:
+    """Return once the container has exited, the time is up or the engine has failed."""
+    with suppress(EngineError, EngineUnreachable):
+        await engine.post(f"/containers/{container}/wait", timeout=timeout, repeatable=True)
+
+
+def was_oom_killed(state: Mapping[str, Any]) -> bool:
+    """Read an exited container's state. `OOMKilled` alone may be about any of its processes."""
+    return bool(state["OOMKilled"] and state["ExitCode"] == _KILLED)
 
 
 async def list_ours(engine: Engine, label: str = NAME_LABEL) -> list[dict[str, Any]]:

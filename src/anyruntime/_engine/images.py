@@ -19,11 +19,11 @@ from .._images.settings import default_platform
 from .client import Engine, EngineError, is_gateway_error, messages
 from .config import ContainerConfig
 
-# On a snapshot whose image named no workdir, and which has "/" in its place.
-NO_WORKDIR_LABEL = "anyruntime.snapshot.no-workdir"
-_INSPECTS_BY_PLATFORM = (1, 49)  # Engine 28.1
 progress = logging.getLogger("anyruntime.progress")
 
+# This label marks a snapshot whose image named no workdir, and which has "/" in its place.
+NO_WORKDIR_LABEL = "anyruntime.snapshot.no-workdir"
+_INSPECTS_BY_PLATFORM = (1, 49)  # Engine 28.1
 _PROGRESS_INTERVAL = 1.0
 _ATTEMPTS = 4
 _WAIT = tenacity.wait_exponential(multiplier=0.5) + tenacity.wait_random(0, 0.25)
@@ -124,14 +124,12 @@ async def ensure_image(
 
     async def fetch_in_turn() -> Image:
         async with in_turn((engine.endpoint, "pull", name)):  # Each platform may take the tag.
-            return await fetch()
+            return await find() or await fetch()  # Another pull may have ended since we looked.
 
     async def fetch() -> Image:
-        if image := await find():  # Another pull has ended since we looked.
-            return image
         # The helper's deadline comes first, so that the error can name it.
         patience = min(config.response_timeout, config.pull_timeout / 2)
-        await pull(engine, name, platform, await find_login(registry_of(name), patience))
+        await _pull(engine, name, platform, await find_login(registry_of(name), patience))
         if image := await find():
             return image
         if other := await find_image(engine, name):
@@ -167,21 +165,28 @@ def _is_transient(error: BaseException) -> bool:
     return is_gateway_error(error) or bool(_NETWORK_FAULT.search(str(error)))
 
 
-async def pull(engine: Engine, name: str, platform: str | None, login: Login | None) -> None:
+async def _pull(engine: Engine, name: str, platform: str | None, login: Login | None) -> None:
     """A network fault is tried again. The engine keeps the layers that it has finished."""
     repository, tag = split_tag(name)
     query = {"fromImage": repository, "tag": tag, **({"platform": platform} if platform else {})}
     headers = {"X-Registry-Auth": login.header()} if login else {}
-    retrying = tenacity.AsyncRetrying(
+
+    @tenacity.retry(
         retry=tenacity.retry_if_exception(_is_transient),
         stop=tenacity.stop_after_attempt(_ATTEMPTS),
         wait=_WAIT,
         before_sleep=lambda _: progress.info("Pulling %s again, after a network fault", name),
         reraise=True,
     )
+    async def attempt() -> None:
+        tally = _Tally(name)
+        async with engine.exchange("POST", "/images/create", query, None, headers) as response:
+            async for message in messages(response):
+                tally.add(message)
+
     progress.info("Pulling %s", name)
     try:
-        await retrying(_pull_once, engine, name, query, headers)
+        await attempt()
     except EngineError as error:
         raise explain_failure(engine, name, error) from None
     progress.info("Pulled %s", name)
@@ -194,15 +199,6 @@ def split_tag(name: str) -> tuple[str, str]:
     if not repository or "/" in tag:
         repository, tag = tagged, "latest"
     return repository, digest or tag
-
-
-async def _pull_once(
-    engine: Engine, name: str, query: dict[str, str], headers: dict[str, str]
-) -> None:
-    tally = _Tally(name)
-    async with engine.exchange("POST", "/images/create", query, None, headers) as response:
-        async for message in messages(response):
-            tally.add(message)
 
 
 def explain_failure(engine: Engine, name: str, error: EngineError) -> SandboxError:

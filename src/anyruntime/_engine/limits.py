@@ -120,14 +120,12 @@ def check_engine_can_honour(
     if config.cpus and config.cpus > info["NCPU"]:
         raise refuse("cpus", f"it has only {info['NCPU']}. Ask for fewer.")
     backing = dict(info.get("DriverStatus") or ()).get("Backing Filesystem")
-    has_quotas = info["Driver"] in _QUOTA_DRIVERS or (info["Driver"], backing) == (
-        "overlay2",
-        "xfs",
-    )
+    driver = info["Driver"]
+    has_quotas = driver in _QUOTA_DRIVERS or (driver, backing) == ("overlay2", "xfs")
     if config.disk_gb and not has_quotas:
         raise refuse(
             "disk_gb",
-            f"its storage driver, {info['Driver']}, has no quotas. "
+            f"its storage driver, {driver}, has no quotas. "
             "Use overlay2 on xfs with pquota, btrfs or zfs, or drop the option.",
         )
     runtimes = sorted(info.get("Runtimes") or ())

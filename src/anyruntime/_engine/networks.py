@@ -27,22 +27,18 @@ class EngineNetwork:
     engine_run: str = ""
     """Changes when the engine restarts, and so sets its firewall up anew."""
 
-    async def add(self, container: str) -> None:
-        await self._set_membership(container, "connect")
-
-    async def remove(self, container: str) -> None:
-        await self._set_membership(container, "disconnect")
-
     @repeated_on_gateway_errors
-    async def _set_membership(self, container: str, action: str) -> None:
+    async def set_joined(self, container: str, is_joined: bool) -> None:
+        """Connect a container to this network, or disconnect it."""
+        action = "connect" if is_joined else "disconnect"
         path, body = f"/networks/{self.id}/{action}", {"Container": container}
         try:
-            await self.engine.call("POST", path, body, timeout=self.timeout, repeatable=True)
+            await self.engine.post(path, body, timeout=self.timeout, repeatable=True)
         except EngineError:
             # It may be so already, as when a request got through and its answer did not.
             found = await self.engine.get(f"/containers/{container}/json")
             joined = found and {self.name, self.id} & {*found["NetworkSettings"]["Networks"]}
-            if found and bool(joined) != (action == "connect"):
+            if found and bool(joined) != is_joined:
                 raise
 
 
@@ -87,7 +83,7 @@ async def _make(engine: Engine) -> dict[str, Any]:
     body = {"Name": _NAME, "Driver": "bridge", "CheckDuplicate": True, "Options": options}
     cause = "it vanished"
     try:
-        await engine.call("POST", "/networks/create", body, timeout=engine.timeout)
+        await engine.post("/networks/create", body)
     except EngineError as error:  # Another harness may have been first.
         cause = str(error)
     (network,) = await _find(engine, _NAME)

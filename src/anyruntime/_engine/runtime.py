@@ -84,11 +84,10 @@ class ContainerRuntime(ContainerSandbox):
         return targets
 
     async def _set_route(self, request: RouteRequest) -> None:
-        assert self._container
         if request.is_open != self._container.has_route:
             with engine_errors(SandboxError, f"change the network of {self.name}"):
                 await self._check_route(request.is_open)
-                await self._move(request.is_open)
+                await self._container.set_route(request.is_open)
 
     async def _check_route(self, is_open: bool) -> None:
         """Raise MachineLacks if the engine cannot safely give the route, or take it away."""
@@ -104,7 +103,6 @@ class ContainerRuntime(ContainerSandbox):
             await self._check_isolation()
 
     async def _check_isolation(self) -> None:
-        assert self._container
         engine, seconds = self._engine, self.config.start_timeout
         network = self._container.network or await shared_network(engine, seconds)
 

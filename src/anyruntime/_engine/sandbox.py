@@ -97,7 +97,7 @@ class PythonVolume:
             _log.warning("%s", error)
         if not is_whole:
             with suppress(EngineError, EngineUnreachable):  # Another harness may be using it.
-                await self.engine.delete(f"/volumes/{self.name}", timeout=self.engine.timeout)
+                await self.engine.delete(f"/volumes/{self.name}")
 
 
 class ContainerSandbox(ChannelRuntime):
@@ -113,9 +113,10 @@ class ContainerSandbox(ChannelRuntime):
     _engine: Engine
     _image: Image
     _container_class: type[Container] = Container
-    _container: Container | None = None
+    _container: Container
     _network: EngineNetwork | None = None
     """The network to start on, if it is not the one that all share."""
+    _oci_runtime: str | None = None
     _python_volume: PythonVolume | None = None
 
     def __init__(self, config: ContainerConfig) -> None:
@@ -140,11 +141,11 @@ class ContainerSandbox(ChannelRuntime):
             with engine_errors(StartFailed, f"start sandbox {self.name}"):
                 await super()._start()
         except StartFailed as error:
-            if self._container and (hint := start_hint(self._oci_runtime, self.config.pids_limit)):
+            hint = start_hint(self._oci_runtime, self.config.pids_limit)
+            if hint and hasattr(self, "_container"):
                 raise StartFailed(f"{error} {hint}") from None
             raise
-        if self._container:
-            self._container.is_on_gvisor = self._guest_is_on_gvisor
+        self._container.is_on_gvisor = self._guest_is_on_gvisor
         if self._python_volume:
             await self._check_programs_run()
 
@@ -167,7 +168,7 @@ class ContainerSandbox(ChannelRuntime):
     async def _connect(self, request: ConnectRequest) -> Connection:
         config, image = self.config, self._image
         info = await checked_info(self._engine, config)
-        self._oci_runtime: str | None = config.oci_runtime or info.get("DefaultRuntime")
+        self._oci_runtime = config.oci_runtime or info.get("DefaultRuntime")
         launch = partial(self._launch_with, request.python_args)
         return Connection(
             link=await with_guest_python(
@@ -201,7 +202,7 @@ class ContainerSandbox(ChannelRuntime):
     async def _launch(self, command: Sequence[str], *mounts: object) -> Link:
         engine, config = self._engine, self.config
         spec = sandbox_container(self._image, config, command, mounts)
-        if self._container:
+        if hasattr(self, "_container"):
             await self._container.remove()
         self._container = container = self._container_class(engine, self.name, config.start_timeout)
         container.has_route, container.network = config.network == "open", self._network
@@ -218,13 +219,7 @@ class ContainerSandbox(ChannelRuntime):
                 raise unmapped_id(self.name, spec["User"]) from None
             raise
 
-    async def _move(self, is_open: bool) -> None:
-        """Join or leave the network, with no check."""
-        assert self._container
-        await self._container.set_route(is_open)
-
     async def _inspect_exit(self) -> GuestExit:
-        assert self._container
         end = await self._container.inspect_exit()
         if end.exit_code is None:
             return end
@@ -235,5 +230,5 @@ class ContainerSandbox(ChannelRuntime):
         return await memory_is_full(self._engine, self.id)
 
     async def _destroy(self) -> None:
-        if self._container:
+        if hasattr(self, "_container"):
             await self._container.remove()

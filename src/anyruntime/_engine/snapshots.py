@@ -31,7 +31,6 @@ _REPOSITORY = "anyruntime-snapshot"
 _ID = re.compile(rf"{_REPOSITORY}:[0-9a-f]+")
 _ID_LABEL, _SOURCE_LABEL = "anyruntime.snapshot", "anyruntime.snapshot.source"
 _CONFLICT = 409
-_DELETE_TIMEOUT = 60.0
 
 
 class _SnapshotImage(EngineResource):
@@ -122,10 +121,8 @@ async def _check_engine_sees_writes(rt: ContainerSandbox) -> None:
             f"that a snapshot under {rt._oci_runtime} would hold its files. Give it a `workdir` "
             "there that it can write to."
         )
-    engine, path = rt._engine, f"/containers/{rt.id}/archive"
     try:
-        async with engine.deadline(), engine.exchange("HEAD", path, {"path": mark}):
-            pass
+        await rt._engine.request("HEAD", f"/containers/{rt.id}/archive", {"path": mark})
     except EngineError as error:
         if error.status != 404:
             raise
@@ -140,16 +137,13 @@ async def _check_engine_sees_writes(rt: ContainerSandbox) -> None:
 
 
 async def _commit(rt: ContainerSandbox, container: dict[str, Any], pause: bool) -> _SnapshotImage:
-    assert rt._container
     tag, running, seconds = os.urandom(8).hex(), container["Config"], rt.config.build_timeout
-    image = _SnapshotImage(rt._engine, f"{_REPOSITORY}:{tag}", _DELETE_TIMEOUT)
+    image = _SnapshotImage(rt._engine, f"{_REPOSITORY}:{tag}")
     config, more = rt._container.commit_request(_config(rt, running, image.name), running)
     query: dict[str, Any] = {"container": rt.id, "repo": _REPOSITORY, "tag": tag, **more}
     query["pause"] = int(pause)
     try:
-        await image.create(
-            lambda: rt._engine.call("POST", "/commit", config, timeout=seconds, **query)
-        )
+        await image.create(lambda: rt._engine.post("/commit", config, timeout=seconds, **query))
     except Exception:
         await image.remove()
         raise
@@ -209,7 +203,7 @@ def _short_name(tag: str) -> str:
 async def remove(engine: Engine, name: str) -> None:
     if not _ID.fullmatch(name):
         raise ConfigError(f"{name!r} is not a snapshot's id. See `runtime snapshots ls`.")
-    image = _SnapshotImage(engine, name, _DELETE_TIMEOUT)
+    image = _SnapshotImage(engine, name)
     try:
         await image.delete()
     except RemovalFailed as failure:

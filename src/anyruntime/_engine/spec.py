@@ -60,16 +60,30 @@ def sandbox_container(
     spec["Labels"] = config.labels
     spec["HostConfig"].update(host_settings(config))
     spec["HostConfig"]["Mounts"] += mounts
-    return _with_own_name(_with_task_options(spec, image, config), config)
+    spec = with_overlay(spec, config.container_overlay)
+    host, workdir = spec["HostConfig"], PurePosixPath(workdir_of(image, config))
+    # The guest can make a missing workdir only on a tmpfs, so elsewhere the engine must.
+    if host.get("ReadonlyRootfs") and not any(map(workdir.is_relative_to, host.get("Tmpfs", ()))):
+        spec["WorkingDir"] = str(workdir)
+    if wanted_platform(config) and image.platform:
+        spec["Platform"] = image.platform
+    # With no network the hostname is not in /etc/hosts, which not every guest can write.
+    is_root = spec["User"].partition(":")[0] in ("", "0", "root")
+    if config.network != "open" and (host.get("ReadonlyRootfs") or not is_root):
+        spec["Hostname"] = name = spec.get("Hostname") or os.urandom(6).hex()
+        host["ExtraHosts"] = [*host.get("ExtraHosts", ()), f"{name}:{OWN_ADDRESS}"]
+    return spec
 
 
 def host_settings(config: ContainerConfig) -> dict[str, Any]:
-    settings: dict[str, Any] = {
+    """Return the fields of HostConfig that the config sets. The engine has its own defaults."""
+    memory, gpus = round((config.memory_gb or 0) * GIB), config._gpu_request()[1]
+    settings = {
         "CapAdd": config.cap_add,
         # Raw sockets would let sandboxes exchange frames that the bridge's rules do not see.
         "CapDrop": sorted({*config.cap_drop, "NET_RAW"} - {*config.cap_add}),
         "PidsLimit": config.pids_limit,
-        "Runtime": config.oci_runtime or "",
+        "Runtime": config.oci_runtime,
         "Mounts": [
             {
                 "Type": "bind",
@@ -81,27 +95,21 @@ def host_settings(config: ContainerConfig) -> dict[str, Any]:
             }
             for mount in config.mounts
         ],
+        "NanoCpus": round((config.cpus or 0) * 1e9),
+        "Memory": memory,
+        "MemorySwap": memory,
+        "StorageOpt": config.disk_gb and {"size": str(round(config.disk_gb * GIB))},
+        "DeviceRequests": gpus and [{"Count": gpus, "Capabilities": [["gpu"]]}],
+        "ShmSize": round((config.shm_gb or 0) * GIB),
+        "Tmpfs": engine_tmpfs(config),
+        "Ulimits": [
+            {"Name": name, "Soft": soft, "Hard": hard}
+            for name, (soft, hard) in engine_ulimits(config).items()
+        ],
+        "ReadonlyRootfs": config.read_only,
+        "ExtraHosts": [f"{name}:{address}" for name, address in config.extra_hosts.items()],
     }
-    if config.cpus:
-        settings["NanoCpus"] = round(config.cpus * 1e9)
-    if config.memory_gb:
-        settings["Memory"] = settings["MemorySwap"] = round(config.memory_gb * GIB)
-    if config.disk_gb:
-        settings["StorageOpt"] = {"size": str(round(config.disk_gb * GIB))}
-    if count := config._gpu_request()[1]:
-        settings["DeviceRequests"] = [{"Count": count, "Capabilities": [["gpu"]]}]
-    return settings
-
-
-def _with_own_name(spec: dict[str, Any], config: ContainerConfig) -> dict[str, Any]:
-    """With no network the hostname is not in /etc/hosts, which not every guest can write."""
-    host = spec["HostConfig"]
-    is_root = spec["User"].partition(":")[0] in ("", "0", "root")
-    if config.network == "open" or (is_root and not host.get("ReadonlyRootfs")):
-        return spec
-    name = spec.get("Hostname") or os.urandom(6).hex()
-    extra = [*(host.get("ExtraHosts") or ()), f"{name}:{OWN_ADDRESS}"]
-    return {**spec, "Hostname": name, "HostConfig": {**host, "ExtraHosts": extra}}
+    return {key: value for key, value in settings.items() if value}
 
 
 def workdir_of(image: Image, config: ContainerConfig) -> str:
@@ -133,29 +141,3 @@ def engine_tmpfs(config: ContainerConfig) -> dict[str, str]:
         defaults += ["mode=1777"] * ("mode" not in given)
         mounts[path] = ",".join(filter(None, (*defaults, text)))
     return mounts
-
-
-def _with_task_options(
-    spec: dict[str, Any], image: Image, config: ContainerConfig
-) -> dict[str, Any]:
-    settings = {
-        "ShmSize": round((config.shm_gb or 0) * GIB),
-        "Tmpfs": engine_tmpfs(config),
-        "Ulimits": [
-            {"Name": name, "Soft": soft, "Hard": hard}
-            for name, (soft, hard) in engine_ulimits(config).items()
-        ],
-        "ReadonlyRootfs": config.read_only,
-        "ExtraHosts": [f"{name}:{address}" for name, address in config.extra_hosts.items()],
-    }
-    host = {**spec["HostConfig"], **{key: value for key, value in settings.items() if value}}
-    spec = with_overlay({**spec, "HostConfig": host}, config.container_overlay)
-    workdir = PurePosixPath(workdir_of(image, config))
-    # The guest can make a missing workdir only on a tmpfs, so elsewhere the engine must.
-    if spec["HostConfig"].get("ReadonlyRootfs") and not any(
-        map(workdir.is_relative_to, spec["HostConfig"].get("Tmpfs", ()))
-    ):
-        spec["WorkingDir"] = str(workdir)
-    if wanted_platform(config) and image.platform:
-        spec["Platform"] = image.platform
-    return spec

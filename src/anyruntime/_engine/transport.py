@@ -150,10 +150,8 @@ class Transport(httpx.AsyncBaseTransport):
 
     @property
     def _is_pooling(self) -> bool:
-        life = self._life
-        return (
-            life is not None and not life.done() and life.get_loop() is asyncio.get_running_loop()
-        )
+        life, loop = self._life, asyncio.get_running_loop()
+        return life is not None and not life.done() and life.get_loop() is loop
 
     def _take(self) -> _Connection | None:
         while self._idle and self._is_pooling:

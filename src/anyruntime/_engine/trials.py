@@ -86,7 +86,7 @@ async def check_dns_closes(testbed: Testbed) -> None:
 
     async def try_it() -> bool:
         async with running(testbed.throwaway(network="open")) as (rt,):
-            await rt._move(is_open=False)
+            await rt._container.set_route(is_open=False)
             return await resolves_outside_names(rt)
 
     if engine.api_version >= _FIRST_SEALED_API:

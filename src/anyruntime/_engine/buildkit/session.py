@@ -10,7 +10,7 @@ import asyncio
 import os
 import stat
 import tarfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import IO
@@ -56,10 +56,11 @@ async def build_session(
         if call.header("dir-name") == ["dockerfile"]:
             folder = Folder.of_one_file(_DOCKERFILE, dockerfile)
         elif call.header("followpaths") == [_IGNORE_RULES]:  # It asks for that first, by itself.
-            folder = context.only([_IGNORE_RULES])
+            folder = Folder([e for e in context.entries if e.name == _IGNORE_RULES], context.read)
         else:  # The rules are applied already, and it does no harm to send more than it wants.
             folder = context
-        await send_folder(call, folder)
+        # In BuildKit's DiffCopy we list the entries, and it asks for their content.
+        await gather_or_cancel([_list_entries(call, folder), _serve_content(call, folder)])
 
     async def credentials(call: Call) -> None:
         login = await find_login((await call.receive()).text(1))
@@ -114,14 +115,6 @@ class Folder:
         entry = tarfile.TarInfo(name)
         entry.size = len(data)
         return cls([entry], lambda size, offset: data[offset : offset + size])
-
-    def only(self, names: Iterable[str]) -> Folder:
-        return Folder([entry for entry in self.entries if entry.name in names], self.read)
-
-
-async def send_folder(call: Call, folder: Folder) -> None:
-    """In BuildKit's DiffCopy we list the entries, and it asks for their content."""
-    await gather_or_cancel([_list_entries(call, folder), _serve_content(call, folder)])
 
 
 async def _list_entries(call: Call, folder: Folder) -> None:

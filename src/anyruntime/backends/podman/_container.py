@@ -6,17 +6,21 @@ stock address pools hold some 42,000 of them.
 
 from __future__ import annotations
 
-import asyncio
 import json
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Any
 
 import tenacity
 
 from ..._engine.client import Engine, EngineError, EngineUnreachable
-from ..._engine.container import EXIT_NEWS_WAIT, KILLED, Container, EngineResource
+from ..._engine.container import (
+    EXIT_NEWS_WAIT,
+    Container,
+    EngineResource,
+    wait_for_exit,
+    was_oom_killed,
+)
 from ..._engine.images import parse_env
 from ..._engine.networks import EngineNetwork
 from .. import GuestExit, Link, owner_labels
@@ -47,7 +51,7 @@ class OwnNetwork(EngineResource):
             "options": {"isolate": "strict"},
             "labels": owner_labels(self.name),
         }
-        await self._engine.call("POST", "/libpod/networks/create", body, timeout=self.timeout)
+        await self._engine.post("/libpod/networks/create", body, timeout=self.timeout)
 
     async def _delete(self) -> bool:
         return await self._engine.delete(f"/networks/{self.name}", timeout=self.timeout)
@@ -101,23 +105,16 @@ class PodmanContainer(Container):
         return config, {"changes": f"ENTRYPOINT []\nCMD {json.dumps(config['Cmd'])}"}
 
     async def inspect_exit(self) -> GuestExit:
+        await wait_for_exit(self._engine, self.name, EXIT_NEWS_WAIT)
         try:
-            with suppress(TimeoutError, EngineError):
-                async with (
-                    asyncio.timeout(EXIT_NEWS_WAIT),
-                    self._engine.exchange("POST", f"/containers/{self.id}/wait", {}) as response,
-                ):
-                    await response.aread()
             found = await _despite_a_removal(self._engine.get)(f"/containers/{self.id}/json")
         except (EngineError, EngineUnreachable):
             return GuestExit(confirmed=False, cause="the Podman engine does not answer")
         if found is None:
             return GuestExit(cause="its container was removed")
-        if found["State"]["Running"]:
+        if (state := found["State"])["Running"]:
             return GuestExit(confirmed=False, cause="its stream was cut")
-        code = found["State"]["ExitCode"]
-        was_oom_killed = code == KILLED and found["State"]["OOMKilled"]
-        return GuestExit(exit_code=code, out_of_memory=was_oom_killed)
+        return GuestExit(exit_code=state["ExitCode"], out_of_memory=was_oom_killed(state))
 
     async def remove(self, *, grace: float | None = None) -> None:
         await super().remove(grace=grace)

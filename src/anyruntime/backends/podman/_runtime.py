@@ -47,8 +47,11 @@ class PodmanProvider(EngineProvider):
         endpoint = find_endpoint(self.config.podman_host)
         return await PodmanEngine.connect(endpoint, self.config.response_timeout)
 
-    async def _list(self, engine: Engine) -> list[SandboxInfo]:
+    async def list_sandboxes(self) -> list[SandboxInfo]:
         """A network that has outlived its container is listed too, so that `gc` finds it."""
+        async with self._connected("list its networks") as engine:
+            networks = await engine.get("/libpod/networks/json", filters={"label": [NAME_LABEL]})
+            containers = await super().list_sandboxes()
         remains = [
             SandboxInfo(
                 type=self.config.type,
@@ -57,12 +60,10 @@ class PodmanProvider(EngineProvider):
                 created=datetime.fromisoformat(network["created"]).timestamp(),
                 labels=network["labels"],
             )
-            for network in await engine.get(
-                "/libpod/networks/json", filters={"label": [NAME_LABEL]}
-            )
+            for network in networks
             if network["labels"][NAME_LABEL] == network["name"]
         ]
-        return [*{found.name: found for found in remains + await super()._list(engine)}.values()]
+        return [*{found.name: found for found in remains + containers}.values()]
 
     async def _remove(self, engine: Engine, sandbox: SandboxInfo) -> None:
         await super()._remove(engine, sandbox)
@@ -91,7 +92,7 @@ class PodmanRuntime(DockerRuntime):
         async def leaks() -> bool:
             async with throwaways(self._testbed, None, None, None) as (one, other, third):
                 # Any start puts the rule back, so the two dial for as long as the third leaves.
-                leaving = asyncio.create_task(third._move(is_open=False))
+                leaving = asyncio.create_task(third._container.set_route(is_open=False))
                 try:
                     return await reaches(one, other, during=leaving)
                 finally:
