@@ -1,1 +1,1 @@
-"""A Compose project: reading and checking its files, and running it on any engine."""
+"""Read and check the files of a Compose project, and run it on any engine."""

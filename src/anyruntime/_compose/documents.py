@@ -1,4 +1,4 @@
-"""Parsing the YAML of an untrusted project, within limits on its size once it is expanded."""
+"""Parse the YAML of an untrusted project, within limits on its size once it is expanded."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def too_large(file: Path, what: str) -> ConfigError:
 
 
 class Budget:
-    """Counts a project's size against the limits. A part that is used twice is counted twice."""
+    """Count a project's size against the limits. A part that is used twice is counted twice."""
 
     def __init__(self) -> None:
         self._values = self._text = 0
@@ -62,7 +62,7 @@ class Budget:
             ) from None
 
     def parse_text(self, file: Path, text: str) -> list[yaml.Node]:
-        """Like `parse`, for a file that has been read. Raises YAMLError if it is not YAML."""
+        """Parse and count a file that has been read. Raise YAMLError if it is not YAML."""
         check_text(file, text)
         # The parser in C takes tabs as Compose's does.
         documents = list(yaml.compose_all(text, yaml.CSafeLoader))

@@ -1,4 +1,4 @@
-"""A project's ways out. Each of its outward networks gets a second one that leads to the world.
+"""Give a project egress. Each network that is not internal gets a second, with a route out.
 
 The shared network would not do: a service's hostname would resolve there, for every sandbox.
 """
@@ -20,7 +20,7 @@ from .plan import Plan
 
 
 def is_overlap(error: BaseException) -> bool:
-    """Whether the engine, or Compose on its behalf, says that a subnet is taken."""
+    """Return whether the engine, or Compose on its behalf, says that a subnet is taken."""
     return isinstance(error, EngineError | ProgramFailed) and "overlap" in str(error)
 
 
@@ -37,7 +37,7 @@ class EgressNetworks:
         """This holds the egress network of each outward network, by the latter's key."""
 
     async def create(self) -> None:
-        """Only a project that is opened takes the subnets."""
+        """Create those that are missing. This waits for an open policy, as each takes a subnet."""
         for key in self._plan.outward_networks:
             if key not in self.made:
                 self.made[key] = await self._create(f"{self._plan.name}-out_{key}")

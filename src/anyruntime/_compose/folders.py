@@ -1,4 +1,4 @@
-"""Which of the host's paths an untrusted project may read, and which it may write to."""
+"""Decide which of the host's paths an untrusted project may read, and which it may write to."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ def _special_files(path: str, skipped: str) -> Iterator[str]:
 
 
 def _writable_mount_points() -> Iterator[Path]:
-    """Only Linux lists them, and elsewhere the engine's VM sees a shared folder as one mount."""
+    """Only Linux lists its mounts. Elsewhere the engine's VM sees a shared folder as one mount."""
     if not (table := Path("/proc/self/mounts")).exists():
         return
     for line in table.read_bytes().splitlines():

@@ -1,4 +1,4 @@
-"""Getting each service its image, and a Python for its guest."""
+"""Get each service its image, and a Python for its guest."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ _OWN_BUILD_KEYS = (
     *("labels", "network"),
 )
 
-# None is the image's own. An error is why there is none, and waits until the service is used.
+# None stands for the image's own Python. An error is raised only once the service is used.
 ServicePython = PythonVolume | SandboxError | None
 
 
 def _service_contexts(build: Table) -> dict[str, str]:
-    """Each of a build's additional contexts that is another service's image, and that service."""
+    """Map each additional context of a build that is another service's image to that service."""
     contexts = build.get("additional_contexts", {}).items()
     return {key: text.partition(":")[2] for key, text in contexts if text.startswith("service:")}
 

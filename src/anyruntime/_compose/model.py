@@ -1,4 +1,4 @@
-"""A project as `compose config` interprets it, checked before anything starts."""
+"""Read a project as `compose config` interprets it, and check it before anything starts."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ async def read_model(program: Program, compose: Compose, name: str, timeout: flo
         )
         if not compose.trust:
             await asyncio.to_thread(check_text, files[0], text)
-        table = await asyncio.to_thread(parse_config, text)
+        table = await asyncio.to_thread(_parse_config, text)
     except (ProgramFailed, yaml.YAMLError) as error:
         raise ConfigError(f"Compose could not read {files[0]}: {error}. Mend the file.") from None
     if not table.get("services"):
@@ -157,7 +157,7 @@ class _Loader(yaml.CSafeLoader):
     }
 
 
-def parse_config(text: str) -> Table:
+def _parse_config(text: str) -> Table:
     """Read the YAML that `compose config` prints, as its JSON drops `x-` keys and some zeros.
 
     Compose escapes each dollar sign, so that its output can be read again.

@@ -1,4 +1,4 @@
-"""From a checked model to the one that is started: this copy's own, labelled, and closed in."""
+"""Turn a checked model into the one that is started, with our names, labels and closed networks."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .trust import Table
 
 _log = logging.getLogger("anyruntime")
 
-# Fixed, as entrypoints are told it before their guests start. It is above the ephemeral ports.
+# The port is fixed, as entrypoints are told it before their guests start. It is not ephemeral.
 PROXY_PORT = 61080
 # The engine's own pools give out about thirty networks, and these about two thousand each.
 _SUBNET_POOLS = tuple(map(IPv4Network, ("10.213.0.0/16", "198.19.0.0/16")))
@@ -31,7 +31,7 @@ _BOUNDED_LOG = {"driver": "json-file", "options": {"max-size": "1m", "max-file":
 
 
 class Plan:
-    """The project's own networks lead nowhere. `EgressNetworks` gives services their way out."""
+    """The project's own networks lead nowhere. `EgressNetworks` gives services their egress."""
 
     def __init__(self, model: Model, name: str, config: ContainerConfig) -> None:
         self.name, self.main, self._config = name, model.main, config
@@ -42,14 +42,14 @@ class Plan:
         outward = {key for key, n in self._own_networks.items() if not n.get("internal")}
         self.outward_networks = sorted(outward)
         self.outward = {n for n, s in self.services.items() if outward & {*s.get("networks", ())}}
-        """The services that have a way out while the policy is open."""
+        """These services have egress while the policy is open."""
         self.uncovered = sorted(
             name
             for name, service in self.services.items()
             if {*service.get("networks", ())} - {*self._own_networks}
             or not service.get("network_mode", "none").startswith(("none", "service:"))
         )
-        """The services whose networks we cannot close."""
+        """These services are on networks that we cannot close."""
         self._unaddressed = [
             n for n in self._own_networks.values() if not n.get("ipam", {}).get("config")
         ]
@@ -72,12 +72,12 @@ class Plan:
         return f"{self.name}-{service}"
 
     def network_owner(self, service: str) -> str:
-        """The service whose network namespace this one is in. Compose has refused cycles."""
+        """Return the service whose network namespace this one is in. Compose refuses cycles."""
         kind, _, other = self.services[service].get("network_mode", "").partition(":")
         return self.network_owner(other) if kind == "service" else service
 
     def names(self) -> dict[str, str]:
-        """Each name at which a service is known to the others, and that service."""
+        """Map each name at which a service is known to the others to that service."""
         names = {}
         for key, service in self.services.items():
             known = [key, service.get("hostname")]
@@ -89,14 +89,14 @@ class Plan:
         return names
 
     def neighbours(self) -> list[str]:
-        """Every name and subnet at which services reach one another."""
+        """Return every name and subnet at which services reach one another."""
         return [*self.names(), *_subnets_of(self._own_networks.values())]
 
     def resolvable(self) -> list[str]:
-        """The names that the engine's resolver knows, and with a leading dot, its domains."""
+        """Return the names that the engine's resolver knows and, after a dot, its domains."""
         domains = [network["name"].lower() for network in self._own_networks.values()]
         for subnet in map(ip_network, _subnets_of(self._own_networks.values())):
-            if subnet.version == 4:  # For reverse lookups.
+            if subnet.version == 4:  # Reverse lookups ask for this domain.
                 labels = subnet.network_address.reverse_pointer.split(".")
                 domains.append(".".join(labels[4 - subnet.prefixlen // 8 :]))
         containers = (self.container_name(key).lower() for key in self.services)
@@ -196,7 +196,7 @@ class Plan:
 
 
 def without_unset(variables: Mapping[str, str | None]) -> dict[str, str]:
-    """Compose would fill those in from its own environment."""
+    """Drop the variables with no value, which Compose would fill in from its own environment."""
     return {name: value for name, value in variables.items() if value is not None}
 
 
@@ -210,7 +210,7 @@ def _is_own_bridge(network: Table) -> bool:
 
 
 def free_subnets(taken: Iterable[str], prefix: int) -> Iterator[IPv4Network]:
-    """In random order, so that harnesses which choose at one moment seldom clash."""
+    """Yield them in random order, so that harnesses which choose at one moment seldom clash."""
     networks = [ip_network(subnet, strict=False) for subnet in taken]
     for pool in _SUBNET_POOLS:
         inside = [other for other in networks if other.version == 4 and other.overlaps(pool)]

@@ -1,4 +1,4 @@
-"""Finding and running Compose."""
+"""Find and run Compose."""
 
 from __future__ import annotations
 
@@ -21,16 +21,16 @@ _INSTALL = (
     "Install Compose v2 or newer, as Docker's plugin (the package docker-compose-plugin) "
     "or as `docker-compose` on PATH."
 )
-
-_versions: dict[tuple[Path, int], str] = {}
 # Compose reads JSON as YAML, which takes neither these characters nor escaped surrogate pairs.
 _NOT_PLAIN_IN_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 _NO_SETTINGS = "/nonexistent"
 _PASSED_ON = ("PATH", "HOME", "TMPDIR", "DOCKER_CONFIG", "SSH_AUTH_SOCK", "XDG_RUNTIME_DIR")
 
+_versions: dict[tuple[Path, int], str] = {}
+
 
 def docker_plugins(name: str) -> Iterator[Path]:
-    """In the order in which the `docker` command looks for them."""
+    """Yield the plugins of this name, in the order in which the `docker` command looks."""
     usual = [settings_folder(), *(Path(folder, "docker") for folder in _PLUGIN_FOLDERS)]
     folders = [*extra_plugin_folders(), *(folder / "cli-plugins" for folder in usual)]
     return _programs(folder / f"docker-{name}" for folder in folders)
@@ -72,14 +72,14 @@ class Program:
 
 @dataclass(frozen=True)
 class Driver:
-    """Gives Compose a finished model and an engine, and nothing else of the harness's."""
+    """This gives Compose a finished model and an engine, and nothing else of the harness's."""
 
     program: Program
     endpoint: Endpoint
     project: str
     variables: Mapping[str, str]
     gives_proxies: bool
-    """Whether services get the proxies of Docker's settings, which may hold a password."""
+    """If it is set, services get the proxies of Docker's settings, which may hold a password."""
 
     async def run(self, table: Table, command: str, timeout: float | None = None) -> None:
         sources = [*table.get("secrets", {}).values(), *table.get("configs", {}).values()]

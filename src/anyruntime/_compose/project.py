@@ -1,4 +1,4 @@
-"""A running Compose project: its start, its network policy and its end."""
+"""Start a Compose project, keep its network policy, and remove it."""
 
 from __future__ import annotations
 
@@ -35,22 +35,22 @@ from .startup import Containers, bring_up, health_budget, inspect_services
 
 @dataclass(frozen=True)
 class EngineHost:
-    """The machine whose engine runs a project."""
+    """This describes the machine whose engine runs a project."""
 
     connect: Callable[[], Awaitable[Engine]]
     """It is called only once the files have passed, so a bad one costs nothing."""
     prepare: Callable[[dict[str, Any]], Awaitable[None]] | None = None
     """It may change the model, which it gets once the images are there and before any runs."""
     is_disposable: bool = False
-    """True for a machine of the sandbox's own. The project goes with it, and needs no removal.
+    """A machine of the sandbox's own is disposable: the project goes with it, with no removal.
     It gets none of the harness's proxy settings, which may hold a password."""
 
 
 class Project:
-    """The services of one Compose project. `owner` names it, and keeps its lifecycle."""
+    """This runs the services of one Compose project. `owner` names it, and keeps its lifecycle."""
 
     main: Service | None = None
-    """The service that takes the owner's calls, once the project is up."""
+    """This service takes the owner's calls, once the project is up."""
     _engine: Engine | None = None
     _resources: ProjectResources | None = None
 
@@ -166,7 +166,7 @@ class Project:
                 if self._host.is_disposable:
                     forget_info(self._engine)
 
-    # The network policy.
+    # The methods below keep the network policy.
 
     async def set_network(self, policy: NetworkPolicy) -> None:
         await change_policy(self._owner, self._egress, self, self._set_route, policy)

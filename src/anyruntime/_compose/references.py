@@ -1,4 +1,4 @@
-"""The files that Compose would read while it interprets a project.
+"""Find the files that Compose would read while it interprets a project.
 
 Its output no longer shows where they were, so they are found in the YAML first. The same walk
 counts the project's size, as Compose would expand it.
@@ -63,7 +63,7 @@ def _services_of(documents: list[yaml.Node]) -> dict[str, list[yaml.Node]]:
 
 
 class References:
-    """Walks a project's files, and notes each reference that leads where it may not read."""
+    """Walk a project's files, and note each reference that leads where it may not read."""
 
     def __init__(self, folders: Folders, variables: Mapping[str, str]) -> None:
         self._folders, self._variables = folders, variables

@@ -1,4 +1,4 @@
-"""Finding and removing all that belongs to a project, by its labels."""
+"""Find and remove all that belongs to a project, by its labels."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from .._core.owner import NAME_LABEL, PROJECT_LABEL, SandboxInfo
 from .._engine.client import Engine
 from .._engine.container import Container, EngineResource, list_ours, project_of
 
-# How long a request that Compose sent before it died may take to show.
+# A request that Compose sent before it died may take this long to show.
 _LATE_CREATES = 2.0
 
 
@@ -25,7 +25,7 @@ async def _networks_and_volumes(engine: Engine, label: str) -> list[tuple[str, d
 
 
 async def list_projects(engine: Engine, backend: str) -> list[SandboxInfo]:
-    """Also those of which only a network or a volume is left."""
+    """List the projects, even those of which only a network or a volume is left."""
     found = {}
     for _, part in await _networks_and_volumes(engine, PROJECT_LABEL):
         created = datetime.fromisoformat(part.get("Created") or part["CreatedAt"]).timestamp()
@@ -42,7 +42,7 @@ async def list_projects(engine: Engine, backend: str) -> list[SandboxInfo]:
 
 
 class ProjectResources(EngineResource):
-    """The containers, networks and volumes of one project."""
+    """This stands for the containers, networks and volumes of one project."""
 
     kind = "project"
 

@@ -1,4 +1,4 @@
-"""One service as a Runtime. Its guest is started by exec on first use, and again if it dies."""
+"""Each service is a Runtime. Its guest is started by exec on first use, and again if it dies."""
 
 from __future__ import annotations
 
@@ -36,18 +36,18 @@ _EXIT_NEWS_WAIT = 1.0
 
 @dataclass(frozen=True)
 class Shared:
-    """What all the services of one project have in common."""
+    """This holds what all the services of one project have in common."""
 
     owner: Runtime
-    """The runtime that the user started."""
+    """This is the runtime that the user started."""
     config: ContainerConfig
     plan: Plan
     engine: Engine
     egress: Egress
     proxies: Mapping[str, str]
-    """The proxy variables of Docker's settings, which are for an open network."""
+    """These proxy variables come from Docker's settings, and are for an open network."""
     resolvable: list[str]
-    """The names and the domains that the engine's resolver answers for."""
+    """The engine's resolver answers for these names and domains."""
 
 
 class Service(ChannelRuntime):
@@ -91,7 +91,7 @@ class Service(ChannelRuntime):
         self._names, self._own_networks = plan.names(), {*plan.services[owner].get("networks", ())}
         self._connecting: asyncio.Task[None] | None = None
         self._started_at: str | None = None
-        """Set once the project is up. A later start has lost the service's processes."""
+        """This is set once the project is up. A later start has lost the service's processes."""
 
     def _is_default_user(self, user: str) -> bool:
         return user in (self.config.user or self._settings["User"] or "root", *self._guest_account)
@@ -112,7 +112,7 @@ class Service(ChannelRuntime):
         return self._channel
 
     async def _locate(self, name: str) -> list[str]:
-        """The addresses of the service of that name, on the networks that we share with it."""
+        """Return the addresses of the named service, on the networks that this one shares."""
         if name not in self._names:
             return []
         plan = self._project.plan
@@ -192,7 +192,7 @@ class Service(ChannelRuntime):
         )
 
     async def _why_ended(self, patience: float = 0.0) -> SandboxGone | None:
-        """None if the container runs, or if the engine does not say."""
+        """Return why the container ended, or None if it runs or the engine does not say."""
         if patience:
             await wait_for_exit(self._engine, self.id, patience)
         try:

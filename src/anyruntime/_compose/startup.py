@@ -1,4 +1,4 @@
-"""Waiting for a project to come up. Compose's own `--wait` would fail a one-shot's exit."""
+"""Wait for a project to come up. Compose's own `--wait` would fail a one-shot's exit."""
 
 from __future__ import annotations
 
@@ -29,13 +29,13 @@ _SETTLING_TIME = 1.0
 _IDLE_COMMANDS = ("tail -f /dev/null", "sleep infinity")
 
 
-def health_status(container: Inspected) -> str | None:
+def _health_status(container: Inspected) -> str | None:
     status: str | None = (container["State"].get("Health") or {}).get("Status")
     return status
 
 
 def health_budget(container: Inspected) -> float:
-    """The most seconds that its health check can take to reach a verdict."""
+    """Return the most seconds that a container's health check can take to reach a verdict."""
     check = container["Config"].get("Healthcheck") or {}
     if (check.get("Test") or ["NONE"])[0] == "NONE":
         return 0.0
@@ -55,7 +55,7 @@ def _why_failed(container: Inspected, is_main: bool) -> str | None:
         return "keeps restarting"
     elif state.get("Error"):
         return f"could not start: {printable(state['Error'])}"
-    elif health_status(container) == "unhealthy" and state["Status"] == "running":
+    elif _health_status(container) == "unhealthy" and state["Status"] == "running":
         last = (state["Health"].get("Log") or [{}])[-1].get("Output", "")
         return f"is unhealthy ({printable(last, 500) or 'its check printed nothing'})"
     return None
@@ -63,7 +63,7 @@ def _why_failed(container: Inspected, is_main: bool) -> str | None:
 
 def _is_ready(container: Inspected) -> bool:
     status = container["State"]["Status"]
-    return status == "exited" or (status == "running" and health_status(container) != "starting")
+    return status == "exited" or (status == "running" and _health_status(container) != "starting")
 
 
 async def _start_failed(engine: Engine, name: str, container: Inspected, why: str) -> StartFailed:
@@ -107,7 +107,7 @@ async def bring_up(
             for name, container in containers.items():
                 if why := _why_failed(container, is_main=name == plan.main):
                     raise await _start_failed(engine, name, container, why)
-            if has_started_all:  # Only now, as a service's own failure says more.
+            if has_started_all:  # This comes second, as a service's own failure says more.
                 starting.result()
             await on_poll(containers)
             waiting = [name for name, found in containers.items() if not _is_ready(found)]
@@ -134,11 +134,11 @@ async def bring_up(
 
 
 async def _need_no_settling(engine: Engine, containers: Containers) -> bool:
-    """Whether each running service has a health check, or is seen to run an idle command."""
+    """Return whether each running service has a health check, or runs an idle command."""
     commands = {
         c["Id"]: re.sub(r"^(/bin/)?(ba)?sh -c ", "", " ".join([c["Path"], *c["Args"]]))
         for c in containers.values()
-        if c["State"]["Running"] and not health_status(c)
+        if c["State"]["Running"] and not _health_status(c)
     }
     if not all(command in _IDLE_COMMANDS for command in commands.values()):
         return False

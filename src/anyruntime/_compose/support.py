@@ -1,4 +1,4 @@
-"""What gives a backend the capability `compose`."""
+"""Give a backend the capability `compose`."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class ComposeSupport(Runtime):
-    """Sends each call to the project's main service or, with no project, to the next base class."""
+    """Send each call to the project's main service or, with no project, to the next base class."""
 
     _compose_project: Project | None = None
 

@@ -1,4 +1,4 @@
-"""Finding the parts of an interpreted project that reach the host, and so need `trust=True`."""
+"""Find the parts of an interpreted project that reach the host, and so need `trust=True`."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _HARMLESS_BIND_OPTIONS = ("private", "rprivate", "enabled", "disabled", "readonl
 def reaching_the_host(model: Table, folders: Folders) -> Iterator[str]:
     for name, service in model["services"].items():
         yield from _under(f"services.{name}", _in_service(service, folders))
-        if "host-gateway" in str(service.get("extra_hosts")) and _has_a_way_out(service, model):
+        if "host-gateway" in str(service.get("extra_hosts")) and _has_egress(service, model):
             yield f"services.{name}.extra_hosts: host-gateway, on a network that is not internal"
     for name, network in model.get("networks", {}).items():
         yield from _under(f"networks.{name}", _in_network(network))
@@ -80,8 +80,8 @@ def _in_bind(key: str, mount: Table, folders: Folders) -> Iterator[str]:
         yield from (f"{key}: {source}, which {gap}" for gap in gaps)
 
 
-def _has_a_way_out(service: Table, model: Table) -> bool:
-    """Whether the service has an external network. Without one, it cannot reach the host."""
+def _has_egress(service: Table, model: Table) -> bool:
+    """Return whether the service has egress. Without that, it cannot reach the host."""
     if mode := service.get("network_mode"):
         return bool(mode != "none")
     networks = (model.get("networks", {}).get(key, {}) for key in service.get("networks", ()))

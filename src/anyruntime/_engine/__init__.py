@@ -1,1 +1,1 @@
-"""The Docker Engine API, and a sandbox in one container of any engine that speaks it."""
+"""Call the Docker Engine API, and run a sandbox in a container of any engine that speaks it."""

@@ -1,4 +1,4 @@
-"""A container's attached stdio as a Link."""
+"""Use a container's attached stdin and stdout as a Link."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _KEPT_DIAGNOSTICS = 4096
 
 
 class Demultiplexer:
-    """Splits the engine's frames: a stream number, three zeros, a length and the bytes."""
+    """Split the engine's frames, each a stream number, three zeros, a length and the bytes."""
 
     def __init__(self, merge: bool = False) -> None:
         """With `merge`, stderr counts as stdout."""

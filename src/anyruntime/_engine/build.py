@@ -1,4 +1,4 @@
-"""Building an image from a Dockerfile, under a tag that is the hash of its inputs."""
+"""Build an image from a Dockerfile, under a tag that is the hash of its inputs."""
 
 from __future__ import annotations
 
@@ -41,16 +41,16 @@ _log = logging.getLogger("anyruntime")
 
 # BuildKit has a version of this frontend built in.
 _STOCK_FRONTEND = re.compile(r"(docker\.io/)?docker/dockerfile(:(latest|1[\d.]*))?(@sha256:\w+)?")
-
-_refreshed: set[tuple[Endpoint, str]] = set()
 _KEPT_BYTES = 8192
 _QUOTED_LINES = 20
-# The fields of BuildKit's StatusResponse, Vertex and VertexLog. A vertex is a step.
+# These are fields of BuildKit's StatusResponse, Vertex and VertexLog. A vertex is a step.
 _STEPS, _LOGS = 1, 3
 _DIGEST, _NAME, _STARTED, _ERROR = 1, 3, 5, 7
 _OUTPUT = 4
 # The classic builder runs one step at a time, and so has one log.
 _CLASSIC = ""
+
+_refreshed: set[tuple[Endpoint, str]] = set()
 
 
 def tag_for(inputs: Mapping[str, object]) -> str:
@@ -61,7 +61,7 @@ def tag_for(inputs: Mapping[str, object]) -> str:
 async def ensure_built(
     engine: Engine, config: ContainerConfig, settings: Mapping[str, object] = {}
 ) -> Image:
-    """`settings` are more of the query of the engine's build request, such as `labels`."""
+    """Find or build the config's image. `settings`, such as `labels`, join the request's query."""
     try:
         build = _Build(engine, config, settings)
         tag = await build.prepare()
@@ -117,14 +117,14 @@ class _Build:
         return tag_for(inputs)
 
     async def _foreign_platform_of(self, bases: list[Image | None]) -> str | None:
-        """Asked for no platform, BuildKit would pass over such images and pull the engine's own."""
+        """Return the bases' platform if it is not the engine's, or BuildKit would pull others."""
         platforms = {base.platform for base in bases if base}
         if len(platforms) != 1 or not (platform := platforms.pop()):
             return None
         return None if platform.startswith(await own_platform(self.engine)) else platform
 
     async def run(self, tag: str) -> Image:
-        """What the hash leaves out, the builder checks once in each process, against its cache."""
+        """Return the image. If the hash leaves inputs out, each process runs the build once."""
         key = self.engine.endpoint, tag
         is_current = self._hash_covers_all or key in _refreshed
         if is_current and (image := await find_image(self.engine, tag, self._platform)):
@@ -194,7 +194,7 @@ class _Build:
         return dockerfile
 
     async def _request(self, query: Mapping[str, object], archive: IO[bytes] | None = None) -> None:
-        log, given = BuildLog(), {key: value for key, value in query.items() if value}
+        log, given = _BuildLog(), {key: value for key, value in query.items() if value}
         try:
             async with self.engine.exchange("POST", "/build", given, file=archive) as response:
                 async for message in messages(response):
@@ -207,8 +207,8 @@ class _Build:
             ) from None
 
 
-class BuildLog:
-    """What a builder reports, kept so that a failure can quote the output of its step."""
+class _BuildLog:
+    """This keeps what a builder reports, so that a failure can quote the output of its step."""
 
     def __init__(self) -> None:
         self._output: dict[str, bytes] = {}
@@ -242,7 +242,7 @@ class BuildLog:
         self._output[step] = (self._output.get(step, b"") + output)[-_KEPT_BYTES:]
 
     def ending(self) -> str:
-        """The last lines of the step that failed."""
+        """Return the last lines of the step that failed."""
         lines = self._output.get(self._failed, b"").decode(errors="replace").splitlines()
         return printable("\n".join([*filter(str.strip, lines)][-_QUOTED_LINES:]), 4000)
 

@@ -1,4 +1,4 @@
-"""What a build needs before it begins: a builder that reads its syntax, and its base images."""
+"""Before a build, check that the builder reads its syntax, and get its base images."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .client import Engine, EngineError
 from .config import ContainerConfig
 from .images import Image, ensure_image, wanted_platform
 
-_FIRST_API_WITH_HEREDOCS = (1, 42)  # Engine 23
+_FIRST_API_WITH_HEREDOCS = (1, 42)  # This is Engine 23.
 _OLD_FEATURES = ("--mount", "--chmod", " in FROM")
 _BAD_REQUEST = 400
 _OFF = ("0", "f", "false")
@@ -25,11 +25,11 @@ class Builder(Enum):
     BUILDKIT = "buildkit"
     CLASSIC = "classic"
     BUILDAH = "buildah"
-    """Podman's. It is called as the classic one is, and reads what BuildKit does."""
+    """Buildah is Podman's. It is called as the classic one is, and reads what BuildKit does."""
 
 
 def builder_of(engine: Engine) -> Builder:
-    """Engine 20.10 has BuildKit without saying so. Any engine says when it is turned off."""
+    """BuildKit is assumed unless it is turned off, as Engine 20.10 has it without saying so."""
     if "libpod-api-version" in engine.greeting:
         return Builder.BUILDAH
     if choice := os.environ.get("DOCKER_BUILDKIT", "").strip().lower():
@@ -38,7 +38,7 @@ def builder_of(engine: Engine) -> Builder:
 
 
 def check_syntax(engine: Engine, dockerfile: Dockerfile, name: object) -> None:
-    """A builder that does not know heredocs may succeed, and skip the step."""
+    """Refuse syntax that the builder lacks. It might skip a heredoc's step, and succeed."""
     builder, features = builder_of(engine), dockerfile.buildkit_features()
     if builder is Builder.CLASSIC and features:
         raise StartFailed(
@@ -61,7 +61,7 @@ async def own_platform(engine: Engine) -> str:
 async def platform_arguments(
     engine: Engine, dockerfile: Dockerfile, platform: str | None
 ) -> dict[str, str]:
-    """The values that BuildKit gives to TARGETARCH and its kind, if the Dockerfile uses any."""
+    """Return BuildKit's values of TARGETARCH and its kind, if the Dockerfile uses any."""
     if not dockerfile.uses_platform_arguments:
         return {}
     own = await own_platform(engine)
@@ -76,9 +76,9 @@ async def platform_arguments(
 async def ensure_bases(
     engine: Engine, config: ContainerConfig, dockerfile: Dockerfile, provided: Iterable[str] = ()
 ) -> list[Image | None]:
-    """Find or pull each, apart from those that are `provided` in another way.
+    """Find or pull each base image, apart from those that are `provided` in another way.
 
-    None is one that is left to the builder, which also says what is malformed.
+    An entry is None if it is left to the builder, which also says what is malformed.
     """
     skipped = set(map(_short_name, provided))
 
@@ -102,7 +102,7 @@ async def ensure_bases(
 async def ensure_named(
     engine: Engine, name: str, config: ContainerConfig, platform: str | None = None
 ) -> Image | None:
-    """None if that is no image's name. It may be untrusted, and becomes part of a request."""
+    """Find or pull an image, or return None for a malformed name, which may be untrusted."""
     if not re.fullmatch(r"\w[\w.:@-]*(/\w[\w.:@-]*)*(?<![:@])", name, re.ASCII):
         return None
     try:

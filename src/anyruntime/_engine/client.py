@@ -1,4 +1,4 @@
-"""Calls to the Engine API, and what their failures mean."""
+"""Call the Engine API, and say what its failures mean."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .._core.errors import BackendUnavailable, MachineLacks, SandboxError, Unkno
 from .endpoint import Endpoint, Streams, advice_on_tls
 from .transport import ORIGIN, Transport
 
-_OLDEST_API = (1, 41)  # Engine 20.10
+_OLDEST_API = (1, 41)  # This is Engine 20.10.
 _CHUNK = 256 * 1024
 _DENIED = "permission denied"
 _NO_DESCRIPTORS = "this process is out of file descriptors"
@@ -71,7 +71,7 @@ async def messages(response: httpx.Response) -> AsyncIterator[dict[str, Any]]:
 
 
 def is_gateway_error(error: BaseException) -> bool:
-    """Whether a proxy gave the answer, which then does not say whether the engine acted."""
+    """Return whether a proxy gave the answer, which then does not say whether the engine acted."""
     return isinstance(error, EngineError) and error.status in (502, 503, 504)
 
 
@@ -84,7 +84,7 @@ repeated_on_gateway_errors = tenacity.retry(
 
 
 class Engine:
-    """A client of one engine. Once closed or unpickled, it opens a connection for each call."""
+    """This is a client of one engine. Once closed or unpickled, it connects anew for each call."""
 
     how_to_isolate = (
         'Its firewall rules are missing or overridden: take `"iptables": false` out of its '
@@ -103,7 +103,7 @@ class Engine:
         self._prefix = ""
         self._transport: Transport | None = None
         self.greeting: dict[str, str] = {}
-        """The headers of its answer to a ping."""
+        """These are the headers of the engine's answer to a ping."""
         self.api_version: tuple[int, ...] = ()
 
     def __getstate__(self) -> dict[str, Any]:

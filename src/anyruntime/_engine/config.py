@@ -1,4 +1,4 @@
-"""The options of a container, on any engine."""
+"""Define the options of a container, on any engine."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ _LinuxCapability = Annotated[Text, AfterValidator(capability_name)]
 
 
 class ContainerConfig(RuntimeConfig):
-    """A backend adds the options that say where its engine is."""
+    """These are a container's options. A backend adds those that say where its engine is."""
 
     supports_mounts: ClassVar[bool] = True
     _task_options: ClassVar[tuple[str, ...]] = (

@@ -1,4 +1,4 @@
-"""One container: its creation, its network, why it ended, and its removal."""
+"""Create one container, set its network, find out why it ended, and remove it."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ _KILLED = 137
 
 
 class EngineResource(OwnedResource):
-    """Anything on an engine that must not outlive this process."""
+    """This is anything on an engine that must not outlive this process."""
 
     def __init__(self, engine: Engine, name: str, timeout: float = 60.0) -> None:
         super().__init__(name, timeout=timeout, location=engine.endpoint)
@@ -62,7 +62,7 @@ class Container(EngineResource):
 
     is_on_gvisor = has_route = False
     network: EngineNetwork | None = None
-    """The network that gives it its route. Unless one is set, it is the one that all share."""
+    """This network gives it its route. Unless one is set, it is the one that all share."""
     _link: AttachLink | None = None
 
     def __init__(self, engine: Engine, name: str, timeout: float, id: str | None = None) -> None:
@@ -130,7 +130,7 @@ class Container(EngineResource):
         return link
 
     async def set_route(self, is_open: bool) -> None:
-        """Join or leave its network."""
+        """Connect the container to its network, or disconnect it."""
         if self.network is None:
             self.network = await shared_network(self._engine, self.timeout)
             await replace(self.network, name="none", id="none").set_joined(self.name, False)
@@ -232,13 +232,13 @@ async def list_ours(engine: Engine, label: str = NAME_LABEL) -> list[dict[str, A
 
 
 def project_of(listed: dict[str, Any]) -> str | None:
-    """The Compose project of one of our containers, unless the label came with its image."""
+    """Return the Compose project of one of our containers, unless the label is its image's."""
     project = listed["Labels"].get(PROJECT_LABEL)
     return project if project and listed["Labels"][NAME_LABEL].startswith(f"{project}-") else None
 
 
 def is_used_up(memory: Mapping[str, Any]) -> bool:
-    """Cached files fill any limit and harm nobody, so an engine must say how much they take."""
+    """Judge memory statistics. Cached files fill any limit harmlessly, so they are left out."""
     kinds, limit = memory.get("stats") or {}, memory.get("limit")
     if not limit or "inactive_file" not in kinds:
         return False
@@ -249,7 +249,7 @@ def is_used_up(memory: Mapping[str, Any]) -> bool:
 
 
 async def memory_is_full(engine: Engine, container: str) -> bool:
-    """Whether the container's memory is used up, which can stall its guest for a long time.
+    """Return whether the container's memory is used up, which can stall its guest for long.
 
     The kernel drops the programs' own code from its cache before it kills any of them.
     """

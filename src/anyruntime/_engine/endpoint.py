@@ -1,4 +1,4 @@
-"""Where the engine is, by the rules of the `docker` command.
+"""Find the engine by the rules of the `docker` command, and connect to it.
 
 The Docker SDK's own rules differ: it drops TLS for a context that holds only a CA, and turns it
 on for DOCKER_CERT_PATH alone.
@@ -23,13 +23,13 @@ from .._core.errors import BackendUnavailable, printable
 from .._guest.framing import BULK_WINDOW
 from .._images.settings import field_of, read_json, settings_folder
 
+Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
 _DEFAULT_HOST = "unix:///var/run/docker.sock"
 # A Unix socket's buffer does not grow as TCP's does, and a small one slows a large write.
 _SEND_BUFFER = BULK_WINDOW // 2  # Linux doubles it, up to its limit net.core.wmem_max.
-
-Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 _SETTINGS = "DOCKER_CERT_PATH or the Docker context"
-# Verification codes of OpenSSL.
+# These are verification codes of OpenSSL.
 _WRONG_NAME = (62, 64)
 _OUT_OF_DATE = (9, 10)
 
@@ -38,13 +38,13 @@ _OUT_OF_DATE = (9, 10)
 class Endpoint:
     host: str
     tls_folder: str | None = None
-    """Holds ca.pem, cert.pem and key.pem, each optional. None means no TLS."""
+    """The folder holds ca.pem, cert.pem and key.pem, each optional. None turns TLS off."""
     verify: bool = True
     product: str = "Docker"
-    """For messages. In lower case, it is the engine's command."""
+    """Messages call the engine by this name. In lower case, it is the engine's command."""
 
     async def dial(self) -> Streams:
-        """Raises OSError, or ValueError for a malformed address."""
+        """Open a connection. It raises OSError, or ValueError for a malformed address."""
         scheme, separator, address = self.host.partition("://")
         if scheme == "unix":
             reader, writer = await asyncio.open_unix_connection(address, limit=READ_SIZE)
@@ -60,7 +60,7 @@ class Endpoint:
         tls = (
             None
             if self.tls_folder is None
-            else await asyncio.to_thread(tls_context, self.tls_folder, self.verify)
+            else await asyncio.to_thread(_tls_context, self.tls_folder, self.verify)
         )
         port = url.port or (2376 if tls else 2375)
         return await asyncio.open_connection(
@@ -84,7 +84,7 @@ class Endpoint:
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
-            # It exits when our end closes, and must then be reaped.
+            # ssh exits when our end closes, and must then be reaped.
             threading.Thread(target=ssh.wait, name="anyruntime-ssh", daemon=True).start()
             return await asyncio.open_unix_connection(sock=ours.dup(), limit=READ_SIZE)
 
@@ -123,7 +123,7 @@ def _context_endpoint(folder: Path, name: str) -> Endpoint:
     )
 
 
-class TLSFileError(OSError):
+class _TLSFileError(OSError):
     """A certificate or a key cannot be used. The message names it."""
 
 
@@ -138,11 +138,11 @@ def _is_there(path: Path) -> bool:
     except FileNotFoundError:
         return False
     except OSError as error:
-        raise TLSFileError(f"{path} cannot be read ({error.strerror})") from None
+        raise _TLSFileError(f"{path} cannot be read ({error.strerror})") from None
     return True
 
 
-def tls_context(folder: str, verify: bool) -> ssl.SSLContext:
+def _tls_context(folder: str, verify: bool) -> ssl.SSLContext:
     ca, cert, key = _files(folder)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if not verify:
@@ -152,27 +152,27 @@ def tls_context(folder: str, verify: bool) -> ssl.SSLContext:
         try:
             context.load_verify_locations(ca)
         except ssl.SSLError:
-            raise TLSFileError(f"{ca} holds no PEM certificate") from None
+            raise _TLSFileError(f"{ca} holds no PEM certificate") from None
     else:
         context.load_default_certs()
     if _is_there(cert) and _is_there(key):
         try:
-            context.load_cert_chain(cert, key, password="")  # Or OpenSSL would prompt for one.
+            context.load_cert_chain(cert, key, password="")  # OpenSSL must not prompt.
         except ssl.SSLError:
-            raise TLSFileError(
+            raise _TLSFileError(
                 f"{cert} and {key} are not a PEM certificate and its unencrypted key"
             ) from None
     return context
 
 
 def advice_on_tls(folder: str | None, error: BaseException) -> str | None:
-    """What to do about a failed request, if TLS is the likely cause. `folder` is the endpoint's."""
+    """Say what to do if TLS is a failure's likely cause. `folder` is the endpoint's TLS folder."""
     if folder is None:
         if "HTTP request to an HTTPS server" not in str(error):
             return None
         return "It wants TLS: set DOCKER_TLS_VERIFY=1 and DOCKER_CERT_PATH, or use a context."
     ca, cert, key = (printable(str(path)) for path in _files(folder))
-    if isinstance(error, TLSFileError):
+    if isinstance(error, _TLSFileError):
         return f"Mend that, or change {_SETTINGS}."
     if isinstance(error, ssl.SSLCertVerificationError):
         if error.verify_code in _WRONG_NAME:

@@ -1,4 +1,4 @@
-"""Finding an image on an engine, or pulling it and saying what a failure means."""
+"""Find an image on an engine, or pull it and say what a failure means."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ progress = logging.getLogger("anyruntime.progress")
 
 # This label marks a snapshot whose image named no workdir, and which has "/" in its place.
 NO_WORKDIR_LABEL = "anyruntime.snapshot.no-workdir"
-_INSPECTS_BY_PLATFORM = (1, 49)  # Engine 28.1
+_INSPECTS_BY_PLATFORM = (1, 49)  # This is Engine 28.1.
 _PROGRESS_INTERVAL = 1.0
 _ATTEMPTS = 4
 _WAIT = tenacity.wait_exponential(multiplier=0.5) + tenacity.wait_random(0, 0.25)
@@ -89,7 +89,7 @@ def _platform_of(inspected: dict[str, Any]) -> str | None:
 async def find_image(engine: Engine, name: str, platform: str | None = None) -> Image | None:
     """On the containerd store a name may stand for several platforms, and `platform` picks one.
 
-    Elsewhere the image that has the name is returned, whatever its platform.
+    On other stores, the image that has the name is returned, whatever its platform.
     """
     path = f"/images/{name}/json"
     found = await engine.get(path)
@@ -107,16 +107,10 @@ async def find_image(engine: Engine, name: str, platform: str | None = None) -> 
     return Image(found["Id"], name, user, workdir, env, config, _platform_of(found))
 
 
-def not_local(engine: Engine, name: str, platform: str | None = None) -> str:
-    pull = command_for(engine, f"pull --platform {platform} {name}" if platform else f"pull {name}")
-    what = f"{name} for {platform}" if platform else name
-    return f"The image {what} is not on this engine, and pulling is off. Run {pull}."
-
-
 async def ensure_image(
     engine: Engine, name: str, config: ContainerConfig, platform: str | None = None
 ) -> Image:
-    """With no `platform`, any local image of that name serves, as it does for `docker run`."""
+    """Find or pull an image. With no `platform`, any local one serves, as for `docker run`."""
 
     async def find() -> Image | None:
         image = await find_image(engine, name, platform)
@@ -154,10 +148,6 @@ async def ensure_image(
         ) from None
 
 
-def command_for(engine: Engine, words: str) -> str:
-    return f"`{engine.endpoint.product.lower()} {words}`"
-
-
 def _is_transient(error: BaseException) -> bool:
     if not isinstance(error, EngineError):
         return False
@@ -166,7 +156,7 @@ def _is_transient(error: BaseException) -> bool:
 
 
 async def _pull(engine: Engine, name: str, platform: str | None, login: Login | None) -> None:
-    """A network fault is tried again. The engine keeps the layers that it has finished."""
+    """Pull an image, and retry after a network fault. The engine keeps the finished layers."""
     repository, tag = split_tag(name)
     query = {"fromImage": repository, "tag": tag, **({"platform": platform} if platform else {})}
     headers = {"X-Registry-Auth": login.header()} if login else {}
@@ -188,12 +178,12 @@ async def _pull(engine: Engine, name: str, platform: str | None, login: Login | 
     try:
         await attempt()
     except EngineError as error:
-        raise explain_failure(engine, name, error) from None
+        raise _explain_failure(engine, name, error) from None
     progress.info("Pulled %s", name)
 
 
 def split_tag(name: str) -> tuple[str, str]:
-    """The second part is the digest if there is one. With neither, the engine pulls every tag."""
+    """Return the repository and its digest or tag. Given neither, the engine pulls every tag."""
     tagged, _, digest = name.partition("@")
     repository, _, tag = tagged.rpartition(":")
     if not repository or "/" in tag:
@@ -201,7 +191,17 @@ def split_tag(name: str) -> tuple[str, str]:
     return repository, digest or tag
 
 
-def explain_failure(engine: Engine, name: str, error: EngineError) -> SandboxError:
+def command_for(engine: Engine, words: str) -> str:
+    return f"`{engine.endpoint.product.lower()} {words}`"
+
+
+def not_local(engine: Engine, name: str, platform: str | None = None) -> str:
+    pull = command_for(engine, f"pull --platform {platform} {name}" if platform else f"pull {name}")
+    what = f"{name} for {platform}" if platform else name
+    return f"The image {what} is not on this engine, and pulling is off. Run {pull}."
+
+
+def _explain_failure(engine: Engine, name: str, error: EngineError) -> SandboxError:
     reason, registry = str(error), registry_of(name)
     failure = f"The image {name} could not be pulled: {reason}."
     log_in = command_for(engine, f"login {registry}".removesuffix(" docker.io"))

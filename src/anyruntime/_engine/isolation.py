@@ -1,4 +1,4 @@
-"""Finding out, by trying it, whether an engine keeps sandboxes with open networks apart.
+"""Find out, by trying it, whether an engine keeps sandboxes with open networks apart.
 
 That rests on the host's firewall, whose state no engine reports. The trial takes containers, so it
 is made only where a sandbox is not the engine's only one. Each looks for others once its own
@@ -64,16 +64,16 @@ async def require_isolation(
     own: Collection[str],
     leaks: Callable[[], Awaitable[bool]],
 ) -> None:
-    """Raise MachineLacks if `rt` has company and the trial `leaks` gets through.
+    """Raise MachineLacks if `rt` is not the only sandbox, and the trial `leaks` gets through.
 
-    `own` holds the ids of its containers. A verdict is remembered under `key`.
+    `own` holds the ids of the containers of `rt`. The verdict is remembered under `key`.
     """
     key, asked = ("isolation", key), time.monotonic()
     verdict = _verdicts.get(key)
     grace = _RENEWAL_GRACE if in_turn(key).locked() else 0
     if verdict and verdict.holds and asked < verdict.until + grace:
         return
-    if not await _has_company(engine, own):
+    if not await _has_other_sandboxes(engine, own):
         return
     async with in_turn(key):
         verdict = _verdicts.get(key)
@@ -91,7 +91,7 @@ async def require_isolation(
         )
 
 
-async def _has_company(engine: Engine, own: Collection[str]) -> bool:
+async def _has_other_sandboxes(engine: Engine, own: Collection[str]) -> bool:
     query = {"all": 1, "limit": len(own) + 1, "filters": {"label": [NAME_LABEL]}}
     listed = await engine.get("/containers/json", **query)
     return any(found["Id"] not in own for found in listed)
@@ -111,7 +111,7 @@ async def _explained(rt: Runtime, leaks: Callable[[], Awaitable[bool]]) -> bool:
 def throwaways(
     testbed: Testbed, *networks: EngineNetwork | None
 ) -> AbstractAsyncContextManager[tuple[ContainerSandbox, ...]]:
-    """Run a throwaway on each network. None is the one that a plain sandbox would get."""
+    """Run a throwaway on each network. None stands for the one that a plain sandbox would get."""
     config = testbed.config
     # They run the image's Python, so they are confined as the sandbox is.
     options = {key: getattr(config, key) for key in _CONFINING_OPTIONS}
@@ -127,7 +127,7 @@ def throwaways(
 async def reaches(
     dialler: ContainerSandbox, listener: ContainerSandbox, during: asyncio.Future[Any] | None = None
 ) -> bool:
-    """Whether one connects to the other, now or at any time until `during` is done."""
+    """Return whether one connects to the other, now or at any time until `during` is done."""
     requests = [{"op": "connect", **target} for target in await _listen(listener)]
     channel = await dialler._current_channel()
     attempts: deque[Call] = deque()
@@ -151,7 +151,7 @@ async def reaches(
 
 
 async def keeps_reaching(dialler: ContainerSandbox, listener: ContainerSandbox) -> bool:
-    """Docker rearranges its firewall as it makes any network, so one connection proves no fault."""
+    """Try several times, as one connection may slip through while Docker makes any network."""
     return await tenacity.AsyncRetrying(
         retry=tenacity.retry_if_result(bool),
         wait=tenacity.wait_exponential(multiplier=0.5),
@@ -170,7 +170,7 @@ async def _listen(rt: ContainerSandbox) -> list[dict[str, Any]]:
             with suppress(Refused):  # A runtime that is set to have no network lacks the address.
                 opened = await channel.open({"op": "listen", "host": host, "port": 0}).result()
                 targets.append({"hosts": [host], "port": opened.get("port")})
-    await _neighbours(rt)  # Raises if it has no address because it has ended.
+    await _neighbours(rt)  # This raises if the sandbox has no address because it has ended.
     return targets
 
 

@@ -1,4 +1,4 @@
-"""Refusing a limit that an engine would drop, with a warning at most."""
+"""Refuse a limit that an engine would drop, with a warning at most."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ from .client import Engine
 from .config import ContainerConfig
 from .endpoint import Endpoint
 
-# Storage drivers that enforce a size. The others refuse it, or take it and do nothing.
+# These storage drivers enforce a size. The others refuse it, or take it and do nothing.
 _QUOTA_DRIVERS = ("btrfs", "devicemapper", "zfs")
 
 
 class _Limit(NamedTuple):
     flag: str
-    """The field of the engine's description that says whether it has the cgroup controller."""
+    """This field of the engine's description says whether it has the cgroup controller."""
     host_settings: tuple[str, ...]
     service_keys: tuple[str, ...]
     deploy_key: str
-    """Its key under a Compose service's deploy.resources.limits."""
+    """This is the limit's key under a Compose service's deploy.resources.limits."""
 
 
 _LIMITS = {
@@ -60,51 +60,6 @@ def forget_info(engine: Engine) -> None:
     _descriptions.pop(engine.endpoint, None)
 
 
-def _refusal(product: str, option: str, why: str) -> MachineLacks:
-    return MachineLacks(f"This {product} engine cannot honour {option!r}: {why}", option)
-
-
-def _why_no_limit(limit: _Limit, info: Mapping[str, Any]) -> str | None:
-    is_rootless = any("name=rootless" in entry for entry in info.get("SecurityOptions") or ())
-    if is_rootless and info.get("CgroupVersion") == "1":  # Podman claims every controller there.
-        return (
-            "it is rootless on cgroup v1, where it gets no cgroup controller. Boot its host with "
-            "cgroup v2, use a rootful engine, or drop the option."
-        )
-    if info.get(limit.flag) is False:
-        return "it lacks that cgroup controller. Enable it, or drop the option."
-    return None
-
-
-def check_nothing_discarded(warnings: Sequence[str], product: str) -> None:
-    """Refuse a container that the engine has created without one of its limits."""
-    for warning in warnings:
-        if _DISCARDED.search(warning):
-            named = (option for words, option in _DISCARDED_OPTIONS.items() if words in warning)
-            why = f"{printable(warning).rstrip('.')}. Enable that cgroup controller, or drop it."
-            raise _refusal(product, next(named, "container_overlay"), why)
-
-
-def check_service_limits(services: Mapping[str, Any], info: Mapping[str, Any]) -> None:
-    """Compose, too, starts a service whose limit the engine has dropped."""
-    for name, service in services.items():
-        limits = service.get("deploy", {}).get("resources", {}).get("limits", {})
-        for limit in _LIMITS.values():
-            given = {key: service.get(key) for key in limit.service_keys}
-            given[f"deploy.resources.limits.{limit.deploy_key}"] = limits.get(limit.deploy_key)
-            for setting, value in given.items():
-                if _is_limit(setting, value) and (why := _why_no_limit(limit, info)):
-                    raise MachineLacks(
-                        f"This Docker engine cannot honour services.{name}.{setting}: {why}",
-                        "compose",
-                    )
-
-
-def _is_limit(setting: str, value: object) -> bool:
-    """Zero and -1 ask for none, except where "0" names the first CPU."""
-    return bool(value) and ("cpuset" in setting.lower() or str(value) not in ("0", "-1"))
-
-
 def check_engine_can_honour(
     config: ContainerConfig, info: Mapping[str, Any], product: str = "Docker"
 ) -> None:
@@ -134,3 +89,48 @@ def check_engine_can_honour(
     if config.oci_runtime and config.oci_runtime not in runtimes and not is_shim:
         hint = suggestion(config.oci_runtime, runtimes)
         raise refuse("oci_runtime", f"{config.oci_runtime!r} is not in its daemon.json. {hint}")
+
+
+def check_nothing_discarded(warnings: Sequence[str], product: str) -> None:
+    """Refuse a container that the engine has created without one of its limits."""
+    for warning in warnings:
+        if _DISCARDED.search(warning):
+            named = (option for words, option in _DISCARDED_OPTIONS.items() if words in warning)
+            why = f"{printable(warning).rstrip('.')}. Enable that cgroup controller, or drop it."
+            raise _refusal(product, next(named, "container_overlay"), why)
+
+
+def check_service_limits(services: Mapping[str, Any], info: Mapping[str, Any]) -> None:
+    """Refuse a service's limit that the engine would drop, as Compose would start it anyway."""
+    for name, service in services.items():
+        limits = service.get("deploy", {}).get("resources", {}).get("limits", {})
+        for limit in _LIMITS.values():
+            given = {key: service.get(key) for key in limit.service_keys}
+            given[f"deploy.resources.limits.{limit.deploy_key}"] = limits.get(limit.deploy_key)
+            for setting, value in given.items():
+                if _is_limit(setting, value) and (why := _why_no_limit(limit, info)):
+                    raise MachineLacks(
+                        f"This Docker engine cannot honour services.{name}.{setting}: {why}",
+                        "compose",
+                    )
+
+
+def _refusal(product: str, option: str, why: str) -> MachineLacks:
+    return MachineLacks(f"This {product} engine cannot honour {option!r}: {why}", option)
+
+
+def _why_no_limit(limit: _Limit, info: Mapping[str, Any]) -> str | None:
+    is_rootless = any("name=rootless" in entry for entry in info.get("SecurityOptions") or ())
+    if is_rootless and info.get("CgroupVersion") == "1":  # Podman claims every controller there.
+        return (
+            "it is rootless on cgroup v1, where it gets no cgroup controller. Boot its host with "
+            "cgroup v2, use a rootful engine, or drop the option."
+        )
+    if info.get(limit.flag) is False:
+        return "it lacks that cgroup controller. Enable it, or drop the option."
+    return None
+
+
+def _is_limit(setting: str, value: object) -> bool:
+    """Zero and -1 ask for no limit, except where "0" names the first CPU."""
+    return bool(value) and ("cpuset" in setting.lower() or str(value) not in ("0", "-1"))

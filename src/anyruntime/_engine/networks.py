@@ -1,4 +1,4 @@
-"""One bridge for every plain sandbox, on which containers cannot reach one another.
+"""All plain sandboxes share one bridge, on which containers cannot reach one another.
 
 A network for each sandbox would use up a stock engine's address pools at about thirty.
 """
@@ -22,10 +22,10 @@ class EngineNetwork:
     engine: Engine
     name: str
     id: str
-    """Before Engine 25, a race can give two networks one name."""
+    """Requests use the id, as before Engine 25 a race can give two networks one name."""
     timeout: float
     engine_run: str = ""
-    """Changes when the engine restarts, and so sets its firewall up anew."""
+    """This changes when the engine restarts, and so sets its firewall up anew."""
 
     @repeated_on_gateway_errors
     async def set_joined(self, container: str, is_joined: bool) -> None:
@@ -54,20 +54,20 @@ async def shared_network(engine: Engine, timeout: float) -> EngineNetwork:
 
 
 async def _find(engine: Engine, *names: str) -> list[dict[str, Any] | None]:
-    """The oldest network of each name, in one request."""
+    """Return the oldest network of each name, with one request."""
     listed = await engine.get("/networks", filters={"name": names}) or ()
     by_name = {n["Name"]: n for n in sorted(listed, key=lambda n: n["Created"], reverse=True)}
     return [by_name.get(name) for name in names]
 
 
 async def default_bridge(engine: Engine) -> dict[str, Any]:
-    """The engine makes it afresh at each start. It is empty if the engine has none."""
+    """Describe the default bridge, which each start of the engine makes anew. It may be empty."""
     (found,) = await _find(engine, _DEFAULT)
     return found or {}
 
 
 async def bridge_options(engine: Engine) -> dict[str, str]:
-    """The engine applies its --mtu to the default bridge alone."""
+    """Return the options that give a bridge the engine's --mtu, which only the default gets."""
     mtu = ((await default_bridge(engine)).get("Options") or {}).get(_MTU)
     return {_MTU: mtu} if mtu else {}
 

@@ -1,4 +1,4 @@
-"""What the exits and errors of OCI runtimes mean: runc's, crun's and gVisor's."""
+"""Explain the exits and errors of the OCI runtimes runc, crun and gVisor."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _FEW_PIDS = 100
 
 
 def shares_kernel(runtime: str | None) -> bool:
-    """Whether its containers are known to run on the host's kernel. Any other name may not."""
+    """Return whether the runtime's containers are known to run on the host's kernel."""
     return runtime in ("runc", "crun")
 
 
@@ -32,7 +32,7 @@ def exit_cause(code: int, runtime: str | None, pids_limit: int | None) -> str:
 
 
 def start_hint(runtime: str | None, pids_limit: int | None) -> str | None:
-    """What else may have failed a start, as gVisor's own errors point elsewhere."""
+    """Say what else may have failed a start, as gVisor's own errors point elsewhere."""
     if pids_limit and pids_limit < _FEW_PIDS and not shares_kernel(runtime):
         return (
             f"If {runtime} is gVisor, first raise `pids_limit` ({pids_limit}) to {_FEW_PIDS} or "
@@ -42,5 +42,5 @@ def start_hint(runtime: str | None, pids_limit: int | None) -> str | None:
 
 
 def blames_id_mapping(message: str) -> bool:
-    """Whether a start failed as the container's user is not mapped in its user namespace."""
+    """Return whether a start failed as the container's user is not mapped in its namespace."""
     return bool(_UNMAPPED_ID.search(message))

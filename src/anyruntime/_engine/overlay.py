@@ -1,4 +1,4 @@
-"""The option `container_overlay`: anything else of the engine's create request."""
+"""Check and apply `container_overlay`, which sets anything else of the create request."""
 
 from __future__ import annotations
 
@@ -99,7 +99,7 @@ def with_overlay(spec: dict[str, Any], overlay: dict[str, Any]) -> dict[str, Any
 
 
 def without_task(overlay: dict[str, Any]) -> dict[str, Any]:
-    """Of the request's top level, all but the labels describe the task."""
+    """Drop what describes the task. At the request's top level, that is all but the labels."""
     kept: dict[str, Any] = {key: overlay[key] for key in ("Labels", "HostConfig") if key in overlay}
     if host := kept.get("HostConfig"):
         kept["HostConfig"] = {k: v for k, v in host.items() if k.lower() not in _TASK_SETTINGS}

@@ -1,4 +1,4 @@
-"""Listing and removing the containers and the snapshots of an engine."""
+"""List and remove the containers and the snapshots of an engine."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A user's sandbox in one container: its image, its checks, its entrypoint and its snapshots."""
+"""Run a user's sandbox in one container, with its image, checks, entrypoint and snapshots."""
 
 from __future__ import annotations
 
@@ -50,9 +50,9 @@ class ContainerRuntime(ContainerSandbox):
     async def _start(self) -> None:
         await super()._start()
         if model := self.config._gpu_request()[0]:
-            await check_gpus(self, model)
+            await _check_gpus(self, model)
         if self.config.command is not None:
-            self._entrypoint = await start_entrypoint(self)
+            self._entrypoint = await _start_entrypoint(self)
 
     async def _connect(self, request: ConnectRequest) -> Connection:
         await checked_info(await self._open_engine(), self.config)  # It refuses before any pull.
@@ -76,7 +76,7 @@ class ContainerRuntime(ContainerSandbox):
         return await ensure_image(engine, name, config, wanted_platform(config))
 
     async def _mount_targets(self) -> list[str]:
-        """Only an overlay can add any that the config does not list."""
+        """Return where the container has mounts. Only an overlay can add to the config's."""
         targets = [mount.target for mount in self.config.mounts]
         if self.config.container_overlay:
             found = await self._engine.get(f"/containers/{self.id}/json") or {}
@@ -133,7 +133,7 @@ class ContainerRuntime(ContainerSandbox):
                 await self._engine.close()
 
 
-async def check_gpus(rt: ContainerSandbox, model: str) -> None:
+async def _check_gpus(rt: ContainerSandbox, model: str) -> None:
     """The engine hands out GPUs by count, so their model can only be checked afterwards."""
     result = await rt._run_while_starting("nvidia-smi", "--query-gpu=name", "--format=csv,noheader")
     names = result.stdout.splitlines() if result.ok else []
@@ -146,7 +146,7 @@ async def check_gpus(rt: ContainerSandbox, model: str) -> None:
 
 
 def gpus_match(model: str, names: Sequence[str]) -> bool:
-    """Whether every GPU that nvidia-smi names is of the model, so that "A10" is not an A100."""
+    """Return whether every GPU is of the model, word for word, so that "A10" is not an A100."""
 
     def words(text: str) -> set[str]:
         return set(re.findall(r"[a-z0-9]+", text.lower()))
@@ -154,7 +154,7 @@ def gpus_match(model: str, names: Sequence[str]) -> bool:
     return bool(names) and all(words(model) <= words(name) for name in names)
 
 
-async def start_entrypoint(rt: ContainerSandbox) -> asyncio.Task[None]:
+async def _start_entrypoint(rt: ContainerSandbox) -> asyncio.Task[None]:
     """Start the image's program, and return the task that drains it until the sandbox ends."""
     image, config = rt._image, rt.config
     arguments = config.command or image.config.get("Cmd") or ()

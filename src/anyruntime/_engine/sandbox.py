@@ -1,4 +1,4 @@
-"""The guest as PID 1 of one container, on an engine and from an image that are given."""
+"""Run the guest as PID 1 of one container, on an engine and from an image that are given."""
 
 from __future__ import annotations
 
@@ -37,19 +37,19 @@ from .spec import guest_container, inherited_env, sandbox_container, workdir_of
 _log = logging.getLogger("anyruntime")
 
 CANNOT_EXECUTE = 126
-VOLUME_LABEL = "anyruntime.guest-python"
+_VOLUME_LABEL = "anyruntime.guest-python"
 
 
 @dataclass(frozen=True)
 class PythonVolume:
-    """A volume with a copy of the Python of `guest_image`, for images that have none."""
+    """This volume holds a copy of the Python of `guest_image`, for images that have none."""
 
     engine: Engine
     image: Image
 
     @property
     def name(self) -> str:
-        """It is named for all that decides its content, so that it is never updated."""
+        """The name covers all that decides the content, so that a volume is never updated."""
         digest = hashlib.sha256((self.image.id + GuestPython.copy_program()).encode())
         return f"anyruntime-python-{digest.hexdigest()[:16]}"
 
@@ -60,7 +60,7 @@ class PythonVolume:
             "Target": GuestPython.folder,
             "ReadOnly": read_only,
             # Without NoCopy, an image could fill the volume that other sandboxes will run.
-            "VolumeOptions": {"NoCopy": True, "Labels": {VOLUME_LABEL: self.image.name}},
+            "VolumeOptions": {"NoCopy": True, "Labels": {_VOLUME_LABEL: self.image.name}},
         }
 
     async def exists(self) -> bool:
@@ -101,7 +101,7 @@ class PythonVolume:
 
 
 class ContainerSandbox(ChannelRuntime):
-    """It checks nothing about the engine, so the trials that do are made with it.
+    """This sandbox makes no trial of the engine, so it can be the throwaway of one.
 
     `_engine` and `_image` must be set before `_connect` is called.
     """
@@ -115,7 +115,7 @@ class ContainerSandbox(ChannelRuntime):
     _container_class: type[Container] = Container
     _container: Container
     _network: EngineNetwork | None = None
-    """The network to start on, if it is not the one that all share."""
+    """The container starts on this network, if it is not to use the one that all share."""
     _oci_runtime: str | None = None
     _python_volume: PythonVolume | None = None
 

@@ -1,4 +1,4 @@
-"""Snapshots as images, with the config of the image that the sandbox started from."""
+"""Keep snapshots as images, with the config of the image that the sandbox started from."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class _SnapshotImage(EngineResource):
 
 
 async def take(rt: ContainerSandbox, keep: bool) -> Snapshot:
-    """Raises Unsupported if the engine's commit would leave out files that the sandbox wrote."""
+    """Take a snapshot, or raise Unsupported if it would lack files that the sandbox wrote."""
     container = await rt._engine.get(f"/containers/{rt.id}/json")
     if container is None:
         raise EngineError(404, "its container is gone", rt._engine.endpoint.product)
@@ -80,7 +80,7 @@ async def take(rt: ContainerSandbox, keep: bool) -> Snapshot:
 
 
 async def _ask_guest(rt: ContainerSandbox, operation: str, **arguments: object) -> str | None:
-    """The path that the guest answers with, if any."""
+    """Return the path that the guest answers with, if any."""
     channel = await rt._current_channel()
     try:
         path = (await channel.open({"op": operation, **arguments}).result()).get("path")
@@ -180,7 +180,7 @@ async def image_of(engine: Engine, name: str, platform: str | None) -> Image:
         raise StartFailed(
             f"The snapshot {name} is for {image.platform}, not {platform}. Change `platform`."
         )
-    if image.config.get("Entrypoint") == [""]:  # It is how Podman is told that there is none.
+    if image.config.get("Entrypoint") == [""]:  # Podman is told in this way that there is none.
         del image.config["Entrypoint"]
     unset = image.config.get("Env") or ()  # An entry with no "=" takes a variable away.
     return replace(image, env={key: text for key, text in image.env.items() if key not in unset})

@@ -1,4 +1,4 @@
-"""From a config to what the engine is asked to create."""
+"""Turn a config into the request that creates its container."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _LEAST_FOR_THE_GUEST = {"nofile": 4096, "stack": 8 * 1024 * 1024}
 
 
 def guest_container(image_id: str, command: Sequence[str], user: str = "0") -> dict[str, Any]:
-    """A container that runs `command` as PID 1, and goes when its stdin closes."""
+    """Describe a container that runs `command` as PID 1, and goes when its stdin closes."""
     return {
         "Image": image_id,
         "Entrypoint": list(command),

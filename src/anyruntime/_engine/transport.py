@@ -1,7 +1,7 @@
-"""An httpx transport that keeps connections to an engine, over a socket, TLS or ssh.
+"""Carry httpx's requests on pooled connections to an engine, over a socket, TLS or ssh.
 
-httpx's own cannot go through ssh. And its pool looks at every connection for every request, which
-is slow when a thousand sandboxes start at once.
+httpx's own transport cannot go through ssh. Its pool also looks at every connection for every
+request, which is slow when a thousand sandboxes start at once.
 """
 
 from __future__ import annotations
@@ -95,7 +95,7 @@ class _Body(httpx.AsyncByteStream):
 
 
 class Transport(httpx.AsyncBaseTransport):
-    """One that is `shared` keeps connections for as long as it has users and its event loop runs.
+    """A `shared` transport keeps connections for as long as it has users and its event loop runs.
 
     A request with the extension "repeatable" gets a used connection, and is sent again on a new
     one if the engine has closed that. Any other gets a new one, so that it is sent only once.
@@ -124,7 +124,7 @@ class Transport(httpx.AsyncBaseTransport):
             await cancel_all([self._life])
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        """Raises httpx.ConnectError, from the cause, only if nothing was sent."""
+        """Send a request. httpx.ConnectError, raised from the cause, means nothing was sent."""
         used = self._take() if request.extensions.get("repeatable") else None
         if used:
             try:

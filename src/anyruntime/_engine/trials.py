@@ -1,4 +1,4 @@
-"""What can be learnt of an image or an engine only by starting a throwaway container."""
+"""Some facts about an image or an engine take a trial in a throwaway container."""
 
 from __future__ import annotations
 
@@ -19,15 +19,15 @@ from .images import Image
 from .networks import EngineNetwork
 from .sandbox import ContainerSandbox, PythonVolume
 
-# From Engine 26, the resolver forwards nothing for a container that has no way out.
+# From Engine 26, the resolver forwards nothing for a container that has no route out.
 _FIRST_SEALED_API = (1, 45)
 _RESOLVER = {"op": "connect", "hosts": ["127.0.0.11"], "port": 53}
-# Over TCP: the length, a header with one question, and the name servers of the root.
+# This DNS query, framed for TCP, asks for the name servers of the root.
 _QUESTION = bytes.fromhex("0011  0001 0100 0001 0000 0000 0000  00 0002 0001")
 # Engine 20.10 fails in silence. It answers in order, and rejects this at once: it asks nothing.
 _MALFORMED = bytes.fromhex("000c  0002 0100 0000 0000 0000 0000")
 _FORMAT_ERROR, _SERVER_FAILURE = 1, 2
-# Less than the engine waits for another resolver.
+# This is less than the engine waits for another resolver.
 _ANSWER_TIMEOUT = 3.5
 
 _having_python: set[str] = set()
@@ -36,7 +36,7 @@ _dns_leaks: dict[Endpoint, bool] = {}
 
 @dataclass(frozen=True)
 class Testbed:
-    """The engine, the image and the config of the sandbox for whose sake a trial is made."""
+    """This holds the engine, the image and the config of the sandbox that a trial is for."""
 
     engine: Engine
     image: Image
@@ -65,7 +65,7 @@ async def running(*throwaways: ContainerSandbox) -> AsyncIterator[tuple[Containe
 
 
 async def python_volume_for(testbed: Testbed) -> PythonVolume | None:
-    """Return a whole volume if the image needs one. Raises StartFailed if no Python serves."""
+    """Return a filled volume if the image needs one. Raise StartFailed if no Python serves."""
     image = testbed.image
 
     async def try_it() -> PythonVolume | None:

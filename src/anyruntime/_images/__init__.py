@@ -1,1 +1,1 @@
-"""What concerns images and needs no engine: Dockerfiles, build contexts and registry logins."""
+"""Read Dockerfiles, build contexts and registry logins, none of which needs an engine."""

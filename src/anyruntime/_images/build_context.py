@@ -1,4 +1,4 @@
-"""Which files a build sees, and the hash of their content."""
+"""Find the files that a build sees, and hash their content."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from typing import IO, NamedTuple
 from .._core.errors import ConfigError
 from .dockerfile import Dockerfile, Sources
 
-# For a Dockerfile that is outside its context, or that the context ignores.
+# A Dockerfile gets this name if it is outside its context, or if the context ignores it.
 _SPARE_NAME = ".anyruntime.Dockerfile"
 _RULES = ".dockerignore"
 _MAX_DOCKERFILE_BYTES = 16 * 1024 * 1024  # BuildKit takes no more.
@@ -32,7 +32,7 @@ def _file_at(path: Path) -> Path:
 
 
 def read_dockerfile(path: Path) -> Dockerfile:
-    """`path` is the file, or its folder."""
+    """Read the Dockerfile at `path`, which may also be its folder."""
     path = _file_at(path)
     if not path.is_file():
         raise ConfigError(f"There is no Dockerfile at {path}. Check `dockerfile`.")
@@ -45,7 +45,7 @@ def read_dockerfile(path: Path) -> Dockerfile:
 class BuildContext:
     dockerfile_name: str
     files: dict[str, Path]
-    """Each name in the archive, and its source."""
+    """This maps each name in the archive to its source."""
     dockerfile: Dockerfile
 
     @classmethod
@@ -60,7 +60,7 @@ class BuildContext:
         own_rules = dockerfile.with_name(dockerfile.name + _RULES)
         rules = own_rules if own_rules.is_file() else root / _RULES
         try:
-            ignore = IgnoreRules(rules.read_text("utf-8-sig") if rules.is_file() else "")
+            ignore = _IgnoreRules(rules.read_text("utf-8-sig") if rules.is_file() else "")
         except (re.error, ValueError) as error:
             raise ConfigError(
                 f"{rules} cannot be read as UTF-8 patterns: {error}. Mend it."
@@ -75,7 +75,7 @@ class BuildContext:
         return cls(name, files, parsed)
 
     def digest(self) -> str:
-        """Covers names, modes, links and bytes, and not times or owners."""
+        """Hash the names, modes, links and bytes, and not the times or owners."""
         digest = hashlib.sha256(hashlib.sha256(self.dockerfile.content).digest())
         for name, source in self.files.items():
             mode = source.lstat().st_mode
@@ -88,7 +88,7 @@ class BuildContext:
 
     @property
     def archived_name(self) -> str:
-        """Where a builder that reads the Dockerfile from the archive finds it."""
+        """A builder that reads the Dockerfile from the archive finds it under this name."""
         return self.dockerfile_name if self.dockerfile.is_as_saved else _SPARE_NAME
 
     def archive(self, file: IO[bytes], with_dockerfile: bool) -> None:
@@ -109,7 +109,7 @@ class BuildContext:
         file.seek(0)
 
     def _with_folders(self) -> dict[str, Path]:
-        """The files, and also each ignored folder in which something is kept."""
+        """Return the files, and also each ignored folder in which something is kept."""
         entries = dict(self.files)
         for name, source in list(entries.items()):
             while (name := posixpath.dirname(name)) and name not in entries:
@@ -136,11 +136,11 @@ class _FollowsLink(Exception):
 def _walk(
     root: Path,
     prefix: str,
-    ignore: IgnoreRules,
+    ignore: _IgnoreRules,
     sources: Sources | None,
     inherited: frozenset[int] = frozenset(),
 ) -> Iterator[str]:
-    """`sources` start from `prefix`. None stands for all that is there."""
+    """Yield the names to keep. `sources` start from `prefix`, and None stands for everything."""
     with os.scandir(root / prefix) as listing:
         entries = sorted(listing, key=lambda entry: entry.name)
     for entry in entries:
@@ -163,7 +163,7 @@ def _walk(
 class _Step(NamedTuple):
     regex: re.Pattern[str]
     repeats: bool = False
-    """Whether it is taken any number of times, and not just once."""
+    """A step that repeats is taken any number of times, and not just once."""
 
 
 _ANYTHING = _Step(re.compile(".", re.DOTALL), repeats=True)
@@ -182,7 +182,7 @@ class _Rule:
         self.is_exception = is_exception
         plain = _SPECIAL.split(pattern)
         self.stem = plain[0]
-        """What comes before the first wildcard."""
+        """The stem is what comes before the first wildcard."""
         self._ending = plain[-1].lstrip("/")  # A **/ may match nothing, not even its slash.
         self._steps = _steps(pattern)
         # Most paths lack one of the stretches between the stars, and that is quick to find out.
@@ -230,8 +230,8 @@ def _step(part: str) -> _Step:
     return _WILDCARDS.get(part) or _Step(re.compile(re.escape(part[-1])))
 
 
-class IgnoreRules:
-    """The rules of a .dockerignore. A malformed one raises ValueError or re.error.
+class _IgnoreRules:
+    """These are the rules of a .dockerignore. A malformed one raises ValueError or re.error.
 
     The Docker SDK's matcher differs from `docker build`, and would let ignored files into an image.
     """
@@ -245,7 +245,7 @@ class IgnoreRules:
                 self._rules.append(_Rule(pattern, line.strip().startswith("!")))
 
     def judge(self, path: str, inherited: frozenset[int]) -> tuple[bool, frozenset[int]]:
-        """Whether a path is ignored, and the rules that what is in it inherits.
+        """Return whether a path is ignored, and the rules that its content inherits.
 
         A rule is tried only where it would change the verdict. So after `src/solution`, the line
         `!src` does nothing: src was not ignored, and what is in it does not inherit that rule.

@@ -1,4 +1,4 @@
-"""A registry's login, from where `docker login` keeps it.
+"""Read a registry's login from where `docker login` keeps it.
 
 The Docker SDK's own lookup cannot stop a credential helper that hangs, nor say which one failed.
 """
@@ -30,7 +30,7 @@ class Login:
     secret: str = field(repr=False)
 
     def header(self) -> str:
-        """The value of X-Registry-Auth."""
+        """Return the value of the header X-Registry-Auth."""
         fields = {"serveraddress": self.server, "username": self.username}
         fields["password" if self.username else "identitytoken"] = self.secret
         return base64.urlsafe_b64encode(json.dumps(fields).encode()).decode()
@@ -49,7 +49,7 @@ def _key(address: str) -> str:
 
 
 async def find_login(registry: str, timeout: float) -> Login | None:
-    """Raises AuthError if a login is stored but cannot be read. `timeout` bounds a helper."""
+    """Return the login, or raise AuthError if it is unreadable. `timeout` bounds a helper."""
     settings, server = read_settings(), _key(registry)
     helpers = {_key(key): name for key, name in field_of(settings, "credHelpers", dict).items()}
     helper = helpers.get(server, field_of(settings, "credsStore", str))

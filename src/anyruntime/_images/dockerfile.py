@@ -1,4 +1,4 @@
-"""What must be known of a Dockerfile before it is built: the images and the syntax that it uses.
+"""Find out which images and which syntax a Dockerfile uses, before it is built.
 
 It follows BuildKit's parser, and is free of I/O. What is malformed is left for the engine to name.
 """
@@ -23,7 +23,7 @@ _OTHER_MOUNTS = ("cache", "tmpfs", "secret", "ssh")
 _CLASSIC_FLAGS = ("from", "chown")
 
 Sources = set[tuple[str, ...]]
-"""Paths in a build's context, each as its names, which may hold `*` and `?`."""
+"""These are paths in a build's context, each split into names that may hold `*` and `?`."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Base:
     name: str | None
     """It is None if it takes a substitution that we cannot work out."""
     platform: str | None
-    """What its FROM line asks for, if anything."""
+    """This is the platform that its FROM line asks for, if any."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class _Instruction:
         return [{k.lower(): v for k, _, v in (o.partition("=") for o in own)} for own in options]
 
     def sources(self) -> list[str]:
-        """What it reads that is not in another stage or image, with its variables as written."""
+        """Return what it reads from the build's context, with the variables as written."""
         if self.command == "RUN":
             binds = (m for m in self.mounts() if m.get("type", "").lower() not in _OTHER_MOUNTS)
             return [m.get("source") or m.get("src", ".") for m in binds if _is_local(m.get("from"))]
@@ -73,7 +73,7 @@ class _Stage:
     base: Base
     parent: int | None
     sources: list[str] = field(default_factory=list)
-    """The stages and images that it copies or mounts from."""
+    """The stage copies or mounts from these stages and images."""
 
 
 class Dockerfile:
@@ -96,11 +96,11 @@ class Dockerfile:
 
     @property
     def frontend(self) -> str | None:
-        """The image that its `# syntax=` line names."""
+        """This is the image that the `# syntax=` line names."""
         return (self._directive("syntax") or "").partition(" ")[0] or None
 
     def without_frontend(self) -> Dockerfile:
-        """The line is made a directive that changes nothing, so that those after it still count."""
+        """Make the `# syntax=` line a harmless directive, so that those after it still count."""
         lines = self.content.split(b"\n")
         number = self._directives["syntax"][0]
         lines[number : number + 1] = [] if "escape" in self._directives else [b"# escape=\\"]
@@ -113,12 +113,12 @@ class Dockerfile:
 
     @property
     def adds_remote_files(self) -> bool:
-        """Whether an ADD with no checksum names a URL, or a variable that may hold one."""
+        """This is true if an ADD with no checksum names a URL, or a variable that may hold one."""
         adds = (i for i in self._instructions if i.command == "ADD" and not i.flag("checksum"))
         return any(_REMOTE.match(path) or "$" in path for add in adds for path in add.sources())
 
     def sources(self) -> Sources | None:
-        """What its steps read of the context. None means that it may be anything."""
+        """Return what its steps read of the context, or None if that may be anything."""
         found: Sources = set()
         for line in self._instructions:
             if line.command == "ONBUILD":
@@ -133,7 +133,7 @@ class Dockerfile:
         return found
 
     def buildkit_features(self) -> list[str]:
-        """What the classic builder rejects, or worse, takes for something else."""
+        """Name the syntax that the classic builder rejects, or worse, takes for something else."""
         found = []
         for line in self._instructions:
             found += ["a heredoc"] * line.has_heredoc
@@ -151,7 +151,7 @@ class Dockerfile:
         target: str | None,
         skips_stages: bool,
     ) -> list[Base]:
-        """The images that a build of `target` reads. BuildKit skips the stages that it can."""
+        """Return the images that a build of `target` reads. BuildKit skips the stages it can."""
         starts = [line.words for line in self._instructions if line.command == "FROM"]
         final = target or next(iter(starts[-1][2:] if starts else ()), "default").lower()
         stages = self._stages(arguments, {**predefined, "TARGETSTAGE": final})
@@ -224,7 +224,7 @@ class Dockerfile:
             yield _Instruction(command, [flag[::2] for flag in flags], words[start:], has_heredoc)
 
     def _join_lines(self, at: int) -> tuple[str, int]:
-        """One instruction, and the number of the line after it. Comments may lie within it."""
+        """Return one instruction without its comments, and the number of the line after it."""
         parts = []
         while at < len(self._lines):
             line, at = self._lines[at].rstrip(), at + 1
@@ -237,7 +237,7 @@ class Dockerfile:
         return "".join(parts), at
 
     def _heredocs(self, words: list[str]) -> Iterator[tuple[str, bool]]:
-        """The line that ends each, and whether tabs may come before it."""
+        """Yield the line that ends each heredoc, and whether tabs may come before it."""
         for word, following in zip(words, [*words[1:], ""], strict=True):
             found = _HEREDOC.fullmatch(word)
             if found and (ending := self._lexer.unquote(found[2] or following)):

@@ -1,4 +1,4 @@
-"""The words of a Dockerfile's instruction: their quotes, and the variables in them."""
+"""Split a Dockerfile's instruction into words, and expand their quotes and variables."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Lexer:
         return self._piece.sub(lambda piece: piece[piece.lastindex or 0], word)
 
     def expand(self, word: str, variables: Variables) -> str | None:
-        """None stands for what cannot be worked out, here and in `variables`."""
+        """Expand a word. None stands for what cannot be worked out, here and in `variables`."""
         try:
             return _Expansion(word, variables, self.escape).until("", 0)
         except _Unknown:

@@ -1,4 +1,4 @@
-"""The settings of the `docker` command, from its config.json and its variables."""
+"""Read the settings of the `docker` command, from its config.json and its variables."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def field_of(table: object, name: str, kind: type[T]) -> T:
 
 
 def configured_proxies(host: str) -> dict[str, str]:
-    """The variables that the `docker` command gives to builds and containers on this engine."""
+    """Return the proxy variables that `docker` gives to builds and containers on this engine."""
     by_host = field_of(read_settings(), "proxies", dict)
     chosen = by_host.get(host, by_host.get("default"))
     return {

@@ -1,1 +1,1 @@
-"""The client's side of a BuildKit build, which the `docker` command leaves to its buildx plugin."""
+"""This is the client's side of a BuildKit build, which `docker` leaves to its buildx plugin."""

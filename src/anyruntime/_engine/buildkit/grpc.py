@@ -1,4 +1,4 @@
-"""A gRPC server on one connection that is open already, which gRPC's libraries cannot take.
+"""Serve gRPC on one connection that is open already, which gRPC's libraries cannot do.
 
 Its few small messages are encoded here too, as a library would need code that is generated from
 BuildKit's schemas.
@@ -27,7 +27,7 @@ _READ_SIZE = 256 * 1024
 
 
 def encode(fields: Mapping[int, int | bytes]) -> bytes:
-    """The keys are the numbers of the fields."""
+    """Encode a protobuf message, whose keys are the numbers of its fields."""
     parts = []
     for number, value in fields.items():
         if isinstance(value, int):
@@ -47,7 +47,7 @@ def _varint(value: int) -> bytes:
 
 
 class Message:
-    """A decoded message, whose fields are asked for by number. Raises ValueError for bad bytes."""
+    """Decode a message, whose fields are then read by number. Bad bytes raise ValueError."""
 
     def __init__(self, data: bytes) -> None:
         self._numbers: dict[int, int] = {}
@@ -92,7 +92,7 @@ def _read_varint(data: bytes, at: int) -> tuple[int, int]:
 
 
 class Call:
-    """One call of the client's. Either side may send any number of messages."""
+    """This is one call of the client's. Either side may send any number of messages."""
 
     def __init__(self, server: Server, stream: int, headers: list[tuple[bytes, bytes]]) -> None:
         self._server, self.stream, self._headers = server, stream, headers
@@ -127,7 +127,7 @@ class Server:
         self._failure: Exception | None = None
 
     async def serve(self) -> None:
-        """Returns when the connection ends. An error of a method ends it, and is raised here."""
+        """Serve until the connection ends. An error of a method ends it, and is raised here."""
         try:
             with suppress(OSError):
                 self._http.initiate_connection()

@@ -1,4 +1,4 @@
-"""The connection on which BuildKit calls back for a build's files and for logins.
+"""Serve the session, on which BuildKit calls back for a build's files and for logins.
 
 A build also works without one, from an archive. But then its Dockerfile must lie among the files
 that COPY sees, and an optional secret or SSH mount fails.
@@ -26,10 +26,10 @@ _DIFF_COPY = "/moby.filesync.v1.FileSync/DiffCopy"
 _CREDENTIALS = "/moby.filesync.v1.Auth/Credentials"
 _HEALTH = "/grpc.health.v1.Health/Check"
 _SERVING = 1
-# The fields of a Packet, and its kinds.
+# These are the fields of a Packet, and its kinds.
 _KIND, _STAT, _ID, _DATA = 1, 2, 3, 4
 _ENTRY, _REQUEST, _CONTENT, _FINISH, _ERROR = range(5)
-# The fields of a Stat.
+# These are the fields of a Stat.
 _PATH, _MODE, _SIZE, _MODIFIED, _LINK = 1, 2, 5, 6, 7
 # A mode is Go's FileMode, which keeps these in other bits than Unix does.
 _GO_TYPES = {
@@ -50,7 +50,7 @@ async def build_session(
     dockerfile: bytes,
     find_login: Callable[[str], Awaitable[Login | None]],
 ) -> AsyncIterator[dict[str, str]]:
-    """Yields the part of the query that makes a build use this session."""
+    """Yield the part of the query that makes a build use this session."""
 
     async def diff_copy(call: Call) -> None:
         if call.header("dir-name") == ["dockerfile"]:
@@ -102,7 +102,7 @@ class Folder:
     entries: Sequence[tarfile.TarInfo]
     """Each folder is followed by what is in it, in the order of the names' bytes."""
     read: Callable[[int, int], bytes]
-    """Takes a size and an offset, which starts from an entry's `offset_data`."""
+    """This takes a size and an offset, which starts from an entry's `offset_data`."""
 
     @classmethod
     def in_archive(cls, archive: IO[bytes]) -> Folder:

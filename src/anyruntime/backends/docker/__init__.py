@@ -1,4 +1,4 @@
-"""One container per sandbox, on the engine that the `docker` command would use."""
+"""Run each sandbox in a container, on the engine that the `docker` command would use."""
 
 from ._runtime import DockerConfig, DockerRuntime
 

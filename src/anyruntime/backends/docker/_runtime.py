@@ -1,3 +1,5 @@
+"""Define the options, the provider and the runtime of the Docker backend."""
+
 from __future__ import annotations
 
 from typing import Annotated, ClassVar, Self
@@ -17,7 +19,7 @@ from ..options import Lowered, Text
 
 
 class DockerConfig(ContainerConfig):
-    """Options of the Docker backend."""
+    """These are the options of the Docker backend."""
 
     type: Annotated[str, Lowered] = "docker"
     docker_host: Text | None = None
@@ -52,7 +54,7 @@ class DockerProvider(EngineProvider):
 
 
 class DockerRuntime(ComposeSupport, ContainerRuntime):
-    """Runs commands in a container whose PID 1 is the guest, or in a Compose project."""
+    """Run commands in a container whose PID 1 is the guest, or in a Compose project."""
 
     config_class = DockerConfig
     config: DockerConfig

@@ -1,4 +1,4 @@
-"""The Docker backend, on Podman's API socket."""
+"""Run each sandbox in a container, through Podman's API socket."""
 
 from ._runtime import PodmanConfig, PodmanRuntime
 

@@ -1,4 +1,4 @@
-"""A container with a network of its own, which is made before it and removed after it.
+"""Give each container a network of its own, which is made before it and removed after it.
 
 Podman cannot keep the containers of one network apart, but it can keep networks apart, and its
 stock address pools hold some 42,000 of them.
@@ -43,7 +43,7 @@ class OwnNetwork(EngineResource):
     kind = "network"
 
     async def post(self) -> None:
-        """It uses Podman's own API, as the Docker one adds a resolver that no sandbox needs."""
+        """Create it through Podman's own API, as Docker's adds a resolver that no sandbox needs."""
         body = {
             "name": self.name,
             "driver": "bridge",
@@ -57,7 +57,7 @@ class OwnNetwork(EngineResource):
         return await self._engine.delete(f"/networks/{self.name}", timeout=self.timeout)
 
     def _is_transient(self, error: Exception) -> bool:
-        """It is in use until Podman has removed its container."""
+        """A network is in use until Podman has removed its container."""
         return "is being used" in str(error) or super()._is_transient(error)
 
 
@@ -72,7 +72,7 @@ class PodmanContainer(Container):
         self.network = EngineNetwork(self._engine, self.name, self.name, self.timeout)
         # Podman has no event for running out of memory: only the container itself can tell.
         settings = {**spec["HostConfig"], "AutoRemove": False}
-        settings["Tmpfs"] = tmpfs_as_on_docker(settings)
+        settings["Tmpfs"] = _tmpfs_as_on_docker(settings)
         # That variable is Podman's own, and a snapshot would pass it on to commands.
         return await super().create_from(
             {**spec, "HostConfig": settings, "UnsetEnv": ["container"]}
@@ -121,7 +121,7 @@ class PodmanContainer(Container):
         await self._own_network.remove(grace=grace or self._engine.timeout)
 
 
-def tmpfs_as_on_docker(settings: dict[str, Any]) -> dict[str, str]:
+def _tmpfs_as_on_docker(settings: dict[str, Any]) -> dict[str, str]:
     """Return the field Tmpfs for this HostConfig. Podman would fill each with the image's files."""
     mounts = {
         path: options if "tmpcopyup" in str(options) else f"{options or 'rw'},notmpcopyup"

@@ -1,4 +1,4 @@
-"""Finding Podman's API socket, and making sure that Podman is behind it."""
+"""Find Podman's API socket, and make sure that Podman is behind it."""
 
 from __future__ import annotations
 
@@ -51,7 +51,8 @@ class PodmanEngine(Engine):
 
 def find_endpoint(host: str | None) -> Endpoint:
     host = host or os.environ.get("CONTAINER_HOST", "").strip() or f"unix://{_usual_socket()}"
-    if not host.startswith(("unix://", "tcp://")):  # Not quoted: an ssh:// one may hold a password.
+    if not host.startswith(("unix://", "tcp://")):
+        # The address is not quoted, as an ssh:// one may hold a password.
         raise BackendUnavailable(
             "Podman's address, in `podman_host` or CONTAINER_HOST, must begin with unix:// or "
             "tcp://. For a Podman on another machine, forward its socket with `ssh -L`."
@@ -60,7 +61,7 @@ def find_endpoint(host: str | None) -> Endpoint:
 
 
 def _usual_socket() -> str:
-    """Root's comes first only for root, as with the `podman` command."""
+    """Root's socket comes first only for root, as with the `podman` command."""
     own = os.environ.get("XDG_RUNTIME_DIR") or f"{_RUN}/user/{os.geteuid()}"
     folders = (own, _RUN) if os.geteuid() else (_RUN, own)
     paths = [os.path.abspath(f"{folder}/podman/podman.sock") for folder in folders]

@@ -1,3 +1,5 @@
+"""Define the options, the provider and the runtime of the Podman backend."""
+
 from __future__ import annotations
 
 import asyncio
@@ -19,7 +21,7 @@ _UNPROVEN = ("gpu", "disk_gb", "oci_runtime")
 
 
 class PodmanConfig(DockerConfig):
-    """Options of the Podman backend: Docker's, with another way to name the engine."""
+    """The Podman backend has Docker's options, with another way to name the engine."""
 
     type: Annotated[str, Lowered] = "podman"
     podman_host: Text | None = None
@@ -71,7 +73,7 @@ class PodmanProvider(EngineProvider):
 
 
 class PodmanRuntime(DockerRuntime):
-    """Runs commands in a Podman container whose PID 1 is the guest."""
+    """Run commands in a Podman container whose PID 1 is the guest."""
 
     config_class = PodmanConfig
     config: PodmanConfig
@@ -82,7 +84,7 @@ class PodmanRuntime(DockerRuntime):
     _container_class = PodmanContainer
 
     async def _check_route(self, is_open: bool) -> None:
-        """Its networks have no resolver that could leak."""
+        """Podman's networks have no resolver that could leak, so only opening needs a check."""
         if is_open:
             await self._check_isolation()
 
