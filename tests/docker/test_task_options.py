@@ -13,6 +13,9 @@ from ..support.specs import BARE_DOCKER, BUSYBOX, DEBIAN, DOCKER, on_channel_bac
 
 pytestmark = pytest.mark.docker
 
+# This is an ELF header for a kind of machine that does not exist.
+FOREIGN_PROGRAM = b"\x7fELF\2\1\1".ljust(16, b"\0") + b"\2\0\xfe\xfe".ljust(200, b"\0")
+
 SIZE = "import os, sys; s = os.statvfs(sys.argv[1]); print(s.f_blocks * s.f_frsize >> 20)"
 SHAPED = {
     "shm_gb": 0.25,
@@ -174,15 +177,22 @@ async def test_a_local_image_of_another_platform_is_not_used(monkeypatch, engine
 
 
 async def test_an_image_is_built_for_its_platform_and_refused_if_it_cannot_run(tmp_path, mark):
-    # An ELF header for a kind of machine that does not exist.
-    (tmp_path / "sh").write_bytes(
-        b"\x7fELF\2\1\1".ljust(16, b"\0") + b"\2\0\xfe\xfe".ljust(200, b"\0")
-    )
+    (tmp_path / "sh").write_bytes(FOREIGN_PROGRAM)
     (tmp_path / "sh").chmod(0o755)
     (tmp_path / "Dockerfile").write_text(f"FROM scratch\nCOPY sh /bin/sh\nLABEL {mark}\n")
     options = {"image": None, "dockerfile": tmp_path, "platform": "linux/s390x"}
     with pytest.raises(ar.Unsupported, match=r"is for linux/s390x\. Install QEMU"):
         await ar.create(BARE_DOCKER, **options).start()
+
+
+@pytest.mark.compose
+async def test_a_service_whose_programs_cannot_run_is_refused(tmp_path, mark):
+    (tmp_path / "sh").write_bytes(FOREIGN_PROGRAM)
+    (tmp_path / "sh").chmod(0o755)
+    (tmp_path / "Dockerfile").write_text(f"FROM scratch\nCOPY sh /bin/sh\nLABEL {mark}\n")
+    (tmp_path / "compose.yaml").write_text("services: {main: {build: ., command: sh}}")
+    with pytest.raises(ar.Unsupported, match="Install QEMU"):
+        await ar.create(DOCKER, image=None, compose=tmp_path / "compose.yaml").start()
 
 
 async def test_an_install_goes_only_where_programs_can_run():

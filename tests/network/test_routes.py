@@ -126,3 +126,12 @@ async def test_an_engine_whose_resolver_leaks_is_refused(proxy, monkeypatch):
     async with ar.create(DOCKER, docker_host=proxy.host) as rt:
         with pytest.raises(ar.Unsupported, match="Engine 26"):
             await rt.set_network("none")
+
+
+async def test_a_failed_removal_of_a_throwaway_does_not_end_the_sandbox(proxy, monkeypatch, caplog):
+    monkeypatch.setattr(trials, "_FIRST_SEALED_API", (99,))
+    async with ar.create(DOCKER, docker_host=proxy.host) as rt:
+        proxy.fail("DELETE /containers/.*", 500, times=1)
+        await rt.set_network("none")
+        assert await rt.alive()
+    assert "could not be removed" in caplog.text
