@@ -9,7 +9,7 @@ import pytest
 from mcp import Client
 
 import anyruntime as ar
-from anyruntime.backends.kubernetes._client import client_of
+from anyruntime.backends.kubernetes._client import Client as ApiClient
 from anyruntime.backends.kubernetes._credentials import Source
 from anyruntime.backends.kubernetes._link import ExecLink
 
@@ -140,7 +140,7 @@ async def test_a_client_with_120_streams_open_still_starts_a_pod():
         await asyncio.wait([link.sending])
 
     source = Source.find(None, None)
-    async with ar.create(POD) as rt, client_of(source) as client, AsyncExitStack() as stack:
+    async with ar.create(POD) as rt, ApiClient.using(source) as client, AsyncExitStack() as stack:
         assert client is rt._client
         path, links = f"/api/v1/namespaces/sandboxes/pods/{rt.name}", []
         for _ in range(120):

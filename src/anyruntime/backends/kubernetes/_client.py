@@ -18,7 +18,7 @@ import aiohttp
 import tenacity
 
 from .. import AuthError, BackendUnavailable
-from ..utils import cancel_all, printable, without_login
+from ..utils import SharedClient, cancel_all, printable, without_login
 from . import _credentials
 from ._credentials import Credentials, Source
 
@@ -32,7 +32,6 @@ _NOT_YET = re.compile(
     r'Operation cannot be fulfilled on |status unknown for quota|serviceaccount "default" not found'
 )
 _BACKOFF = tenacity.wait_exponential(multiplier=0.1, max=3) + tenacity.wait_random(0, 0.2)
-_clients: dict[tuple[asyncio.AbstractEventLoop, Source], Client] = {}
 
 
 class ApiError(BackendUnavailable):
@@ -81,44 +80,31 @@ async def with_retries(attempt: Callable[[], Awaitable[T]], seconds: float) -> T
     return await retrying(attempt)
 
 
-class Client:
+class Client(SharedClient[Source]):
     def __init__(self, source: Source) -> None:
+        super().__init__(source)
         self.source = source
+        self._credentials: Credentials | None = None
+        self._loading = asyncio.Lock()
+
+    async def _open(self) -> None:
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(),
             cookie_jar=aiohttp.DummyCookieJar(),
         )
-        self._credentials: Credentials | None = None
-        self._loading = asyncio.Lock()
-        self._users = 0
-        self._key = asyncio.get_running_loop(), source
-        self._life = asyncio.create_task(self._stay_open())
+        self._closer = asyncio.create_task(self._close_with_loop())
 
-    @classmethod
-    def acquire(cls, source: Source) -> Client:
-        key = asyncio.get_running_loop(), source
-        client = _clients[key] = _clients.get(key) or cls(source)
-        client._users += 1
-        return client
+    async def _close(self) -> None:
+        await cancel_all([self._closer])
+        await self._session.close()
 
-    async def release(self) -> None:
-        self._users -= 1
-        if not self._users:
-            self._retire()
-            await cancel_all([self._life])
-            await self._session.close()
-
-    def _retire(self) -> None:
-        if _clients.get(self._key) is self:
-            del _clients[self._key]
-
-    async def _stay_open(self) -> None:
-        """Until the last release, or the end of the event loop."""
+    async def _close_with_loop(self) -> None:
+        """An event loop that ends cancels this task, which then closes the session."""
         try:
             await asyncio.Event().wait()
         finally:
-            self._retire()
+            self._stop_sharing()
             await self._session.close()
 
     async def credentials(self, rejected: Credentials | None = None) -> Credentials:
@@ -127,12 +113,25 @@ class Client:
                 self._credentials = await _credentials.load(self.source)
             return self._credentials
 
+    async def pods_path(self, namespace: str | None) -> str:
+        """The namespace defaults to that of the credentials."""
+        return f"/api/v1/namespaces/{namespace or (await self.credentials()).namespace}/pods"
+
     async def call(
         self, method: str, path: str, seconds: float, body: object = None, **query: str
     ) -> Any:
         """It is repeated after a transient fault, so it must be safe to repeat."""
         attempt = partial(self.call_once, method, path, seconds, body, **query)
         return await with_retries(attempt, seconds)
+
+    async def call_if_exists(self, method: str, path: str, seconds: float, **query: str) -> Any:
+        """Act like `call`, but return None if there is no such object."""
+        try:
+            return await self.call(method, path, seconds, None, **query)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return None
 
     async def call_once(
         self, method: str, path: str, seconds: float, body: object = None, **query: str
@@ -210,15 +209,6 @@ class Client:
             if error.status != 401:
                 raise
         return await once(await self.credentials(rejected=credentials))
-
-
-@asynccontextmanager
-async def client_of(source: Source) -> AsyncIterator[Client]:
-    client = Client.acquire(source)
-    try:
-        yield client
-    finally:
-        await client.release()
 
 
 async def _checked(response: aiohttp.ClientResponse) -> aiohttp.ClientResponse:

@@ -3,29 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import logging
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import datetime
 from typing import Any
 
-from .. import (
-    NAME_LABEL,
-    BackendUnavailable,
-    GuestExit,
-    NoUsablePython,
-    OwnedResource,
-    SandboxInfo,
-    StartFailed,
-)
+from .. import BackendUnavailable, GuestExit, NoUsablePython, OwnedResource, StartFailed
 from . import _status as status
-from ._client import ApiError, Client, Refusal, client_of, with_retries
+from ._client import ApiError, Client, Refusal, with_retries
 from ._config import CONTAINER, KubernetesConfig
 from ._credentials import Source
 from ._link import ExecLink
-from ._manifest import LABELS_ANNOTATION
 
 _progress = logging.getLogger("anyruntime.progress")
 
@@ -40,37 +29,27 @@ class NeedsRestricting(StartFailed):
     """The namespace enforces the restricted Pod Security Standard."""
 
 
-def pods_path(namespace: str) -> str:
-    return f"/api/v1/namespaces/{namespace}/pods"
-
-
 class PodResource(OwnedResource):
     kind = "pod"
 
-    def __init__(self, source: Source, namespace: str, name: str, timeout: float) -> None:
-        super().__init__(name, timeout=timeout, location=(source, namespace))
-        self._source, self.path = source, f"{pods_path(namespace)}/{name}"
+    def __init__(self, source: Source, pods: str, name: str, timeout: float) -> None:
+        super().__init__(name, timeout=timeout, location=(source, pods))
+        self._source, self.path = source, f"{pods}/{name}"
 
     async def _delete(self) -> bool:
-        """With no grace, its name is free at once. The client repeats a request that fails."""
-        async with client_of(self._source) as client:
-            try:
-                await client.call("DELETE", self.path, self.timeout, gracePeriodSeconds="0")
-            except ApiError as error:
-                if error.status != 404:
-                    raise
-                return False
-        return True
+        """With no grace period, the name is free at once. The client does its own retries."""
+        async with Client.using(self._source) as client:
+            reply = client.call_if_exists("DELETE", self.path, self.timeout, gracePeriodSeconds="0")
+            return await reply is not None
 
     def _was_refused(self, error: Exception) -> bool:
         return isinstance(error, ApiError) and error.status is not None and error.status < 500
 
 
 class Pod:
-    def __init__(self, client: Client, namespace: str, name: str, config: KubernetesConfig) -> None:
-        self._client, self._name, self._config = client, name, config
-        self._pods = pods_path(namespace)
-        self._resource = PodResource(client.source, namespace, name, config.start_timeout)
+    def __init__(self, client: Client, pods: str, name: str, config: KubernetesConfig) -> None:
+        self._client, self._pods, self._name, self._config = client, pods, name, config
+        self._resource = PodResource(client.source, pods, name, config.start_timeout)
         self._path = self._resource.path
         self._link: ExecLink | None = None
         self._pull_error: str | None = None
@@ -177,13 +156,8 @@ class Pod:
             raise self._failed(failure or f"exec got {error.status}. Check its node") from None
         return self._link
 
-    async def _get(self) -> dict[str, Any] | None:
-        try:
-            return dict(await self._client.call("GET", self._path, self._config.response_timeout))
-        except ApiError as error:
-            if error.status != 404:
-                raise
-            return None
+    async def _get(self) -> Any:
+        return await self._client.call_if_exists("GET", self._path, self._config.response_timeout)
 
     async def inspect_exit(self) -> GuestExit:
         assert self._link
@@ -226,23 +200,3 @@ def _refusal(error: ApiError, name: str) -> Exception:
     elif error.is_busy:
         advice = "Start fewer at once, or raise `start_timeout`."
     return kind(f"The cluster refused sandbox {name}: {error.cause}. {advice}")
-
-
-async def list_ours(client: Client, namespace: str, config: KubernetesConfig) -> list[SandboxInfo]:
-    found, page = [], ""
-    while True:
-        query = {"labelSelector": NAME_LABEL, "limit": "500", "continue": page}
-        path, seconds = pods_path(namespace), config.response_timeout
-        listed = await client.call("GET", path, seconds, None, **query)
-        for metadata in (pod["metadata"] for pod in listed["items"] or ()):
-            with suppress(KeyError, ValueError, TypeError):  # It is not ours.
-                labels = json.loads(metadata["annotations"][LABELS_ANNOTATION])
-                if labels[NAME_LABEL] == (name := metadata["name"]):
-                    created = datetime.fromisoformat(metadata["creationTimestamp"]).timestamp()
-                    found.append(
-                        SandboxInfo(
-                            type=config.type, id=name, name=name, created=created, labels=labels
-                        )
-                    )
-        if not (page := listed["metadata"].get("continue")):
-            return found

@@ -1,14 +1,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import replace
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from .. import (
-    BackendUnavailable,
     Capability,
     ChannelRuntime,
     Connection,
@@ -17,16 +13,14 @@ from .. import (
     GuestPython,
     Link,
     NoUsablePython,
-    Provider,
-    SandboxInfo,
     StartFailed,
     boot_guest,
     with_guest_python,
 )
 from ..options import DEFAULT_IMAGE
-from ..utils import in_thread, printable
 from ._config import KubernetesConfig
 from ._manifest import NOBODY, Shape, folder_to_make, manifest, with_prelude
+from ._provider import KubernetesProvider, acquire_client
 
 if TYPE_CHECKING:
     from ._client import Client
@@ -35,56 +29,6 @@ if TYPE_CHECKING:
 _SURVEY = rb"(\d+) (\d+) (/[^\0]*)"
 # Finding out what a pod needs costs a start, so it is remembered.
 _shapes: dict[tuple[object, ...], Shape] = {}
-
-
-class KubernetesProvider(Provider):
-    """The client is slow to import and may be missing, so it is imported on first use."""
-
-    config: KubernetesConfig
-
-    async def acquire(self) -> Client:
-        try:
-            await in_thread(import_module, "._pod", __package__)
-        except ImportError as error:
-            raise BackendUnavailable(
-                f"The Kubernetes client cannot be imported: {printable(str(error), 300)}. "
-                "Install anyruntime with its extra `kubernetes`."
-            ) from None
-        from ._client import Client
-        from ._credentials import Source
-
-        return Client.acquire(Source.find(self.config.kubeconfig, self.config.context))
-
-    async def namespace(self, client: Client) -> str:
-        return self.config.namespace or (await client.credentials()).namespace
-
-    @asynccontextmanager
-    async def _briefly(self) -> AsyncIterator[tuple[Client, str]]:
-        client = await self.acquire()
-        try:
-            yield client, await self.namespace(client)
-        finally:
-            await client.release()
-
-    async def check_available(self) -> None:
-        async with self._briefly() as (client, namespace):
-            from ._pod import pods_path
-
-            await client.call("GET", pods_path(namespace), self.config.response_timeout, limit="1")
-
-    async def list_sandboxes(self) -> list[SandboxInfo]:
-        async with self._briefly() as (client, namespace):
-            from ._pod import list_ours
-
-            return await list_ours(client, namespace, self.config)
-
-    async def remove_sandbox(self, sandbox: SandboxInfo) -> None:
-        async with self._briefly() as (client, namespace):
-            from ._pod import PodResource
-
-            await PodResource(
-                client.source, namespace, sandbox.id, self.config.start_timeout
-            ).delete()
 
 
 class KubernetesRuntime(ChannelRuntime):
@@ -113,13 +57,13 @@ class KubernetesRuntime(ChannelRuntime):
         return user in (own, *self._guest_account)
 
     async def _connect(self, request: ConnectRequest) -> Connection:
-        config, provider = self.config, KubernetesProvider(self.config)
-        self._client = client = await provider.acquire()
-        namespace = await provider.namespace(client)
+        config = self.config
+        self._client = client = await acquire_client(config)
+        pods = await client.pods_path(config.namespace)
         from ._pod import NeedsRestricting, Pod
 
         image = config.image, config.platform
-        key = client.source, namespace, image, config.restricted, repr(config.pod_overlay)
+        key = client.source, pods, image, config.restricted, repr(config.pod_overlay)
         shape = _shapes.get(key) or Shape(is_restricted=bool(config.restricted))
 
         async def launch(python: GuestPython) -> tuple[Link, str, str]:
@@ -131,7 +75,7 @@ class KubernetesRuntime(ChannelRuntime):
                     self._user(config.user)  # It refuses one that the pod cannot be.
                 if self._pod:
                     await self._pod.remove()
-                self._pod = Pod(client, namespace, self.name, config)
+                self._pod = Pod(client, pods, self.name, config)
                 try:
                     link, user, folder = await self._launch(self._pod, shape, request)
                 except NeedsRestricting:

@@ -14,7 +14,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import httpx
 import platformdirs
@@ -28,7 +28,7 @@ from prime_sandboxes import (
 from prime_sandboxes.core import Config
 
 from .. import AuthError, BackendUnavailable, PaymentRequired
-from ..utils import in_thread, printable, uninterrupted, without_login
+from ..utils import SharedClient, in_thread, printable, without_login
 from ._config import PrimeConfig
 from ._poller import Poller
 
@@ -110,44 +110,23 @@ def _new_client(key: str) -> AsyncSandboxClient:
     return client
 
 
-class Account:
-    _shared: dict[tuple[asyncio.AbstractEventLoop, Credentials], Account] = {}  # noqa: RUF012
+class Account(SharedClient[Credentials]):
     _first_process: int | None = None
 
-    client: AsyncSandboxClient
-    poller: Poller
-
     def __init__(self, credentials: Credentials) -> None:
+        super().__init__(credentials)
         self.credentials = credentials
         self.pacer = Pacer(f"{credentials.url} {credentials.key}")
-        self._key = (asyncio.get_running_loop(), credentials)
-        self._users = 0
-        self._opening = asyncio.create_task(self._open())
 
     @classmethod
-    async def acquire(cls, credentials: Credentials) -> Account:
+    async def acquire(cls, key: Credentials) -> Self:
         cls._first_process = cls._first_process or os.getpid()
         if cls._first_process != os.getpid():
             raise BackendUnavailable(
                 "Prime's SDK hangs in a fork of a process that has used it, as its threads are "
                 'not copied. Start workers with multiprocessing\'s "spawn" or "forkserver".'
             )
-        account = cls._shared.get((asyncio.get_running_loop(), credentials)) or cls(credentials)
-        cls._shared[account._key] = account
-        account._users += 1
-        try:
-            await uninterrupted(account._opening)
-        except BaseException:
-            await account.release()
-            raise
-        return account
-
-    async def release(self) -> None:
-        self._users -= 1
-        if not self._users:
-            del self._shared[self._key]
-            if hasattr(self, "poller"):
-                await uninterrupted(self._close())
+        return await super().acquire(key)
 
     async def _open(self) -> None:
         try:
@@ -175,6 +154,15 @@ class Account:
             self.raise_if_denied(error)
             status = re.match(r"HTTP (\d{3})", reason := self.redact(error))
             raise self._failure(action, reason, int(status[1]) if status else None) from None
+
+    async def call_if_exists(self, action: str, request: Awaitable[T], seconds: float) -> T | None:
+        """Act like `call`, but return None if there is no such object."""
+        try:
+            return await self.call(action, request, seconds)
+        except PlatformError as error:
+            if error.status != 404:
+                raise
+            return None
 
     def raise_if_denied(self, error: BaseException) -> None:
         endpoint = self.credentials.endpoint
@@ -206,15 +194,6 @@ class Account:
             advice = "Check the config against its reason."
         message = f"Prime at {self.credentials.endpoint} could not {action}: {reason}. {advice}"
         return PlatformError(message, status, reason)
-
-
-@asynccontextmanager
-async def account_of(credentials: Credentials) -> AsyncIterator[Account]:
-    account = await Account.acquire(credentials)
-    try:
-        yield account
-    finally:
-        await account.release()
 
 
 def seconds_of(moment: datetime) -> float:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from contextlib import AbstractAsyncContextManager
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ..._compose.program import Program
-from .. import BackendUnavailable, Capability, Provider, SandboxInfo, Snapshot
-from ..utils import in_thread, printable
+from .. import Capability, Provider, SandboxInfo, Snapshot
+from ..utils import import_sdk
 from ._config import PrimeConfig
 
 if TYPE_CHECKING:
@@ -17,13 +16,8 @@ if TYPE_CHECKING:
 
 async def load_sdk() -> None:
     """Import the modules that use the SDK, which takes half a second, off the event loop."""
-    try:
-        await in_thread(import_module, "._machine", __package__)
-    except ImportError as error:
-        raise BackendUnavailable(
-            f"Prime's SDK cannot be imported: {printable(str(error), 500).rstrip('.')}. "
-            "Reinstall prime-sandboxes."
-        ) from None
+    advice = "Reinstall prime-sandboxes"
+    await import_sdk(f"{__package__}._machine", name="Prime's SDK", advice=advice)
 
 
 class PrimeProvider(Provider):
@@ -31,9 +25,9 @@ class PrimeProvider(Provider):
 
     async def _account(self) -> AbstractAsyncContextManager[Account]:
         await load_sdk()
-        from ._account import Credentials, account_of
+        from ._account import Account, Credentials
 
-        return account_of(Credentials.resolve(self.config))
+        return Account.using(Credentials.resolve(self.config))
 
     async def check_available(self) -> None:
         async with await self._account() as account:

@@ -7,9 +7,8 @@ import json
 import logging
 import os
 import re
-from collections.abc import Awaitable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import TypeVar
 
 from prime_sandboxes import CreateSandboxRequest, Sandbox, SandboxNotRunningError, VolumeMount
 
@@ -23,11 +22,9 @@ from .. import (
     owner_labels,
 )
 from ..utils import cancel_all, mark_retrieved, printable
-from ._account import Account, Credentials, PlatformError, account_of, repeated_on_500
+from ._account import Account, Credentials, PlatformError, repeated_on_500
 from ._config import PrimeConfig
 from ._egress import create_fields
-
-T = TypeVar("T")
 
 _PAGE_SIZE = 100
 _WATCHDOG_CALL_TIMEOUT = 60.0
@@ -58,7 +55,7 @@ class PrimeResource(OwnedResource):
         )
         os.environ.pop("PRIME_CONTEXT", None)
         self.timeout = _WATCHDOG_CALL_TIMEOUT
-        async with account_of(self._credentials):  # All of its tries share one client.
+        async with Account.using(self._credentials):  # All of its tries share one client.
             await super().remove_orphan()
 
 
@@ -90,7 +87,7 @@ class PaidSandbox(PrimeResource):
             raise
 
     async def _delete(self) -> bool:
-        async with account_of(self._credentials) as account:
+        async with Account.using(self._credentials) as account:
             if self.id is None:
                 found = await list_labelled(account, name_label(self.name), self.timeout)
                 ids = [sandbox.id for sandbox in found]
@@ -99,7 +96,7 @@ class PaidSandbox(PrimeResource):
             for each in ids:
                 await _delete_sandbox(account, each, self.timeout)
             if self.has_network:
-                await unless_missing(delete_networks(account, self.name, self.timeout))
+                await delete_networks(account, self.name, self.timeout)
         return bool(ids)
 
 
@@ -127,15 +124,6 @@ async def list_labelled(account: Account, label: str, seconds: float) -> list[Sa
         cursors.append(page.next_cursor)
 
 
-async def unless_missing(call: Awaitable[T]) -> T | None:
-    try:
-        return await call
-    except PlatformError as error:
-        if error.status != 404:
-            raise
-    return None
-
-
 @repeated_on_500
 async def _delete_sandbox(account: Account, sandbox_id: str, seconds: float) -> None:
     # The SDK pastes it into a path, which could then be the route that deletes them all.
@@ -145,17 +133,17 @@ async def _delete_sandbox(account: Account, sandbox_id: str, seconds: float) -> 
         )
     await account.poller.release(sandbox_id)
     request = account.client.delete(sandbox_id)
-    await unless_missing(account.call(f"delete sandbox {sandbox_id}", request, seconds))
+    await account.call_if_exists(f"delete sandbox {sandbox_id}", request, seconds)
 
 
 async def delete_networks(account: Account, name: str, seconds: float, but: str = "") -> None:
     """By name, as a create whose reply was cut can make two."""
     client = account.client
     request = client.list_lan_networks(account.credentials.team)
-    for network in await account.call("list LAN networks", request, seconds):
+    for network in await account.call_if_exists("list LAN networks", request, seconds) or ():
         if network.name == name and network.id != but:
             deleting = client.delete_lan_network(network.id)
-            await unless_missing(account.call("delete a LAN network", deleting, seconds))
+            await account.call_if_exists("delete a LAN network", deleting, seconds)
 
 
 def create_request(config: PrimeConfig, name: str, team: str | None) -> CreateSandboxRequest:

@@ -10,10 +10,10 @@ from prime_sandboxes import Sandbox, SandboxCheckpoint
 
 from .. import BackendUnavailable, ConfigError, SandboxError, SandboxUnreachable, StartFailed
 from ..utils import cancel_all, gather_or_cancel, printable
-from ._account import Account, Credentials, PlatformError, account_of, repeated_on_500
+from ._account import Account, Credentials, PlatformError, repeated_on_500
 from ._config import PrimeConfig
 from ._helper import Helper
-from ._resources import OURS, PrimeResource, no_such_snapshot, unless_missing
+from ._resources import OURS, PrimeResource, no_such_snapshot
 
 # The SDK pastes it into a path, which could then be the route that deletes them all.
 _ID = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
@@ -35,20 +35,20 @@ def _is_condemned(checkpoint_id: str) -> bool:
 @repeated_on_500
 async def _find(account: Account, checkpoint_id: str, seconds: float) -> SandboxCheckpoint | None:
     request = account.client.get_checkpoint(checkpoint_id)
-    return await unless_missing(account.call("show a snapshot", request, seconds))
+    return await account.call_if_exists("show a snapshot", request, seconds)
 
 
 @repeated_on_500
 async def _source(account: Account, sandbox_id: str, seconds: float) -> Sandbox | None:
     """None once Prime has archived its record, about a week after its end."""
     request = account.client.get(sandbox_id)
-    return await unless_missing(account.call("show a snapshot's sandbox", request, seconds))
+    return await account.call_if_exists("show a snapshot's sandbox", request, seconds)
 
 
 @repeated_on_500
 async def _ids_of(account: Account, sandbox_id: str, seconds: float) -> set[str]:
     request = account.client.list_checkpoints(sandbox_id)
-    found = await unless_missing(account.call("list a sandbox's snapshots", request, seconds))
+    found = await account.call_if_exists("list a sandbox's snapshots", request, seconds)
     return {c.id for c in found or () if c.sandbox_id == sandbox_id and not c.has_memory}
 
 
@@ -142,7 +142,7 @@ async def _delete(account: Account, checkpoint_id: str, seconds: float) -> bool:
         )
     request = account.client.delete_checkpoint(checkpoint_id)
     try:
-        await unless_missing(account.call(f"delete snapshot {checkpoint_id}", request, seconds))
+        await account.call_if_exists(f"delete snapshot {checkpoint_id}", request, seconds)
     except PlatformError as error:
         if error.status != _CONFLICT:
             raise
@@ -177,7 +177,7 @@ class Checkpoint(_Checkpoints):
     kind = "snapshot"
 
     async def _delete(self) -> bool:
-        async with account_of(self._credentials) as account:
+        async with Account.using(self._credentials) as account:
             if not await _delete(account, self.name, self._seconds):
                 raise _InUse(
                     "it is in use, as Prime keeps one that is being taken or that a sandbox needs"
@@ -195,7 +195,7 @@ class Unclaimed(_Checkpoints):
         self.claimed: set[str] = set()
 
     async def _delete(self) -> bool:
-        async with account_of(self._credentials) as account:
+        async with Account.using(self._credentials) as account:
             source = await _source(account, self.name, self._seconds)
             if source and source.status == "RUNNING":  # A request may still be on its way.
                 raise _InUse("it still runs")

@@ -1,0 +1,78 @@
+"""Importing a service's SDK on first use, and sharing one of its clients among sandboxes."""
+
+from __future__ import annotations
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Hashable
+from contextlib import asynccontextmanager
+from importlib import import_module
+from typing import Any, Generic, Self, TypeVar
+
+from .._core.errors import BackendUnavailable, printable
+from .._core.tasks import in_thread, uninterrupted
+
+K = TypeVar("K", bound=Hashable)
+
+_clients: dict[Hashable, Any] = {}
+
+
+async def import_sdk(module: str, *, name: str, advice: str) -> None:
+    """Import a slow module off the event loop. `name` and `advice` are for BackendUnavailable."""
+    try:
+        await in_thread(import_module, module)
+    except ImportError as error:
+        cause = printable(str(error), 500).rstrip(".")
+        raise BackendUnavailable(f"{name} cannot be imported: {cause}. {advice}.") from None
+
+
+class SharedClient(ABC, Generic[K]):
+    """One client for each event loop and key, such as credentials. Its last user closes it."""
+
+    def __init__(self, key: K) -> None:
+        self.__key, self.__users = (type(self), asyncio.get_running_loop(), key), 0
+        self.__opening = asyncio.create_task(self._open())
+
+    @abstractmethod
+    async def _open(self) -> None:
+        """Make the client. If this raises, `_close` is not called."""
+
+    @abstractmethod
+    async def _close(self) -> None:
+        """Free what `_open` made."""
+
+    @classmethod
+    async def acquire(cls, key: K) -> Self:
+        """Return the open client for this key. The caller must `release` it once."""
+        client: Self = _clients.get((cls, asyncio.get_running_loop(), key)) or cls(key)
+        _clients[client.__key] = client
+        client.__users += 1
+        try:
+            await uninterrupted(client.__opening)
+        except BaseException:
+            await client.release()
+            raise
+        return client
+
+    async def release(self) -> None:
+        """Close the client if it has no other user, even if cancelled meanwhile."""
+        self.__users -= 1
+        if not self.__users:
+            self._stop_sharing()
+            if not (self.__opening.cancelled() or self.__opening.exception()):
+                await uninterrupted(self._close())
+
+    @classmethod
+    @asynccontextmanager
+    async def using(cls, key: K) -> AsyncIterator[Self]:
+        """Acquire the client for the length of a block."""
+        client = await cls.acquire(key)
+        try:
+            yield client
+        finally:
+            await client.release()
+
+    def _stop_sharing(self) -> None:
+        """Make the next `acquire` open a new client."""
+        if _clients.get(self.__key) is self:
+            del _clients[self.__key]
