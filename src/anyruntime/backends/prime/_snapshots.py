@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import re
+from collections.abc import Awaitable, Iterable
 from contextlib import suppress
 
 from prime_sandboxes import Sandbox, SandboxCheckpoint
@@ -20,16 +22,16 @@ _ID = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
 _CONFLICT = 409
 _LONGEST_CONFLICT = 15.0
 
-# Prime keeps a running sandbox's newest checkpoint. For each sandbox of this process that has
-# taken one, these count as deleted, and go once they can.
-_condemned: dict[str, set[str]] = {}
+# Prime refuses to delete a running sandbox's newest checkpoint, so its deletion is deferred. These
+# count as deleted already. Each sandbox of this process that has taken a snapshot has an entry.
+_deferred: dict[str, dict[str, _Checkpoint]] = {}
 # For when the watchdog is lost too. It cannot be extended, so it must outlast any run.
 _LIFE_OF_THE_UNKEPT = 30 * 24 * 3600
 _LONGEST_SILENCE = 60.0
 
 
-def _is_condemned(checkpoint_id: str) -> bool:
-    return any(checkpoint_id in ids for ids in list(_condemned.values()))
+def _is_deferred(checkpoint_id: str) -> bool:
+    return any(checkpoint_id in ids for ids in list(_deferred.values()))
 
 
 @repeated_on_500
@@ -68,7 +70,7 @@ async def list_snapshots(account: Account, seconds: float) -> list[tuple[Sandbox
     found = [
         checkpoint
         for checkpoint in await _labelled(account, seconds)
-        if checkpoint.state == "DURABLE" and not _is_condemned(checkpoint.id)
+        if checkpoint.state == "DURABLE" and not _is_deferred(checkpoint.id)
     ]
     ids = list({checkpoint.sandbox_id for checkpoint in found})
     sources = await gather_or_cancel(_source(account, each, seconds) for each in ids)
@@ -82,7 +84,7 @@ async def list_snapshots(account: Account, seconds: float) -> list[tuple[Sandbox
 
 async def check_restorable(account: Account, snapshot: str, config: PrimeConfig) -> None:
     """Lookups are rationed, so it is left to the create to find most of those that are missing."""
-    if not _ID.fullmatch(snapshot) or _is_condemned(snapshot):
+    if not _ID.fullmatch(snapshot) or _is_deferred(snapshot):
         raise no_such_snapshot(snapshot)
     if config.disk_gb:
         found = await _find(account, snapshot, config.response_timeout)
@@ -101,9 +103,10 @@ async def remove_snapshot(account: Account, checkpoint_id: str, seconds: float) 
     )
     if not _ID.fullmatch(checkpoint_id):
         raise not_ours
+    checkpoint = _Checkpoint(account.credentials, checkpoint_id, seconds)
     found = await _find(account, checkpoint_id, seconds)
     if not found or found.state == "DELETING":
-        Checkpoint(account.credentials, checkpoint_id, seconds).disown()
+        checkpoint.disown()
         return
     if source := await _source(account, found.sandbox_id, seconds):
         is_ours = OURS in source.labels and not found.has_memory
@@ -111,60 +114,26 @@ async def remove_snapshot(account: Account, checkpoint_id: str, seconds: float) 
         is_ours = found.id in {c.id for c in await _labelled(account, seconds, found.sandbox_id)}
     if not is_ours:
         raise not_ours
-    if _condemn(account, found.sandbox_id, checkpoint_id, seconds):
-        await _delete_unless_kept(account, found.sandbox_id, checkpoint_id, seconds)
-    elif not source or source.status != "RUNNING":
-        checkpoint = Checkpoint(account.credentials, checkpoint_id, seconds)
-        await checkpoint.delete()
-        checkpoint.disown()
-    elif not await _delete_unless_kept(account, found.sandbox_id, checkpoint_id, seconds):
+    if found.sandbox_id in _deferred:
+        checkpoint.defer(found.sandbox_id)
+        await checkpoint.delete_unless_in_use(wait=False)
+        return
+    is_running = source is not None and source.status == "RUNNING"
+    if not await checkpoint.delete_unless_in_use(wait=not is_running):
+        user = f"sandbox {printable(source.name)}" if source and is_running else "its sandboxes"
         raise SandboxError(
             f"The snapshot {checkpoint_id} is in use: Prime keeps one that is still being taken, "
-            f"or is the newest of a running sandbox. Stop sandbox {printable(source.name)}, and "
-            "try again."
+            f"or is the newest of a running sandbox. Stop {user}, and try again."
         )
-
-
-def _condemn(account: Account, sandbox_id: str, checkpoint_id: str, seconds: float) -> bool:
-    """Return whether the sandbox is this process's, so that its end will see to it."""
-    if (ids := _condemned.get(sandbox_id)) is None:
-        return False
-    Checkpoint(account.credentials, checkpoint_id, seconds).own()
-    ids.add(checkpoint_id)
-    return True
-
-
-@repeated_on_500
-async def _delete(account: Account, checkpoint_id: str, seconds: float) -> bool:
-    if not _ID.fullmatch(checkpoint_id):
-        raise BackendUnavailable(
-            "Prime gave a snapshot no usable id, so it cannot be deleted. Report this."
-        )
-    request = account.client.delete_checkpoint(checkpoint_id)
-    try:
-        await account.call_if_exists(f"delete snapshot {checkpoint_id}", request, seconds)
-    except PlatformError as error:
-        if error.status != _CONFLICT:
-            raise
-        return False
-    return True
-
-
-async def _delete_unless_kept(
-    account: Account, sandbox_id: str, checkpoint_id: str, seconds: float
-) -> bool:
-    """False if Prime keeps it for now."""
-    if is_deleted := await _delete(account, checkpoint_id, seconds):
-        _condemned.get(sandbox_id, set()).discard(checkpoint_id)
-        Checkpoint(account.credentials, checkpoint_id, seconds).disown()
-    return is_deleted
 
 
 class _InUse(SandboxError):
     """Prime keeps a running sandbox's newest checkpoint, and may for a moment after its end."""
 
 
-class _Checkpoints(PrimeResource):
+class _CheckpointResource(PrimeResource):
+    """A removal waits briefly for a checkpoint that is in use. `seconds` bounds each request."""
+
     def __init__(self, credentials: Credentials, name: str, seconds: float) -> None:
         super().__init__(credentials, name, min(seconds, _LONGEST_CONFLICT))
         self._seconds = seconds
@@ -173,25 +142,57 @@ class _Checkpoints(PrimeResource):
         return isinstance(error, _InUse)
 
 
-class Checkpoint(_Checkpoints):
+class _Checkpoint(_CheckpointResource):
+    """One checkpoint, whose `name` is its id."""
+
     kind = "snapshot"
 
+    @repeated_on_500
     async def _delete(self) -> bool:
+        if not _ID.fullmatch(self.name):
+            raise BackendUnavailable(
+                "Prime gave a snapshot no usable id, so it cannot be deleted. Report this."
+            )
         async with Account.using(self._credentials) as account:
-            if not await _delete(account, self.name, self._seconds):
+            request = account.client.delete_checkpoint(self.name)
+            try:
+                await account.call_if_exists(f"delete snapshot {self.name}", request, self._seconds)
+            except PlatformError as error:
+                if error.status != _CONFLICT:
+                    raise
                 raise _InUse(
                     "it is in use, as Prime keeps one that is being taken or that a sandbox needs"
-                )
+                ) from None
+        return True
+
+    def defer(self, sandbox_id: str) -> None:
+        """Count it as deleted, and delete it at the latest when that sandbox stops."""
+        self.own()
+        _deferred[sandbox_id][self.name] = self
+
+    async def delete_unless_in_use(self, *, wait: bool) -> bool:
+        """Return whether it was deleted. Without `wait`, Prime is asked only once."""
+        attempt = copy.copy(self)
+        attempt.timeout = self.timeout if wait else 0
+        try:
+            await attempt.delete()
+        except BackendUnavailable as error:
+            if isinstance(error.__cause__, _InUse):
+                return False
+            raise
+        for checkpoints in list(_deferred.values()):
+            checkpoints.pop(self.name, None)
+        self.disown()
         return True
 
 
-class Unclaimed(_Checkpoints):
-    """The checkpoints of one sandbox that nobody was told of, as after a lost reply."""
+class _UnclaimedCheckpoints(_CheckpointResource):
+    """The checkpoints of one sandbox whose ids no caller got, as after a lost reply."""
 
     kind = "the unclaimed snapshots of sandbox"
 
-    def __init__(self, credentials: Credentials, sandbox_id: str, timeout: float) -> None:
-        super().__init__(credentials, sandbox_id, timeout)
+    def __init__(self, credentials: Credentials, sandbox_id: str, seconds: float) -> None:
+        super().__init__(credentials, sandbox_id, seconds)
         self.claimed: set[str] = set()
 
     async def _delete(self) -> bool:
@@ -199,9 +200,18 @@ class Unclaimed(_Checkpoints):
             source = await _source(account, self.name, self._seconds)
             if source and source.status == "RUNNING":  # A request may still be on its way.
                 raise _InUse("it still runs")
-            for each in await _ids_of(account, self.name, self._seconds) - self.claimed:
-                await Checkpoint(self._credentials, each, self._seconds)._delete()
+            ids = await _ids_of(account, self.name, self._seconds) - self.claimed
+            await _finish_all(
+                _Checkpoint(self._credentials, i, self._seconds)._delete() for i in ids
+            )
         return True
+
+
+async def _finish_all(removals: Iterable[Awaitable[object]]) -> None:
+    """Raise the first failure only once every removal has had its try."""
+    for outcome in await asyncio.gather(*removals, return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            raise outcome
 
 
 class Snapshots:
@@ -209,8 +219,10 @@ class Snapshots:
         self._helper, self._box, self._account = helper, helper.box, helper.box.account
         self._seconds = self._box.config.response_timeout
         self._turn = asyncio.Lock()
-        self._unclaimed = Unclaimed(self._account.credentials, self._box.id, self._seconds)
-        self._left: list[Checkpoint] = []
+        self._unclaimed = _UnclaimedCheckpoints(
+            self._account.credentials, self._box.id, self._seconds
+        )
+        self._remove_at_close: list[PrimeResource] = [self._unclaimed]
         self._in_doubt = False
         """Whether a request of ours may have made a checkpoint that is not claimed."""
 
@@ -234,7 +246,7 @@ class Snapshots:
 
     async def _take(self, keep: bool) -> SandboxCheckpoint:
         account, box = self._account, self._box
-        _condemned.setdefault(box.id, set())
+        _deferred.setdefault(box.id, {})
         if not self._in_doubt:
             self._unclaimed.claimed |= await _ids_of(account, box.id, self._seconds)
         self._in_doubt = True
@@ -262,8 +274,8 @@ class Snapshots:
             self._unclaimed.disown()
         return made
 
-    def _checkpoint(self, checkpoint_id: str) -> Checkpoint:
-        return Checkpoint(self._account.credentials, checkpoint_id, self._seconds)
+    def _checkpoint(self, checkpoint_id: str) -> _Checkpoint:
+        return _Checkpoint(self._account.credentials, checkpoint_id, self._seconds)
 
     @repeated_on_500
     async def _until_durable(self, checkpoint_id: str) -> SandboxCheckpoint:
@@ -286,9 +298,9 @@ class Snapshots:
         with suppress(BackendUnavailable):
             found = await _ids_of(account, sandbox_id, self._seconds)
             for each in found - self._unclaimed.claimed - {but}:
-                _condemn(account, sandbox_id, each, self._seconds)
-            for each in list(_condemned[sandbox_id]):
-                await _delete_unless_kept(account, sandbox_id, each, self._seconds)
+                self._checkpoint(each).defer(sandbox_id)
+            for checkpoint in list(_deferred[sandbox_id].values()):
+                await checkpoint.delete_unless_in_use(wait=False)
             self._in_doubt = False
 
     async def _keep_awake(self) -> None:
@@ -300,11 +312,7 @@ class Snapshots:
 
     async def close(self) -> None:
         """Remove what had to wait until the sandbox was deleted."""
-        for each in _condemned.pop(self._box.id, ()):
-            self._left.append(self._checkpoint(each))
-            self._left[-1].own()
+        self._remove_at_close += _deferred.pop(self._box.id, {}).values()
         if not self._in_doubt:
             self._unclaimed.disown()
-        removals = (resource.remove() for resource in (*self._left, self._unclaimed))
-        for failure in filter(None, await asyncio.gather(*removals, return_exceptions=True)):
-            raise failure
+        await _finish_all(resource.remove() for resource in self._remove_at_close)
