@@ -44,7 +44,7 @@ class _ProcessLink(MessageLink):
     async def _serve(self) -> None:
         try:
             async with self._helper.closing(self._process):
-                await gather_or_cancel((self.sending, self._keep_stderr()))
+                await gather_or_cancel((self._raise_once_closed(), self._keep_stderr()))
         except (*SDK_ERRORS, OSError):
             pass
         finally:
@@ -53,7 +53,8 @@ class _ProcessLink(MessageLink):
     async def _send(self, data: bytes) -> None:
         await self._process.write_stdin(data)
 
-    async def _release(self) -> None:
+    async def _raise_once_closed(self) -> None:
+        await self.sending
         raise BrokenPipeError  # It ends `_serve`, which closes the process.
 
     async def _keep_stderr(self) -> None:
