@@ -42,6 +42,11 @@ class PodResource(OwnedResource):
             reply = client.call_if_exists("DELETE", self.path, self.timeout, gracePeriodSeconds="0")
             return await reply is not None
 
+    async def remove_orphan(self) -> None:
+        self.timeout = self.patience
+        async with Client.using(self._source):  # Each new client would run the login plugin again.
+            await super().remove_orphan()
+
     def _was_refused(self, error: Exception) -> bool:
         return isinstance(error, ApiError) and error.status is not None and error.status < 500
 
