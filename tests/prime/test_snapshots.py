@@ -114,6 +114,15 @@ async def test_one_that_a_copy_holds_is_refused_and_can_be_deleted_later(cloud):
     await snapshot.delete()
 
 
+async def test_one_is_deleted_with_the_key_that_took_it(cloud, monkeypatch):
+    async with ar.create("prime") as rt:
+        snapshot = await rt.snapshot()
+    with monkeypatch.context() as patch:
+        patch.setenv("PRIME_API_KEY", "another")
+        await snapshot.delete()
+    assert stored(cloud) == []
+
+
 async def test_only_ours_are_listed_and_deleted_however_old(cloud, sdk):
     cloud.configure(max_per_page=1)
     foreign = sdk.create(CreateSandboxRequest(name="theirs", docker_image="x"))

@@ -15,18 +15,16 @@ from .. import (
     Process,
     ReadRequest,
     Result,
-    Runtime,
     SandboxError,
     SandboxGone,
     SandboxUnreachable,
-    Snapshot,
     StartFailed,
     TransferRequest,
     WriteRequest,
 )
 from ..options import NetworkPolicy
 from . import _files as files
-from ._account import Account, Credentials, seconds_of
+from ._account import Account, Credentials
 from ._box import Box
 from ._command import Command
 from ._config import PrimeConfig
@@ -45,23 +43,34 @@ R = TypeVar("R", ReadRequest, WriteRequest, TransferRequest)
 _WAIT_FOR_STREAMS = 0.5
 
 
+def _file_method(
+    call: Callable[[Helper, Identity, R], Awaitable[T]],
+) -> Callable[[Machine, R], Awaitable[T]]:
+    """Make a method that does a file operation as the request's user, and counts as activity."""
+
+    async def method(self: Machine, request: R) -> T:
+        with self.box.activity():
+            return await call(self.helper, await self._identity(request.user), request)
+
+    return method
+
+
 class Machine:
-    def __init__(self, config: PrimeConfig, name: str) -> None:
-        self._config, self._name = config, name
-        self.credentials = Credentials.resolve(config)
-        self._paid = PaidSandbox(self.credentials, name, config.start_timeout)
+    def __init__(self, config: PrimeConfig, name: str, credentials: Credentials) -> None:
+        self._config, self._name, self._credentials = config, name, credentials
+        self._paid = PaidSandbox(credentials, name, config.start_timeout)
         self._account: Account | None = None
 
     async def start(self, on_end: Callable[[SandboxGone], None]) -> None:
         config = self._config
-        self._account = account = await Account.acquire(self.credentials)
+        self._account = account = await Account.acquire(self._credentials)
         if config.snapshot:
             await check_restorable(account, config.snapshot, config)
         created = await self._paid.create_from(account, config)
         await wait_until_running(account, created, config)
         self.box = box = Box(account, created.id, self._name, config, on_end)
         self.helper = Helper(box)
-        self._snapshots, self.image = Snapshots(self.helper), created.docker_image
+        self.snapshots, self.image = Snapshots(self.helper), created.docker_image
         self.relay, self.public_ports = Relay(self.helper), PublicPorts(box, self._paid)
         # With Compose, the user and the workdir are the main service's.
         user, workdir = (None, "/") if config.compose else (config.user, config.workdir)
@@ -83,7 +92,7 @@ class Machine:
             await self._paid.remove()
             await letting_go
             if hasattr(self, "box"):
-                await self._snapshots.close()
+                await self.snapshots.close()
         finally:
             await letting_go
             if account:
@@ -139,28 +148,11 @@ class Machine:
             return await self.relay.spawn(replace(request, user=user), identity)
         return await PrimeProcess(await self._command(request)).launch()
 
-    async def _file_call(
-        self, call: Callable[[Helper, Identity, R], Awaitable[T]], request: R
-    ) -> T:
-        with self.box.activity():
-            return await call(self.helper, await self._identity(request.user), request)
-
-    async def read(self, request: ReadRequest) -> bytes:
-        return await self._file_call(files.read, request)
-
-    async def write(self, request: WriteRequest) -> None:
-        await self._file_call(files.write, request)
-
-    async def upload(self, request: TransferRequest) -> None:
-        await self._file_call(files.upload, request)
-
-    async def download(self, request: TransferRequest) -> None:
-        await self._file_call(files.download, request)
+    read = _file_method(files.read)
+    write = _file_method(files.write)
+    upload = _file_method(files.upload)
+    download = _file_method(files.download)
 
     async def set_network(self, policy: NetworkPolicy) -> None:
         with self.box.activity():
             await set_policy(self.box, policy)
-
-    async def snapshot(self, runtime: Runtime, keep: bool) -> Snapshot:
-        made = await self._snapshots.take(keep)
-        return Snapshot(runtime, id=made.id, created=seconds_of(made.created_at), source=self._name)

@@ -18,11 +18,12 @@ from .. import (
     AuthError,
     BackendUnavailable,
     OwnedResource,
+    SandboxInfo,
     StartFailed,
     owner_labels,
 )
 from ..utils import cancel_all, mark_retrieved, printable
-from ._account import Account, Credentials, PlatformError, repeated_on_500
+from ._account import Account, Credentials, PlatformError, repeated_on_500, seconds_of
 from ._config import PrimeConfig
 from ._egress import create_fields
 
@@ -89,7 +90,7 @@ class PaidSandbox(PrimeResource):
     async def _delete(self) -> bool:
         async with Account.using(self._credentials) as account:
             if self.id is None:
-                found = await list_labelled(account, name_label(self.name), self.timeout)
+                found = await _list_labelled(account, name_label(self.name), self.timeout)
                 ids = [sandbox.id for sandbox in found]
             else:
                 ids = [self.id]
@@ -100,8 +101,21 @@ class PaidSandbox(PrimeResource):
         return bool(ids)
 
 
+async def list_sandboxes(account: Account, config: PrimeConfig) -> list[SandboxInfo]:
+    return [
+        SandboxInfo(
+            type=config.type,
+            id=found.id,
+            name=found.name,
+            created=seconds_of(found.created_at),
+            labels=from_labels(found.labels),
+        )
+        for found in await _list_labelled(account, OURS, config.response_timeout)
+    ]
+
+
 @repeated_on_500
-async def list_labelled(account: Account, label: str, seconds: float) -> list[Sandbox]:
+async def _list_labelled(account: Account, label: str, seconds: float) -> list[Sandbox]:
     found: dict[str, Sandbox] = {}
     cursors: list[str | None] = [None]
     while True:

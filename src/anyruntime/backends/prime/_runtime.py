@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from ..._compose.support import ComposeSupport
@@ -23,7 +24,7 @@ from .. import (
 )
 from ._config import PrimeConfig
 from ._egress import egress_lists
-from ._provider import PrimeProvider, load_sdk
+from ._provider import PrimeProvider
 
 if TYPE_CHECKING:
     from ._engine_in_vm import EngineInVM
@@ -90,24 +91,26 @@ class PrimeRuntime(ComposeSupport, _InVM):
         super().__init__(config)
         egress_lists(config.network)  # It refuses what Prime cannot enforce.
 
-    async def _load(self) -> Machine:
-        """Read the credentials, and make no request."""
-        if not hasattr(self, "_machine"):
-            await load_sdk()
-            from ._machine import Machine
-
-            self._machine = Machine(self.config, self.name)
-        return self._machine
+    @cached_property
+    def _provider(self) -> PrimeProvider:
+        """One provider is kept, as it remembers which account the sandbox is in."""
+        return PrimeProvider(self.config)
 
     async def _check_available(self) -> None:
-        await self._load()  # The probe shows the platform's URL even if the key is rejected.
-        await super()._check_available()
+        await self._provider.check_available()
+
+    async def _remove_snapshot(self, snapshot_id: str) -> None:
+        await self._provider.remove_snapshot(snapshot_id)
 
     def _platform_url(self) -> str | None:
-        return self._machine.credentials.endpoint if hasattr(self, "_machine") else None
+        credentials = self._provider.credentials
+        return credentials.endpoint if credentials else None
 
     async def _start(self) -> None:
-        machine = await self._load()
+        credentials = await self._provider.load()
+        from ._machine import Machine
+
+        self._machine = machine = Machine(self.config, self.name, credentials)
         if self.config.compose:
             from ._engine_in_vm import EngineInVM
 
@@ -133,9 +136,11 @@ class PrimeRuntime(ComposeSupport, _InVM):
     async def _stop(self) -> None:
         if self._compose_project:
             self._compose_project.end(self._lifecycle.why_gone())
-        if self._engine_in_vm:
-            await self._engine_in_vm.close()
-        await super()._stop()
+        try:
+            if self._engine_in_vm:  # It comes first, so that Compose gives up if it is at work.
+                await self._engine_in_vm.close()
+        finally:
+            await super()._stop()
 
     async def _expose_publicly(self, request: PortRequest) -> Endpoint:
         if self._compose_project:
@@ -146,4 +151,4 @@ class PrimeRuntime(ComposeSupport, _InVM):
         await self._machine.set_network(request.policy)
 
     async def _snapshot(self, request: SnapshotRequest) -> Snapshot:
-        return await self._machine.snapshot(self, request.keep)
+        return await self._machine.snapshots.take(self, request.keep)

@@ -10,9 +10,18 @@ from contextlib import suppress
 
 from prime_sandboxes import Sandbox, SandboxCheckpoint
 
-from .. import BackendUnavailable, ConfigError, SandboxError, SandboxUnreachable, StartFailed
+from .. import (
+    BackendUnavailable,
+    ConfigError,
+    Provider,
+    Runtime,
+    SandboxError,
+    SandboxUnreachable,
+    Snapshot,
+    StartFailed,
+)
 from ..utils import cancel_all, gather_or_cancel, printable
-from ._account import Account, Credentials, PlatformError, repeated_on_500
+from ._account import Account, Credentials, PlatformError, repeated_on_500, seconds_of
 from ._config import PrimeConfig
 from ._helper import Helper
 from ._resources import OURS, PrimeResource, no_such_snapshot
@@ -65,8 +74,9 @@ async def _labelled(
     return [c for c in await account.call("list snapshots", request, seconds) if not c.has_memory]
 
 
-async def list_snapshots(account: Account, seconds: float) -> list[tuple[SandboxCheckpoint, str]]:
-    """Those that a sandbox can start from, each with the name of its source."""
+async def list_snapshots(account: Account, provider: Provider) -> list[Snapshot]:
+    """Return our checkpoints that a sandbox can start from."""
+    seconds = provider.config.response_timeout
     found = [
         checkpoint
         for checkpoint in await _labelled(account, seconds)
@@ -79,7 +89,12 @@ async def list_snapshots(account: Account, seconds: float) -> list[tuple[Sandbox
         for each, source in zip(ids, sources, strict=True)
         if not source or OURS in source.labels
     }
-    return [(c, names[c.sandbox_id]) for c in found if c.sandbox_id in names]
+    return [_snapshot(provider, c, names[c.sandbox_id]) for c in found if c.sandbox_id in names]
+
+
+def _snapshot(owner: Runtime | Provider, checkpoint: SandboxCheckpoint, source: str) -> Snapshot:
+    created = seconds_of(checkpoint.created_at)
+    return Snapshot(owner, id=checkpoint.id, created=created, source=source)
 
 
 async def check_restorable(account: Account, snapshot: str, config: PrimeConfig) -> None:
@@ -226,14 +241,14 @@ class Snapshots:
         self._in_doubt = False
         """Whether a request of ours may have made a checkpoint that is not claimed."""
 
-    async def take(self, keep: bool) -> SandboxCheckpoint:
+    async def take(self, runtime: Runtime, keep: bool) -> Snapshot:
         box = self._box
         with box.activity():
             try:
                 async with box.while_running(), self._turn:
                     awake = box.in_background(self._keep_awake())
                     try:
-                        return await self._take(keep)
+                        return _snapshot(runtime, await self._take(keep), box.name)
                     finally:
                         await cancel_all([awake])
             except SandboxError:
