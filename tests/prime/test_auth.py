@@ -109,7 +109,7 @@ async def test_an_expired_token_is_renewed(cloud):
 async def test_the_sandboxes_of_a_loop_share_one_client(cloud):
     runtimes = [ar.create("prime") for _ in range(3)]
     await asyncio.gather(*(rt.start() for rt in runtimes))
-    assert len({id(rt._machine.box.client) for rt in runtimes}) == 1
+    assert len({id(rt._driver.sandbox.client) for rt in runtimes}) == 1
     await runtimes[0].stop()
     assert (await runtimes[1].run(["true"])).ok
     await asyncio.gather(*(rt.stop() for rt in runtimes))

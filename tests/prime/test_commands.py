@@ -57,7 +57,7 @@ async def test_no_file_or_process_of_a_command_is_left(rt):
     listing = "ls /tmp; ls /var/lib/anyruntime-*/0; ps -A -o comm= | grep -x 'cat\\|sleep\\|dd'"
 
     async def left():
-        return (await rt._machine.box.client.execute_command(rt.id, listing)).stdout.split()
+        return (await rt._driver.sandbox.client.execute_command(rt.id, listing)).stdout.split()
 
     async def is_tidy():
         return await left() == ["launched", "secret"]

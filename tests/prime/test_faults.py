@@ -38,7 +38,7 @@ async def test_a_lasting_fault_at_start_leaks_nothing(cloud, route, fault):
 
 async def test_cancelled_requests_do_not_use_up_the_clients_connections(cloud):
     async with ar.create("prime") as rt:
-        client = rt._machine.box.account.client
+        client = rt._driver.sandbox.account.client
         for steps in range(20):  # At one of these, httpcore loses track of each connection.
             calls = [asyncio.create_task(client.get(rt.id)) for _ in range(120)]
             for _ in range(steps):
@@ -148,7 +148,7 @@ async def test_a_launch_that_arrives_after_its_caller_gave_up_runs_nothing(prime
 async def test_a_launch_that_is_replayed_after_the_tidying_up_runs_nothing(rt, prime):
     await rt.shell("echo x >> log")
     launch = prime.requests("launch")[0]["command"]
-    client = rt._machine.box.client
+    client = rt._driver.sandbox.client
     guard = launch.split()[1]
 
     async def is_tidied():

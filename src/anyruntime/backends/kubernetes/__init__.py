@@ -1,4 +1,4 @@
-"""One pod for each sandbox."""
+"""The Kubernetes backend runs each sandbox in a pod of its own."""
 
 from ._config import KubernetesConfig
 from ._runtime import KubernetesRuntime

@@ -38,7 +38,7 @@ class ApiError(BackendUnavailable):
     """`status` is None if no answer came. `cause` is the cluster's reason."""
 
     retry_after: float | None = None
-    """The pause, in seconds, that the answer asked for."""
+    """The answer asked us to wait this many seconds."""
 
     def __init__(self, message: str, status: int | None = None, cause: str = "") -> None:
         super().__init__(message)
@@ -52,11 +52,11 @@ class ApiError(BackendUnavailable):
 
 
 class Refusal(ApiError, AuthError):
-    """The credentials are not good, or their role does not allow it."""
+    """The cluster rejected the credentials, or their role does not allow the request."""
 
 
 async def with_retries(attempt: Callable[[], Awaitable[T]], seconds: float) -> T:
-    """A busy cluster is asked until the deadline, and one that fails only a few times."""
+    """Retry until the deadline if the cluster is busy, but only a few times if it fails."""
     faults = 0
 
     def is_transient(error: BaseException) -> bool:
@@ -120,7 +120,7 @@ class Client(SharedClient[Source]):
     async def call(
         self, method: str, path: str, seconds: float, body: object = None, **query: str
     ) -> Any:
-        """It is repeated after a transient fault, so it must be safe to repeat."""
+        """Send a request that is safe to repeat, and retry it after a transient fault."""
         attempt = partial(self.call_once, method, path, seconds, body, **query)
         return await with_retries(attempt, seconds)
 
@@ -147,7 +147,7 @@ class Client(SharedClient[Source]):
     async def watch(
         self, path: str, seconds: float, **query: str
     ) -> AsyncIterator[AsyncIterator[Any]]:
-        """The events end without an error if the stream is cut."""
+        """Yield a stream of events, which ends without an error if its connection is cut."""
 
         async def send(url: str, options: dict[str, Any]) -> aiohttp.ClientResponse:
             params = {"watch": "true", **query}

@@ -1,3 +1,5 @@
+"""The options of the Kubernetes backend, and the checks on them."""
+
 from __future__ import annotations
 
 import re
@@ -32,10 +34,10 @@ DNS_NAME = re.compile(
 )
 
 _SHORTEST_ORPHAN_TIMEOUT = 1.0
-# The tables of a manifest whose keys are the user's own words.
+# In these tables of a manifest, the user chooses the keys.
 _FREE_TABLES = ("labels", "annotations", "nodeSelector", "matchLabels", "volumeAttributes")
 _ONE_WORD_FIELDS = ("hostname", "subdomain", "namespace", "nameservers")
-# An emptyDir takes a size and can be read-only. The rest is how it is mounted anyway.
+# An emptyDir takes a size and can be read-only. The other options here hold for it anyway.
 _EMPTY_DIR_OPTIONS = re.compile(r"size=.*|r[ow]|exec|suid|dev|relatime|mode=0?1777|[ug]id=0")
 # These fields of a pod's spec describe a task, and not the place where it runs.
 _TASK_FIELDS = (
@@ -44,14 +46,14 @@ _TASK_FIELDS = (
 )
 
 
-def check_namespace(name: str) -> str:
+def _check_namespace(name: str) -> str:
     if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", name):
         raise ValueError(f"{name!r} is not the name of a namespace")
     return name
 
 
 def _api_spelling(value: JsonValue) -> JsonValue:
-    """Lower the fields that are one word, as `Effect`. The cluster judges any other spelling."""
+    """Lower-case one-word fields, such as `Effect`. The cluster judges any other spelling."""
     if isinstance(value, list):
         return [_api_spelling(item) for item in value]
     if not isinstance(value, dict):
@@ -78,7 +80,7 @@ class KubernetesConfig(RuntimeConfig):
     type: Annotated[str, Lowered] = "kubernetes"
     kubeconfig: HostPath | None = None
     context: Text | None = None
-    namespace: Annotated[str, Lowered, AfterValidator(check_namespace)] | None = None
+    namespace: Annotated[str, Lowered, AfterValidator(_check_namespace)] | None = None
     pull: Annotated[Literal["missing", "never", "always"], Lowered] = "missing"
     pull_timeout: Duration = 1800.0
     pull_secrets: Annotated[tuple[Text, ...], Listed] = ()
@@ -164,7 +166,7 @@ class KubernetesConfig(RuntimeConfig):
         return self.platform and self.platform.split("/")[1]
 
     def _numeric_user(self) -> tuple[int, int] | None:
-        """As a pod's security context takes it."""
+        """Return the user as a uid other than 0 and a gid, if it was given in that form."""
         found = re.fullmatch(r"([1-9]\d{0,9})(?::(\d{1,10}))?", self.user or "", re.ASCII)
         return (int(found[1]), int(found[2] or found[1])) if found else None
 

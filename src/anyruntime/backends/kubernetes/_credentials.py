@@ -19,14 +19,16 @@ from kubernetes_asyncio.config import incluster_config
 from .. import BackendUnavailable
 from ..utils import in_thread, printable, proxy_from_environment
 
-# Or Python would print the errors that the loaders log before they raise them.
+# Without a handler, Python would print the errors that the loaders log before they raise them.
 logging.getLogger("kubernetes_asyncio").addHandler(logging.NullHandler())
 
 
 @dataclass(frozen=True)
 class Source:
+    """Where credentials are read from."""
+
     files: str | None
-    """Kubeconfigs, joined as in KUBECONFIG. None is the pod that the harness runs in."""
+    """These kubeconfigs are joined as in KUBECONFIG. None means the harness's own pod."""
     context: str | None
 
     @classmethod
@@ -49,11 +51,11 @@ class Credentials:
     server: str
     namespace: str
     options: dict[str, Any] = field(repr=False)
-    """For any request or WebSocket of aiohttp's."""
+    """These keyword arguments go with every aiohttp request and WebSocket."""
 
 
 async def load(source: Source) -> Credentials:
-    """Reads the files and runs the plugin afresh, so it also renews a token."""
+    """Read the files and run any login plugin afresh, which also renews a token."""
     found, namespace = Configuration(), "default"
     headers: list[tuple[str, str]] = []
     try:
@@ -92,7 +94,7 @@ async def load(source: Source) -> Credentials:
 
 
 def _impersonation(user: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """The headers for a kubeconfig's `as`, `as-uid`, `as-groups` and `as-user-extra`."""
+    """Yield the headers for a kubeconfig's `as`, `as-uid`, `as-groups` and `as-user-extra`."""
     if not user.get("as") and any(map(user.get, ("as-uid", "as-groups", "as-user-extra"))):
         raise loaders.ConfigException("as-uid, as-groups and as-user-extra need `as` beside them")
     extras = user.get("as-user-extra") or {}

@@ -25,7 +25,7 @@ class ExecLink(MessageLink):
 
     @property
     def exit_code(self) -> int | None:
-        """None if the stream ended without the cluster saying that its program had."""
+        """This is None unless the cluster has reported that the program exited."""
         with suppress(ValueError, LookupError, TypeError):
             status = json.loads(self._status)
             if status["status"] == "Success":
@@ -39,7 +39,7 @@ class ExecLink(MessageLink):
         return self._has_ended and not self._status
 
     async def _send(self, data: bytes) -> None:
-        with suppress(aiohttp.ClientError, OSError):  # The reader has the rest to tell.
+        with suppress(aiohttp.ClientError, OSError):  # `read` reports the failure.
             await self._websocket.send_bytes(_STDIN + data)
 
     async def _release(self) -> None:

@@ -18,22 +18,22 @@ from ..options import DEFAULT_IMAGE, GIB, overlaid, parse_tmpfs_options
 from ._config import ARCH_LABEL, CONTAINER, DNS_NAME, SHM, KubernetesConfig
 
 _PYTHON_COPIER = "lend-python"
-# A label's value takes few characters, so all of ours and the user's are here too, as JSON.
+# Kubernetes restricts the characters of a label, so this annotation holds all labels as JSON.
 LABELS_ANNOTATION = "anyruntime.labels"
-RESTRICTED_WORKDIR = "/sandbox"
+_RESTRICTED_WORKDIR = "/sandbox"
 NOBODY = 65534
 
 _PULL_POLICIES = {"missing": "IfNotPresent", "never": "Never", "always": "Always"}
 _LABEL_WORD = re.compile(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?", re.ASCII)
-# Against the cluster autoscaler and Karpenter, which would evict the pod to free its node.
+# These stop the cluster autoscaler and Karpenter from evicting the pod to free its node.
 _KEEP_NODE = {
     "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
     "karpenter.sh/do-not-disrupt": "true",
 }
 _LONGEST_DEADLINE = 2**31 - 1
 _LOCKED_DOWN = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
-# PID 1. It lives as long as the guest holds a socket to it, and the pod as long as it does.
-_KEEPER = """
+# The pod's first process exits, and so ends the pod, once the guest drops its socket to it.
+_PID_1 = """
 import _signal, _socket, select
 _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
 _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)
@@ -50,7 +50,7 @@ if select.select([door], [], [], {patience})[0]:
     select.select([guest], [], [])
 """
 
-# Before the guest's loader. Only from inside can an image's user and folder be seen.
+# This runs before the guest's loader, as an image's user and folder show only from inside.
 # Stderr is held open, as containerd closes the stdin of an exec when either output ends.
 _PRELUDE = """
 import _socket, os, time
@@ -63,21 +63,21 @@ os.write(1, b"%d %d %b\\0" % (os.getuid(), os.getgid(), os.getcwdb()))
 
 
 @dataclass(frozen=True)
-class Shape:
+class PodNeeds:
     """What the image and the namespace turn out to need."""
 
     is_restricted: bool = False
     python: GuestPython = field(default_factory=GuestPython)
     image_user: str | None = None
-    """If it is not root. The pod then runs as root, so that the guest can switch."""
+    """It is set if that user is not root. The pod then runs as root, so the guest can switch."""
     lacks_workdir: bool = False
-    """Whether the image names none. That matters only where the root is read-only."""
+    """Whether the image names no workdir. That matters only where the root is read-only."""
 
     def fallback_workdir(self, config: KubernetesConfig) -> str:
-        return RESTRICTED_WORKDIR if self.is_restricted else config.fallback_workdir
+        return _RESTRICTED_WORKDIR if self.is_restricted else config.fallback_workdir
 
 
-def manifest(config: KubernetesConfig, name: str, shape: Shape) -> dict[str, Any]:
+def manifest(config: KubernetesConfig, name: str, needs: PodNeeds) -> dict[str, Any]:
     labels = {**config.labels, **owner_labels(name)}
     pod = {
         "apiVersion": "v1",
@@ -86,9 +86,9 @@ def manifest(config: KubernetesConfig, name: str, shape: Shape) -> dict[str, Any
             "labels": {key: value for key, value in config.labels.items() if _is_label(key, value)},
             "annotations": _KEEP_NODE,
         },
-        "spec": _spec(config, name, shape),
+        "spec": _spec(config, name, needs),
     }
-    # Last, as clean-up goes by them.
+    # The overlay must not change these, as clean-up finds the pod by them.
     identity = {
         "name": name,
         "labels": {NAME_LABEL: name},
@@ -104,12 +104,11 @@ def _is_label(key: str, value: str) -> bool:
     return bool(is_key and (not value or _LABEL_WORD.fullmatch(value)))
 
 
-def _spec(config: KubernetesConfig, name: str, shape: Shape) -> dict[str, Any]:
+def _spec(config: KubernetesConfig, name: str, needs: PodNeeds) -> dict[str, Any]:
     wanted = {config.gpu_label: config._gpu_request()[0], ARCH_LABEL: config._arch()}
-    keeper = _keeper_program(name, config.orphan_timeout)
-    main = _container(config, shape, CONTAINER, config.image or DEFAULT_IMAGE)
-    main["command"] = [*shape.python.command(keeper)]
-    main["workingDir"] = folder_to_make(config, shape)
+    main = _container(config, needs, CONTAINER, config.image or DEFAULT_IMAGE)
+    main["command"] = [*needs.python.command(_pid_1_program(name, config.orphan_timeout))]
+    main["workingDir"] = folder_to_make(config, needs)
     spec: dict[str, Any] = {
         "restartPolicy": "Never",
         "automountServiceAccountToken": False,
@@ -132,10 +131,10 @@ def _spec(config: KubernetesConfig, name: str, shape: Shape) -> dict[str, Any]:
         main["volumeMounts"].append(
             {"name": volume, "mountPath": path, "readOnly": access == ["ro"]}
         )
-    if config.lifetime:  # The guest keeps the real one. This one's clock runs during a pull.
+    if config.lifetime:  # The guest enforces it. This backstop also counts the time of a pull.
         backstop = config.lifetime + config.pull_timeout + config.start_timeout
         spec["activeDeadlineSeconds"] = min(math.ceil(backstop), _LONGEST_DEADLINE)
-    if shape.is_restricted:
+    if needs.is_restricted:
         uid, gid = config._numeric_user() or (NOBODY, NOBODY)
         spec["securityContext"] = {
             "runAsNonRoot": True,
@@ -143,15 +142,15 @@ def _spec(config: KubernetesConfig, name: str, shape: Shape) -> dict[str, Any]:
             "runAsGroup": gid,
             "seccompProfile": {"type": "RuntimeDefault"},
         }
-        if not (config.read_only or RESTRICTED_WORKDIR in config.tmpfs):
+        if not (config.read_only or _RESTRICTED_WORKDIR in config.tmpfs):
             work = {"name": "anyruntime-work"}
             spec["volumes"].append({**work, "emptyDir": {}})
-            main["volumeMounts"].append({**work, "mountPath": RESTRICTED_WORKDIR})
-    elif shape.image_user:
+            main["volumeMounts"].append({**work, "mountPath": _RESTRICTED_WORKDIR})
+    elif needs.image_user:
         main["securityContext"].update(runAsUser=0, runAsGroup=0)
-    if shape.python.is_copy:
+    if needs.python.is_copy:
         mount = {"name": "anyruntime-python", "mountPath": GuestPython.folder}
-        copier = _container(config, shape, _PYTHON_COPIER, config.guest_image)
+        copier = _container(config, needs, _PYTHON_COPIER, config.guest_image)
         copier["command"] = [*GuestPython().command(_copier_program())]
         copier["volumeMounts"].append(mount)
         main["volumeMounts"].append({**mount, "readOnly": True})
@@ -165,19 +164,19 @@ def _tmpfs(config: KubernetesConfig) -> dict[str, dict[str, str]]:
     return {**shm, **{path: parse_tmpfs_options(text) for path, text in config.tmpfs.items()}}
 
 
-def folder_to_make(config: KubernetesConfig, shape: Shape) -> str | None:
-    """A workdir on a read-only root. The node makes a container's folder before it locks the root.
+def folder_to_make(config: KubernetesConfig, needs: PodNeeds) -> str | None:
+    """Return the workdir if the node must make it, which it does before the root is read-only.
 
-    One on a tmpfs is left to the guest, which gives it to the default user.
+    A workdir on a tmpfs is left to the guest, which gives it to the default user.
     """
-    workdir = config.workdir or (shape.lacks_workdir and shape.fallback_workdir(config))
+    workdir = config.workdir or (needs.lacks_workdir and needs.fallback_workdir(config))
     if not (config.read_only and workdir):
         return None
     folder = PurePosixPath(posixpath.normpath(workdir))
     return None if any(map(folder.is_relative_to, (SHM, *config.tmpfs))) else str(folder)
 
 
-def _container(config: KubernetesConfig, shape: Shape, name: str, image: str) -> dict[str, Any]:
+def _container(config: KubernetesConfig, needs: PodNeeds, name: str, image: str) -> dict[str, Any]:
     amounts = {
         "cpu": config.cpus and f"{math.ceil(config.cpus * 1000)}m",
         "memory": config.memory_gb and round(config.memory_gb * GIB),
@@ -191,7 +190,7 @@ def _container(config: KubernetesConfig, shape: Shape, name: str, image: str) ->
         # Requests default to the limits. A quota wants them of the init container too.
         "resources": {"limits": {key: str(amount) for key, amount in amounts.items() if amount}},
         "securityContext": {
-            **(_LOCKED_DOWN if shape.is_restricted else {"capabilities": {"drop": ["NET_RAW"]}}),
+            **(_LOCKED_DOWN if needs.is_restricted else {"capabilities": {"drop": ["NET_RAW"]}}),
             "readOnlyRootFilesystem": config.read_only or None,
         },
         "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -199,9 +198,9 @@ def _container(config: KubernetesConfig, shape: Shape, name: str, image: str) ->
     }
 
 
-def _keeper_program(sandbox: str, patience: float) -> str:
+def _pid_1_program(sandbox: str, patience: float) -> str:
     hiding = GuestPython.hiding_program()
-    return _KEEPER.format(address=f"\0{sandbox}", patience=patience, hiding=hiding)
+    return _PID_1.format(address=f"\0{sandbox}", patience=patience, hiding=hiding)
 
 
 def with_prelude(sandbox: str, loader: str) -> str:
@@ -210,6 +209,6 @@ def with_prelude(sandbox: str, loader: str) -> str:
 
 @cache
 def _copier_program() -> str:
-    """Compressed, as the cluster stores it with each pod."""
+    """The program is compressed, as the cluster stores it with each pod."""
     packed = base64.b64encode(zlib.compress(GuestPython.copy_program().encode(), 9))
     return f"import binascii, zlib; exec(zlib.decompress(binascii.a2b_base64({packed!r})))"

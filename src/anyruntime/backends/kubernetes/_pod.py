@@ -18,10 +18,10 @@ from ._link import ExecLink
 
 _progress = logging.getLogger("anyruntime.progress")
 
-# How long the kubelet may take to report an exit that the stream has shown already.
-_EXIT_NEWS_WAIT = 10.0
+# The kubelet may take this many seconds to report an exit that the stream has shown already.
+_EXIT_REPORT_WAIT = 10.0
 _KILLED = 137
-# The kubelet pauses for 10, 20 and 40 s between these.
+# The kubelet pauses for 10, 20 and 40 s between its attempts to pull an image.
 _PULL_ATTEMPTS = 4
 
 
@@ -83,13 +83,14 @@ class Pod:
     async def _post(self, manifest: dict[str, Any]) -> None:
         seconds = self._config.start_timeout
         try:
-            # It is strict, or a misspelt key of the overlay would be dropped.
+            # Without strict validation, a misspelt key of the overlay would be dropped.
             await self._client.call_once(
                 "POST", self._pods, seconds, manifest, fieldValidation="Strict"
             )
         except ApiError as error:
+            # A pod that already exists is our own, from an attempt whose reply was lost.
             if not (error.status == 409 and error.cause.endswith("already exists")):
-                raise  # Otherwise a repeat has found our own.
+                raise
 
     async def until_running(self, python: str) -> None:
         config, loop = self._config, asyncio.get_running_loop()
@@ -111,7 +112,7 @@ class Pod:
                             if not (had_none and no_node):
                                 soon = loop.time() + config.schedule_timeout
                                 deadline.reschedule(soon if no_node else give_up_at)
-                    if await self._get() is None:  # While no watch was open.
+                    if await self._get() is None:  # It was deleted while no watch was open.
                         raise self._failed("its pod was deleted. Try again")
                     await asyncio.sleep(0.2)
         except TimeoutError:
@@ -126,10 +127,10 @@ class Pod:
     def _has_started(self, event: dict[str, Any], python: str) -> bool:
         pod = event["object"]
         if event["type"] == "DELETED":
-            raise self._failed(f"{status.taken_away(pod) or 'its pod was deleted'}. Try again")
+            raise self._failed(f"{status.disruption(pod) or 'its pod was deleted'}. Try again")
         if status.lacks_program(pod, python):
             raise NoUsablePython(f"{python} cannot be found or run")
-        if status.exit_of(pod) and not (status.is_out_of_memory(pod) or status.taken_away(pod)):
+        if status.exit_of(pod) and not (status.is_out_of_memory(pod) or status.disruption(pod)):
             raise NoUsablePython(status.exit_of(pod))
         if failure := status.start_failure(pod):
             raise self._failed(failure)
@@ -137,7 +138,7 @@ class Pod:
         return status.is_running(pod)
 
     def _count_failed_pulls(self, pod: dict[str, Any]) -> None:
-        """The kubelet tries again by itself, and without end."""
+        """Give up after a few failed pulls, as the kubelet would retry for ever."""
         before, self._pull_error = self._pull_error, status.pull_error(pod)
         if not (error := self._pull_error) or error == before:
             return
@@ -172,10 +173,10 @@ class Pod:
         # The guest never exits with 0. The API server reports that when it has lost the node's own
         # report, as it can if the guest dies while we are still writing to it.
         may_be_killed = code in (_KILLED, 0)
-        give_up_at = time.monotonic() + (_EXIT_NEWS_WAIT if may_be_killed else 0)
+        give_up_at = time.monotonic() + (_EXIT_REPORT_WAIT if may_be_killed else 0)
         with suppress(BackendUnavailable):
             while pod := await self._get():
-                if cause := status.taken_away(pod):
+                if cause := status.disruption(pod):
                     return GuestExit(cause=cause)
                 if status.exit_of(pod) or time.monotonic() >= give_up_at:
                     if may_be_killed and status.is_out_of_memory(pod):

@@ -1,3 +1,5 @@
+"""A sandbox in a pod, which is replaced until it suits its image and its namespace."""
+
 from __future__ import annotations
 
 import os
@@ -19,16 +21,16 @@ from .. import (
 )
 from ..options import DEFAULT_IMAGE
 from ._config import KubernetesConfig
-from ._manifest import NOBODY, Shape, folder_to_make, manifest, with_prelude
+from ._manifest import NOBODY, PodNeeds, folder_to_make, manifest, with_prelude
 from ._provider import KubernetesProvider, acquire_client
 
 if TYPE_CHECKING:
     from ._client import Client
     from ._pod import Pod
 
-_SURVEY = rb"(\d+) (\d+) (/[^\0]*)"
+_UID_GID_FOLDER = rb"(\d+) (\d+) (/[^\0]*)"
 # Finding out what a pod needs costs a start, so it is remembered.
-_shapes: dict[tuple[object, ...], Shape] = {}
+_known_needs: dict[tuple[object, ...], PodNeeds] = {}
 
 
 class KubernetesRuntime(ChannelRuntime):
@@ -64,60 +66,60 @@ class KubernetesRuntime(ChannelRuntime):
 
         image = config.image, config.platform
         key = client.source, pods, image, config.restricted, repr(config.pod_overlay)
-        shape = _shapes.get(key) or Shape(is_restricted=bool(config.restricted))
+        needs = _known_needs.get(key) or PodNeeds(is_restricted=bool(config.restricted))
 
         async def launch(python: GuestPython) -> tuple[Link, str, str]:
-            nonlocal shape
-            while True:  # Each pass but the last learns another of the shape's facts.
-                shape = tried = replace(shape, python=python)
-                if shape.is_restricted:
+            nonlocal needs
+            while True:  # Each pass but the last learns of another need.
+                needs = tried = replace(needs, python=python)
+                if needs.is_restricted:
                     self.capabilities -= {Capability.USER_SWITCHING}
-                    self._user(config.user)  # It refuses one that the pod cannot be.
+                    self._user(config.user)  # This refuses a user that the pod cannot run as.
                 if self._pod:
                     await self._pod.remove()
                 self._pod = Pod(client, pods, self.name, config)
                 try:
-                    link, user, folder = await self._launch(self._pod, shape, request)
+                    link, user, folder = await self._launch(self._pod, needs, request)
                 except NeedsRestricting:
-                    if shape.is_restricted or config.restricted is False:
+                    if needs.is_restricted or config.restricted is False:
                         raise
-                    shape = replace(shape, is_restricted=True)
+                    needs = replace(needs, is_restricted=True)
                     continue
-                if not (user.startswith("0:") or shape.is_restricted or shape.image_user):
-                    shape = replace(shape, image_user=user)
+                if not (user.startswith("0:") or needs.is_restricted or needs.image_user):
+                    needs = replace(needs, image_user=user)
                 if folder == "/" and not config.workdir:
-                    shape = replace(shape, lacks_workdir=True)
-                has_folder = folder_to_make(config, shape) == folder_to_make(config, tried)
-                if has_folder and shape.image_user == tried.image_user:
+                    needs = replace(needs, lacks_workdir=True)
+                has_folder = folder_to_make(config, needs) == folder_to_make(config, tried)
+                if has_folder and needs.image_user == tried.image_user:
                     return link, user, folder
 
         link, user, folder = await with_guest_python(
             launch, image=config.image or DEFAULT_IMAGE, guest_image=config.guest_image, key=key
         )
-        _shapes[key] = shape
+        _known_needs[key] = needs
         if not user.startswith("0:"):  # The overlay or the cluster has the last word.
             self.capabilities -= {Capability.USER_SWITCHING}
-        fallback = shape.fallback_workdir(config)
+        fallback = needs.fallback_workdir(config)
         return Connection(
             link=link,
             workdir=config.workdir or (fallback if folder == "/" else folder),
-            image_user=shape.image_user if user.startswith("0:") else None,
+            image_user=needs.image_user if user.startswith("0:") else None,
             orphan_timeout=config.orphan_timeout,
             ulimits=config.ulimits,
         )
 
     async def _launch(
-        self, pod: Pod, shape: Shape, request: ConnectRequest
+        self, pod: Pod, needs: PodNeeds, request: ConnectRequest
     ) -> tuple[Link, str, str]:
         """Return the link, and the user and the folder that the guest began with."""
-        await pod.create(manifest(self.config, self.name, shape))
-        await pod.until_running(shape.python.argv[0])
+        await pod.create(manifest(self.config, self.name, needs))
+        await pod.until_running(needs.python.argv[0])
         *options, loader = request.python_args
         program = with_prelude(self.name, loader)
-        link = await pod.exec([*shape.python.argv, *options, program])
+        link = await pod.exec([*needs.python.argv, *options, program])
         try:
             uid, gid, folder = await boot_guest(
-                link, sandbox=self.name, timeout=self.config.start_timeout, preamble=_SURVEY
+                link, sandbox=self.name, timeout=self.config.start_timeout, preamble=_UID_GID_FOLDER
             )
         except NoUsablePython:
             if not link.was_cut:

@@ -34,10 +34,10 @@ from ._poller import Poller
 
 T = TypeVar("T")
 
-# Or Python would print its warnings, in a program that has not set up logging.
+# Without a handler, Python prints the SDK's warnings in a program that has not set up logging.
 logging.getLogger("prime_sandboxes").addHandler(logging.NullHandler())
 
-# The SDK has two roots, and lets pydantic's and json's errors through for a reply it cannot read.
+# The SDK's errors have two base classes. A reply that it cannot read raises a ValueError.
 SDK_ERRORS = (APIError, RuntimeError, ValueError)
 _LOG_IN = "Run `prime login`, or set PRIME_API_KEY"
 _TIME = struct.Struct("d")
@@ -84,7 +84,7 @@ class PlatformError(BackendUnavailable):
         self.status, self.reason = status, reason
 
 
-# The SDK repeats a request for a 502 to 504 or a 429, but not for this.
+# The SDK repeats a request for a 502 to 504 or a 429, but not for a 500.
 repeated_on_500 = tenacity.retry(
     retry=tenacity.retry_if_exception(lambda error: getattr(error, "status", None) == 500),
     stop=tenacity.stop_after_attempt(4),
@@ -94,7 +94,7 @@ repeated_on_500 = tenacity.retry(
 
 
 def _new_client(key: str) -> AsyncSandboxClient:
-    """The SDK's client, with no cap on its connections. It caps its requests anyway.
+    """Make the SDK's client with no cap on its connections. It caps its requests anyway.
 
     httpcore never frees a connection whose request was cancelled before it used it. With a cap,
     enough of those would leave every later request waiting, even a delete.
@@ -116,7 +116,7 @@ class Account(SharedClient[Credentials]):
     def __init__(self, credentials: Credentials) -> None:
         super().__init__(credentials)
         self.credentials = credentials
-        self.pacer = Pacer(f"{credentials.url} {credentials.key}")
+        self.pacer = _Pacer(f"{credentials.url} {credentials.key}")
 
     @classmethod
     async def acquire(cls, key: Credentials) -> Self:
@@ -144,7 +144,7 @@ class Account(SharedClient[Credentials]):
         await self.client.aclose()
 
     async def call(self, action: str, request: Awaitable[T], seconds: float) -> T:
-        """Give a platform call the deadline that the SDK does not. It is never repeated here."""
+        """Await a request to the platform once, with a deadline, and translate its errors."""
         try:
             async with silent_at_most(seconds):
                 return await request
@@ -196,12 +196,12 @@ class Account(SharedClient[Credentials]):
         return PlatformError(message, status, reason)
 
 
-def seconds_of(moment: datetime) -> float:
+def timestamp_of(moment: datetime) -> float:
     """Prime leaves the zone out of some times, which are in UTC."""
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
-class Pacer:
+class _Pacer:
     """Spaces out creates, across all of one user's processes on this machine.
 
     No turn is booked ahead, so a caller that is cancelled or killed delays nobody.
@@ -224,7 +224,7 @@ class Pacer:
                 ) from None
 
     def _take_turn(self, interval: float) -> float:
-        """Returns 0, or how long to wait before asking again."""
+        """Take the turn and return 0, or return how long to wait before asking again."""
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with open(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0) as file:
             fcntl.lockf(file, fcntl.LOCK_EX)  # Unlike flock, it is not handed to a fork.

@@ -20,7 +20,12 @@ _SPECIAL_IN_BASH = re.compile(
 
 class Command:
     def __init__(self, helper: Helper, identity: Identity, request: CommandRequest) -> None:
-        self.helper, self.box, self.identity, self.request = helper, helper.box, identity, request
+        self.helper, self.sandbox, self.identity, self.request = (
+            helper,
+            helper.sandbox,
+            identity,
+            request,
+        )
         self.token = new_token()
         # Even, as those that serve the command carry the next. The channel's guest uses 2**62 up.
         self.tag = 2**61 + 2 * int(self.token[:14], 16)
@@ -66,8 +71,8 @@ class Command:
 
     async def abandon(self) -> None:
         """Kill it for a caller who is leaving, and who should not wait long for that."""
-        if not self.box.ended:
-            killing = self.box.in_background(self.signal("kill_command"))
+        if not self.sandbox.ended:
+            killing = self.sandbox.in_background(self.signal("kill_command"))
             await uninterrupted(asyncio.wait([killing], timeout=CANCEL_WAIT))
 
     def exit_code(self, word: str) -> int | None:

@@ -1,3 +1,5 @@
+"""The options of the Prime backend, and the checks on them."""
+
 from __future__ import annotations
 
 import math
@@ -142,7 +144,7 @@ class PrimeConfig(RuntimeConfig):
         return -1 if self.lifetime is None else _minutes(self.lifetime)
 
     def _idle_minutes(self) -> int | None:
-        """None also where the lifetime comes before the default."""
+        """Return None if there is no idle timeout, or if the lifetime would end first."""
         idle = self.idle_timeout and _minutes(self.idle_timeout)
         return None if not idle or 0 < self._lifetime_minutes() < idle else int(idle)
 

@@ -11,11 +11,11 @@ from ..options import NetworkPolicy, Rule
 _MOST_ENTRIES = 1024
 _PORTS_OF_NAMES = (None, 80, 443)
 
-Lists = tuple[Literal["allow", "deny"], list[str]]
+_Lists = tuple[Literal["allow", "deny"], list[str]]
 
 
-def egress_lists(policy: NetworkPolicy) -> Lists:
-    """As the SDK's set_network takes them: never empty, and with "*" alone for everything."""
+def egress_lists(policy: NetworkPolicy) -> _Lists:
+    """Return the list for the SDK's set_network. It is never empty, and "*" means everything."""
     if isinstance(policy, str):
         return "allow" if policy == "open" else "deny", ["*"]
     is_allowlist = policy.allow is not None
@@ -28,7 +28,7 @@ def egress_lists(policy: NetworkPolicy) -> Lists:
 
 
 def create_fields(policy: NetworkPolicy) -> dict[str, list[str]]:
-    """At create it is the reverse: there is no "*", and an empty allowlist denies everything."""
+    """Return the fields for a create, which has no "*". An empty allowlist denies everything."""
     kind, entries = egress_lists(policy)
     if entries == ["*"]:
         return {} if kind == "allow" else {"network_allowlist": []}

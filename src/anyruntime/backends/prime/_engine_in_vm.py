@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import shutil
 import tempfile
@@ -17,8 +18,9 @@ from .. import Runtime, SandboxGone, StartFailed, TransferRequest, backend_class
 from ..options import Compose
 from ..utils import gather_or_cancel, printable
 from ._config import PrimeConfig
-from ._machine import Machine
-from ._resources import progress
+from ._driver import Driver
+
+_progress = logging.getLogger("anyruntime.progress")
 
 _SOCKET = "/var/run/docker.sock"
 _LOG = "/var/log/anyruntime-dockerd.log"
@@ -62,15 +64,15 @@ class EngineInVM:
     _close_socket: Callable[[], Awaitable[None]] | None = None
 
     def __init__(
-        self, config: PrimeConfig, machine: Machine, on_end: Callable[[SandboxGone], None]
+        self, config: PrimeConfig, driver: Driver, on_end: Callable[[SandboxGone], None]
     ) -> None:
-        self._config, self._machine, self._on_end = config, machine, on_end
-        # It is private, as whoever can open the socket is root in the VM.
+        self._config, self._driver, self._on_end = config, driver, on_end
+        # The folder is private, as whoever can open the socket is root in the VM.
         self._folder = Path(tempfile.mkdtemp(prefix="prime-engine-"))
         self._socket = f"{self._folder}/socket"
 
     def project(self, owner: Runtime) -> Project:
-        """Its services get Docker's config, so that an install's helper runs on their engine."""
+        """The services get Docker's config, so that an install's extra sandbox uses this engine."""
         options = {key: getattr(self._config, key) for key in _SHARED_OPTIONS}
         config = backend_class("docker").config_class(
             **options, docker_host=f"unix://{self._socket}"
@@ -84,25 +86,25 @@ class EngineInVM:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     async def _connect(self) -> Engine:
-        await self._machine.start(self._on_end)
+        await self._driver.start(self._on_end)
         await self._start_dockerd()
-        self._close_socket = (await self._machine.relay.expose_socket(_SOCKET, self._socket)).close
+        self._close_socket = (await self._driver.relay.expose_socket(_SOCKET, self._socket)).close
         return await Engine.connect(
             Endpoint(f"unix://{self._socket}"), self._config.response_timeout
         )
 
     async def _start_dockerd(self) -> None:
         config = self._config
-        progress.info("Starting a Docker engine in the VM")
-        installed = await self._machine.as_root(_INSTALL, config.build_timeout)
+        _progress.info("Starting a Docker engine in the VM")
+        installed = await self._driver.as_root(_INSTALL, config.build_timeout)
         if not installed.ok:
             raise StartFailed(
                 f"{config.host_image} lacks `dockerd` or `docker`, and apt could not install it. "
                 "Set `host_image` to an image that has both. "
                 f"apt said:\n{printable(installed.stderr)}"
             )
-        if not (await self._machine.as_root(_START, config.start_timeout)).ok:
-            log = await self._machine.as_root(f"tail -n 20 {_LOG}", config.response_timeout)
+        if not (await self._driver.as_root(_START, config.start_timeout)).ok:
+            log = await self._driver.as_root(f"tail -n 20 {_LOG}", config.response_timeout)
             raise StartFailed(
                 f"The Docker engine of {config.host_image} did not start. Check `host_image`, or "
                 f"raise `start_timeout`. Its log ends:\n{printable(log.stdout, 4000)}"
@@ -111,10 +113,13 @@ class EngineInVM:
     async def _prepare(self, table: dict[str, Any]) -> None:
         await self._copy_sources(table)
         if self._config.network != "open":  # The VM was open only to get its engine and images.
-            await self._machine.set_network(self._config.network)
+            await self._driver.set_network(self._config.network)
 
     async def _copy_sources(self, table: dict[str, Any]) -> None:
-        """A source outside the project and `readable` is the VM's own file, if it has one."""
+        """Copy the files that services mount into the VM, and point the model at the copies.
+
+        A path outside the project and `readable` means the VM's own file, if it has one.
+        """
         compose = self._config.compose
         assert compose
         volumes = (v for service in table["services"].values() for v in service.get("volumes", ()))
@@ -128,7 +133,7 @@ class EngineInVM:
         for entry, key in mentions:
             source = Path(os.path.realpath(entry[key]))
             if not any(map(source.is_relative_to, ours)):
-                in_vm = await self._machine.as_root(
+                in_vm = await self._driver.as_root(
                     '[ -e "$1" ]', self._config.response_timeout, entry[key]
                 )
                 if in_vm.ok:
@@ -136,7 +141,7 @@ class EngineInVM:
             entry[key] = f"{_COPIES}{source}"
             copied.add(source)
         await gather_or_cancel(
-            self._machine.upload(TransferRequest(local=str(s), remote=f"{_COPIES}{s}", user="0"))
+            self._driver.upload(TransferRequest(local=str(s), remote=f"{_COPIES}{s}", user="0"))
             for s in copied
             if s.exists() and copied.isdisjoint(s.parents)
         )

@@ -154,7 +154,7 @@ async def download(helper: Helper, identity: Identity, request: TransferRequest)
     except tree.TooLarge:
         raise download_too_large(remote, limit) from None
     except ProtocolError as violation:
-        raise await helper.box.explain(f"it sent {violation}") from None
+        raise await helper.sandbox.explain(f"it sent {violation}") from None
 
 
 def _largest_archive(max_bytes: int) -> int:

@@ -21,8 +21,8 @@ from ..._channel.call import CANCEL_WAIT
 from ..._core.results import OutputBuffer
 from .. import SandboxError, SandboxUnreachable, Unsupported
 from ..utils import gather_or_cancel, in_thread, printable, uninterrupted
-from ._box import Box
 from ._lanes import Lane, Value, assignments
+from ._sandbox import Sandbox
 
 Sink = Callable[[bytes], Awaitable[None] | None]
 
@@ -113,8 +113,8 @@ def _source() -> str:
 
 
 class Helper:
-    def __init__(self, box: Box) -> None:
-        self.box = box
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.sandbox = sandbox
         self.base = ""
         """Its folder in the sandbox. Until it has one, each call brings it along."""
         self.abilities: frozenset[str] = frozenset()
@@ -157,9 +157,9 @@ class Helper:
         return assignments({**common, "staged": True})
 
     async def open(self, identity: Identity, call: str) -> AsyncSandboxProcess:
-        """Within `Box.calling`."""
-        return await self.box.client.open_process(
-            self.box.id,
+        """Within `Sandbox.calling`."""
+        return await self.sandbox.client.open_process(
+            self.sandbox.id,
             f"exec {self.command_line(identity, call)}",
             working_dir="/" if self.base or identity.account else None,
             env={"ANYRUNTIME_CALL": call},
@@ -180,7 +180,7 @@ class Helper:
         extra_seconds: float = 0.0,
     ) -> Reply:
         """Run a verb to its end. It may be silent for `response_timeout` and `extra_seconds`."""
-        box, token = self.box, token or new_token()
+        sandbox, token = self.sandbox, token or new_token()
         call = await self.prepare(identity, verb, token, arguments)
         lanes = Lane(token + secret), Lane(token + secret)
         kept = OutputBuffer(_LONGEST_REPLY), OutputBuffer(_LONGEST_REPLY)
@@ -203,7 +203,7 @@ class Helper:
                     await process.write_stdin(piece)
                     heard()
 
-        async with box.calling(box.config.response_timeout + extra_seconds) as heard:
+        async with sandbox.calling(sandbox.config.response_timeout + extra_seconds) as heard:
             try:
                 async with self.closing(await self.open(identity, call)) as process:
                     await gather_or_cancel(
@@ -214,12 +214,12 @@ class Helper:
                         )
                     )
             except ProcessOutputLostError:
-                raise await box.explain("its reply was lost on the way", OutputLost) from None
+                raise await sandbox.explain("its reply was lost on the way", OutputLost) from None
             header, trailer = lanes[0].header, lanes[0].trailer
             if header is None or not trailer or lanes[1].trailer is None:
                 said = printable(noise.value().decode(errors="replace"), 300)
                 cause = f"its helper ended early ({said or 'it was killed'})"
-                raise await box.explain(cause, NoReply)
+                raise await sandbox.explain(cause, NoReply)
         self.check_user(trailer)
         is_whole = trailer[:1] == lanes[1].trailer[:1] == ["ok"]
         return Reply(header, trailer, kept[0].value(), kept[1].value(), is_whole)
@@ -227,8 +227,8 @@ class Helper:
     def check_user(self, trailer: list[str]) -> None:
         if trailer == ["wrong_user"]:
             raise Unsupported(
-                f"Sandbox {self.box.name} started the call as the wrong user, so nothing was done. "
-                "An account has been given another uid since its first use: pass the new uid."
+                f"Sandbox {self.sandbox.name} started the call as the wrong user, so nothing was "
+                "done. An account has been given another uid since its first use: pass the new uid."
             )
 
     @asynccontextmanager
@@ -240,19 +240,19 @@ class Helper:
 
     async def _close(self, process: AsyncSandboxProcess) -> None:
         with suppress(SandboxError, TimeoutError):
-            async with self.box.while_running(), asyncio.timeout(CANCEL_WAIT):
+            async with self.sandbox.while_running(), asyncio.timeout(CANCEL_WAIT):
                 await process.aclose()
         await process.detach()
 
     async def put(self, identity: Identity, token: str, part: str, source: IO[bytes]) -> None:
         """Leave all of `source` in the user's private folder, for the call with this token."""
-        box, size = self.box, source.seek(0, os.SEEK_END)
+        sandbox, size = self.sandbox, source.seek(0, os.SEEK_END)
         source.seek(0)
         if identity.account or identity.prefix:
             arguments: dict[str, Value] = {"part": part, "size": size}
             reply = await self.ask(identity, "receive", arguments, token=token, stdin=source)
             if not reply.is_whole:
-                raise box.no_room("the call did not take effect")
+                raise sandbox.no_room("the call did not take effect")
             return
         numbers, reading = iter(range(max(1, -(-size // _UPLOAD_PIECE)))), asyncio.Lock()
 
@@ -261,17 +261,19 @@ class Helper:
                 async with reading:
                     piece = await in_thread(source.read, _UPLOAD_PIECE)
                 path = f"{self.base}/{identity.uid}/{token}.{part}.{number:07}"
-                async with box.calling(_PATIENCE_WITH_UPLOADS * box.config.response_timeout):
-                    await box.client.upload_bytes(box.id, path, piece, part)
+                async with sandbox.calling(
+                    _PATIENCE_WITH_UPLOADS * sandbox.config.response_timeout
+                ):
+                    await sandbox.client.upload_bytes(sandbox.id, path, piece, part)
 
         await gather_or_cancel(upload() for _ in range(_UPLOADS_AT_ONCE))
 
     def forget(self, identity: Identity, token: str, job_id: str = "") -> None:
         """Remove a call's files, without keeping its caller waiting."""
-        if not self.box.ended:
+        if not self.sandbox.ended:
             arguments: dict[str, Value] = {
                 "owner": identity.uid,
                 "subject": token,
                 "job_id": job_id,
             }
-            self.box.in_background(self.ask(self.controller, "forget", arguments))
+            self.sandbox.in_background(self.ask(self.controller, "forget", arguments))

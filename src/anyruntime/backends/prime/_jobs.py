@@ -33,7 +33,7 @@ _PATIENT_ROUNDS = 48
 
 class PrimeJob(Job):
     def __init__(self, command: Command) -> None:
-        self._command, self._box, self._request = command, command.box, command.request
+        self._command, self._sandbox, self._request = command, command.sandbox, command.request
         self._capture = Capture(command.request)
         self._now = asyncio.get_running_loop().time
         self._is_late = self._had_news = False
@@ -43,7 +43,7 @@ class PrimeJob(Job):
     async def launch(self) -> PrimeJob:
         arguments = self._command.arguments()
         try:
-            with self._box.activity():
+            with self._sandbox.activity():
                 await self._launch(await self._stage(arguments))
         except BaseException:
             await self._abandon()
@@ -73,15 +73,15 @@ class PrimeJob(Job):
         return str(call)
 
     async def _launch(self, call: str) -> None:
-        command, box = self._command, self._box
+        command, sandbox = self._command, self._sandbox
         helper, identity = command.helper, command.identity
         # With a prefix, the SDK's launch would have root run programs from the image's PATH.
         if not identity.prefix:
             line = f"ANYRUNTIME_CALL={shlex.quote(call)} {helper.command_line(identity, call)}"
-            async with box.calling(box.config.response_timeout):
+            async with sandbox.calling(sandbox.config.response_timeout):
                 try:
-                    self._job = await box.client.start_background_job(
-                        box.id, line, working_dir="/", user=identity.account
+                    self._job = await sandbox.client.start_background_job(
+                        sandbox.id, line, working_dir="/", user=identity.account
                     )
                     return
                 except APIError as error:
@@ -129,8 +129,8 @@ class PrimeJob(Job):
     async def _follow(self) -> Result:
         command = self._command
         try:
-            with self._box.activity():
-                async with self._box.while_running():
+            with self._sandbox.activity():
+                async with self._sandbox.while_running():
                     reply, capture = await self._await_end()
         except SandboxError:
             await self._abandon()
@@ -140,7 +140,7 @@ class PrimeJob(Job):
             raise os_error(capture.stderr.value(), self._request.cwd)
         code = command.exit_code(reply.word(1))
         if code is None or not reply.is_whole or reply.word(0) == "starved":
-            raise self._box.no_room("some of the input or output of a command was lost")
+            raise self._sandbox.no_room("some of the input or output of a command was lost")
         if self._request.timeout is not None and (self._is_late or reply.word(3) == "late"):
             raise capture.timed_out(code)
         result, hundredths = capture.result(code), reply.word(2)[:12]
@@ -149,7 +149,7 @@ class PrimeJob(Job):
 
     async def _await_end(self) -> tuple[Reply, Capture]:
         """The platform's word is only a hint, as a command can forge or remove the SDK's files."""
-        config, timeout = self._box.config, self._request.timeout
+        config, timeout = self._sandbox.config, self._request.timeout
         deadline = _NEVER if timeout is None else self._began + timeout
         # A look is activity, which a poll may not be. It also finds a job that died unseen.
         unseen = min(_LONGEST_UNSEEN, (config.idle_timeout or _NEVER) / 3)
@@ -177,9 +177,9 @@ class PrimeJob(Job):
                 min(give_up_at, self._now() + config.response_timeout) if is_due else _NEVER
             )
             if state == "unlaunched" and completed:
-                raise self._box.no_room("a command could not be started")
+                raise self._sandbox.no_room("a command could not be started")
             if state not in ("running", "unlaunched") or self._now() >= give_up_at:
-                raise await self._box.explain(
+                raise await self._sandbox.explain(
                     "a command left no result, as happens when its supervisor is killed or the "
                     "disk is full"
                 )
@@ -187,14 +187,14 @@ class PrimeJob(Job):
 
     async def _poll(self, pause: float, until: float) -> bool | None:
         """What the poller says. None if `until` comes first, or a kill."""
-        box, job = self._box, self._job
+        sandbox, job = self._sandbox, self._job
         if self._killed.is_set() or not job:
             return None
 
         async def poll() -> bool:
             await asyncio.sleep(min(pause, _LONGEST_PAUSE))
-            patience = box.config.response_timeout
-            return await box.account.poller.wait(job, self._began, patience, self._note_news)
+            patience = sandbox.config.response_timeout
+            return await sandbox.account.poller.wait(job, self._began, patience, self._note_news)
 
         polling, killed = asyncio.create_task(poll()), asyncio.create_task(self._killed.wait())
         try:

@@ -15,20 +15,20 @@ from .. import BackendUnavailable, Endpoint, SandboxUnreachable, UnsupportedOpti
 from ..options import NetworkPolicy
 from ..utils import gone, uninterrupted
 from ._account import PlatformError
-from ._box import Box
 from ._egress import egress_lists
-from ._resources import PaidSandbox, delete_networks
+from ._resources import SandboxResource, delete_networks
+from ._sandbox import Sandbox
 
 T = TypeVar("T")
 
 
-async def _call(box: Box, action: str, request: Callable[[], Awaitable[T]]) -> T:
-    async with box.while_running():
-        return await box.account.call(action, request(), box.config.response_timeout)
+async def _call(sandbox: Sandbox, action: str, request: Callable[[], Awaitable[T]]) -> T:
+    async with sandbox.while_running():
+        return await sandbox.account.call(action, request(), sandbox.config.response_timeout)
 
 
-async def _until(box: Box, what: str, is_so: Callable[[], Awaitable[bool]]) -> None:
-    seconds = box.config.start_timeout
+async def _until(sandbox: Sandbox, what: str, is_so: Callable[[], Awaitable[bool]]) -> None:
+    seconds = sandbox.config.start_timeout
     try:
         await tenacity.AsyncRetrying(
             retry=tenacity.retry_if_not_result(bool),
@@ -41,35 +41,35 @@ async def _until(box: Box, what: str, is_so: Callable[[], Awaitable[bool]]) -> N
         ) from None
 
 
-async def await_policy(box: Box) -> None:
+async def await_policy(sandbox: Sandbox) -> None:
     async def is_applied() -> bool:
-        request = partial(box.client.get_network, box.id)
-        return (await _call(box, "show the network policy", request)).applied
+        request = partial(sandbox.client.get_network, sandbox.id)
+        return (await _call(sandbox, "show the network policy", request)).applied
 
-    await _until(box, "the network policy", is_applied)
+    await _until(sandbox, "the network policy", is_applied)
 
 
-async def set_policy(box: Box, policy: NetworkPolicy) -> None:
-    """A sandbox whose policy is in doubt is not left running."""
+async def set_policy(sandbox: Sandbox, policy: NetworkPolicy) -> None:
+    """Change the egress policy. If the outcome is unknown, the sandbox is stopped."""
     kind, entries = egress_lists(policy)
     allow, deny = (entries, None) if kind == "allow" else (None, entries)
-    request = partial(box.client.set_network, box.id, allow=allow, deny=deny)
+    request = partial(sandbox.client.set_network, sandbox.id, allow=allow, deny=deny)
     try:
-        if not (await _call(box, "change the network policy", request)).applied:
-            await await_policy(box)
+        if not (await _call(sandbox, "change the network policy", request)).applied:
+            await await_policy(sandbox)
     except (BackendUnavailable, SandboxUnreachable) as error:
-        await box.explain("")
-        if isinstance(error, PlatformError) and error.status in (400, 422) and not box.ended:
+        await sandbox.explain("")
+        if isinstance(error, PlatformError) and error.status in (400, 422) and not sandbox.ended:
             raise UnsupportedOption(str(error), "network") from None
         cause = f"its network could not be changed, so it was stopped ({error})"
-        raise box.end(gone(box.name, "lost", cause)) from None
+        raise sandbox.end(gone(sandbox.name, "lost", cause)) from None
 
 
 class PublicPorts:
-    """A LAN network of the sandbox's own, whose one rule lets the internet in."""
+    """Opens ports through a LAN network of the sandbox's own, whose rule lets the internet in."""
 
-    def __init__(self, box: Box, sandbox: PaidSandbox) -> None:
-        self._box, self._sandbox = box, sandbox
+    def __init__(self, sandbox: Sandbox, resource: SandboxResource) -> None:
+        self._sandbox, self._resource = sandbox, resource
         self._open: Counter[int] = Counter()
         self._network: str | None = None
         self._changing = asyncio.Lock()
@@ -81,21 +81,21 @@ class PublicPorts:
             nonlocal is_open
             if is_open:
                 is_open, self._open[port] = False, self._open[port] - 1
-            if not self._box.ended:
+            if not self._sandbox.ended:
                 await self._apply()
 
         self._open[port] += 1
-        host = f"{port}-{self._box.id}.{self._box.config.public_domain}"
+        host = f"{port}-{self._sandbox.id}.{self._sandbox.config.public_domain}"
         endpoint = Endpoint(host, 443, close, url=f"https://{host}")
         try:
             await uninterrupted(self._apply())
         except BaseException:
-            self._box.in_background(close())
+            self._sandbox.in_background(close())
             raise
         return endpoint
 
     async def _apply(self) -> None:
-        box, client = self._box, self._box.client
+        sandbox, client = self._sandbox, self._sandbox.client
         async with self._changing:
             ports = sorted(+self._open)
             rule = LanRule.model_validate({"from": "internet", "to": "*", "ports": ports})
@@ -104,27 +104,33 @@ class PublicPorts:
                     return
                 network = self._network or await self._create()
                 setting = partial(client.set_lan_rules, network, [rule] if ports else [])
-                await _call(box, "change the LAN rules", setting)
-                await _until(box, "the LAN rules", partial(self._is_synced, network))
+                await _call(sandbox, "change the LAN rules", setting)
+                await _until(sandbox, "the LAN rules", partial(self._is_synced, network))
             except PlatformError as error:
-                raise await box.explain(error.reason) from None
+                raise await sandbox.explain(error.reason) from None
 
     async def _create(self) -> str:
-        box, client = self._box, self._box.client
-        self._sandbox.has_network = True
-        self._sandbox.own()
-        creating = partial(client.create_lan_network, box.name, box.account.credentials.team, [])
-        network = (await _call(box, "make a LAN network", creating)).id
-        await delete_networks(box.account, box.name, box.config.response_timeout, but=network)
-        await _call(box, "join a LAN network", partial(client.add_lan_member, network, box.id))
+        sandbox, client = self._sandbox, self._sandbox.client
+        self._resource.has_network = True
+        self._resource.own()
+        creating = partial(
+            client.create_lan_network, sandbox.name, sandbox.account.credentials.team, []
+        )
+        network = (await _call(sandbox, "make a LAN network", creating)).id
+        await delete_networks(
+            sandbox.account, sandbox.name, sandbox.config.response_timeout, but=network
+        )
+        await _call(
+            sandbox, "join a LAN network", partial(client.add_lan_member, network, sandbox.id)
+        )
         self._network = network
         return network
 
     async def _is_synced(self, network_id: str) -> bool:
-        box = self._box
+        sandbox = self._sandbox
         network = await _call(
-            box, "show a LAN network", partial(box.client.get_lan_network, network_id)
+            sandbox, "show a LAN network", partial(sandbox.client.get_lan_network, network_id)
         )
         return network.synced and any(
-            m.sandbox_id == box.id and m.synced for m in network.members or ()
+            m.sandbox_id == sandbox.id and m.synced for m in network.members or ()
         )

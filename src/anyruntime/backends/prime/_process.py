@@ -82,7 +82,7 @@ class PrimeProcess(BuiltInProcess):
     _live: AsyncSandboxProcess
 
     def __init__(self, command: Command) -> None:
-        self._command, self._box = command, command.box
+        self._command, self._sandbox = command, command.sandbox
         self._outputs = (_Output(self, command.token), _Output(self, command.token))
         self.stdout, self.stderr = self._outputs
         self._changed, self._flow_changed = asyncio.Event(), asyncio.Event()
@@ -91,12 +91,12 @@ class PrimeProcess(BuiltInProcess):
         self._sending: asyncio.Task[None] | None = None
 
     async def launch(self) -> PrimeProcess:
-        command, box = self._command, self._box
+        command, sandbox = self._command, self._sandbox
         helper, arguments = command.helper, command.arguments()
         try:
-            with box.activity():
+            with sandbox.activity():
                 call = await helper.prepare(command.identity, "spawn", command.token, arguments)
-                async with box.calling(box.config.response_timeout):
+                async with sandbox.calling(sandbox.config.response_timeout):
                     self._live = await helper.open(command.identity, call)
                     self._task = asyncio.create_task(self._follow())
                     self._task.add_done_callback(mark_retrieved)
@@ -119,23 +119,23 @@ class PrimeProcess(BuiltInProcess):
     async def _follow(self) -> int:
         command, (stdout, stderr) = self._command, self._outputs
         try:
-            with self._box.activity():
-                async with self._box.calling():
+            with self._sandbox.activity():
+                async with self._sandbox.calling():
                     await self._collect()
         except SandboxUnreachable:
             await command.abandon()
             raise
         finally:
-            closing = self._box.in_background(self._close())
+            closing = self._sandbox.in_background(self._close())
             await asyncio.sleep(0)  # A task that is cancelled unstarted would close nothing.
-            if self._box.ended:
+            if self._sandbox.ended:
                 await asyncio.wait([closing])
         status, code, *_ = [*(stdout.lane.trailer or []), "", ""]
         command.helper.check_user([status])
         if status == "os":
             raise os_error(bytes(stderr.unread), command.request.cwd)
         if status != "ok" or (exit_code := command.exit_code(code)) is None:
-            raise self._box.no_room("a command could not be started")
+            raise self._sandbox.no_room("a command could not be started")
         return exit_code
 
     async def _collect(self) -> None:
@@ -153,7 +153,7 @@ class PrimeProcess(BuiltInProcess):
         command, strikes = self._command, 0
         while strikes < 2:
             with suppress(TimeoutError):
-                async with asyncio.timeout(self._box.config.response_timeout):
+                async with asyncio.timeout(self._sandbox.config.response_timeout):
                     await self._flow_changed.wait()
             is_silent = not self._flow_changed.is_set()
             self._flow_changed.clear()
@@ -179,7 +179,7 @@ class PrimeProcess(BuiltInProcess):
     async def _close(self) -> None:
         """The helper exits by itself, unless children of the command hold its pipes."""
         async with self._command.helper.closing(self._live):
-            if not self._box.ended:
+            if not self._sandbox.ended:
                 with suppress(Exception):
                     await asyncio.wait_for(self._live.wait(), _WAIT_FOR_HELPER)
 
@@ -193,7 +193,7 @@ class PrimeProcess(BuiltInProcess):
     async def wait(self) -> int:
         await asyncio.wait([self._task])
         if self._task.cancelled():
-            raise await self._box.explain("its event loop ended")
+            raise await self._sandbox.explain("its event loop ended")
         if error := self._task.exception():
             raise copy.copy(error)
         return self._task.result()
@@ -224,7 +224,7 @@ class PrimeProcess(BuiltInProcess):
         if self._sending and not self._sending.done():
             await asyncio.wait([self._sending, self._task], return_when=asyncio.FIRST_COMPLETED)
             await self._check_writable()
-        sending = self._sending = self._box.in_background(self._write_stdin(piece))
+        sending = self._sending = self._sandbox.in_background(self._write_stdin(piece))
         await asyncio.wait([sending, self._task], return_when=asyncio.FIRST_COMPLETED)
         if not sending.done() or sending.cancelled() or sending.exception():
             # The failure of a write may come just before the news of an exit.
@@ -236,7 +236,7 @@ class PrimeProcess(BuiltInProcess):
 
     async def _write_stdin(self, piece: bytes) -> None:
         try:
-            async with self._box.calling():  # The SDK gives up after three tries of 30 s.
+            async with self._sandbox.calling():  # The SDK gives up after three tries of 30 s.
                 await self._live.write_stdin(b"%d\n%b" % (len(piece), piece))
         except SandboxError:
             self._stdin_open = False  # More input would follow a gap.
@@ -247,9 +247,9 @@ class PrimeProcess(BuiltInProcess):
 
     async def kill(self) -> None:
         await self._signal("kill_command")
-        await asyncio.wait([self._task], timeout=self._box.config.response_timeout)
+        await asyncio.wait([self._task], timeout=self._sandbox.config.response_timeout)
         if not self._task.done():
-            raise await self._box.explain("it did not end a command that was to be killed")
+            raise await self._sandbox.explain("it did not end a command that was to be killed")
         await self.wait()
 
     async def _interrupt(self, request: InterruptRequest) -> None:

@@ -1,4 +1,4 @@
-"""The calls to an account that start nothing."""
+"""The calls to an account that need no running sandbox."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class PrimeProvider(Provider):
         """Import the SDK, which takes half a second, and read the credentials. Send no request."""
         if not self.credentials:
             advice = "Reinstall prime-sandboxes"
-            await import_sdk(f"{__package__}._machine", name="Prime's SDK", advice=advice)
+            await import_sdk(f"{__package__}._driver", name="Prime's SDK", advice=advice)
             from ._account import Credentials
 
             self.credentials = Credentials.resolve(self.config)
@@ -55,11 +55,11 @@ class PrimeProvider(Provider):
 
     async def remove_sandbox(self, sandbox: SandboxInfo) -> None:
         async with self._account() as account:
-            from ._resources import PaidSandbox
+            from ._resources import SandboxResource
 
-            paid = PaidSandbox(account.credentials, sandbox.name, self.config.start_timeout)
-            paid.id, paid.has_network = sandbox.id, True
-            await paid.delete()
+            resource = SandboxResource(account.credentials, sandbox.name, self.config.start_timeout)
+            resource.id, resource.has_network = sandbox.id, True
+            await resource.delete()
 
     async def list_snapshots(self) -> list[Snapshot]:
         async with self._account() as account:

@@ -1,6 +1,4 @@
-"""Ports and terminals, through the channel's guest on a live process. It starts on first use, and
-again if it is killed.
-"""
+"""Ports and terminals go through a guest, which starts on first use and again if killed."""
 
 from __future__ import annotations
 
@@ -39,7 +37,7 @@ class _ProcessLink(MessageLink):
     def __init__(self, helper: Helper, process: AsyncSandboxProcess) -> None:
         super().__init__(STDIN_PIECE)
         self._helper, self._process = helper, process
-        self.serving = helper.box.in_background(self._serve())
+        self.serving = helper.sandbox.in_background(self._serve())
 
     async def _serve(self) -> None:
         try:
@@ -69,7 +67,7 @@ class _ProcessLink(MessageLink):
 
 class Relay:
     def __init__(self, helper: Helper) -> None:
-        self._helper, self._box = helper, helper.box
+        self._helper, self._sandbox = helper, helper.sandbox
         self._networking = Networking(self.channel, None)
         self.expose = self._networking.expose
         self._connecting = asyncio.Lock()
@@ -91,7 +89,7 @@ class Relay:
         return Exposure(inside, self.channel, here)
 
     async def spawn(self, request: CommandRequest, identity: Identity) -> Process:
-        """The guest is the controller, who may not be the default user."""
+        """The guest runs as the helper's controller, who may not be the default user."""
         if request.user is None and identity != self._helper.controller:
             request = replace(request, user=str(identity.uid))
         channel = await self.channel()
@@ -99,46 +97,47 @@ class Relay:
         return await commands.spawn(channel, request)
 
     async def channel(self) -> Channel:
-        async with self._box.while_running(), self._connecting:
+        async with self._sandbox.while_running(), self._connecting:
             if self._channel is None or self._channel.has_ended:
-                with self._box.activity():
+                with self._sandbox.activity():
                     self._channel = await self._connect()
                     await self._networking.listen_again(self._channel)
             return self._channel
 
     async def _connect(self) -> Channel:
-        box = self._box
+        sandbox = self._sandbox
         if self._link:  # Its guest holds the ports.
             await asyncio.wait([self._link.serving])
         command = shlex.join(("exec", *GuestPython().command(LOADER)))
-        async with box.calling(box.config.response_timeout):
-            process = await box.client.open_process(
-                box.id, command, working_dir="/", user=self._helper.controller.account
+        async with sandbox.calling(sandbox.config.response_timeout):
+            process = await sandbox.client.open_process(
+                sandbox.id, command, working_dir="/", user=self._helper.controller.account
             )
             self._link = link = _ProcessLink(self._helper, process)
             try:
                 await boot(link)
             except NoUsablePython as error:
                 if process.returncode is None:
-                    raise await box.explain(f"its relay did not start ({error})") from None
+                    raise await sandbox.explain(f"its relay did not start ({error})") from None
                 raise MachineLacks(
-                    f"Sandbox {box.name} has no usable Python ({error}), which ports, terminals "
-                    "and Compose take on Prime. Use an image with Python 3.7 or newer as python3."
+                    f"Sandbox {sandbox.name} has no usable Python ({error}), which ports, "
+                    "terminals and Compose take on Prime. "
+                    "Use an image with Python 3.7 or newer as python3."
                 ) from None
             finally:
                 if not link._booted:
                     link.close()
         return Channel(
             link,
-            name=box.name,
-            response_timeout=box.config.response_timeout,
-            explain_end=lambda: box.explain("its relay ended"),
+            name=sandbox.name,
+            response_timeout=sandbox.config.response_timeout,
+            explain_end=lambda: sandbox.explain("its relay ended"),
             on_end=self._on_end,
         )
 
     def _on_end(self, error: SandboxError, loop_closing: bool) -> None:
-        if self._is_listening and not loop_closing and not self._box.ended:
-            self._box.in_background(self._restart())
+        if self._is_listening and not loop_closing and not self._sandbox.ended:
+            self._sandbox.in_background(self._restart())
 
     async def _restart(self) -> None:
         await asyncio.sleep(_PAUSE_BEFORE_RESTART)

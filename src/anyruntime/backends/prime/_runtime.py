@@ -1,3 +1,5 @@
+"""A sandbox that is a VM on Prime, or a Compose project in that VM."""
+
 from __future__ import annotations
 
 from functools import cached_property
@@ -27,52 +29,52 @@ from ._egress import egress_lists
 from ._provider import PrimeProvider
 
 if TYPE_CHECKING:
+    from ._driver import Driver
     from ._engine_in_vm import EngineInVM
-    from ._machine import Machine
 
 
 class _InVM(Runtime):
-    """The calls as they go to the VM itself."""
+    """These hooks act on the VM itself. A Compose project sends them to its main service."""
 
     config: PrimeConfig
-    _machine: Machine
+    _driver: Driver
 
     def _image_in_use(self) -> str | None:
-        return self._machine.image if self.config.snapshot else self.config._vm_image()
+        return self._driver.image if self.config.snapshot else self.config._vm_image()
 
     async def _stop(self) -> None:
-        if hasattr(self, "_machine"):
-            await self._machine.stop(self._lifecycle.why_gone())
+        if hasattr(self, "_driver"):
+            await self._driver.stop(self._lifecycle.why_gone())
 
     async def _alive(self) -> bool:
-        return await self._machine.alive()
+        return await self._driver.alive()
 
     async def _run(self, request: CommandRequest) -> Result:
-        return await self._machine.run(request)
+        return await self._driver.run(request)
 
     async def _start_job(self, request: CommandRequest) -> Job:
-        return await self._machine.start_job(request)
+        return await self._driver.start_job(request)
 
     async def _spawn(self, request: CommandRequest) -> Process:
-        return await self._machine.spawn(request)
+        return await self._driver.spawn(request)
 
     async def _read(self, request: ReadRequest) -> bytes:
-        return await self._machine.read(request)
+        return await self._driver.read(request)
 
     async def _write(self, request: WriteRequest) -> None:
-        await self._machine.write(request)
+        await self._driver.write(request)
 
     async def _upload(self, request: TransferRequest) -> None:
-        await self._machine.upload(request)
+        await self._driver.upload(request)
 
     async def _download(self, request: TransferRequest) -> None:
-        await self._machine.download(request)
+        await self._driver.download(request)
 
     async def _expose(self, request: PortRequest) -> Endpoint:
-        return await self._machine.relay.expose(request.port)
+        return await self._driver.relay.expose(request.port)
 
     async def _reach_host(self, request: PortRequest) -> Endpoint:
-        return await self._machine.relay.reach_host(request.port, request.at)
+        return await self._driver.relay.reach_host(request.port, request.at)
 
 
 class PrimeRuntime(ComposeSupport, _InVM):
@@ -108,19 +110,19 @@ class PrimeRuntime(ComposeSupport, _InVM):
 
     async def _start(self) -> None:
         credentials = await self._provider.load()
-        from ._machine import Machine
+        from ._driver import Driver
 
-        self._machine = machine = Machine(self.config, self.name, credentials)
+        self._driver = driver = Driver(self.config, self.name, credentials)
         if self.config.compose:
             from ._engine_in_vm import EngineInVM
 
-            self._engine_in_vm = EngineInVM(self.config, machine, self._on_end)
+            self._engine_in_vm = EngineInVM(self.config, driver, self._on_end)
             await self._start_compose_project(self._engine_in_vm.project(self))
         else:
-            await machine.start(self._on_end)
-            self.workdir = machine.workdir
-        self.id, self._has_started = machine.box.id, True
-        await self._lifecycle.keep_deadlines(self._last_active)  # Prime's own are whole minutes.
+            await driver.start(self._on_end)
+            self.workdir = driver.workdir
+        self.id, self._has_started = driver.sandbox.id, True
+        await self._lifecycle.keep_deadlines(self._last_active)  # Prime counts only whole minutes.
 
     def _on_end(self, why: SandboxGone) -> None:
         if self._has_started:  # A start that is under way fails by itself.
@@ -131,7 +133,7 @@ class PrimeRuntime(ComposeSupport, _InVM):
     def _last_active(self) -> float:
         if self._compose_project:
             return self._compose_project.last_active()
-        return max(self._machine.box.last_active(), self._machine.relay.last_active())
+        return max(self._driver.sandbox.last_active(), self._driver.relay.last_active())
 
     async def _stop(self) -> None:
         if self._compose_project:
@@ -145,10 +147,10 @@ class PrimeRuntime(ComposeSupport, _InVM):
     async def _expose_publicly(self, request: PortRequest) -> Endpoint:
         if self._compose_project:
             raise Unsupported("A Compose service's port cannot be made public. Use plain expose().")
-        return await self._machine.public_ports.expose(request.port)
+        return await self._driver.public_ports.expose(request.port)
 
     async def _set_network(self, request: NetworkRequest) -> None:
-        await self._machine.set_network(request.policy)
+        await self._driver.set_network(request.policy)
 
     async def _snapshot(self, request: SnapshotRequest) -> Snapshot:
-        return await self._machine.snapshots.take(self, request.keep)
+        return await self._driver.snapshots.take(self, request.keep)

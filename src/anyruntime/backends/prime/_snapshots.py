@@ -8,7 +8,8 @@ import re
 from collections.abc import Awaitable, Iterable
 from contextlib import suppress
 
-from prime_sandboxes import Sandbox, SandboxCheckpoint
+from prime_sandboxes import Sandbox as SandboxRecord
+from prime_sandboxes import SandboxCheckpoint
 
 from .. import (
     BackendUnavailable,
@@ -21,12 +22,12 @@ from .. import (
     StartFailed,
 )
 from ..utils import cancel_all, gather_or_cancel, printable
-from ._account import Account, Credentials, PlatformError, repeated_on_500, seconds_of
+from ._account import Account, Credentials, PlatformError, repeated_on_500, timestamp_of
 from ._config import PrimeConfig
 from ._helper import Helper
-from ._resources import OURS, PrimeResource, no_such_snapshot
+from ._resources import MARKER_LABEL, PrimeResource, no_such_snapshot
 
-# The SDK pastes it into a path, which could then be the route that deletes them all.
+# The SDK pastes an id into a path, which could become the route that deletes them all.
 _ID = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
 _CONFLICT = 409
 _LONGEST_CONFLICT = 15.0
@@ -34,8 +35,9 @@ _LONGEST_CONFLICT = 15.0
 # Prime refuses to delete a running sandbox's newest checkpoint, so its deletion is deferred. These
 # count as deleted already. Each sandbox of this process that has taken a snapshot has an entry.
 _deferred: dict[str, dict[str, _Checkpoint]] = {}
-# For when the watchdog is lost too. It cannot be extended, so it must outlast any run.
-_LIFE_OF_THE_UNKEPT = 30 * 24 * 3600
+# A snapshot with keep=False expires after this long, in case the watchdog is lost too. Prime
+# cannot extend that time, so it must outlast any run.
+_TEMPORARY_LIFETIME = 30 * 24 * 3600
 _LONGEST_SILENCE = 60.0
 
 
@@ -50,8 +52,8 @@ async def _find(account: Account, checkpoint_id: str, seconds: float) -> Sandbox
 
 
 @repeated_on_500
-async def _source(account: Account, sandbox_id: str, seconds: float) -> Sandbox | None:
-    """None once Prime has archived its record, about a week after its end."""
+async def _source(account: Account, sandbox_id: str, seconds: float) -> SandboxRecord | None:
+    """Return None once Prime has archived the sandbox's record, about a week after its end."""
     request = account.client.get(sandbox_id)
     return await account.call_if_exists("show a snapshot's sandbox", request, seconds)
 
@@ -69,8 +71,8 @@ async def _labelled(
 ) -> list[SandboxCheckpoint]:
     """A checkpoint has no labels, but Prime filters by those that its sandbox had."""
     team = account.credentials.team
-    request = account.client.list_all_checkpoints(team, sandbox_id, labels=[OURS])
-    # One with memory is that of a pause, which we never ask for.
+    request = account.client.list_all_checkpoints(team, sandbox_id, labels=[MARKER_LABEL])
+    # A checkpoint with memory comes from a pause, which we never ask for.
     return [c for c in await account.call("list snapshots", request, seconds) if not c.has_memory]
 
 
@@ -87,18 +89,18 @@ async def list_snapshots(account: Account, provider: Provider) -> list[Snapshot]
     names = {
         each: source.name if source else each
         for each, source in zip(ids, sources, strict=True)
-        if not source or OURS in source.labels
+        if not source or MARKER_LABEL in source.labels
     }
     return [_snapshot(provider, c, names[c.sandbox_id]) for c in found if c.sandbox_id in names]
 
 
 def _snapshot(owner: Runtime | Provider, checkpoint: SandboxCheckpoint, source: str) -> Snapshot:
-    created = seconds_of(checkpoint.created_at)
+    created = timestamp_of(checkpoint.created_at)
     return Snapshot(owner, id=checkpoint.id, created=created, source=source)
 
 
 async def check_restorable(account: Account, snapshot: str, config: PrimeConfig) -> None:
-    """Lookups are rationed, so it is left to the create to find most of those that are missing."""
+    """Lookups are rate-limited, so most missing snapshots are left for the create to report."""
     if not _ID.fullmatch(snapshot) or _is_deferred(snapshot):
         raise no_such_snapshot(snapshot)
     if config.disk_gb:
@@ -111,7 +113,7 @@ async def check_restorable(account: Account, snapshot: str, config: PrimeConfig)
 
 
 async def remove_snapshot(account: Account, checkpoint_id: str, seconds: float) -> None:
-    """For an id that a caller gave."""
+    """Delete the snapshot with an id that a caller gave, after checking that it is ours."""
     not_ours = ConfigError(
         f"{printable(checkpoint_id, 100)!r} is not the id of a snapshot of anyruntime's. "
         "See `runtime snapshots ls prime`."
@@ -124,7 +126,7 @@ async def remove_snapshot(account: Account, checkpoint_id: str, seconds: float) 
         checkpoint.disown()
         return
     if source := await _source(account, found.sandbox_id, seconds):
-        is_ours = OURS in source.labels and not found.has_memory
+        is_ours = MARKER_LABEL in source.labels and not found.has_memory
     else:
         is_ours = found.id in {c.id for c in await _labelled(account, seconds, found.sandbox_id)}
     if not is_ours:
@@ -231,46 +233,47 @@ async def _finish_all(removals: Iterable[Awaitable[object]]) -> None:
 
 class Snapshots:
     def __init__(self, helper: Helper) -> None:
-        self._helper, self._box, self._account = helper, helper.box, helper.box.account
-        self._seconds = self._box.config.response_timeout
-        self._turn = asyncio.Lock()
+        self._helper, self._sandbox, self._account = helper, helper.sandbox, helper.sandbox.account
+        self._seconds = self._sandbox.config.response_timeout
+        self._taking = asyncio.Lock()
         self._unclaimed = _UnclaimedCheckpoints(
-            self._account.credentials, self._box.id, self._seconds
+            self._account.credentials, self._sandbox.id, self._seconds
         )
         self._remove_at_close: list[PrimeResource] = [self._unclaimed]
         self._in_doubt = False
         """Whether a request of ours may have made a checkpoint that is not claimed."""
 
     async def take(self, runtime: Runtime, keep: bool) -> Snapshot:
-        box = self._box
-        with box.activity():
+        sandbox = self._sandbox
+        with sandbox.activity():
             try:
-                async with box.while_running(), self._turn:
-                    awake = box.in_background(self._keep_awake())
+                async with sandbox.while_running(), self._taking:
+                    awake = sandbox.in_background(self._keep_awake())
                     try:
-                        return _snapshot(runtime, await self._take(keep), box.name)
+                        return _snapshot(runtime, await self._take(keep), sandbox.name)
                     finally:
                         await cancel_all([awake])
             except SandboxError:
-                if not box.ended:
+                if not sandbox.ended:
                     with suppress(BackendUnavailable):
-                        await box.inquire()
-                if box.ended:
-                    raise box.end(box.ended) from None
+                        await sandbox.check_running()
+                if sandbox.ended:
+                    raise sandbox.end(sandbox.ended) from None
                 raise
 
     async def _take(self, keep: bool) -> SandboxCheckpoint:
-        account, box = self._account, self._box
-        _deferred.setdefault(box.id, {})
+        account, sandbox = self._account, self._sandbox
+        _deferred.setdefault(sandbox.id, {})
         if not self._in_doubt:
-            self._unclaimed.claimed |= await _ids_of(account, box.id, self._seconds)
+            self._unclaimed.claimed |= await _ids_of(account, sandbox.id, self._seconds)
         self._in_doubt = True
         self._unclaimed.own()
-        request = account.client.checkpoint(box.id, None if keep else _LIFE_OF_THE_UNKEPT)
+        request = account.client.checkpoint(sandbox.id, None if keep else _TEMPORARY_LIFETIME)
         try:
             made = await account.call("take a snapshot", request, self._seconds)
         except PlatformError as error:
-            # Any other may still land: the doubt lasts until the next, or the sandbox's end.
+            # Unless Prime refused it, the request may still take effect. The next snapshot or
+            # the sandbox's end then cleans up.
             if 400 <= (error.status or 0) < 500:
                 await self._tidy_up()
             raise
@@ -294,7 +297,11 @@ class Snapshots:
 
     @repeated_on_500
     async def _until_durable(self, checkpoint_id: str) -> SandboxCheckpoint:
-        account, name, seconds = self._account, self._box.name, self._box.config.build_timeout
+        account, name, seconds = (
+            self._account,
+            self._sandbox.name,
+            self._sandbox.config.build_timeout,
+        )
 
         async def wait() -> SandboxCheckpoint:
             try:
@@ -308,8 +315,11 @@ class Snapshots:
         return await account.call("store a snapshot", wait(), seconds + self._seconds)
 
     async def _tidy_up(self, but: str = "") -> None:
-        """The SDK repeats a request whose reply was cut, which makes two. `close` does the rest."""
-        account, sandbox_id = self._account, self._box.id
+        """Delete the unclaimed and the deferred checkpoints, or leave them to `close`.
+
+        The SDK repeats a request whose reply was cut, which makes a second checkpoint.
+        """
+        account, sandbox_id = self._account, self._sandbox.id
         with suppress(BackendUnavailable):
             found = await _ids_of(account, sandbox_id, self._seconds)
             for each in found - self._unclaimed.claimed - {but}:
@@ -319,15 +329,15 @@ class Snapshots:
             self._in_doubt = False
 
     async def _keep_awake(self) -> None:
-        """The platform may not count a checkpoint as activity, and would lose it."""
-        while idle_timeout := self._box.config.idle_timeout:
+        """Keep the sandbox from idling out, as Prime may not count a checkpoint as activity."""
+        while idle_timeout := self._sandbox.config.idle_timeout:
             with suppress(SandboxUnreachable):
                 await self._helper.ask(self._helper.controller, "identify")
             await asyncio.sleep(min(_LONGEST_SILENCE, idle_timeout / 3))
 
     async def close(self) -> None:
         """Remove what had to wait until the sandbox was deleted."""
-        self._remove_at_close += _deferred.pop(self._box.id, {}).values()
+        self._remove_at_close += _deferred.pop(self._sandbox.id, {}).values()
         if not self._in_doubt:
             self._unclaimed.disown()
         await _finish_all(resource.remove() for resource in self._remove_at_close)

@@ -32,7 +32,7 @@ class Users:
         if identity.uid != helper.controller.uid:
             arguments: dict[str, Value] = {"owner": identity.uid, "secret": helper.secret(identity)}
             if not (await helper.ask(helper.controller, "admit", arguments)).is_whole:
-                raise helper.box.no_room("nothing was done")
+                raise helper.sandbox.no_room("nothing was done")
 
     async def _find(self, user: str) -> Identity:
         reply = await self._helper.ask(self._helper.controller, "accounts")
@@ -40,7 +40,7 @@ class Users:
         try:
             wanted = users.look_up(user, users.parse_table(passwd, 6), users.parse_table(group, 4))
         except users.NoSuchUser:
-            raise unknown_user(self._helper.box.name, user) from None
+            raise unknown_user(self._helper.sandbox.name, user) from None
         # A bare uid is looked up each time, as it may be given an account later.
         found = self._known if "USER" in wanted.env else self._bare
         found[user] = found.get(user) or await self._verified(user, wanted)
@@ -54,7 +54,7 @@ class Users:
                 await self.admit(way)
                 return way
         raise cannot_switch(
-            self._helper.box.name,
+            self._helper.sandbox.name,
             user,
             "Prime switches only to named accounts, and an older sandbox not at all. "
             "Anything else takes root and util-linux's `setpriv` in the image.",

@@ -1,3 +1,5 @@
+"""The subprocess backend's options, its runtime, and the variables that commands inherit."""
+
 from __future__ import annotations
 
 import json
@@ -61,7 +63,7 @@ class SubprocessRuntime(ChannelRuntime):
             home, tmp = str(scratch / _supervisor.HOME), str(scratch / _supervisor.TMP)
             self._supervised = link = await ProcessLink.open(
                 [sys.executable, *options, _supervisor.__file__, scratch, labels, loader],
-                env=host_environment(self.config.inherit_env, home, tmp),
+                env=_host_environment(self.config.inherit_env, home, tmp),
             )
         except OSError as error:
             raise StartFailed(
@@ -82,7 +84,7 @@ class SubprocessRuntime(ChannelRuntime):
             await self._scratch.delete()  # The supervisor has removed it, unless it was killed.
 
 
-def host_environment(inherit: Iterable[str], home: str, tmp: str) -> dict[str, str]:
+def _host_environment(inherit: Iterable[str], home: str, tmp: str) -> dict[str, str]:
     patterns = (*_ALLOWED, *inherit)
     inherited = {
         name: value

@@ -21,7 +21,7 @@ def _scratch_root() -> Path:
 
 
 class Scratch(OwnedResource):
-    """The watchdog is never told of it, as the sandbox's supervisor outlives the harness too."""
+    """The watchdog is never told of this folder, as the supervisor removes it after a crash."""
 
     kind = "sandbox"
 
@@ -53,7 +53,7 @@ class SubprocessProvider(Provider):
 
 
 async def _end_supervisor(scratch: Path, seconds: float) -> None:
-    """Return once it has killed the sandbox's processes and exited, if it was running."""
+    """Return once the supervisor, if it runs, has killed the sandbox's processes and exited."""
     try:
         pipe = os.open(scratch / _supervisor.STOP_PIPE, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
     except OSError as error:
@@ -81,7 +81,7 @@ def _find_scratch_folders(backend: str) -> list[SandboxInfo]:
     found = []
     for folder in _scratch_root().glob("anyruntime-*"):
         record = folder / _supervisor.LABELS_FILE
-        with suppress(OSError, ValueError, AttributeError):  # Not ours, or just removed.
+        with suppress(OSError, ValueError, AttributeError):  # It is not ours, or has just gone.
             if folder.is_symlink() or folder.stat().st_uid != os.getuid() or not record.is_file():
                 continue
             labels = json.loads(record.read_bytes())

@@ -1,4 +1,4 @@
-"""The parent of a subprocess sandbox's guest: it does what a container's walls would.
+"""The parent of a subprocess sandbox's guest, which cleans up as a container engine would.
 
 However the guest ends, this kills what is left and removes the scratch folder. It runs as a
 script on a bare Python, and the host imports it for the layout of that folder.
@@ -24,7 +24,7 @@ REMOVE_TREE = (
 
 
 def _make_scratch(scratch: str, labels: str) -> int | None:
-    """Returns the stop pipe, which is open before the labels let anyone find the sandbox."""
+    """Return the stop pipe, which is open before the labels let anyone find the sandbox."""
     os.mkdir(scratch, 0o700)
     try:
         os.mkfifo(path := os.path.join(scratch, STOP_PIPE), 0o600)
@@ -95,7 +95,7 @@ def main() -> None:
     if stop_pipe is not None:
         try:
             _thread.start_new_thread(_end_when_asked, (stop_pipe,))
-        except RuntimeError:  # No thread is to be had, but the guest must still be supervised.
+        except RuntimeError:  # No thread can be started, but the guest must still be supervised.
             os.close(stop_pipe)
     exit_code = _wait_for(guest)
     process_tree.kill_all(lambda: process_tree.own_descendants(process_tree.process_table()))

@@ -1,4 +1,4 @@
-"""One VM and all that talks to it. Importing this imports the SDK, which takes half a second."""
+"""Starts one sandbox, and holds the parts that talk to it. Importing this imports the SDK."""
 
 from __future__ import annotations
 
@@ -25,7 +25,6 @@ from .. import (
 from ..options import NetworkPolicy
 from . import _files as files
 from ._account import Account, Credentials
-from ._box import Box
 from ._command import Command
 from ._config import PrimeConfig
 from ._helper import Helper, Identity
@@ -33,8 +32,9 @@ from ._jobs import PrimeJob
 from ._network import PublicPorts, await_policy, set_policy
 from ._process import PrimeProcess
 from ._relay import Relay
-from ._resources import PaidSandbox, wait_until_running
-from ._setup import apply_options, set_up
+from ._resources import SandboxResource
+from ._sandbox import Sandbox
+from ._setup import apply_options, set_up, wait_until_running
 from ._snapshots import Snapshots, check_restorable
 
 T = TypeVar("T")
@@ -45,20 +45,20 @@ _WAIT_FOR_STREAMS = 0.5
 
 def _file_method(
     call: Callable[[Helper, Identity, R], Awaitable[T]],
-) -> Callable[[Machine, R], Awaitable[T]]:
+) -> Callable[[Driver, R], Awaitable[T]]:
     """Make a method that does a file operation as the request's user, and counts as activity."""
 
-    async def method(self: Machine, request: R) -> T:
-        with self.box.activity():
+    async def method(self: Driver, request: R) -> T:
+        with self.sandbox.activity():
             return await call(self.helper, await self._identity(request.user), request)
 
     return method
 
 
-class Machine:
+class Driver:
     def __init__(self, config: PrimeConfig, name: str, credentials: Credentials) -> None:
         self._config, self._name, self._credentials = config, name, credentials
-        self._paid = PaidSandbox(credentials, name, config.start_timeout)
+        self._resource = SandboxResource(credentials, name, config.start_timeout)
         self._account: Account | None = None
 
     async def start(self, on_end: Callable[[SandboxGone], None]) -> None:
@@ -66,48 +66,48 @@ class Machine:
         self._account = account = await Account.acquire(self._credentials)
         if config.snapshot:
             await check_restorable(account, config.snapshot, config)
-        created = await self._paid.create_from(account, config)
+        created = await self._resource.create_from(account, config)
         await wait_until_running(account, created, config)
-        self.box = box = Box(account, created.id, self._name, config, on_end)
-        self.helper = Helper(box)
+        self.sandbox = sandbox = Sandbox(account, created.id, self._name, config, on_end)
+        self.helper = Helper(sandbox)
         self.snapshots, self.image = Snapshots(self.helper), created.docker_image
-        self.relay, self.public_ports = Relay(self.helper), PublicPorts(box, self._paid)
+        self.relay, self.public_ports = Relay(self.helper), PublicPorts(sandbox, self._resource)
         # With Compose, the user and the workdir are the main service's.
         user, workdir = (None, "/") if config.compose else (config.user, config.workdir)
         try:
             self._users, self.workdir = await set_up(self.helper, user, workdir)
             await apply_options(config, self.as_root)
             if config.network != "open" and not config.compose:
-                await await_policy(box)
+                await await_policy(sandbox)
         except (SandboxGone, SandboxUnreachable) as error:
             raise StartFailed(f"Sandbox {self._name} could not be set up. {error}") from None
         self._default_user = user
 
     async def stop(self, why: SandboxGone) -> None:
-        letting_go = asyncio.create_task(self._let_go(why))
+        disconnecting = asyncio.create_task(self._disconnect(why))
         account, self._account = self._account, None
         try:
             # A stream that is still attached would take the delete for a fault, and reconnect.
-            await asyncio.wait([letting_go], timeout=_WAIT_FOR_STREAMS)
-            await self._paid.remove()
-            await letting_go
-            if hasattr(self, "box"):
+            await asyncio.wait([disconnecting], timeout=_WAIT_FOR_STREAMS)
+            await self._resource.remove()
+            await disconnecting
+            if hasattr(self, "sandbox"):
                 await self.snapshots.close()
         finally:
-            await letting_go
+            await disconnecting
             if account:
                 await account.release()
 
-    async def _let_go(self, why: SandboxGone) -> None:
-        if hasattr(self, "box"):
-            self.box.end(why)
+    async def _disconnect(self, why: SandboxGone) -> None:
+        if hasattr(self, "sandbox"):
+            self.sandbox.end(why)
             await self.relay.close()
-            await self.box.close()
+            await self.sandbox.close()
 
     async def alive(self) -> bool:
         """The platform is asked first, as it would count a call to the sandbox as activity."""
         with suppress(BackendUnavailable):
-            return await self.box.inquire()
+            return await self.sandbox.check_running()
         with suppress(SandboxError):
             return (await self.helper.ask(self.helper.controller, "identify")).is_whole
         return False
@@ -116,7 +116,7 @@ class Machine:
         return await self._users.identity(user or self._default_user)
 
     async def _command(self, request: CommandRequest) -> Command:
-        with self.box.activity():
+        with self.sandbox.activity():
             return Command(self.helper, await self._identity(request.user), request)
 
     async def run(self, request: CommandRequest) -> Result:
@@ -142,7 +142,7 @@ class Machine:
 
     async def spawn(self, request: CommandRequest) -> Process:
         if request.pty:
-            with self.box.activity():
+            with self.sandbox.activity():
                 identity = await self._identity(request.user)
             user = request.user or self._default_user
             return await self.relay.spawn(replace(request, user=user), identity)
@@ -154,5 +154,5 @@ class Machine:
     download = _file_method(files.download)
 
     async def set_network(self, policy: NetworkPolicy) -> None:
-        with self.box.activity():
-            await set_policy(self.box, policy)
+        with self.sandbox.activity():
+            await set_policy(self.sandbox, policy)

@@ -11,10 +11,10 @@ from typing import Any
 
 from prime_sandboxes import (
     CommandTimeoutError,
-    Sandbox,
     SandboxDiskFullError,
     SandboxNotRunningError,
 )
+from prime_sandboxes import Sandbox as SandboxRecord
 
 from ..._core.errors import GoneReason, SandboxFull
 from ..._core.tasks import shared
@@ -23,11 +23,11 @@ from ..utils import cancel_all, gone, mark_retrieved
 from ._account import SDK_ERRORS, Account, PlatformError, silent_at_most
 from ._config import PrimeConfig
 
-_LONGEST_INQUIRY = 10.0
+_STATUS_TIMEOUT = 10.0
 _ENDED = ("TERMINATING", "TERMINATED", "TIMEOUT", "ERROR")
 
 
-class Box:
+class Sandbox:
     def __init__(
         self,
         account: Account,
@@ -57,7 +57,7 @@ class Box:
             self._busy, self._last_active = self._busy - 1, self._now()
 
     def end(self, why: SandboxGone) -> SandboxGone:
-        """Fail every call in flight. Returns the error, to raise."""
+        """Fail every call in flight, and return the error for the caller to raise."""
         if self.ended is None:
             self.ended = why
             for interrupt in self._interrupts:
@@ -66,7 +66,7 @@ class Box:
         return copy.copy(self.ended)
 
     async def close(self) -> None:
-        """After `end`. The SDK's handles must be closed before its client is."""
+        """Wait for the calls that `end` failed. The SDK's client must outlive their handles."""
         while self._interrupts:
             self._settled.clear()
             await self._settled.wait()
@@ -75,7 +75,7 @@ class Box:
             await asyncio.sleep(0)
 
     def in_background(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        """Tidying up, whose failure nobody waits to hear of."""
+        """Run work that nobody awaits. Its failure is ignored, and `close` cancels it."""
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
         task.add_done_callback(mark_retrieved)
@@ -83,7 +83,7 @@ class Box:
 
     @asynccontextmanager
     async def while_running(self) -> AsyncIterator[None]:
-        """Raises SandboxGone as soon as the sandbox is known to have ended."""
+        """Raise SandboxGone as soon as the sandbox is known to have ended."""
         if self.ended:
             raise copy.copy(self.ended)
         try:
@@ -101,7 +101,7 @@ class Box:
 
     @asynccontextmanager
     async def calling(self, seconds: float = math.inf) -> AsyncIterator[Callable[[], None]]:
-        """Around SDK calls into the sandbox, which may be silent for this long."""
+        """Translate the errors of SDK calls into the sandbox, and allow `seconds` of silence."""
         async with self.while_running():
             try:
                 async with silent_at_most(seconds) as heard:
@@ -110,7 +110,7 @@ class Box:
                 raise
             except SandboxDiskFullError:
                 raise self.no_room("the call did not take effect") from None
-            except (TimeoutError, CommandTimeoutError):  # The SDK's quotes the command.
+            except (TimeoutError, CommandTimeoutError):  # The SDK's text would quote the command.
                 raise await self.explain("no answer came in time (`response_timeout`)") from None
             except SandboxNotRunningError:
                 raise await self.explain("its gateway does not know it") from None
@@ -121,9 +121,9 @@ class Box:
     async def explain(
         self, cause: str, kind: type[SandboxUnreachable] = SandboxUnreachable
     ) -> SandboxError:
-        """The platform knows whether the sandbox has ended, or only our call has failed."""
+        """Return the error for a failed call, after asking Prime whether the sandbox has ended."""
         with suppress(BackendUnavailable):
-            await self.inquire()
+            await self.check_running()
         if self.ended:
             return copy.copy(self.ended)
         return kind(
@@ -138,9 +138,9 @@ class Box:
             "Create a new one, with a larger `disk_gb` if needed."
         )
 
-    async def inquire(self) -> bool:
-        """Whether the platform says that the sandbox runs. If it has ended, so do we."""
-        seconds = min(self.config.response_timeout, _LONGEST_INQUIRY)
+    async def check_running(self) -> bool:
+        """Ask Prime whether the sandbox runs. If it has ended, fail the calls in flight."""
+        seconds = min(self.config.response_timeout, _STATUS_TIMEOUT)
         try:
             found = await shared(
                 self, lambda: self.account.call("show a sandbox", self.client.get(self.id), seconds)
@@ -157,7 +157,7 @@ class Box:
         return found.status == "RUNNING"
 
 
-def _reason(found: Sandbox) -> GoneReason:
+def _reason(found: SandboxRecord) -> GoneReason:
     said = f"{found.termination_reason} {found.error_type} {found.error_message}".lower()
     if found.error_type == "OOM_KILLED":
         return "out_of_memory"
@@ -165,7 +165,7 @@ def _reason(found: Sandbox) -> GoneReason:
         return "idle"
     if "TIMEOUT" not in (found.status, found.error_type) and "timeout" not in said:
         return "lost"
-    # It does not always say which of the two it was.
+    # Prime does not always say whether the lifetime or the idle timeout ran out.
     age = ((found.terminated_at or found.updated_at) - found.created_at).total_seconds()
     is_early = found.timeout_minutes < 0 or age < found.timeout_minutes * 60
     return "idle" if found.idle_timeout_minutes and is_early else "lifetime"
