@@ -20,12 +20,8 @@ _SPECIAL_IN_BASH = re.compile(
 
 class Command:
     def __init__(self, helper: Helper, identity: Identity, request: CommandRequest) -> None:
-        self.helper, self.sandbox, self.identity, self.request = (
-            helper,
-            helper.sandbox,
-            identity,
-            request,
-        )
+        self.helper, self.sandbox = helper, helper.sandbox
+        self.identity, self.request = identity, request
         self.token = new_token()
         # Even, as those that serve the command carry the next. The channel's guest uses 2**62 up.
         self.tag = 2**61 + 2 * int(self.token[:14], 16)

@@ -110,27 +110,22 @@ class PublicPorts:
                 raise await sandbox.explain(error.reason) from None
 
     async def _create(self) -> str:
-        sandbox, client = self._sandbox, self._sandbox.client
+        sandbox, account = self._sandbox, self._sandbox.account
         self._resource.has_network = True
         self._resource.own()
-        creating = partial(
-            client.create_lan_network, sandbox.name, sandbox.account.credentials.team, []
-        )
-        network = (await _call(sandbox, "make a LAN network", creating)).id
-        await delete_networks(
-            sandbox.account, sandbox.name, sandbox.config.response_timeout, but=network
-        )
-        await _call(
-            sandbox, "join a LAN network", partial(client.add_lan_member, network, sandbox.id)
-        )
+        team = account.credentials.team
+        create = partial(account.client.create_lan_network, sandbox.name, team, [])
+        network = (await _call(sandbox, "make a LAN network", create)).id
+        await delete_networks(account, sandbox.name, sandbox.config.response_timeout, but=network)
+        join = partial(account.client.add_lan_member, network, sandbox.id)
+        await _call(sandbox, "join a LAN network", join)
         self._network = network
         return network
 
     async def _is_synced(self, network_id: str) -> bool:
         sandbox = self._sandbox
-        network = await _call(
-            sandbox, "show a LAN network", partial(sandbox.client.get_lan_network, network_id)
-        )
+        show = partial(sandbox.client.get_lan_network, network_id)
+        network = await _call(sandbox, "show a LAN network", show)
         return network.synced and any(
             m.sandbox_id == sandbox.id and m.synced for m in network.members or ()
         )

@@ -218,9 +218,8 @@ class _UnclaimedCheckpoints(_CheckpointResource):
             if source and source.status == "RUNNING":  # A request may still be on its way.
                 raise _InUse("it still runs")
             ids = await _ids_of(account, self.name, self._seconds) - self.claimed
-            await _finish_all(
-                _Checkpoint(self._credentials, i, self._seconds)._delete() for i in ids
-            )
+            checkpoints = (_Checkpoint(self._credentials, each, self._seconds) for each in ids)
+            await _finish_all(checkpoint._delete() for checkpoint in checkpoints)
         return True
 
 
@@ -233,12 +232,11 @@ async def _finish_all(removals: Iterable[Awaitable[object]]) -> None:
 
 class Snapshots:
     def __init__(self, helper: Helper) -> None:
-        self._helper, self._sandbox, self._account = helper, helper.sandbox, helper.sandbox.account
-        self._seconds = self._sandbox.config.response_timeout
+        sandbox, account = helper.sandbox, helper.sandbox.account
+        self._helper, self._sandbox, self._account = helper, sandbox, account
+        self._seconds = sandbox.config.response_timeout
         self._taking = asyncio.Lock()
-        self._unclaimed = _UnclaimedCheckpoints(
-            self._account.credentials, self._sandbox.id, self._seconds
-        )
+        self._unclaimed = _UnclaimedCheckpoints(account.credentials, sandbox.id, self._seconds)
         self._remove_at_close: list[PrimeResource] = [self._unclaimed]
         self._in_doubt = False
         """Whether a request of ours may have made a checkpoint that is not claimed."""
@@ -297,11 +295,7 @@ class Snapshots:
 
     @repeated_on_500
     async def _until_durable(self, checkpoint_id: str) -> SandboxCheckpoint:
-        account, name, seconds = (
-            self._account,
-            self._sandbox.name,
-            self._sandbox.config.build_timeout,
-        )
+        account, seconds = self._account, self._sandbox.config.build_timeout
 
         async def wait() -> SandboxCheckpoint:
             try:
@@ -310,7 +304,7 @@ class Snapshots:
                 cause = f" in {seconds:g} s. Try again, or raise `build_timeout`"
             except RuntimeError as error:
                 cause = f": {account.redact(error)}. Check the account's storage, and try again"
-            raise SandboxError(f"Prime could not store a snapshot of {name}{cause}.")
+            raise SandboxError(f"Prime could not store a snapshot of {self._sandbox.name}{cause}.")
 
         return await account.call("store a snapshot", wait(), seconds + self._seconds)
 
