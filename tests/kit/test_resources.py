@@ -195,3 +195,14 @@ async def test_a_class_of_the_main_script_gets_a_warning(harness):
     """)
     assert "The watchdog cannot import Mine" in await program.line()
     assert await program.wait() == 0
+
+
+async def test_one_in_doubt_does_not_later_remove_another_of_its_name(tmp_path):
+    first = File(tmp_path / "f")
+    with pytest.raises(EOFError):
+        await first.create(partial(fail, EOFError()))
+    await first.remove()
+    second = await made(first.path)
+    await (await made(tmp_path / "other")).remove()
+    assert second.path.exists()
+    await second.remove()

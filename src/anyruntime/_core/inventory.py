@@ -33,8 +33,8 @@ def _provider(spec: Spec, options: dict[str, Any]) -> Provider:
     required = options.pop("require", ())
     config = resolve_config(spec, options)
     runtime_class = backend_class(config.type)
-    own = vars(runtime_class).keys()
-    if "provider_class" in own and own.isdisjoint(("_list", "_remove", "_list_snapshots")):
+    own, hooks = vars(runtime_class), ("_list", "_remove", "_list_snapshots", "_remove_snapshot")
+    if "provider_class" in own and own.keys().isdisjoint(hooks):
         return runtime_class.provider_class(config)
     return _HookProvider(create(config, require=required))
 

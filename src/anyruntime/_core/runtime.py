@@ -237,26 +237,31 @@ class Runtime(ABC):
 
     # Hooks that need no running sandbox. A backend overrides either these or its provider's.
 
+    @functools.cached_property
+    def _own_provider(self) -> Provider:
+        """It is kept, as it may remember which account the sandbox is in."""
+        return self.provider_class(self.config)
+
     async def _check_available(self) -> None:
-        await self.provider_class(self.config).check_available()
+        await self._own_provider.check_available()
 
     async def _check_tools(self, capability: Capability) -> None:
-        await self.provider_class(self.config).check_tools(capability)
+        await self._own_provider.check_tools(capability)
 
     async def _list(self) -> list[SandboxInfo]:
-        return await self.provider_class(self.config).list_sandboxes()
+        return await self._own_provider.list_sandboxes()
 
     async def _remove(self, sandbox: SandboxInfo) -> None:
-        await self.provider_class(self.config).remove_sandbox(sandbox)
+        await self._own_provider.remove_sandbox(sandbox)
 
     async def _list_snapshots(self) -> list[Snapshot]:
-        listed = await self.provider_class(self.config).list_snapshots()
+        listed = await self._own_provider.list_snapshots()
         return [Snapshot(self, id=s.id, created=s.created, source=s.source) for s in listed]
 
     async def _remove_snapshot(self, snapshot_id: str) -> None:
         if self.provider_class.remove_snapshot is Provider.remove_snapshot:
             self._refuse(Capability.SNAPSHOTS, "Deleting a snapshot")
-        await self.provider_class(self.config).remove_snapshot(snapshot_id)
+        await self._own_provider.remove_snapshot(snapshot_id)
 
     # Lifecycle.
 

@@ -22,7 +22,8 @@ class Snapshot:
 
     def __init__(self, runtime: _Configured, *, id: str, created: float, source: str) -> None:
         """`runtime` is any Runtime or Provider that reaches the same engine or account."""
-        self._runtime = twin = getattr(runtime, "_twin", None)
+        twin = getattr(runtime, "_twin", None)
+        self._runtime: Any = runtime if twin is None else twin
         self._class, self._config = _rebuildable(twin), runtime.config
         if twin is not None and twin.network_policy != runtime.config.network:
             self._config = runtime.config.model_copy(update={"network": twin.network_policy})
@@ -51,8 +52,9 @@ class Snapshot:
         """Remove it, even if cancelled meanwhile. Safe to repeat."""
         if self._runtime is None:
             self._runtime = (self._class or registry.load(self.type))(self._config)
-        removal = self._runtime._remove_snapshot(self.id)
-        await uninterrupted(removal, f"The snapshot {self.id} could not be deleted")
+        source = self._runtime
+        remove = source._remove_snapshot if hasattr(source, "_twin") else source.remove_snapshot
+        await uninterrupted(remove(self.id), f"The snapshot {self.id} could not be deleted")
 
 
 def _rebuildable(runtime: object) -> type | None:

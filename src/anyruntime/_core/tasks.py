@@ -99,6 +99,20 @@ async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:
         await cancel_all(tasks)
 
 
+async def gather_all(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `asyncio.gather`, but the first failure is raised only once all have had their try."""
+    tasks = [asyncio.ensure_future(item) for item in work]
+    await asyncio.gather(*tasks, return_exceptions=True)
+    return [task.result() for task in tasks]
+
+
+def start_task(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Create a task whose error asyncio does not log, as it is reported some other way."""
+    task = asyncio.create_task(work)
+    task.add_done_callback(mark_retrieved)
+    return task
+
+
 def mark_retrieved(future: asyncio.Future[Any]) -> None:
     """Keep asyncio from logging an error that is reported some other way."""
     if not future.cancelled():

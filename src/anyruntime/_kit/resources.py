@@ -207,6 +207,7 @@ class OwnedResource(ABC):
         except Exception:
             self.__state = before
             raise
+        _backlog.pop(self.__key, None)  # An earlier one of this name would now remove this one.
 
     async def __delete_if_made(self) -> bool:
         self.__doubt_ends = self.__doubt_ends or time.monotonic() + _LATEST_CREATE

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 from ..._compose.support import ComposeSupport
@@ -83,6 +82,7 @@ class PrimeRuntime(ComposeSupport, _InVM):
     config_class = PrimeConfig
     config: PrimeConfig
     provider_class = PrimeProvider
+    _own_provider: PrimeProvider
     capabilities = frozenset(Capability)
     billed = True
 
@@ -93,23 +93,12 @@ class PrimeRuntime(ComposeSupport, _InVM):
         super().__init__(config)
         egress_lists(config.network)  # It refuses what Prime cannot enforce.
 
-    @cached_property
-    def _provider(self) -> PrimeProvider:
-        """One provider is kept, as it remembers which account the sandbox is in."""
-        return PrimeProvider(self.config)
-
-    async def _check_available(self) -> None:
-        await self._provider.check_available()
-
-    async def _remove_snapshot(self, snapshot_id: str) -> None:
-        await self._provider.remove_snapshot(snapshot_id)
-
     def _platform_url(self) -> str | None:
-        credentials = self._provider.credentials
+        credentials = self._own_provider.credentials
         return credentials.endpoint if credentials else None
 
     async def _start(self) -> None:
-        credentials = await self._provider.load()
+        credentials = await self._own_provider.load()
         from ._driver import Driver
 
         self._driver = driver = Driver(self.config, self.name, credentials)

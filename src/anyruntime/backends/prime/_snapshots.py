@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import copy
+import logging
 import re
 from collections.abc import Awaitable, Iterable
 from contextlib import suppress
@@ -26,6 +27,8 @@ from ._account import Account, Credentials, PlatformError, repeated_on_500, time
 from ._config import PrimeConfig
 from ._helper import Helper
 from ._resources import MARKER_LABEL, PrimeResource, no_such_snapshot
+
+_log = logging.getLogger("anyruntime")
 
 # The SDK pastes an id into a path, which could become the route that deletes them all.
 _ID = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
@@ -334,4 +337,7 @@ class Snapshots:
         self._remove_at_close += _deferred.pop(self._sandbox.id, {}).values()
         if not self._in_doubt:
             self._unclaimed.disown()
-        await _finish_all(resource.remove() for resource in self._remove_at_close)
+        try:
+            await _finish_all(resource.remove() for resource in self._remove_at_close)
+        except BackendUnavailable as error:  # The sandbox is gone, and a copy may need this yet.
+            _log.warning("A snapshot of %s stays for now. %s", self._sandbox.name, error)
