@@ -16,6 +16,7 @@ from ..support.packages import offline_uv
 from ..support.specs import DEBIAN
 
 ROOT = Path(__file__).parents[2]
+KIT_MODULES = ("errors", "options", "utils")
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
 
@@ -55,7 +56,7 @@ def test_every_error_is_in_the_reference():
     assert errors <= {row[0] for row in table_rows("errors")}
 
 
-@pytest.mark.parametrize("module", ["backends", "backends.options", "backends.utils"])
+@pytest.mark.parametrize("module", ["backends", *(f"backends.{m}" for m in KIT_MODULES)])
 def test_every_name_of_the_kit_is_in_its_guide(module):
     names = set(import_module(f"anyruntime.{module}").__all__) - set(ar.__all__)
     documented = set(re.findall(r"\w+", text_of("writing-a-backend")))

@@ -18,7 +18,7 @@ from .._core.capabilities import Capability
 from .._core.errors import RemovalFailed, SandboxError, SandboxGone, SandboxUnreachable, gone
 from .._core.requests import NetworkRequest
 from .._core.runtime import Runtime
-from .._core.tasks import cancel_all, mark_retrieved
+from .._core.tasks import cancel_all, start_task
 from .._engine.attach import AttachLink
 from .._engine.client import Engine, EngineError, EngineUnreachable
 from .._engine.config import ContainerConfig, can_switch_users
@@ -103,8 +103,7 @@ class Service(ChannelRuntime):
         self._lifecycle.check_running()
         connecting = self._connecting
         if connecting is None or (connecting.done() and not self._is_connected()):
-            connecting = self._connecting = asyncio.create_task(self._reconnect())
-            connecting.add_done_callback(mark_retrieved)
+            connecting = self._connecting = start_task(self._reconnect())
         if not connecting.done():
             await asyncio.wait([connecting])
             self._lifecycle.check_running()

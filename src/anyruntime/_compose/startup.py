@@ -9,7 +9,7 @@ from typing import Any
 
 from .._core.errors import StartFailed, printable
 from .._core.programs import ProgramFailed
-from .._core.tasks import cancel_all, gather_or_cancel, mark_retrieved
+from .._core.tasks import cancel_all, gather_or_cancel, start_task
 from .._engine.attach import Demultiplexer
 from .._engine.client import Engine, EngineError
 from .plan import Plan
@@ -98,8 +98,7 @@ async def bring_up(
     now = asyncio.get_running_loop().time
     give_up_at = settled_at = now() + allowed
     settling: dict[str, str] = {}
-    starting = asyncio.create_task(compose_start)
-    starting.add_done_callback(mark_retrieved)
+    starting = start_task(compose_start)
     try:
         while True:
             has_started_all = starting.done()

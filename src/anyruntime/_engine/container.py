@@ -12,6 +12,7 @@ from typing import Any
 from .._channel.link import Link
 from .._channel.runtime import GuestExit
 from .._core.owner import NAME_LABEL, PROJECT_LABEL, owner_labels
+from .._core.tasks import gather_all
 from .._kit.resources import OwnedResource
 from .attach import AttachLink
 from .client import (
@@ -124,9 +125,7 @@ class Container(EngineResource):
             await late_network.set_joined(self.name, False)
         await self.start()
         steps = [boot(link), *([late_network.set_joined(self.name, True)] if late_network else [])]
-        for failure in await asyncio.gather(*steps, return_exceptions=True):
-            if isinstance(failure, BaseException):  # The guest's comes first, as it is the cause.
-                raise failure
+        await gather_all(steps)  # The guest's failure comes first, as it is the cause.
         return link
 
     async def set_route(self, is_open: bool) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Self
 
 from .._channel.link import READ_SIZE, Link, StreamLink
-from .._core.tasks import mark_retrieved
+from .._core.tasks import start_task
 
 _KEPT_DIAGNOSTICS = 4096
 # A guest has this many seconds to end by itself once its stream is closed.
@@ -98,9 +98,8 @@ class MessageLink(Link):
         self._queued, self._stderr = bytearray(), b""
         self._has_data, self._has_room = asyncio.Event(), asyncio.Event()
         self._is_closed = False
-        self.sending = asyncio.create_task(self._send_all())
+        self.sending = start_task(self._send_all())
         """The task that ends once the link is closed and its transport is released."""
-        self.sending.add_done_callback(mark_retrieved)
 
     @abstractmethod
     async def _send(self, data: bytes) -> None:

@@ -20,7 +20,7 @@ from typing import Any, ClassVar, TypeVar
 import tenacity
 
 from .._core.errors import AuthError, ConfigError, RemovalFailed, lacks_descriptors, printable
-from .._core.tasks import cancel_all, mark_retrieved
+from .._core.tasks import cancel_all, start_task
 from .._core.watchdog import watchdog
 
 T = TypeVar("T")
@@ -107,9 +107,8 @@ class OwnedResource(ABC):
             return result
 
         self.__enter(max(before, _State.IN_DOUBT))
-        self.__request = sending = asyncio.create_task(send())
+        self.__request = sending = start_task(send())
         self.__doubt_ends = 0.0
-        sending.add_done_callback(mark_retrieved)
         await asyncio.wait([sending])
         return sending.result()
 

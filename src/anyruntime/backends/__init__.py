@@ -5,20 +5,6 @@ from .._channel.link import Link, StreamLink
 from .._channel.runtime import ChannelRuntime, Connection, ConnectRequest, GuestExit, RouteRequest
 from .._core.capabilities import Capability
 from .._core.endpoint import Endpoint
-from .._core.errors import (
-    AuthError,
-    BackendUnavailable,
-    CommandTimeout,
-    ConfigError,
-    MachineLacks,
-    PaymentRequired,
-    SandboxError,
-    SandboxGone,
-    SandboxUnreachable,
-    StartFailed,
-    Unsupported,
-    UnsupportedOption,
-)
 from .._core.factory import backend_class
 from .._core.owner import NAME_LABEL, OWNER_LABEL, SandboxInfo, owner_labels
 from .._core.process import Job, Process
@@ -43,13 +29,9 @@ from .._kit.resources import OwnedResource
 __all__ = [
     "NAME_LABEL",
     "OWNER_LABEL",
-    "AuthError",
-    "BackendUnavailable",
     "Capability",
     "ChannelRuntime",
     "CommandRequest",
-    "CommandTimeout",
-    "ConfigError",
     "ConnectRequest",
     "Connection",
     "Endpoint",
@@ -58,12 +40,10 @@ __all__ = [
     "InterruptRequest",
     "Job",
     "Link",
-    "MachineLacks",
     "MessageLink",
     "NetworkRequest",
     "NoUsablePython",
     "OwnedResource",
-    "PaymentRequired",
     "PortRequest",
     "Process",
     "ProcessLink",
@@ -72,17 +52,11 @@ __all__ = [
     "Result",
     "RouteRequest",
     "Runtime",
-    "SandboxError",
-    "SandboxGone",
     "SandboxInfo",
-    "SandboxUnreachable",
     "Snapshot",
     "SnapshotRequest",
-    "StartFailed",
     "StreamLink",
     "TransferRequest",
-    "Unsupported",
-    "UnsupportedOption",
     "WriteRequest",
     "backend_class",
     "blames_program",

@@ -6,7 +6,6 @@ that COPY sees, and an optional secret or SSH mount fails.
 
 from __future__ import annotations
 
-import asyncio
 import os
 import stat
 import tarfile
@@ -15,7 +14,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import IO
 
-from ..._core.tasks import cancel_all, gather_or_cancel, in_thread, mark_retrieved
+from ..._core.tasks import cancel_all, gather_or_cancel, in_thread, start_task
 from ..._images.credentials import Login
 from ..client import Engine
 from .grpc import Call, Server, encode
@@ -79,8 +78,7 @@ async def build_session(
     }
     streams = await engine.upgrade("/session", headers=headers)
     server = Server(streams, {_DIFF_COPY: diff_copy, _CREDENTIALS: credentials, _HEALTH: health})
-    serving = asyncio.create_task(server.serve())
-    serving.add_done_callback(mark_retrieved)
+    serving = start_task(server.serve())
     try:
         yield {
             "version": "2",

@@ -17,8 +17,8 @@ from typing import Any, TypeVar
 import aiohttp
 import tenacity
 
-from .. import AuthError, BackendUnavailable
-from ..utils import SharedClient, cancel_all, printable, without_login
+from ..errors import AuthError, BackendUnavailable, printable, without_login
+from ..utils import SharedClient, cancel_all
 from . import _credentials
 from ._credentials import Credentials, Source
 

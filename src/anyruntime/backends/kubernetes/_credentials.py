@@ -16,8 +16,8 @@ from kubernetes_asyncio import config as loaders
 from kubernetes_asyncio.client import Configuration
 from kubernetes_asyncio.config import incluster_config
 
-from .. import BackendUnavailable
-from ..utils import in_thread, printable, proxy_from_environment
+from ..errors import BackendUnavailable, printable
+from ..utils import in_thread, proxy_from_environment
 
 # Without a handler, Python would print the errors that the loaders log before they raise them.
 logging.getLogger("kubernetes_asyncio").addHandler(logging.NullHandler())

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from .. import BackendUnavailable, GuestExit, NoUsablePython, OwnedResource, StartFailed
+from .. import GuestExit, NoUsablePython, OwnedResource
+from ..errors import BackendUnavailable, StartFailed
 from . import _status as status
 from ._client import ApiError, Client, Refusal, with_retries
 from ._config import CONTAINER, KubernetesConfig

@@ -15,10 +15,10 @@ from .. import (
     GuestPython,
     Link,
     NoUsablePython,
-    StartFailed,
     boot_guest,
     with_guest_python,
 )
+from ..errors import StartFailed
 from ..options import DEFAULT_IMAGE
 from ._config import KubernetesConfig
 from ._manifest import NOBODY, PodNeeds, folder_to_make, manifest, with_prelude

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from .. import blames_program
-from ..utils import printable
+from ..errors import printable
 from ._config import CONTAINER
 
 _Json = dict[str, Any]

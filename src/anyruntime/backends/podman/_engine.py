@@ -11,7 +11,7 @@ from typing import Any
 
 from ..._engine.client import Engine
 from ..._engine.endpoint import Endpoint
-from .. import BackendUnavailable
+from ..errors import BackendUnavailable
 
 _RUN = "/run"
 _HOW_TO_START = (

@@ -9,8 +9,9 @@ from typing import Annotated, ClassVar
 from ..._engine.client import Engine
 from ..._engine.isolation import reaches, require_isolation, throwaways
 from ..._engine.provider import EngineProvider
-from .. import NAME_LABEL, Capability, SandboxInfo, UnsupportedOption
+from .. import NAME_LABEL, Capability, SandboxInfo
 from ..docker import DockerConfig, DockerRuntime
+from ..errors import UnsupportedOption
 from ..options import Lowered, Text
 from ..utils import uninterrupted
 from ._container import OwnNetwork, PodmanContainer

@@ -27,8 +27,8 @@ from prime_sandboxes import (
 )
 from prime_sandboxes.core import Config
 
-from .. import AuthError, BackendUnavailable, PaymentRequired
-from ..utils import SharedClient, in_thread, printable, without_login
+from ..errors import AuthError, BackendUnavailable, PaymentRequired, printable, without_login
+from ..utils import SharedClient, in_thread
 from ._config import PrimeConfig
 from ._poller import Poller
 

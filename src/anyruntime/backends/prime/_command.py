@@ -6,7 +6,8 @@ import asyncio
 import re
 
 from ..._channel.call import CANCEL_WAIT
-from .. import CommandRequest, ConfigError
+from .. import CommandRequest
+from ..errors import ConfigError
 from ..utils import uninterrupted
 from ._helper import Helper, Identity, Reply, new_token
 from ._lanes import Value

@@ -8,7 +8,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from .. import Capability, UnsupportedOption
+from .. import Capability
+from ..errors import UnsupportedOption
 from ..options import (
     DEFAULT_IMAGE,
     HOST_GATEWAY,

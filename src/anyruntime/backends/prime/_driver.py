@@ -8,19 +8,14 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
-from .. import (
+from .. import CommandRequest, Process, ReadRequest, Result, TransferRequest, WriteRequest
+from ..errors import (
     BackendUnavailable,
-    CommandRequest,
     CommandTimeout,
-    Process,
-    ReadRequest,
-    Result,
     SandboxError,
     SandboxGone,
     SandboxUnreachable,
     StartFailed,
-    TransferRequest,
-    WriteRequest,
 )
 from ..options import NetworkPolicy
 from . import _files as files

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ipaddress import IPv6Network
 from typing import Literal
 
-from .. import UnsupportedOption
+from ..errors import UnsupportedOption
 from ..options import NetworkPolicy, Rule
 
 _MOST_ENTRIES = 1024

@@ -14,9 +14,10 @@ from ..._compose.project import EngineHost, Project
 from ..._engine.client import Engine
 from ..._engine.config import ContainerConfig
 from ..._engine.endpoint import Endpoint
-from .. import Runtime, SandboxGone, StartFailed, TransferRequest, backend_class
+from .. import Runtime, TransferRequest, backend_class
+from ..errors import SandboxGone, StartFailed, printable
 from ..options import Compose
-from ..utils import gather_or_cancel, printable
+from ..utils import gather_or_cancel
 from ._config import PrimeConfig
 from ._driver import Driver
 

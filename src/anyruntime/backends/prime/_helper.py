@@ -19,8 +19,8 @@ from prime_sandboxes import AsyncSandboxProcess, ProcessOutputLostError
 
 from ..._channel.call import CANCEL_WAIT
 from ..._core.results import OutputBuffer
-from .. import SandboxError, SandboxUnreachable, Unsupported
-from ..utils import gather_or_cancel, in_thread, printable, uninterrupted
+from ..errors import SandboxError, SandboxUnreachable, Unsupported, printable
+from ..utils import gather_or_cancel, in_thread, uninterrupted
 from ._lanes import Lane, Value, assignments
 from ._sandbox import Sandbox
 

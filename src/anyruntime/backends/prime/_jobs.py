@@ -16,8 +16,9 @@ from prime_sandboxes import APIError, BackgroundJob
 from ..._core.arguments import Seconds
 from ..._core.process import Capture
 from ..._core.results import OutputBuffer
-from .. import CommandTimeout, Job, Result, SandboxError, SandboxUnreachable
-from ..utils import cancel_all, gather_or_cancel, mark_retrieved
+from .. import Job, Result
+from ..errors import CommandTimeout, SandboxError, SandboxUnreachable
+from ..utils import cancel_all, gather_or_cancel, start_task
 from ._command import Command
 from ._helper import OutputLost, Reply, os_error
 from ._lanes import Value, size_limit
@@ -49,8 +50,7 @@ class PrimeJob(Job):
             await self._abandon()
             raise
         self._began = self._now()
-        self._task = asyncio.create_task(self._follow())
-        self._task.add_done_callback(mark_retrieved)
+        self._task = start_task(self._follow())
         return self
 
     async def _stage(self, arguments: Mapping[str, Value]) -> str:

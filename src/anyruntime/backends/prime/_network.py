@@ -11,9 +11,10 @@ from typing import TypeVar
 import tenacity
 from prime_sandboxes import LanRule
 
-from .. import BackendUnavailable, Endpoint, SandboxUnreachable, UnsupportedOption
+from .. import Endpoint
+from ..errors import BackendUnavailable, SandboxUnreachable, UnsupportedOption, gone
 from ..options import NetworkPolicy
-from ..utils import gone, uninterrupted
+from ..utils import uninterrupted
 from ._account import PlatformError
 from ._egress import egress_lists
 from ._resources import SandboxResource, delete_networks

@@ -11,8 +11,9 @@ from dataclasses import asdict
 from prime_sandboxes import AsyncSandboxProcess
 
 from ..._core.process import BuiltInProcess
-from .. import InterruptRequest, SandboxError, SandboxUnreachable
-from ..utils import cancel_all, gather_or_cancel, mark_retrieved
+from .. import InterruptRequest
+from ..errors import SandboxError, SandboxUnreachable
+from ..utils import cancel_all, gather_or_cancel, start_task
 from ._command import Command
 from ._helper import STDIN_PIECE, os_error
 from ._lanes import Lane, Value
@@ -98,8 +99,7 @@ class PrimeProcess(BuiltInProcess):
                 call = await helper.prepare(command.identity, "spawn", command.token, arguments)
                 async with sandbox.calling(sandbox.config.response_timeout):
                     self._live = await helper.open(command.identity, call)
-                    self._task = asyncio.create_task(self._follow())
-                    self._task.add_done_callback(mark_retrieved)
+                    self._task = start_task(self._follow())
                     self._task.add_done_callback(lambda _: self._changed.set())
                     while not self._outputs[0].lane.header and not self._task.done():
                         await self._next_change()

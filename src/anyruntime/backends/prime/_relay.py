@@ -14,16 +14,8 @@ from ..._channel.boot import LOADER, boot
 from ..._channel.channel import Channel
 from ..._channel.networking import Networking
 from ..._channel.ports import Exposure
-from .. import (
-    CommandRequest,
-    Endpoint,
-    GuestPython,
-    MachineLacks,
-    MessageLink,
-    NoUsablePython,
-    Process,
-    SandboxError,
-)
+from .. import CommandRequest, Endpoint, GuestPython, MessageLink, NoUsablePython, Process
+from ..errors import MachineLacks, SandboxError
 from ..utils import gather_or_cancel
 from ._account import SDK_ERRORS
 from ._helper import STDIN_PIECE, Helper, Identity

@@ -10,17 +10,8 @@ from collections.abc import Iterable, Mapping
 from prime_sandboxes import CreateSandboxRequest, VolumeMount
 from prime_sandboxes import Sandbox as SandboxRecord
 
-from .. import (
-    NAME_LABEL,
-    OWNER_LABEL,
-    AuthError,
-    BackendUnavailable,
-    OwnedResource,
-    SandboxInfo,
-    StartFailed,
-    owner_labels,
-)
-from ..utils import printable
+from .. import NAME_LABEL, OWNER_LABEL, OwnedResource, SandboxInfo, owner_labels
+from ..errors import AuthError, BackendUnavailable, StartFailed, printable
 from ._account import Account, Credentials, PlatformError, repeated_on_500, timestamp_of
 from ._config import PrimeConfig
 from ._egress import create_fields

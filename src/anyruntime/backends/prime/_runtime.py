@@ -16,13 +16,12 @@ from .. import (
     ReadRequest,
     Result,
     Runtime,
-    SandboxGone,
     Snapshot,
     SnapshotRequest,
     TransferRequest,
-    Unsupported,
     WriteRequest,
 )
+from ..errors import SandboxGone, Unsupported
 from ._config import PrimeConfig
 from ._egress import egress_lists
 from ._provider import PrimeProvider

@@ -18,8 +18,8 @@ from prime_sandboxes import Sandbox as SandboxRecord
 
 from ..._core.errors import GoneReason, SandboxFull
 from ..._core.tasks import shared
-from .. import BackendUnavailable, SandboxError, SandboxGone, SandboxUnreachable
-from ..utils import cancel_all, gone, mark_retrieved
+from ..errors import BackendUnavailable, SandboxError, SandboxGone, SandboxUnreachable, gone
+from ..utils import cancel_all, start_task
 from ._account import SDK_ERRORS, Account, PlatformError, silent_at_most
 from ._config import PrimeConfig
 
@@ -76,9 +76,8 @@ class Sandbox:
 
     def in_background(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Run work that nobody awaits. Its failure is ignored, and `close` cancels it."""
-        self._tasks.add(task := asyncio.create_task(work))
+        self._tasks.add(task := start_task(work))
         task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(mark_retrieved)
         return task
 
     @asynccontextmanager

@@ -11,9 +11,10 @@ from dataclasses import replace
 from prime_sandboxes import Sandbox as SandboxRecord
 from prime_sandboxes import SandboxNotRunningError
 
-from .. import Result, SandboxUnreachable, StartFailed, Unsupported, UnsupportedOption
+from .. import Result
+from ..errors import SandboxUnreachable, StartFailed, Unsupported, UnsupportedOption, printable
 from ..options import GIB
-from ..utils import cancel_all, mark_retrieved, printable
+from ..utils import cancel_all, start_task
 from ._account import Account, PlatformError, repeated_on_500
 from ._config import PrimeConfig
 from ._helper import Helper, Identity, Reply
@@ -55,8 +56,7 @@ async def wait_until_running(account: Account, created: SandboxRecord, config: P
     async def wait_with_retries() -> None:
         await account.call("start the sandbox", wait(), longest)
 
-    waiting = asyncio.create_task(wait_with_retries())
-    waiting.add_done_callback(mark_retrieved)
+    waiting = start_task(wait_with_retries())
     began = counted_from = now()
     latest, pause = created, _FIRST_PAUSE
     try:

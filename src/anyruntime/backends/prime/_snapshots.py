@@ -6,23 +6,21 @@ import asyncio
 import copy
 import logging
 import re
-from collections.abc import Awaitable, Iterable
 from contextlib import suppress
 
 from prime_sandboxes import Sandbox as SandboxRecord
 from prime_sandboxes import SandboxCheckpoint
 
-from .. import (
+from .. import Provider, Runtime, Snapshot
+from ..errors import (
     BackendUnavailable,
     ConfigError,
-    Provider,
-    Runtime,
     SandboxError,
     SandboxUnreachable,
-    Snapshot,
     StartFailed,
+    printable,
 )
-from ..utils import cancel_all, gather_or_cancel, printable
+from ..utils import cancel_all, gather_all, gather_or_cancel
 from ._account import Account, Credentials, PlatformError, repeated_on_500, timestamp_of
 from ._config import PrimeConfig
 from ._helper import Helper
@@ -222,15 +220,8 @@ class _UnclaimedCheckpoints(_CheckpointResource):
                 raise _InUse("it still runs")
             ids = await _ids_of(account, self.name, self._seconds) - self.claimed
             checkpoints = (_Checkpoint(self._credentials, each, self._seconds) for each in ids)
-            await _finish_all(checkpoint._delete() for checkpoint in checkpoints)
+            await gather_all(checkpoint._delete() for checkpoint in checkpoints)
         return True
-
-
-async def _finish_all(removals: Iterable[Awaitable[object]]) -> None:
-    """Raise the first failure only once every removal has had its try."""
-    for outcome in await asyncio.gather(*removals, return_exceptions=True):
-        if isinstance(outcome, BaseException):
-            raise outcome
 
 
 class Snapshots:
@@ -338,6 +329,6 @@ class Snapshots:
         if not self._in_doubt:
             self._unclaimed.disown()
         try:
-            await _finish_all(resource.remove() for resource in self._remove_at_close)
+            await gather_all(resource.remove() for resource in self._remove_at_close)
         except BackendUnavailable as error:  # The sandbox is gone, and a copy may need this yet.
             _log.warning("A snapshot of %s stays for now. %s", self._sandbox.name, error)

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from ..._channel.failures import cannot_switch, unknown_user
 from ..._guest import users
-from .. import Unsupported
+from ..errors import Unsupported
 from ._helper import Helper, Identity, NoReply
 from ._lanes import Value
 

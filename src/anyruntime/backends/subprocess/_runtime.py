@@ -20,9 +20,9 @@ from .. import (
     ConnectRequest,
     GuestExit,
     ProcessLink,
-    StartFailed,
     owner_labels,
 )
+from ..errors import StartFailed
 from ..options import Listed, Lowered, RuntimeConfig, Text, Ulimits
 from . import _supervisor
 from ._scratch import Scratch, SubprocessProvider

@@ -11,8 +11,9 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from .. import NAME_LABEL, ConfigError, OwnedResource, Provider, SandboxError, SandboxInfo
-from ..utils import ProgramFailed, lacks_descriptors, run_program
+from .. import NAME_LABEL, OwnedResource, Provider, SandboxInfo
+from ..errors import ConfigError, SandboxError, lacks_descriptors
+from ..utils import ProgramFailed, run_program
 from . import _supervisor
 
 
