@@ -16,7 +16,7 @@ from typing import NamedTuple
 from .._core.config import Network, NetworkPolicy
 from .._core.endpoint import authority
 from .._core.policy import Address, Policy
-from .._core.tasks import cancel_all, mark_retrieved
+from .._core.tasks import cancel_all, start_task
 from .admission import OutboundSlots
 from .sockets import HarnessSocket, Socket
 from .tls import TlsSocket
@@ -222,8 +222,7 @@ class Egress:
             if name in self._lookups:
                 self._lookup_slots.release()
             else:
-                lookup = self._lookups[name] = asyncio.create_task(resolve(name))
-                lookup.add_done_callback(mark_retrieved)
+                lookup = self._lookups[name] = start_task(resolve(name))
                 lookup.add_done_callback(lambda _: self._lookups.pop(name))
                 lookup.add_done_callback(lambda _: self._lookup_slots.release())
         await asyncio.wait([lookup := self._lookups[name]])

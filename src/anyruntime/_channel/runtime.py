@@ -234,7 +234,7 @@ class ChannelRuntime(Runtime):
         if self._lifetime_timer:
             self._lifetime_timer.cancel()
         if loop_closing:
-            self._lifecycle.note_loop_closing(why)
+            self._lifecycle.note_end(why)
         else:
             self._lifecycle.end(why)
 

@@ -5,16 +5,16 @@ Of a command only the program is named, and of an error only its type: the rest 
 
 from __future__ import annotations
 
-import asyncio
 import logging
 import re
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from .errors import printable
 from .results import Result
+from .tasks import in_background
 
 if TYPE_CHECKING:
     from .config import RuntimeConfig
@@ -24,7 +24,6 @@ T = TypeVar("T", Result, int)
 
 _lifecycle = logging.getLogger("anyruntime.lifecycle")
 _commands = logging.getLogger("anyruntime.commands")
-_followers: set[asyncio.Task[None]] = set()
 
 
 class Named(Protocol):
@@ -60,11 +59,9 @@ def _timed(
         _emit(logger, rt, event, time.monotonic() - began, fields)
 
 
-@contextmanager
-def lifecycle(rt: Named, event: str) -> Iterator[dict[str, object]]:
+def lifecycle(rt: Named, event: str) -> AbstractContextManager[dict[str, object]]:
     """Logs when the block ends, with the fields that it has added."""
-    with _timed(_lifecycle, rt, event, {}) as fields:
-        yield fields
+    return _timed(_lifecycle, rt, event, {})
 
 
 def ended(rt: Named, reason: str, age: float) -> None:
@@ -91,5 +88,4 @@ def follow(
             await command(rt, event, request, wait())
 
     if _commands.isEnabledFor(logging.DEBUG):
-        _followers.add(task := asyncio.create_task(log_its_end()))
-        task.add_done_callback(_followers.discard)
+        in_background(log_its_end())

@@ -148,16 +148,13 @@ class Lifecycle:
                 lambda: self.stop(quietly=True),
             )
 
-    async def _start(self) -> None:
-        with events.lifecycle(self._runtime, "start"):
-            await self._runtime._start()
-            self._runtime._check_required()  # A start may take a capability away.
-        self._running_since = time.monotonic()
-
     async def _start_or_explain(self) -> None:
         """Any step may be the one that finds no descriptor, even an import."""
         try:
-            await self._start()
+            with events.lifecycle(self._runtime, "start"):
+                await self._runtime._start()
+                self._runtime._check_required()  # A start may take a capability away.
+            self._running_since = time.monotonic()
         except Exception as error:
             if not lacks_descriptors(error):
                 raise
@@ -179,7 +176,7 @@ class Lifecycle:
         except asyncio.CancelledError:
             if self.running:
                 self._deadlines = None
-                self.note_loop_closing(gone(self._name, "stopped", "its event loop ended"))
+                self.note_end(gone(self._name, "stopped", "its event loop ended"))
                 if self._runtime.billed:  # The bill would run until this process ends.
                     await self.stop(quietly=True)
             raise
@@ -187,7 +184,7 @@ class Lifecycle:
 
     def end(self, why: SandboxGone) -> None:
         """Record why the sandbox is over, and begin to remove what is left of it."""
-        self._note_end(why)
+        self.note_end(why)
         if self._starting and not self._stopping and not self._is_inherited:
             self._stopping = in_background(self._tear_down(self._starting))
             self._stopping.add_done_callback(self._after_tear_down)
@@ -197,11 +194,8 @@ class Lifecycle:
         if not self._waiting_stops:
             log_failure(stopping, self._not_removed)
 
-    def note_loop_closing(self, why: SandboxGone) -> None:
-        """The sandbox is over, but no task can be started now. A later stop() cleans up."""
-        self._note_end(why)
-
-    def _note_end(self, why: SandboxGone) -> None:
+    def note_end(self, why: SandboxGone) -> None:
+        """Like `end`, but it starts no task, as a closing loop cannot. A later stop() cleans up."""
         if self.running:
             events.ended(self._runtime, why.reason, time.monotonic() - self._running_since)
         self._gone = self._gone or why

@@ -30,7 +30,7 @@ from .errors import (
 from .excerpts import last_lines
 from .requests import CommandRequest, InterruptRequest, ScriptRequest
 from .results import OutputBuffer, Result
-from .tasks import mark_retrieved, uninterrupted
+from .tasks import gather_all, start_task, uninterrupted
 from .twins import HeldStream, is_inherited
 
 
@@ -184,8 +184,7 @@ class Job:
     def __init__(self, process: Process, request: CommandRequest) -> None:
         self._process = process
         self._capture = Capture(request)
-        self._task = asyncio.create_task(self._collect(request.input))
-        self._task.add_done_callback(mark_retrieved)
+        self._task = start_task(self._collect(request.input))
 
     async def poll(self) -> Result | None:
         """The result, or None while the job runs."""
@@ -218,15 +217,9 @@ class Job:
             async for chunk in chunks:
                 buffer.append(chunk)
 
-        outcomes = await asyncio.gather(
-            feed(),
-            drain(self._process.stdout, self._capture.stdout),
-            drain(self._process.stderr, self._capture.stderr),
-            return_exceptions=True,
-        )
-        for outcome in outcomes:
-            if isinstance(outcome, BaseException):
-                raise outcome
+        stdout = drain(self._process.stdout, self._capture.stdout)
+        stderr = drain(self._process.stderr, self._capture.stderr)
+        await gather_all([feed(), stdout, stderr])
         return self._capture.result(await self._process.wait())
 
 

@@ -18,14 +18,7 @@ from . import arguments, events, registry, session_script
 from .arguments import MAX_OUTPUT, Data, Seconds, StrPath
 from .capabilities import Capability
 from .endpoint import Endpoint
-from .errors import (
-    ConfigError,
-    SandboxError,
-    Unsupported,
-    UnsupportedOption,
-    WrongType,
-    suggestion,
-)
+from .errors import ConfigError, SandboxError, Unsupported, UnsupportedOption, WrongType, suggestion
 from .lifecycle import Lifecycle
 from .process import Job, Process, checked, input_bytes, run_to_completion
 from .provider import Provider

@@ -133,8 +133,7 @@ async def shared(key: Hashable, work: Callable[[], Coroutine[Any, Any, T]]) -> T
     key = (asyncio.get_running_loop(), key)
     flight = _flights.get(key)
     if flight is None:
-        flight = _flights[key] = _Flight(asyncio.create_task(work()))
-        flight.task.add_done_callback(mark_retrieved)
+        flight = _flights[key] = _Flight(start_task(work()))
     flight.waiters += 1
     try:
         await asyncio.wait([flight.task])

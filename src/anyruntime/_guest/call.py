@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 
-from .framing import ERROR, RESULT, ProtocolError, message_frame
+from .framing import ERROR, RESULT, Message, ProtocolError, message_frame
 from .launch import CannotLimit
 from .tree import TooLarge
 from .users import CannotSwitch, NoSuchUser, UnmappedId
@@ -13,7 +13,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
-    from .framing import Message
     from .sandbox import Sandbox
 
 

@@ -10,12 +10,11 @@ import os
 
 from . import process_tree
 from .accelerated import signal
+from .loop import Loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable
-
-    from .loop import Loop
 
     # It is called once the signals are sent, with the error if they could not all be.
     OnSent = Callable[[OSError | None], None]

@@ -8,14 +8,10 @@ import os
 from . import process_tree
 from .accelerated import signal
 from .call import Call, Refusal
-from .framing import DATA, SCRIPT, SCRIPT_FD, STARTED, STDERR, STDIN, STDOUT, frame
+from .framing import DATA, SCRIPT, SCRIPT_FD, STARTED, STDERR, STDIN, STDOUT, Message, frame
 from .launch import launch
 from .pipes import InputPipe, OutputPipe, TerminalInput, open_terminal
 from .shell import Shell
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .framing import Message
 
 _CHILD_FDS = {STDIN: 0, STDOUT: 1, STDERR: 2, SCRIPT: SCRIPT_FD}
 # These errors are the sandbox's fault, and must not pass for an exit code of the command.

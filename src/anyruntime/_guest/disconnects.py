@@ -7,12 +7,9 @@ of sockets tells them apart: the first one's socket belongs to no process.
 from __future__ import annotations
 
 import os
+from _socket import socket
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from _socket import socket
-
-    from .loop import Callback, Loop
+from .loop import Callback, Loop
 
 _INTERVAL = 0.5
 # The table can skip a row while it changes, so one check proves nothing.

@@ -7,14 +7,12 @@ import time
 
 from . import tree
 from .call import Call
-from .framing import BULK_WINDOW, CHUNK, INITIAL_CREDIT, STDOUT, Window, credit_frame
+from .framing import BULK_WINDOW, CHUNK, INITIAL_CREDIT, STDOUT, Message, Window
 from .regular import create_regular, open_regular, write_all
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Generator
-
-    from .framing import Message
 
 # On a slow link a ping waits behind the data, so only credit shows the harness that we live.
 _LONGEST_SILENCE = 0.1
@@ -98,7 +96,7 @@ class _Receiving(Call):
         credit = self._window.consume(len(data), hurry=now > self._last_credit + _LONGEST_SILENCE)
         if credit:
             self._last_credit = now
-            self.sandbox.wire.send(credit_frame(self.stream, substream, credit))
+            self.sandbox.wire.send_credit(self.stream, substream, credit)
 
 
 class Write(_Receiving):

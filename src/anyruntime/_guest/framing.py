@@ -16,9 +16,9 @@ else:
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Iterator
+    from typing import Any, Iterator, TypeAlias
 
-    Message = dict[str, Any]
+Message: TypeAlias = "dict[str, Any]"
 
 HELLO, GOODBYE, OPEN, STARTED, DATA, END, CREDIT, CANCEL, RESULT, ERROR = range(1, 11)
 

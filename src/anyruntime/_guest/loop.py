@@ -7,9 +7,9 @@ import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Callable
+    from typing import Callable, TypeAlias
 
-    Callback = Callable[[], None]
+Callback: TypeAlias = "Callable[[], None]"
 
 READABLE = select.POLLIN
 WRITABLE = select.POLLOUT

@@ -5,11 +5,8 @@ from __future__ import annotations
 import os
 
 from .call import Call
+from .framing import Message
 from .network_files import NetworkFiles, addresses_in_hosts
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .framing import Message
 
 _MAX_ADDRESSES = 16
 

@@ -24,10 +24,14 @@ _DISABLED = b"# anyruntime: "
 _LARGEST_FILE = 1024 * 1024
 
 
-def _read(fd: int) -> bytes:
-    if os.fstat(fd).st_size > _LARGEST_FILE:
-        raise OSError
-    return os.pread(fd, _LARGEST_FILE, 0)
+def _read(path: str) -> bytes:
+    fd = open_regular(path, os.O_RDONLY)
+    try:
+        if os.fstat(fd).st_size > _LARGEST_FILE:
+            raise OSError
+        return os.pread(fd, _LARGEST_FILE, 0)
+    finally:
+        os.close(fd)
 
 
 def _addresses(hosts: bytes, name: str) -> list[str]:
@@ -38,11 +42,7 @@ def _addresses(hosts: bytes, name: str) -> list[str]:
 
 def addresses_in_hosts(name: str) -> list[str]:
     try:
-        fd = open_regular(_HOSTS, os.O_RDONLY)
-        try:
-            return _addresses(_read(fd), name)
-        finally:
-            os.close(fd)
+        return _addresses(_read(_HOSTS), name)
     except OSError:
         return []
 
@@ -82,11 +82,7 @@ class NetworkFiles:
         if not self._is_ours(path):
             return False
         try:
-            fd = open_regular(path, os.O_RDONLY)
-            try:
-                old = _read(fd)
-            finally:
-                os.close(fd)
+            old = _read(path)
             new = change(_original(old))
             if new != old:
                 fd = open_regular(path, os.O_WRONLY | os.O_NOFOLLOW)

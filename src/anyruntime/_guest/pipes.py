@@ -7,15 +7,7 @@ import os
 import struct
 import termios
 
-from .framing import (
-    BULK_WINDOW,
-    END,
-    EXIT_ALLOWANCE,
-    INITIAL_CREDIT,
-    Window,
-    credit_frame,
-    frame,
-)
+from .framing import BULK_WINDOW, END, EXIT_ALLOWANCE, INITIAL_CREDIT, Window, frame
 from .kernel import widen_pipe
 from .loop import READABLE, WRITABLE, Loop
 from .wire import Wire
@@ -66,9 +58,7 @@ class InputPipe(_Pipe):
             self._wire.send(frame(self._stream, END, self._substream))
             return
         del self._pending[:written]
-        credit = self._window.consume(written)
-        if credit:
-            self._wire.send(credit_frame(self._stream, self._substream, credit))
+        self._wire.send_credit(self._stream, self._substream, self._window.consume(written))
         if self._pending:
             self._loop.watch(self._fd, WRITABLE, self._write)
         elif self._ended:

@@ -34,19 +34,14 @@ def create_regular(path: str, mode: int | None) -> int:
         fd = open_regular(path, flags, first_mode)
     try:
         # The mode comes first: a refusal then loses nothing, and no secret is ever exposed.
-        if mode is not None:
-            set_mode(fd, mode)
+        if mode is not None and stat.S_IMODE(os.fstat(fd).st_mode) != mode:
+            os.fchmod(fd, mode)  # Only its owner may change it.
         if os.fstat(fd).st_size:
             os.ftruncate(fd, 0)
     except OSError:
         os.close(fd)
         raise
     return fd
-
-
-def set_mode(fd: int, mode: int) -> None:
-    if stat.S_IMODE(os.fstat(fd).st_mode) != mode:  # Only its owner may change it.
-        os.fchmod(fd, mode)
 
 
 def write_all(fd: int, data: bytes | memoryview) -> None:

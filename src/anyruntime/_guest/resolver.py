@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import _socket
 
-from .loop import READABLE, Loop
+from .loop import READABLE, Callback, Loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable
+    from typing import Any
 
 ADDRESS = "127.0.53.53"
 ENGINES_ADDRESS = "127.0.0.11"
@@ -51,7 +51,7 @@ class Resolver:
         self._waiting: dict[str, list[tuple[bytes, Any]]] = {}
         self._forwarded: dict[bytes, Any] = {}
         self.unasked: list[str] = []  # The harness has yet to hear of these names.
-        self.on_unasked: Callable[[], None] | None = None
+        self.on_unasked: Callback | None = None
 
     def configure(self, asks_harness: bool, neighbours: list[str]) -> bool:
         """Returns whether it listens. The engine's resolver answers for `neighbours`.

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import time
+from _socket import socket
 
 from . import kernel
 from .children import Children
 from .disconnects import DisconnectWatcher
+from .framing import Message
 from .launch import DEFAULT_PATH, allow_limits
 from .loop import Loop
 from .pipes import TerminalInput
@@ -16,12 +18,6 @@ from .resolver import Resolver
 from .shell import Shell
 from .users import Accounts, Identity, NoSuchUser
 from .wire import Wire
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from _socket import socket
-
-    from .framing import Message
 
 _SET_BY_ENGINES = {"HOME", "HOSTNAME"}
 

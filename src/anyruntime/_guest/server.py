@@ -11,6 +11,7 @@ from .accelerated import signal
 from .call import Call
 from .commands import Command, Resize, Signal
 from .files import Download, Read, Upload, Write
+from .framing import Message
 from .loop import LONGEST_TURN, READABLE
 from .network import AnswerLookup, NextLookup, OwnNames, SetUpNetwork
 from .sandbox import Expired, Sandbox
@@ -18,10 +19,6 @@ from .sessions import EndInterrupt, Interrupt, Script
 from .snapshots import ChangedMount, Mark, Unmark
 from .sockets import Accept, Connect, Listen, Unlisten
 from .wire import HarnessGone
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .framing import Message
 
 # Each live command takes up to four descriptors.
 _WANTED_DESCRIPTORS = 4096

@@ -5,11 +5,8 @@ from __future__ import annotations
 import time
 
 from .call import Call
+from .framing import Message
 from .shell import Shell
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .framing import Message
 
 # A process that waits on a disk may not die for long, and must not hold up the session.
 _WAIT_FOR_DEATHS, _FIRST_LOOK, _LONGEST_PAUSE = 5.0, 0.001, 0.05

@@ -7,15 +7,13 @@ import stat
 
 from . import process_tree
 from .accelerated import signal
-from .loop import READABLE
+from .framing import Message
+from .loop import READABLE, Callback, Loop
 from .users import CannotSwitch, Identity
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable
-
-    from .framing import Message
-    from .loop import Callback, Loop
 
 _PIPE_SIZE = 64 * 1024
 _LONGEST_NOTE = 128

@@ -6,13 +6,12 @@ import os
 import stat
 
 from .call import Call
+from .framing import Message
 from .users import CannotSwitch, Identity
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Iterator
-
-    from .framing import Message
 
 # The kernel stamps files by a clock that lags by up to one tick.
 _CLOCK_TICK = 0.01

@@ -16,15 +16,11 @@ from .framing import (
     STARTED,
     STDIN,
     STDOUT,
+    Message,
     Window,
-    credit_frame,
     frame,
 )
 from .loop import READABLE, WRITABLE
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .framing import Message
 
 _BACKLOG = 1024
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
@@ -42,7 +38,7 @@ def _stream_socket(host: str = "", fd: int | None = None) -> _socket.socket:
 class _Connection(Call):
     """The call succeeds once both directions have ended. Any other end resets the peer."""
 
-    is_activity = False
+    is_activity = _keeps_awake = False
     _peer: _socket.socket | None = None
     # The loop has one callback for each descriptor, so writing has a copy of its own.
     _write_fd = -1
@@ -60,7 +56,9 @@ class _Connection(Call):
         self.on_credit(STDOUT, INITIAL_CREDIT)
 
     def _note_traffic(self) -> None:
-        pass
+        """The harness is using the sandbox. What a sandbox dials itself does not keep it up."""
+        if self._keeps_awake:
+            self.sandbox.note_activity()
 
     def on_data(self, substream: int, data: memoryview) -> None:
         if self._writing:
@@ -86,9 +84,7 @@ class _Connection(Call):
         try:
             written = os.write(self._write_fd, self._pending) if self._pending else 0
             del self._pending[:written]
-            credit = self._window.consume(written)
-            if credit:
-                wire.send(credit_frame(self.stream, STDIN, credit))
+            wire.send_credit(self.stream, STDIN, self._window.consume(written))
             if self._harness_ended and not self._pending:
                 self._writing = False
                 self._peer.shutdown(_socket.SHUT_WR)
@@ -152,7 +148,7 @@ class Connect(_Connection):
     def begin(self, request: Message) -> None:
         self._hosts: list[str] = request["hosts"]
         self._port: int = request["port"]
-        self._keeps_awake = request.get("keeps_awake")
+        self._keeps_awake = request.get("keeps_awake", False)
         self._dial()
 
     def _dial(self) -> None:
@@ -179,11 +175,6 @@ class Connect(_Connection):
             raise OSError(code, os.strerror(code))
         self.release()
         return self._dial()
-
-    def _note_traffic(self) -> None:
-        """The harness is using the sandbox. What a sandbox dials itself does not keep it up."""
-        if self._keeps_awake:
-            self.sandbox.note_activity()
 
 
 class Listen(Call):

@@ -17,6 +17,7 @@ from .framing import (
     END,
     OPEN,
     Decoder,
+    Message,
     ProtocolError,
     field,
     frame,
@@ -27,9 +28,7 @@ from .regular import create_regular, open_regular, write_all
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Generator, Iterator
-
-    from .framing import Message
+    from typing import Generator
 
 MAX_DEPTH = 200
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
@@ -104,18 +103,14 @@ def _pack_entry(
     try:
         yield _header(kind, name, status)
         if kind == "file":
-            yield from _content(fd)
+            for chunk in iter(lambda: os.read(fd, CHUNK), b""):
+                yield frame(0, DATA, 0, chunk)
         else:
             for child in sorted(os.listdir(fd)):
                 yield from _pack_entry(os.path.join(path, child), child, fd, depth + 1)
         yield _END
     finally:
         os.close(fd)
-
-
-def _content(fd: int) -> Iterator[bytes]:
-    for chunk in iter(lambda: os.read(fd, CHUNK), b""):
-        yield frame(0, DATA, 0, chunk)
 
 
 class _Entry:

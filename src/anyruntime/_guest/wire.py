@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import select
 
-from .framing import CHUNK, data_header
+from .framing import CHUNK, credit_frame, data_header
 from .kernel import widen_pipe
 from .loop import WRITABLE, Loop
 
@@ -58,6 +58,10 @@ class Wire:
         """Queue a DATA frame without copying its payload."""
         self.send(data_header(stream, substream, len(data)))
         self.send(data)
+
+    def send_credit(self, stream: int, substream: int, amount: int) -> None:
+        if amount:
+            self.send(credit_frame(stream, substream, amount))
 
     def flush(self) -> None:
         if not self._outgoing:
