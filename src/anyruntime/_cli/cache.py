@@ -32,7 +32,7 @@ def prune(
     everything: Annotated[
         bool, typer.Option("--all", help="Remove everything, stored resolutions too.")
     ] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would go.")] = False,
+    dry_run: options.DryRunOption = False,
     as_json: options.JsonOption = False,
 ) -> None:
     """Remove what can be built again. Pins are kept, so that it is built the same."""

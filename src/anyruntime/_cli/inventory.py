@@ -1,4 +1,4 @@
-"""`runtime ls` and `runtime gc`."""
+"""`runtime ls`, `runtime gc` and `runtime snapshots`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from .._core import inventory
-from .._core.errors import BackendUnavailable, RemovalFailed
+from .._core.errors import BackendUnavailable, RemovalFailed, SandboxError
 from .._core.factory import Spec, backend_class
 from .._core.owner import SandboxInfo
 from .._core.registry import backend_names
@@ -21,16 +21,20 @@ from .output import brief_age, print_json, print_table, say
 
 _Found = TypeVar("_Found", SandboxInfo, Snapshot)
 
-SpecArgument = Annotated[str | None, typer.Argument(metavar="[SPEC]", help=options.SPEC_HELP)]
+AnySpec = Annotated[str | None, typer.Argument(metavar="[SPEC]", help=options.SPEC_HELP)]
+
+snapshots = typer.Typer(
+    help="List or remove snapshots.", rich_markup_mode=None, no_args_is_help=True
+)
 
 
 def ls(
-    spec: SpecArgument = None,
+    spec: AnySpec = None,
     settings: options.SetOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
     """List anyruntime's sandboxes, with their owners and ages."""
-    sandboxes = collect(inventory.list_sandboxes, spec, settings)
+    sandboxes = _collect(inventory.list_sandboxes, spec, settings)
     if as_json:
         print_json(sandboxes=[_as_json(sandbox) for sandbox in sandboxes])
     else:
@@ -38,13 +42,13 @@ def ls(
 
 
 def gc(
-    spec: SpecArgument = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would go.")] = False,
+    spec: AnySpec = None,
+    dry_run: options.DryRunOption = False,
     settings: options.SetOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
     """Remove the sandboxes whose owner is known to be dead."""
-    sandboxes = collect(partial(inventory.gc, dry_run=dry_run), spec, settings)
+    sandboxes = _collect(partial(inventory.gc, dry_run=dry_run), spec, settings)
     if as_json:
         print_json(dry_run=dry_run, sandboxes=[_as_json(sandbox) for sandbox in sandboxes])
         return
@@ -53,7 +57,50 @@ def gc(
         say(f"{'Would remove' if dry_run else 'Removed'} {len(sandboxes)}.")
 
 
-def collect(
+@snapshots.command("ls")
+def list_snapshots(
+    spec: AnySpec = None,
+    settings: options.SetOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """List anyruntime's snapshots."""
+    found = _collect(inventory.list_snapshots, spec, settings)
+    if as_json:
+        print_json(
+            snapshots=[
+                {"type": s.type, "id": s.id, "source": s.source, "age_seconds": _age_of(s)}
+                for s in found
+            ]
+        )
+    elif found:
+        rows = [[s.type, s.id, s.source, brief_age(_age_of(s))] for s in found]
+        print_table(["type", "id", "taken of", "age"], rows)
+    else:
+        say("No snapshots.")
+
+
+@snapshots.command("rm")
+def remove_snapshots(
+    spec: options.SpecArgument,
+    ids: Annotated[list[str], typer.Argument(metavar="ID...", help="As `ls` shows them.")],
+    settings: options.SetOption = None,
+) -> None:
+    """Remove snapshots. One that cannot be removed does not hold up the rest."""
+    known = {found.id: found for found in _collect(inventory.list_snapshots, spec, settings)}
+    failed = False
+    for wanted in dict.fromkeys(map(str.strip, ids)):
+        try:
+            if wanted not in known:
+                raise SandboxError(f"There is no snapshot {wanted!r}. See `runtime snapshots ls`.")
+            asyncio.run(known[wanted].delete())
+            say(f"Removed {wanted}.")
+        except SandboxError as error:
+            say(f"error: {error}", "red", to_stderr=True)
+            failed = True
+    raise typer.Exit(int(failed))
+
+
+def _collect(
     action: Callable[[Spec], Coroutine[Any, Any, list[_Found]]],
     spec: str | None,
     settings: list[str] | None,
@@ -81,13 +128,13 @@ def collect(
     return sorted(found.values(), key=lambda sandbox: sandbox.created)
 
 
-def age_of(found: SandboxInfo | Snapshot) -> int:
+def _age_of(found: SandboxInfo | Snapshot) -> int:
     return max(0, round(time.time() - found.created))
 
 
 def _as_json(sandbox: SandboxInfo) -> dict[str, object]:
     fields = ("type", "id", "name", "owner", "owner_state", "labels")
-    return {name: getattr(sandbox, name) for name in fields} | {"age_seconds": age_of(sandbox)}
+    return {name: getattr(sandbox, name) for name in fields} | {"age_seconds": _age_of(sandbox)}
 
 
 def _print(sandboxes: list[SandboxInfo], if_none: str) -> None:
@@ -100,7 +147,7 @@ def _print(sandboxes: list[SandboxInfo], if_none: str) -> None:
             "-" if s.id == s.name else s.id[:12],
             s.owner or "?",
             s.owner_state,
-            brief_age(age_of(s)),
+            brief_age(_age_of(s)),
         ]
         for s in sandboxes
     ]

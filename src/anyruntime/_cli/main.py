@@ -7,11 +7,10 @@ import typer
 
 from .._core.errors import ConfigError, SandboxError
 from .cache import cache
-from .inventory import gc, ls
+from .inventory import gc, ls, snapshots
 from .output import say
 from .probe import matrix, probe
 from .run import run, shell
-from .snapshots import snapshots
 
 BAD_USAGE = 2
 

@@ -14,11 +14,13 @@ from .._core.toml import parse_toml
 
 SPEC_HELP = "A backend's name, or the path of a TOML profile."
 
+SpecArgument = Annotated[str, typer.Argument(metavar="SPEC", help=SPEC_HELP)]
 ImageOption = Annotated[str | None, typer.Option("--image", help="The image to start.")]
 SetOption = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override an option, as in env.NAME=value."),
 ]
+DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Only show what would go.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 Overrides = list[tuple[str, str | None, Any]]

@@ -52,15 +52,6 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     Console().print(table)
 
 
-class _ProgressHandler(logging.Handler):
-    def __init__(self, show: Callable[[str], None]) -> None:
-        super().__init__()
-        self._show = show
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._show(record.getMessage())
-
-
 @contextmanager
 def progress(first: str) -> Iterator[Callable[[str], None]]:
     """A status line on a terminal's stderr, which also follows pulls and builds."""
@@ -73,9 +64,12 @@ def progress(first: str) -> Iterator[Callable[[str], None]]:
         def show(text: str) -> None:
             status.update(Text(printable(text), no_wrap=True, overflow="ellipsis"))
 
-        handler = _ProgressHandler(show)
+        class Follower(logging.Handler):
+            def emit(self, record: logging.LogRecord) -> None:
+                show(record.getMessage())
+
         logger.setLevel(logging.INFO)
-        logger.addHandler(handler)
+        logger.addHandler(handler := Follower())
         try:
             yield show
         finally:

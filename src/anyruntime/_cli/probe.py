@@ -5,11 +5,12 @@ from __future__ import annotations
 import asyncio
 from collections import Counter
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from .._core.capabilities import Capability, parse_capabilities
+from .._core.config import RuntimeConfig
 from .._core.errors import BackendUnavailable
 from .._core.factory import backend_class
 from .._core.registry import backend_names
@@ -19,8 +20,8 @@ from ..testing._probe import unavailable
 from . import options
 from .output import print_json, print_table, progress, say
 
-if TYPE_CHECKING:
-    from .._core.config import RuntimeConfig
+# Each name has a config to probe, or a report of why it cannot be.
+_Targets = list[tuple[str, RuntimeConfig | Report]]
 
 
 def probe(
@@ -62,10 +63,8 @@ def probe(
     raise typer.Exit(0 if not unmet and all(report.ok for _, report in judged) else 1)
 
 
-def _named(
-    specs: list[str], overrides: options.Overrides
-) -> list[tuple[str, RuntimeConfig | Report]]:
-    targets: list[tuple[str, RuntimeConfig | Report]] = []
+def _named(specs: list[str], overrides: options.Overrides) -> _Targets:
+    targets: _Targets = []
     for spec in specs:
         try:
             targets.append((spec, options.configure(spec, overrides)))
@@ -74,8 +73,8 @@ def _named(
     return targets
 
 
-def _every_backend(overrides: options.Overrides) -> list[tuple[str, RuntimeConfig | Report]]:
-    targets: list[tuple[str, RuntimeConfig | Report]] = []
+def _every_backend(overrides: options.Overrides) -> _Targets:
+    targets: _Targets = []
     for name in backend_names():
         try:
             backend = backend_class(name)

@@ -8,7 +8,7 @@ import signal
 import termios
 import threading
 import tty
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Annotated, Any, NoReturn
 
@@ -27,18 +27,18 @@ _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
 
 def run(
-    spec: Annotated[str, typer.Argument(metavar="SPEC", help=options.SPEC_HELP)],
+    spec: options.SpecArgument,
     command: Annotated[list[str], typer.Argument(metavar="-- CMD...", help="The command.")],
     image: options.ImageOption = None,
     settings: options.SetOption = None,
 ) -> None:
     """Run one command in a new sandbox, with live stdio, and exit with its exit code."""
     rt = sync.create(options.configure(spec, options.parse_overrides(image, settings)))
-    _exit_with(spec, rt, lambda: _attach(rt, command))
+    _exit_with(spec, rt, command)
 
 
 def shell(
-    spec: Annotated[str, typer.Argument(metavar="SPEC", help=options.SPEC_HELP)],
+    spec: options.SpecArgument,
     command: Annotated[
         list[str] | None, typer.Argument(metavar="[-- CMD...]", help="In place of bash or sh.")
     ] = None,
@@ -50,26 +50,19 @@ def shell(
     if not (os.isatty(0) and os.isatty(1)):
         raise ConfigError("`runtime shell` needs a terminal. In a pipe, use `runtime run`.")
     rt = sync.create(config, require={Capability.PTY})
-    _exit_with(spec, rt, lambda: _attach_terminal(rt, command or _BEST_SHELL))
+    _exit_with(spec, rt, command or _BEST_SHELL, pty=True)
 
 
-def _attach(rt: sync.Runtime, command: list[str]) -> int:
-    with rt.spawn(command) as process:
-        return _relay(process)
-
-
-def _attach_terminal(rt: sync.Runtime, command: list[str]) -> int:
-    env = {"TERM": os.environ.get("TERM") or "xterm", **rt.config.env}
-    with rt.spawn(command, env=env, pty=True) as process, handed_over(process):
-        return _relay(process)
-
-
-def _exit_with(spec: str, rt: sync.Runtime, attach: Callable[[], int]) -> NoReturn:
+def _exit_with(spec: str, rt: sync.Runtime, command: list[str], pty: bool = False) -> NoReturn:
     try:
         with ExitStack() as stack:
             with progress(f"Starting {spec}"):
                 stack.enter_context(rt)
-            exit_code = attach()
+            env = {"TERM": os.environ.get("TERM") or "xterm", **rt.config.env} if pty else None
+            process = stack.enter_context(rt.spawn(command, env=env, pty=pty))
+            if pty:
+                stack.enter_context(handed_over(process))
+            exit_code = _relay(process)
     except (SandboxError, OSError) as error:
         say(f"error: {error}", "red", to_stderr=True)
         exit_code = SANDBOX_FAILED

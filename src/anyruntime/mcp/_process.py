@@ -12,7 +12,7 @@ from .._core.errors import SandboxError, ServerFailed, printable
 from .._core.excerpts import masked_end
 from .._core.process import Process
 from .._core.runtime import Runtime
-from .._core.tasks import cancel_all, mark_retrieved
+from .._core.tasks import cancel_all, start_task
 
 _KEPT_BYTES = 16 * 1024
 
@@ -26,8 +26,7 @@ class ServerProcess:
 
     def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Start a task that is cancelled when the server's block ends."""
-        self._tasks.append(task := asyncio.create_task(work))
-        task.add_done_callback(mark_retrieved)
+        self._tasks.append(task := start_task(work))
         return task
 
     async def capture(self, chunks: AsyncIterator[bytes]) -> None:

@@ -26,7 +26,7 @@ from .._core.factory import create
 from .._core.inventory import list_snapshots
 from .._core.runtime import Runtime
 from .._core.snapshots import Snapshot
-from .._core.tasks import cancel_all, mark_retrieved, uninterrupted
+from .._core.tasks import cancel_all, start_task, uninterrupted
 
 Setup = Callable[[Runtime], Awaitable[object]]
 
@@ -184,8 +184,7 @@ async def _set_up(rt: Runtime, setup: Setup) -> None:
         await work
 
     # `setup` gets a task of its own, so that it cannot swallow our cancellation.
-    task = asyncio.create_task(call())
-    task.add_done_callback(mark_retrieved)
+    task = start_task(call())
     try:
         await asyncio.wait([task])
     finally:

@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from .._core.errors import SandboxError
-from .._core.tasks import LastingExecutor, mark_retrieved
+from .._core.tasks import LastingExecutor, start_task
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -46,8 +46,7 @@ class _BackgroundLoop:
         finished = threading.Event()
 
         def begin() -> None:
-            tasks.append(loop.create_task(coroutine))
-            tasks[0].add_done_callback(mark_retrieved)
+            tasks.append(start_task(coroutine))
             tasks[0].add_done_callback(lambda _: finished.set())
 
         try:

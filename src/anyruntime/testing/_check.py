@@ -129,20 +129,12 @@ def check(
     programs: str = "",
     *,
     needs: Iterable[Capability] = (),
-    refuses: Capability | None = None,
     skip_if: Iterable[SkipRule] = (),
     blocks_loop: bool = False,
 ) -> Callable[[Body], Check]:
     def define(body: Body) -> Check:
-        return Check(
-            body.__name__,
-            frozenset(needs),
-            refuses,
-            tuple(programs.split()),
-            body,
-            tuple(skip_if),
-            blocks_loop,
-        )
+        names, rules = tuple(programs.split()), tuple(skip_if)
+        return Check(body.__name__, frozenset(needs), None, names, body, rules, blocks_loop)
 
     return define
 

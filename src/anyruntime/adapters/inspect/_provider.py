@@ -22,6 +22,7 @@ from rich.console import Console
 
 import anyruntime as ar
 
+from ..._core.tasks import gather_all
 from ._config import LABEL, PROFILE_VARIABLE, default_spec, runtime_for
 from ._errors import as_inspect_errors, with_inspect_settings
 
@@ -187,9 +188,6 @@ async def clean_up(chosen: str | None) -> None:
         await ar.remove_sandbox(spec, sandbox)
         say(f"Removed {sandbox.name}.")
 
-    # One that is stuck must not shield the rest.
-    for failure in await asyncio.gather(*map(remove, doomed), return_exceptions=True):
-        if failure:
-            raise failure
+    await gather_all(map(remove, doomed))  # One that is stuck must not shield the rest.
     if not found:
         say("Inspect has no sandboxes here.")

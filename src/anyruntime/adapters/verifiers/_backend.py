@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, ClassVar
 
 from verifiers.v1.errors import SandboxError
@@ -15,13 +15,14 @@ from verifiers.v1.runtimes import (
     ProgramResult,
     Runtime,
     RuntimeBackend,
+    RuntimeProcess,
 )
 
 import anyruntime as ar
 
+from ..._core.tasks import start_task
 from ._config import Config, ContainerConfig
 from ._network import HostRoutes, egress_policy
-from ._process import Process, as_sandbox_error
 
 _log = logging.getLogger("anyruntime")
 
@@ -98,7 +99,7 @@ class Backend(RuntimeBackend):
         return ar.create(own, env={**own.env, **self.env}, **options)
 
     async def start(self) -> None:
-        with as_sandbox_error("start"):
+        with _as_sandbox_error("start"):
             sandbox = self._create()
             self._started = sandbox, HostRoutes(sandbox)
             await sandbox.start()
@@ -113,7 +114,7 @@ class Backend(RuntimeBackend):
 
     async def teardown(self) -> None:
         if self._started:
-            with as_sandbox_error("stop"):
+            with _as_sandbox_error("stop"):
                 await self._started[0].stop()
 
     def cleanup(self) -> None:
@@ -134,7 +135,7 @@ class Backend(RuntimeBackend):
     @asynccontextmanager
     async def _sandbox(self, action: str) -> AsyncIterator[ar.Runtime]:
         sandbox, routes = self._require_started()
-        with as_sandbox_error(action):
+        with _as_sandbox_error(action):
             await routes.ready()
             yield sandbox
 
@@ -215,3 +216,49 @@ def _stop_blocking(loop: asyncio.AbstractEventLoop, sandbox: ar.Runtime) -> None
         asyncio.run(sandbox.stop())
     else:
         loop.run_until_complete(sandbox.stop())
+
+
+@contextmanager
+def _as_sandbox_error(action: str) -> Iterator[None]:
+    """verifiers blames the task or the harness for any other type of error."""
+    try:
+        yield
+    except BrokenPipeError:  # The command closed its stdin, which is its own doing.
+        raise
+    except (ar.SandboxError, OSError) as error:
+        raise SandboxError(f"{action}: {error}") from error
+
+
+class Process(RuntimeProcess):
+    def __init__(self, process: ar.Process, routes: HostRoutes) -> None:
+        self._process, self._routes = process, routes
+        self.stdout, self.stderr = _chunks(process.stdout), _chunks(process.stderr)
+        # Unlike `returncode`, this tells a poll that the sandbox has died.
+        self._exit = start_task(process.wait())
+
+    async def write(self, data: bytes) -> None:
+        with _as_sandbox_error("write to a process"):
+            await self._routes.ready()  # The data may hold a new `host_url`.
+            await self._process.write(data)
+
+    async def wait(self) -> int:
+        with _as_sandbox_error("wait for a process"):
+            return await asyncio.shield(self._exit)
+
+    async def poll(self) -> int | None:
+        await asyncio.sleep(0)  # A loop of polls must let the exit arrive.
+        return await self.wait() if self._exit.done() else self._process.returncode
+
+    async def terminate(self) -> None:
+        with _as_sandbox_error("terminate a process"), suppress(ar.SandboxGone):
+            await self._process.terminate()
+
+    async def kill(self) -> None:
+        with _as_sandbox_error("kill a process"), suppress(ar.SandboxGone):
+            await self._process.kill()
+
+
+async def _chunks(stream: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    with _as_sandbox_error("read from a process"):
+        async for chunk in stream:
+            yield chunk

@@ -3,7 +3,8 @@
 from .._check import Check
 from . import commands, files, flags, killing, leaks, lifecycle, network, sessions
 
-_MODULES = (commands, killing, files, lifecycle, leaks, sessions, flags, network)
+_MODULES = (commands, killing, files, lifecycle, leaks, sessions, flags)
+_DEFINED = [value for module in _MODULES for value in vars(module).values()]
 CHECKS: tuple[Check, ...] = tuple(
-    value for module in _MODULES for value in vars(module).values() if isinstance(value, Check)
+    v for v in (*_DEFINED, *flags.REFUSALS, *vars(network).values()) if isinstance(v, Check)
 )

@@ -15,9 +15,10 @@ from ..._core.config import Network
 from ..._core.errors import StartFailed, UnknownUser, Unsupported
 from ..._core.inventory import list_snapshots
 from ..._core.runtime import Runtime
-from .._check import MissingProgram, Subject, check, exists, expect, raises, same
+from .._check import Check, MissingProgram, Subject, check, exists, expect, raises, same
 
 _NOBODY_UID = "65534"
+_OTHER_USER = "someone-else"
 # Prints the share of two seconds in which it ran. A step of 20 microseconds or more was a pause.
 # A coarser measure would count the many short turns that it gets on a busy host as one long one.
 _SHARE_OF_TIME_RUNNING = """
@@ -164,87 +165,67 @@ async def _is_throttled(s: Subject) -> bool:
     return result.ok and float(result.stdout) < 0.5
 
 
-async def _refused(s: Subject, flag: Capability, *attempts: Callable[[], object]) -> None:
-    async def make(attempt: Callable[[], object]) -> None:
-        if inspect.isawaitable(outcome := attempt()):
+def _refusal(name: str, flag: Capability, *uses: Callable[[Subject], object]) -> Check:
+    """A check that each use raises Unsupported, on a backend that does not declare the flag."""
+
+    async def attempt(use: Callable[[Subject], object], s: Subject) -> None:
+        if inspect.isawaitable(outcome := use(s)):
             await outcome
 
-    for number, attempt in enumerate(attempts, 1):
-        message = str(await raises(Unsupported, make(attempt), f"use {number} of {flag}"))
-        expect(flag in message, f"the refusal does not name {flag}")
-        expect(s.rt.config.type in message, "the refusal does not name the backend")
+    async def body(s: Subject) -> None:
+        for number, use in enumerate(uses, 1):
+            message = str(await raises(Unsupported, attempt(use, s), f"use {number} of {flag}"))
+            expect(flag in message, f"the refusal does not name {flag}")
+            expect(s.rt.config.type in message, "the refusal does not name the backend")
+        if flag is Capability.USER_SWITCHING:
+            expect(not await exists(s.rt, "ran"), "something ran as the wrong user")
+
+    return Check(name, needs=frozenset(), refuses=flag, programs=(), _body=body)
 
 
-@check(refuses=Capability.TASK_IMAGES)
-async def images_are_refused(s: Subject) -> None:
-    await _refused(s, Capability.TASK_IMAGES, lambda: s.fresh(image="some-image"))
-
-
-@check(refuses=Capability.USER_SWITCHING)
-async def other_users_are_refused(s: Subject) -> None:
-    user = "someone-else"
-    await _refused(
-        s,
+REFUSALS = (
+    _refusal("images_are_refused", Capability.TASK_IMAGES, lambda s: s.fresh(image="some-image")),
+    _refusal(
+        "other_users_are_refused",
         Capability.USER_SWITCHING,
-        lambda: s.rt.shell(": > ran", user=user),
-        lambda: s.rt.spawn(["sh", "-c", ": > ran"], user=user),
-        lambda: s.rt.start_job(["sh", "-c", ": > ran"], user=user),
-        lambda: s.rt.write_text("ran", "", user=user),
-        lambda: s.rt.read_bytes(".keep", user=user),
-        lambda: s.rt.bind(user=user),
-    )
-    expect(not await exists(s.rt, "ran"), "something ran as the wrong user")
-
-
-@check(refuses=Capability.PORT_EXPOSURE)
-async def exposing_is_refused(s: Subject) -> None:
-    await _refused(s, Capability.PORT_EXPOSURE, lambda: s.rt.expose(8000))
-
-
-@check(refuses=Capability.COMPOSE)
-async def compose_is_refused(s: Subject) -> None:
-    await _refused(
-        s,
+        lambda s: s.rt.shell(": > ran", user=_OTHER_USER),
+        lambda s: s.rt.spawn(["sh", "-c", ": > ran"], user=_OTHER_USER),
+        lambda s: s.rt.start_job(["sh", "-c", ": > ran"], user=_OTHER_USER),
+        lambda s: s.rt.write_text("ran", "", user=_OTHER_USER),
+        lambda s: s.rt.read_bytes(".keep", user=_OTHER_USER),
+        lambda s: s.rt.bind(user=_OTHER_USER),
+    ),
+    _refusal("exposing_is_refused", Capability.PORT_EXPOSURE, lambda s: s.rt.expose(8000)),
+    _refusal(
+        "compose_is_refused",
         Capability.COMPOSE,
-        lambda: s.fresh(compose="compose.yaml"),
-        lambda: s.rt.service("main"),
-        lambda: s.rt.services,
-    )
-
-
-@check(refuses=Capability.HOST_ACCESS)
-async def reaching_the_host_is_refused(s: Subject) -> None:
-    await _refused(s, Capability.HOST_ACCESS, lambda: s.rt.reach_host(8000))
-
-
-@check(refuses=Capability.NETWORK_POLICY)
-async def network_policies_are_refused(s: Subject) -> None:
-    await _refused(
-        s,
+        lambda s: s.fresh(compose="compose.yaml"),
+        lambda s: s.rt.service("main"),
+        lambda s: s.rt.services,
+    ),
+    _refusal(
+        "reaching_the_host_is_refused", Capability.HOST_ACCESS, lambda s: s.rt.reach_host(8000)
+    ),
+    _refusal(
+        "network_policies_are_refused",
         Capability.NETWORK_POLICY,
-        lambda: s.fresh(network=Network(allow=("example.com",))),
-        lambda: s.fresh(network=Network(block=("example.com",))),
-        lambda: s.rt.set_network("none"),
-    )
-
-
-@check(refuses=Capability.RESOURCE_LIMITS)
-async def limits_are_refused(s: Subject) -> None:
-    await _refused(
-        s,
+        lambda s: s.fresh(network=Network(allow=("example.com",))),
+        lambda s: s.fresh(network=Network(block=("example.com",))),
+        lambda s: s.rt.set_network("none"),
+    ),
+    _refusal(
+        "limits_are_refused",
         Capability.RESOURCE_LIMITS,
-        lambda: s.fresh(cpus=1),
-        lambda: s.fresh(memory_gb=1),
-        lambda: s.fresh(disk_gb=1),
-        lambda: s.fresh(gpu="A100:2"),
-    )
-
-
-@check(refuses=Capability.SNAPSHOTS)
-async def snapshots_are_refused(s: Subject) -> None:
-    await _refused(s, Capability.SNAPSHOTS, s.rt.snapshot, lambda: s.fresh(snapshot="some-id"))
-
-
-@check(refuses=Capability.PTY)
-async def terminals_are_refused(s: Subject) -> None:
-    await _refused(s, Capability.PTY, lambda: s.rt.spawn(["true"], pty=True))
+        lambda s: s.fresh(cpus=1),
+        lambda s: s.fresh(memory_gb=1),
+        lambda s: s.fresh(disk_gb=1),
+        lambda s: s.fresh(gpu="A100:2"),
+    ),
+    _refusal(
+        "snapshots_are_refused",
+        Capability.SNAPSHOTS,
+        lambda s: s.rt.snapshot(),
+        lambda s: s.fresh(snapshot="some-id"),
+    ),
+    _refusal("terminals_are_refused", Capability.PTY, lambda s: s.rt.spawn(["true"], pty=True)),
+)

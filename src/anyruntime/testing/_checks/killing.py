@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial
 
 from ..._core.errors import CommandTimeout
 from ..._core.results import Result
 from ..._core.runtime import Runtime
-from ..._core.tasks import cancel_all, mark_retrieved
+from ..._core.tasks import cancel_all, start_task
 from .._check import CheckFailed, Subject, check, eventually, exists, expect, raises, same
 
 _WAITER = """
@@ -31,7 +31,7 @@ detach=$(command -v setsid)
 ( [ "$detach" ] || set -m; $detach sh waiter daemon "$1" >/dev/null 2>&1 & )
 sh waiter main "$1"
 """
-_Run = Callable[..., Awaitable[Result]]
+_Run = Callable[..., Coroutine[object, object, Result]]
 
 # They grow, in case a busy machine did make a script late, or a slow link hid its start.
 _TIMEOUTS = (1, 5, 25)
@@ -148,8 +148,7 @@ async def _ends_in_time(s: Subject, run: _Run, what: str) -> None:
 async def _run_while_blocked(s: Subject, run: _Run, marker: str, timeout: int) -> bool:
     """Whether the loop could be blocked from when a script ran until after its deadline."""
     script = f": > {marker}; sleep {timeout / 2} || sleep {timeout // 2}; echo ok"
-    running = asyncio.ensure_future(run(script, timeout=timeout))
-    running.add_done_callback(mark_retrieved)
+    running = start_task(run(script, timeout=timeout))
 
     async def has_begun() -> bool:
         return running.done() or (await s.rt.shell(f"[ -e {marker} ]")).ok

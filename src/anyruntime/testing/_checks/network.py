@@ -10,7 +10,7 @@ import re
 import resource
 import socket
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -72,6 +72,10 @@ async def _ask_inside(rt: Runtime, host: str, port: int, data: bytes) -> bytes:
     return (await rt.run(argv, input=data, timeout=60)).stdout_bytes
 
 
+async def _answers(rt: Runtime, port: int, host: str) -> bool:
+    return await _ask_inside(rt, host, port, b"ping") == b"ping"
+
+
 async def _ask(host: str, port: int, data: bytes) -> bytes:
     """The answer comes only after our half of the stream has ended."""
     with suppress(OSError):
@@ -86,13 +90,17 @@ async def _ask(host: str, port: int, data: bytes) -> bytes:
 
 
 @asynccontextmanager
-async def _echo_on_harness() -> AsyncIterator[int]:
-    async def echo(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with suppress(OSError, asyncio.CancelledError):
-            writer.write(await reader.read())
+async def _server_on_harness(
+    answer: Callable[[asyncio.StreamReader], Awaitable[bytes]] = asyncio.StreamReader.read,
+) -> AsyncIterator[int]:
+    """Yield the port of a server that answers each client once, by default with an echo."""
+
+    async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with suppress(OSError, EOFError, asyncio.CancelledError):
+            writer.write(await answer(reader))
         writer.close()
 
-    async with await asyncio.start_server(echo, _LOOPBACK, 0) as server:
+    async with await asyncio.start_server(serve, _LOOPBACK, 0) as server:
         yield server.sockets[0].getsockname()[1]
 
 
@@ -118,7 +126,7 @@ async def exposed_port_reaches_a_server(s: Subject) -> None:
 @check(needs=[Capability.HOST_ACCESS])
 async def sandbox_reaches_a_harness_port(s: Subject) -> None:
     token = os.urandom(1000)
-    async with _echo_on_harness() as port, await s.rt.reach_host(port) as endpoint:
+    async with _server_on_harness() as port, await s.rt.reach_host(port) as endpoint:
         ask = partial(_ask_inside, s.rt, endpoint.host, endpoint.port, token)
         expect(await ask() == token, "the harness's server did not answer")
         await endpoint.close()
@@ -130,7 +138,7 @@ async def ports_carry_large_half_closed_streams(s: Subject) -> None:
     """In through one endpoint and out through the other, which takes no program."""
     data = random.Random(0).randbytes(5_000_000)
     async with (
-        _echo_on_harness() as port,
+        _server_on_harness() as port,
         await s.rt.reach_host(port) as inside,
         await s.rt.expose(inside.port) as outside,
     ):
@@ -159,10 +167,7 @@ async def _check_names(rt: Runtime, when: str, knows_itself: bool = True) -> Non
     if knows_itself:
         port, name = _unused_port(), (await rt.run(["uname", "-n"])).stdout.strip()
         await rt.spawn(await _program(rt, "serve", "0.0.0.0", port))
-
-        async def answers(host: str) -> bool:
-            return await _ask_inside(rt, host, port, b"ping") == b"ping"
-
+        answers = partial(_answers, rt, port)
         await eventually(partial(answers, _LOOPBACK), "a sandbox cannot reach its own server")
         expect(await answers(name), f"the hostname does not lead to the sandbox {when}")
     argv = await _program(rt, "ask", "denied.invalid.", 1)
@@ -202,14 +207,11 @@ async def _platform_passes_only_what_is_allowed(s: Subject, url: str) -> None:
 async def _check_requests_arrive_as_sent(rt: Runtime, host: str, port: int) -> None:
     upgrade = "Connection: upgrade\r\nUpgrade: echo\r\n\r\n"
 
-    async def switch(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with suppress(OSError, EOFError, asyncio.CancelledError):
-            head = await reader.readuntil(b"\r\n\r\n")
-            writer.write(f"HTTP/1.1 101 OK\r\n{upgrade}".encode() + head)
-        writer.close()
+    async def switch(reader: asyncio.StreamReader) -> bytes:
+        return f"HTTP/1.1 101 OK\r\n{upgrade}".encode() + await reader.readuntil(b"\r\n\r\n")
 
-    async with await asyncio.start_server(switch, _LOOPBACK, 0) as server:
-        target = f"{_LOOPBACK}:{server.sockets[0].getsockname()[1]}"
+    async with _server_on_harness(switch) as server_port:
+        target = f"{_LOOPBACK}:{server_port}"
         await rt.set_network(Network(allow=(target,)))
         rest = f"/?q=café HTTP/1.1\r\nHost: {target}\r\n{upgrade}"
         answer = await _ask_inside(rt, host, port, f"GET http://{target}{rest}".encode())
@@ -240,14 +242,12 @@ async def the_proxy_passes_only_what_is_allowed(s: Subject) -> None:
     if url := s.rt._platform_url():
         await _platform_passes_only_what_is_allowed(s, url)
         return
-    async with _echo_on_harness() as port:
+    async with _server_on_harness() as port:
         target = f"{_LOOPBACK}:{port}"
         async with s.fresh_plain(network=Network(allow=(target,)), env={}) as rt:
-            proxy = re.fullmatch(
-                r"http://(.+):(\d+)\n", (await rt.shell("echo $https_proxy")).stdout
-            )
-            expect(proxy, "commands are not told of a proxy")
-            assert proxy
+            told = (await rt.shell("echo $https_proxy")).stdout
+            if not (proxy := re.fullmatch(r"http://(.+):(\d+)\n", told)):
+                raise CheckFailed("commands are not told of a proxy")
             request = f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n\r\nping".encode()
             ask = partial(_ask_inside, rt, proxy[1], int(proxy[2]), request)
             expect((await ask()).endswith(b"\r\n\r\nping"), "an allowed server was not reached")
@@ -326,10 +326,7 @@ async def services_are_apart_and_reach_one_another(s: Subject) -> None:
             await side.write_text("/dev/shm/side", "")
             expect(not await exists(rt, "/dev/shm/side"), "the services share their files")
             await side.spawn(await _program(side, "serve", "0.0.0.0", port))
-
-            async def answers() -> bool:
-                return await _ask_inside(rt, "side", port, b"ping") == b"ping"
-
+            answers = partial(_answers, rt, port, "side")
             await eventually(answers, "one service cannot reach another by its name")
             await rt.service("main").stop()
             await raises(SandboxGone, rt.run(["sleep", "0"]), "a command in a stopped service")

@@ -10,7 +10,7 @@ from functools import partial
 from ..._core.capabilities import Capability
 from ..._core.errors import CommandTimeout, MachineLacks, SessionEnded
 from ..._core.process import Process
-from ..._core.tasks import cancel_all, mark_retrieved
+from ..._core.tasks import cancel_all, start_task
 from .._check import CheckFailed, Subject, check, eventually, exists, expect, raises, same
 
 # It writes one file when it starts, and another once a gate opens.
@@ -106,8 +106,7 @@ class _Terminal:
 
     def __init__(self, process: Process) -> None:
         self._process, self.shown = process, b""
-        self.exit = asyncio.create_task(self._watch())
-        self.exit.add_done_callback(mark_retrieved)
+        self.exit = start_task(self._watch())
 
     async def _watch(self) -> int:
         async for chunk in self._process.stdout:
