@@ -119,7 +119,7 @@ def members(cls):
             match node:
                 case ast.Attribute(value=ast.Name(id="self"), ctx=ast.Store()):
                     found.add(node.attr)
-    hooks = [HOOKS[name].split() for name in HOOKS if issubclass(cls, getattr(ar, name))]
+    hooks = [HOOKS.get(base.__name__, "").split() for base in cls.__mro__]
     stable = PROTOCOLS.union(*hooks)
     return {name for name in found if name in stable or not name.startswith(("_", "model_"))}
 

@@ -1,5 +1,6 @@
 """The released API does not shrink, and the test of that can fail."""
 
+import pickle
 import shutil
 from pathlib import Path
 
@@ -108,3 +109,11 @@ def test_a_change_that_breaks_a_caller_is_reported(key, old, new):
 )
 def test_growth_is_allowed(key, old, new):
     assert record.breaks({key: old}, {key: new, "new": "exists"}) == []
+
+
+def test_released_pickles_of_configs_and_snapshots_load():
+    stored = pickle.loads(Path(__file__).with_name("released.pickle").read_bytes())
+    assert len(stored) == 5
+    for backend, (config, snapshot, blocking) in stored.items():
+        assert config == ar.create(backend, name="kept", env={"A": "b"}).config
+        assert (snapshot.type, snapshot.id, blocking.source) == (backend, "s", "a")

@@ -122,6 +122,15 @@ async def test_one_502_on_a_create_never_makes_a_second_sandbox(proxy, engine, e
         assert (await rt.run(["true"])).ok
 
 
+async def test_a_name_that_is_taken_by_a_create_still_at_work_stays_in_doubt(proxy):
+    proxy.fail(CREATE, 409)
+    rt = through(proxy)
+    with pytest.raises(ar.StartFailed, match="staged failure"):
+        await rt.start()
+    assert leaks.is_watched(rt.name)
+    leaks.forget(rt.name)
+
+
 @pytest.mark.parametrize("pattern", ["POST .*/disconnect", START, JOIN])
 async def test_a_502_that_hides_a_success_does_no_harm(proxy, pattern):
     async def bad_gateway(request):

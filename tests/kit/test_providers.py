@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import anyruntime as ar
+from anyruntime.adapters import _cleanup
 from anyruntime.backends import Provider
 from anyruntime.backends.subprocess import _supervisor
 
@@ -83,6 +84,26 @@ async def test_an_engine_that_refuses_a_delete_is_a_failed_removal(kind, proxy, 
             await rt.stop()
     await rt.stop()
     assert not leaks.is_watched(rt.name)
+
+
+class Stuck(PlainRuntime):
+    async def _destroy(self):
+        await super()._destroy()
+        raise ar.RemovalFailed("it is stuck")
+
+
+@pytest.mark.parametrize("how", ["block", "pool", "adapter"])
+async def test_a_failed_removal_costs_no_finished_work(how, monkeypatch, caplog):
+    register(monkeypatch, Stuck)
+    if how == "block":
+        async with ar.create("plain"):
+            pass
+    elif how == "pool":
+        async with ar.Pool("plain", size=0) as pool, pool.acquire():
+            pass
+    else:
+        await _cleanup.stop(await ar.create("plain").start())
+    assert "it is stuck" in caplog.text
 
 
 GC_OF_A_STUCK_SANDBOX = """

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import sys
 import threading
 from contextlib import suppress
 from functools import partial
@@ -75,11 +76,19 @@ async def test_a_removal_waits_for_a_create_whose_caller_was_cancelled(tmp_path)
     assert (file.path.exists(), leaks.is_watched(file.name)) == (False, False)
 
 
-@pytest.mark.parametrize("error", [EOFError(), Refused()], ids=repr)
-async def test_one_whose_create_failed_but_landed_is_found_by_name(tmp_path, error):
+async def test_a_refused_create_leaves_nothing_to_remove(tmp_path):
+    file = File(tmp_path / "f", [KeyError("no delete should be sent")])
+    with pytest.raises(Refused):
+        await file.create(partial(fail, Refused()))
+    assert not leaks.is_watched(file.name)
+    await file.remove()
+    assert file.errors
+
+
+async def test_one_whose_create_failed_but_landed_is_found_by_name(tmp_path):
     file = File(tmp_path / "f")
-    with pytest.raises(type(error)):
-        await file.create(partial(file.touch, then=error))
+    with pytest.raises(EOFError):
+        await file.create(partial(file.touch, then=EOFError()))
     assert file.path.exists()
     await file.remove()
     assert (file.path.exists(), leaks.is_watched(file.name)) == (False, False)
@@ -206,3 +215,29 @@ async def test_one_in_doubt_does_not_later_remove_another_of_its_name(tmp_path):
     await (await made(tmp_path / "other")).remove()
     assert second.path.exists()
     await second.remove()
+
+
+async def test_one_that_hangs_holds_up_only_one_other_removal(tmp_path, monkeypatch):
+    async def hang():
+        tries.append(True)
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(resources, "_LATER_TRY_TIMEOUT", 0.01)
+    stuck, tries = await made(tmp_path / "stuck", KeyError()), []
+    with pytest.raises(ar.RemovalFailed):
+        await stuck.remove()
+    stuck._delete = hang
+    for name in "ab":
+        await (await made(tmp_path / name)).remove()
+    assert (tries, leaks.is_watched(stuck.name)) == ([True], True)
+    stuck.disown()
+
+
+async def test_a_deleted_working_folder_on_the_search_path_does_no_harm(tmp_path, monkeypatch):
+    (folder := tmp_path / "folder").mkdir()
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr("sys.path", ["", *sys.path])
+    folder.rmdir()
+    file = await made(tmp_path / "f")
+    assert leaks.is_watched(file.name)
+    await file.remove()

@@ -245,10 +245,11 @@ class Service(ChannelRuntime):
         timeout = grace + self.config.start_timeout
         try:
             await self._engine.post(f"/containers/{self.id}/stop", timeout=timeout, t=grace)
-        except EngineError as error:
-            if error.status != 404:
+        except (EngineError, EngineUnreachable) as error:
+            if not (isinstance(error, EngineError) and error.status == 404):
                 raise RemovalFailed(
-                    f"Docker could not stop {self.name}: {error}. Try again, or stop the project."
+                    f"{self._engine.endpoint.product} could not stop {self.name}: "
+                    f"{str(error).rstrip('.')}. Try again, or stop the project."
                 ) from None
 
     async def _set_network(self, request: NetworkRequest) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import copy
+import logging
 import os
 import time
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from . import events
 from .errors import (
     BackendUnavailable,
     GoneReason,
+    RemovalFailed,
     SandboxError,
     SandboxGone,
     StartFailed,
@@ -22,6 +24,8 @@ from .errors import (
 from .forks import detach_from_parent
 from .tasks import cancel_all, in_background, log_failure, mark_retrieved, uninterrupted
 from .twins import DropWatch
+
+_log = logging.getLogger("anyruntime")
 
 
 class Managed(events.Named, Protocol):
@@ -227,6 +231,12 @@ class Lifecycle:
             log_failure(stopping, self._not_removed)
         finally:
             self._waiting_stops -= 1
+
+    async def leave_block(self, has_failed: bool) -> None:
+        try:
+            await self.stop(quietly=has_failed)
+        except RemovalFailed as error:  # It is tried again, and must not cost the block's result.
+            _log.warning("%s: %s", self._not_removed, error)
 
     async def _tear_down(self, starting: asyncio.Task[None]) -> None:
         if starting.cancel():

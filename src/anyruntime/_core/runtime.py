@@ -271,7 +271,10 @@ class Runtime(ABC):
         return self
 
     async def stop(self) -> None:
-        """Destroy the sandbox, even if cancelled meanwhile. Safe to repeat, at any time."""
+        """Destroy the sandbox, even if cancelled meanwhile. Safe to repeat, at any time.
+
+        Raises RemovalFailed if that is not confirmed. The end of a `with` block logs it instead.
+        """
         if not self._defaults.is_view:
             await self._lifecycle.stop()
 
@@ -280,7 +283,7 @@ class Runtime(ABC):
 
     async def __aexit__(self, exc_type: object, *_: object) -> None:
         if not self._defaults.is_view:
-            await self._lifecycle.stop(quietly=exc_type is not None)
+            await self._lifecycle.leave_block(has_failed=exc_type is not None)
 
     async def alive(self) -> bool:
         """Whether the sandbox answers. Asking does not keep it from idling out."""

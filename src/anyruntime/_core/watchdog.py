@@ -26,7 +26,10 @@ class _Watchdog:
 
     def watch(self, key: str, pickled: bytes) -> None:
         """If we die before `forget(key)`, the watchdog awaits that object's `remove_orphan()`."""
-        path = [os.path.abspath(entry) for entry in sys.path]
+        path = []
+        for entry in sys.path:
+            with suppress(OSError):  # It is relative to a working folder that has been deleted.
+                path.append(os.path.abspath(entry))
         with self._lock:
             is_new = key not in self._orders
             self._orders[key] = order = marshal.dumps((key, path, pickled))

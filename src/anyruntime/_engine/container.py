@@ -164,6 +164,11 @@ class Container(EngineResource):
             await self._engine.delete(f"/containers/{each}", timeout=self.timeout, force=1, v=1)
         return bool(ids)
 
+    def _was_refused(self, error: Exception) -> bool:
+        """A name that is taken shows that an earlier try is still at work in the engine."""
+        is_taken = isinstance(error, EngineError) and error.status == 409
+        return not is_taken and super()._was_refused(error)
+
     def _is_transient(self, error: Exception) -> bool:
         """The engine says 409 during its own removal, and gives up on a kill that takes 10 s."""
         is_still_going = isinstance(error, EngineError) and (

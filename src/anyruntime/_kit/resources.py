@@ -30,6 +30,9 @@ _log = logging.getLogger("anyruntime")
 # A create that was never answered may still take effect for this many seconds.
 _LATEST_CREATE = 600.0
 _LOOKS_WHEN_IN_DOUBT = 3
+# A later try holds up the removal of another resource, so it is short and is not made often.
+_LATER_TRY_TIMEOUT, _LATER_TRY_INTERVAL = 5.0, 60.0
+_MAIN_SCRIPT = ("__main__", "__mp_main__")
 
 # These are the removals that were not confirmed, oldest first. The watchdog acts only after the
 # harness, which may run for days, so each removal that succeeds also tries one of these again.
@@ -41,9 +44,8 @@ class _State(IntEnum):
     """What is known of a resource. A further request to create it never lowers this."""
 
     UNOWNED = 0
-    REFUSED = 1
-    IN_DOUBT = 2
-    EXISTS = 3
+    IN_DOUBT = 1
+    EXISTS = 2
 
 
 class OwnedResource(ABC):
@@ -68,7 +70,7 @@ class OwnedResource(ABC):
         self.__location, self.__state = location, _State.UNOWNED
         self.__key = f"{type(self).__module__}.{type(self).__qualname__} {name}"
         self.__request: asyncio.Task[Any] | None = None
-        self.__doubt_ends = 0.0
+        self.__doubt_ends = self.__next_try = 0.0
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_OwnedResource__request": None}
@@ -81,7 +83,7 @@ class OwnedResource(ABC):
         """
 
     def _was_refused(self, error: Exception) -> bool:
-        """Whether this error of a create shows that its request will have no later effect."""
+        """Whether this error of a create shows that its request made nothing, and never will."""
         return False
 
     def _is_transient(self, error: Exception) -> bool:
@@ -100,8 +102,8 @@ class OwnedResource(ABC):
             try:
                 result = await request()
             except Exception as error:
-                if self._was_refused(error):
-                    self.__enter(max(before, _State.REFUSED))
+                if before is _State.UNOWNED and self._was_refused(error):
+                    self.disown()
                 raise
             self.own()
             return result
@@ -136,9 +138,6 @@ class OwnedResource(ABC):
         try:
             if self.__state is _State.EXISTS:
                 await self.delete()
-            elif self.__state is _State.REFUSED:
-                with suppress(Exception):  # The refusal may have answered an SDK's second try.
-                    await self._delete()
             elif not await self.__delete_if_made():
                 _log.warning("It is not known whether %s %s was made.", self.kind, self.name)
                 return
@@ -146,7 +145,7 @@ class OwnedResource(ABC):
         finally:
             self.__queue()
         for earlier in list(_backlog.values()):
-            if earlier.__location == self.__location:
+            if earlier.__location == self.__location and earlier.__next_try <= time.monotonic():
                 await earlier.__try_again()
                 break
 
@@ -193,7 +192,7 @@ class OwnedResource(ABC):
 
     def __enter(self, state: _State) -> None:
         """If the watchdog cannot be told, the state stays as it was."""
-        if type(self).__module__ == "__main__" and self.__state is _State.UNOWNED:
+        if type(self).__module__ in _MAIN_SCRIPT and self.__state is _State.UNOWNED:
             _log.warning(
                 "The watchdog cannot import %s, so %s would outlive a crash. "
                 "Move that class from the main script into a module.",
@@ -227,8 +226,9 @@ class OwnedResource(ABC):
         _backlog.pop(self.__key, None)
         is_settled = self.__state is not _State.IN_DOUBT or time.monotonic() > self.__doubt_ends
         try:
-            with suppress(Exception):  # Its failure has been reported already.
-                if await self._delete() or is_settled:
-                    self.disown()
+            if await asyncio.wait_for(self._delete(), _LATER_TRY_TIMEOUT) or is_settled:
+                self.disown()
+        except Exception:  # Its failure has been reported already.
+            self.__next_try = time.monotonic() + _LATER_TRY_INTERVAL
         finally:
             self.__queue()

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, Self
 
 from .._core.arguments import Seconds, parse_duration
-from .._core.errors import ConfigError, PoolTimeout, SandboxError, WrongType
+from .._core.errors import ConfigError, PoolTimeout, RemovalFailed, SandboxError, WrongType
 from .._core.factory import DEFAULT_SPEC, Spec, create
 from .._core.forks import detach_from_parent
 from .._core.runtime import Runtime
@@ -167,12 +167,12 @@ class Pool:
         return await self.start()
 
     async def __aexit__(self, exc_type: object, *_: object) -> None:
-        await (self.close() if exc_type is None else self._close_quietly())
+        await self._close_quietly(RemovalFailed if exc_type is None else Exception)
 
-    async def _close_quietly(self) -> None:
+    async def _close_quietly(self, logged: type[Exception] = Exception) -> None:
         try:
             await self.close()
-        except Exception as error:
+        except logged as error:
             _log.warning("%s: %s", _NOT_EMPTIED, error)
 
     # The callers' side.

@@ -23,6 +23,7 @@ from rich.console import Console
 import anyruntime as ar
 
 from ..._core.tasks import gather_all
+from .. import _cleanup
 from ._config import LABEL, PROFILE_VARIABLE, default_spec, runtime_for
 from ._errors import as_inspect_errors, with_inspect_settings
 
@@ -61,7 +62,7 @@ class AnyruntimeSandbox(SandboxEnvironment):
         try:
             parts = await _running_parts(whole)
         except BaseException:
-            await whole.stop()
+            await _cleanup.stop(whole)
             raise
         _running.get(set()).add(whole)
         return {name: cls(part, whole) for name, part in parts.items()}
@@ -76,7 +77,7 @@ class AnyruntimeSandbox(SandboxEnvironment):
     ) -> None:
         whole = next(iter(environments.values()))._whole
         _running.get(set()).discard(whole)
-        await whole.stop()
+        await _cleanup.stop(whole)
 
     @classmethod
     async def task_cleanup(cls, task_name: str, config: object, cleanup: bool) -> None:
@@ -89,7 +90,7 @@ class AnyruntimeSandbox(SandboxEnvironment):
                 "To keep one's files, take a snapshot or download them in the task.",
                 len(left),
             )
-        await asyncio.gather(*(runtime.stop() for runtime in left))
+        await asyncio.gather(*map(_cleanup.stop, left))
 
     @classmethod
     async def cli_cleanup(cls, id: str | None) -> None:

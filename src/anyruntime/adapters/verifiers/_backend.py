@@ -21,6 +21,7 @@ from verifiers.v1.runtimes import (
 import anyruntime as ar
 
 from ..._core.tasks import start_task
+from .. import _cleanup
 from ._config import Config, ContainerConfig
 from ._network import HostRoutes, egress_policy
 
@@ -115,7 +116,7 @@ class Backend(RuntimeBackend):
     async def teardown(self) -> None:
         if self._started:
             with _as_sandbox_error("stop"):
-                await self._started[0].stop()
+                await _cleanup.stop(self._started[0])
 
     def cleanup(self) -> None:
         """Stop the sandbox without `await`. If that fails, it goes when the process ends."""
@@ -209,13 +210,13 @@ def _stop_blocking(loop: asyncio.AbstractEventLoop, sandbox: ar.Runtime) -> None
     except RuntimeError:
         current = None
     if loop.is_running():
-        stopping = asyncio.run_coroutine_threadsafe(sandbox.stop(), loop)
+        stopping = asyncio.run_coroutine_threadsafe(_cleanup.stop(sandbox), loop)
         if current is not loop:  # There, waiting would block the stop itself.
             stopping.result()
     elif loop.is_closed():
-        asyncio.run(sandbox.stop())
+        asyncio.run(_cleanup.stop(sandbox))
     else:
-        loop.run_until_complete(sandbox.stop())
+        loop.run_until_complete(_cleanup.stop(sandbox))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Run each sandbox in a container, on the engine that the `docker` command would use."""
 
-from ._runtime import DockerConfig, DockerRuntime
+from ._config import DockerConfig
+from ._runtime import DockerRuntime
 
 __all__ = ["DockerConfig", "DockerRuntime"]

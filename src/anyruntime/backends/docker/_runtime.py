@@ -2,34 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Annotated, ClassVar, Self
-
-from pydantic import model_validator
+from typing import ClassVar
 
 from ..._compose.program import Program
 from ..._compose.resources import ProjectResources, list_projects
 from ..._compose.support import ComposeSupport
 from ..._engine.client import Engine
-from ..._engine.config import ContainerConfig
 from ..._engine.endpoint import find_endpoint
 from ..._engine.provider import EngineProvider
 from ..._engine.runtime import ContainerRuntime
 from .. import Capability, NetworkRequest, SandboxInfo
-from ..options import Lowered, Text
-
-
-class DockerConfig(ContainerConfig):
-    """These are the options of the Docker backend."""
-
-    type: Annotated[str, Lowered] = "docker"
-    docker_host: Text | None = None
-    docker_context: Text | None = None
-
-    @model_validator(mode="after")
-    def _one_engine(self) -> Self:
-        if self.docker_host and self.docker_context:
-            raise ValueError("give either docker_host or docker_context")
-        return self
+from ._config import DockerConfig
 
 
 class DockerProvider(EngineProvider):

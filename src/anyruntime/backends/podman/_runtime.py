@@ -4,43 +4,16 @@ from __future__ import annotations
 
 import asyncio
 from datetime import datetime
-from typing import Annotated, ClassVar
 
 from ..._engine.client import Engine
 from ..._engine.isolation import reaches, require_isolation, throwaways
 from ..._engine.provider import EngineProvider
 from .. import NAME_LABEL, Capability, SandboxInfo
-from ..docker import DockerConfig, DockerRuntime
-from ..errors import UnsupportedOption
-from ..options import Lowered, Text
+from ..docker import DockerRuntime
 from ..utils import uninterrupted
+from ._config import PodmanConfig
 from ._container import OwnNetwork, PodmanContainer
 from ._engine import PodmanEngine, find_endpoint
-
-# Podman's Docker API may take these and do nothing, so they wait for a proof.
-_UNPROVEN = ("gpu", "disk_gb", "oci_runtime")
-
-
-class PodmanConfig(DockerConfig):
-    """The Podman backend has Docker's options, with another way to name the engine."""
-
-    type: Annotated[str, Lowered] = "podman"
-    podman_host: Text | None = None
-    # As class variables, they are options no longer.
-    docker_host: ClassVar[None] = None  # type: ignore[misc]
-    docker_context: ClassVar[None] = None  # type: ignore[misc]
-
-    def _check_compose(self) -> None:
-        """Compose is refused whole, so advice on its options would mislead."""
-
-    def _needs(self) -> dict[str, Capability]:
-        for option in _UNPROVEN:
-            if getattr(self, option) is not None:
-                raise UnsupportedOption(
-                    f"The {self.type} backend cannot honour {option!r}. Drop it, or use Docker.",
-                    option,
-                )
-        return super()._needs()
 
 
 class PodmanProvider(EngineProvider):

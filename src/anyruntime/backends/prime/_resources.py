@@ -6,6 +6,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 from prime_sandboxes import CreateSandboxRequest, VolumeMount
 from prime_sandboxes import Sandbox as SandboxRecord
@@ -56,9 +57,15 @@ class SandboxResource(PrimeResource):
     async def create_from(self, account: Account, config: PrimeConfig) -> SandboxRecord:
         async def post() -> SandboxRecord:
             request = _create_request(config, self.name, self._credentials.team)
-            created = await account.call(
-                "create a sandbox", account.client.create(request), self.timeout
-            )
+            try:
+                created = await account.call(
+                    "create a sandbox", account.client.create(request), self.timeout
+                )
+            except BackendUnavailable as error:
+                if self._was_refused(error):  # That may have answered the SDK's second try.
+                    with suppress(BackendUnavailable):
+                        await self._delete()
+                raise
             self.id = created.id
             return created
 
