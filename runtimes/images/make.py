@@ -27,7 +27,7 @@ BASES = {"debian": None, "busybox": None, "bash": "busybox", "engine": "debian"}
 
 async def unpack(engine, image, root):
     config = {"Image": image, "Cmd": ["true"]}
-    created = await engine.call("POST", "/containers/create", config, timeout=60)
+    created = await engine.post("/containers/create", config, timeout=60)
     container = f"/containers/{created['Id']}"
     try:
         with tempfile.TemporaryFile() as archive:
@@ -38,7 +38,7 @@ async def unpack(engine, image, root):
             os.mkdir(root)
             subprocess.run(["tar", "--numeric-owner", "-C", root, "-x"], stdin=archive, check=True)
     finally:
-        await engine.call("DELETE", container, timeout=60)
+        await engine.delete(container, timeout=60)
 
 
 async def import_from_packages(engine, name, tag):
@@ -68,7 +68,7 @@ async def build_from_public_base(engine, name, tag):
 
 
 async def add_tag(engine, image, tag):
-    await engine.call("POST", f"/images/{image}/tag", timeout=60, repo=REPOSITORY, tag=tag)
+    await engine.post(f"/images/{image}/tag", timeout=60, repo=REPOSITORY, tag=tag)
 
 
 async def main():
