@@ -12,7 +12,7 @@ from anyruntime.testing._checks.killing import a_blocked_harness_makes_no_comman
 
 from ..support.backends import register
 from ..support.guestless import GroupProcess, GuestlessRuntime
-from ..support.specs import BARE_DOCKER, DOCKER
+from ..support.specs import BARE_DOCKER, BUSYBOX, DOCKER
 from ..support.waiting import exists, growing_deadlines, have_ended, until
 from .shells import EVERY_SHELL, cancel_once_begun, open_session, outcome
 
@@ -269,12 +269,23 @@ async def test_the_state_stays_however_slow_the_shell_is_to_answer(
     """The first waits are far too short, as any fixed one is on some host."""
     monkeypatch.setattr("anyruntime._core.session._WAIT_AFTER_INTERRUPT", 0.0001)
     monkeypatch.setattr("anyruntime._core.session._INTERRUPTS", 20)
-    async with ar.create(spec) as rt, await open_session(rt, shell, tmp_path) as session:
-        await session.run("kept=yes")
-        for _ in range(1 if spec.type == "prime" else 10):
-            with pytest.raises(ar.CommandTimeout):
-                await session.run("sleep 600; : > late", timeout=0.01)
-            assert outcome(await session.run("echo $kept; [ ! -e late ]")) == (0, "yes\n", "")
+
+    async def time_out_again_and_again(rt):
+        async with await open_session(rt, shell, tmp_path) as session:
+            await session.run("kept=yes")
+            for _ in range(1 if spec.type == "prime" else 10):
+                with pytest.raises(ar.CommandTimeout):
+                    await session.run("sleep 600; : > late", timeout=0.01)
+                assert outcome(await session.run("echo $kept; [ ! -e late ]")) == (0, "yes\n", "")
+
+    async with ar.create(spec) as rt:
+        try:
+            await time_out_again_and_again(rt)
+        except ar.SessionEnded:
+            # Signals this close together make BusyBox abort or hang in about 1 round of 2,500.
+            if spec.image != BUSYBOX:
+                raise
+            await time_out_again_and_again(rt)
 
 
 @EVERY_SHELL
