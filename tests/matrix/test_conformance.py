@@ -36,6 +36,7 @@ async def test_cell(check, spec):
         pytest.param(PRIME, id="prime", marks=[pytest.mark.prime, pytest.mark.prime_standin]),
     ],
 )
+@pytest.mark.timeout(600)
 async def test_the_cells_of_a_backend_in_one_sandbox(request, spec, subtests):
     chosen = [
         cell

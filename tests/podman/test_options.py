@@ -5,6 +5,7 @@ import json
 import pytest
 
 import anyruntime as ar
+from anyruntime._install.guest_python import helper_sandbox
 
 from ..docker.test_task_options import (
     SHAPED,
@@ -97,7 +98,8 @@ async def test_a_snapshot_of_an_image_with_no_command_does_not_keep_the_guests()
 
 
 def test_a_helper_runs_on_the_same_podman():
-    helper = ar.PodmanConfig(podman_host="unix:///other.sock", pull="never")._for_image("other")
+    rt = ar.create("podman", podman_host="unix:///other.sock", pull="never")
+    helper = helper_sandbox(rt, "other").config
     assert (helper.type, helper.podman_host, helper.pull) == (
         "podman",
         "unix:///other.sock",

@@ -67,7 +67,7 @@ async def client(server):
 
 async def test_clients_share_a_connection_until_the_last_is_closed(server, client):
     other = await Engine.connect(server.endpoint, 60)
-    await other.call("POST", "/a", timeout=60, repeatable=True)
+    await other.post("/a", timeout=60, repeatable=True)
     await other.close()
     await client.get("/b")
     assert server.seen == [(1, "_ping"), (1, "_ping"), (1, "a"), (1, "b")]
@@ -83,7 +83,7 @@ async def test_a_connection_that_the_engine_has_closed_fails_nothing(server, cli
 
 async def test_a_request_that_is_not_safe_to_repeat_is_sent_once(server, client):
     with pytest.raises(EngineUnreachable, match="it closed the connection") as caught:
-        await client.call("POST", "/drop", timeout=60)
+        await client.post("/drop", timeout=60)
     assert (server.seen[1:], caught.value.sent) == ([(2, "drop")], True)
 
 
@@ -114,7 +114,7 @@ async def test_a_raw_stream_keeps_what_came_with_its_reply(client):
 
 async def test_no_query_is_logged(client, caplog):
     with caplog.at_level(logging.DEBUG):
-        await client.call("POST", "/build", timeout=60, buildargs="hunter2")
+        await client.post("/build", timeout=60, buildargs="hunter2")
     assert caplog.records and "hunter2" not in caplog.text
 
 
