@@ -8,12 +8,12 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from .._core.errors import ToolMissing, printable
 from .._core.programs import ProgramFailed, run_program
 from .._engine.endpoint import Endpoint
 from .._images.settings import extra_plugin_folders, settings_folder
-from .trust import Table
 
 _PLUGIN_FOLDERS = ("/usr/local/lib", "/usr/local/libexec", "/usr/lib", "/usr/libexec")
 _VERSION_TIMEOUT = 60.0
@@ -81,7 +81,7 @@ class Driver:
     gives_proxies: bool
     """If it is set, services get the proxies of Docker's settings, which may hold a password."""
 
-    async def run(self, table: Table, command: str, timeout: float | None = None) -> None:
+    async def run(self, table: dict[str, Any], command: str, timeout: float | None = None) -> None:
         sources = [*table.get("secrets", {}).values(), *table.get("configs", {}).values()]
         named = [source["environment"] for source in sources if "environment" in source]
         env = {name: self.variables[name] for name in named}
