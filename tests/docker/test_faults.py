@@ -122,8 +122,10 @@ async def test_one_502_on_a_create_never_makes_a_second_sandbox(proxy, engine, e
         assert (await rt.run(["true"])).ok
 
 
-async def test_a_name_that_is_taken_by_a_create_still_at_work_stays_in_doubt(proxy):
+@pytest.mark.parametrize("on_inspection", [404, 500])
+async def test_a_name_that_is_taken_by_a_create_still_at_work_stays_in_doubt(proxy, on_inspection):
     proxy.fail(CREATE, 409)
+    proxy.fail("GET /containers/anyruntime-.*/json", on_inspection)
     rt = through(proxy)
     with pytest.raises(ar.StartFailed, match="staged failure"):
         await rt.start()

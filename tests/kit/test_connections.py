@@ -36,6 +36,9 @@ class Server:
                 self.seen.append((number, path))
                 if path == "drop" or (path == "stale" and is_used):
                     break
+                if path == "late" and is_used:
+                    writer.write(b"HTTP/1.1 408 Request Timeout\r\nContent-Length: 0\r\n\r\n")
+                    break
                 if path == "hold":
                     await self.release.wait()
                 writer.write(UPGRADE + b"early" if path == "raw" else REPLY)
@@ -76,9 +79,10 @@ async def test_clients_share_a_connection_until_the_last_is_closed(server, clien
     assert await client.get("/c") == {}
 
 
-async def test_a_connection_that_the_engine_has_closed_fails_nothing(server, client):
-    assert await client.get("/stale") == {}
-    assert server.seen[1:] == [(1, "stale"), (2, "stale")]
+@pytest.mark.parametrize("path", ["stale", "late"])
+async def test_a_connection_that_the_engine_has_closed_fails_nothing(server, client, path):
+    assert await client.get(f"/{path}") == {}
+    assert server.seen[1:] == [(1, path), (2, path)]
 
 
 async def test_a_request_that_is_not_safe_to_repeat_is_sent_once(server, client):

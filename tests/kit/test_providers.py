@@ -86,14 +86,14 @@ async def test_an_engine_that_refuses_a_delete_is_a_failed_removal(kind, proxy, 
     assert not leaks.is_watched(rt.name)
 
 
-class Stuck(PlainRuntime):
-    async def _destroy(self):
-        await super()._destroy()
-        raise ar.RemovalFailed("it is stuck")
-
-
+@pytest.mark.parametrize("kind", [ar.RemovalFailed, ar.AuthError])
 @pytest.mark.parametrize("how", ["block", "pool", "adapter"])
-async def test_a_failed_removal_costs_no_finished_work(how, monkeypatch, caplog):
+async def test_a_failed_removal_costs_no_finished_work(how, kind, monkeypatch, caplog):
+    class Stuck(PlainRuntime):
+        async def _destroy(self):
+            await super()._destroy()
+            raise kind("it is stuck")
+
     register(monkeypatch, Stuck)
     if how == "block":
         async with ar.create("plain"):

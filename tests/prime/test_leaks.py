@@ -53,6 +53,16 @@ async def test_a_create_that_lands_after_its_deadline_is_found_by_its_label(clou
     assert [sandbox["status"] for sandbox in cloud.sandboxes(active=False)] == ["TERMINATED"]
 
 
+async def test_a_refused_create_stays_in_doubt_if_it_cannot_be_looked_for(cloud):
+    cloud.inject("create", 400, times=None)
+    cloud.inject("list", 400, times=None)
+    rt = ar.create("prime")
+    with pytest.raises(ar.StartFailed):
+        await rt.start()
+    assert leaks.is_watched(rt.name)
+    leaks.forget(rt.name)
+
+
 async def test_a_failed_stop_says_so_and_can_be_repeated(cloud):
     rt = await ar.create("prime").start()
     cloud.inject("delete", 500, times=5)

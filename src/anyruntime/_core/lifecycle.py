@@ -12,6 +12,7 @@ from typing import ClassVar, Protocol
 
 from . import events
 from .errors import (
+    AuthError,
     BackendUnavailable,
     GoneReason,
     RemovalFailed,
@@ -233,9 +234,10 @@ class Lifecycle:
             self._waiting_stops -= 1
 
     async def leave_block(self, has_failed: bool) -> None:
+        """A removal that the service has failed is tried again, so it costs no finished work."""
         try:
             await self.stop(quietly=has_failed)
-        except RemovalFailed as error:  # It is tried again, and must not cost the block's result.
+        except (RemovalFailed, AuthError) as error:
             _log.warning("%s: %s", self._not_removed, error)
 
     async def _tear_down(self, starting: asyncio.Task[None]) -> None:

@@ -94,8 +94,11 @@ class Container(EngineResource):
             created = await self._post("/containers/create", body, **query)
         except EngineError as error:
             # The name is ours alone, so a container that has it comes from an earlier try.
-            path = f"/containers/{self.name}/json"
-            if not (created := error.status == 409 and await self._engine.get(path)):
+            created = None
+            if error.status == 409:
+                with suppress(EngineError, EngineUnreachable):  # The 409 keeps it in doubt.
+                    created = await self._engine.get(f"/containers/{self.name}/json")
+            if not created:
                 raise
         self.id = created["Id"]
         return created.get("Warnings") or []

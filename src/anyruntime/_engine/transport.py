@@ -128,7 +128,11 @@ class Transport(httpx.AsyncBaseTransport):
         used = self._take() if request.extensions.get("repeatable") else None
         if used:
             try:
-                return await self._send(used, request)
+                response = await self._send(used, request)
+                if response.status_code != httpx.codes.REQUEST_TIMEOUT:
+                    return response
+                used.close()  # A proxy sent that while the connection was idle.
+                await response.aclose()
             except OSError:
                 if used.is_answered:
                     raise

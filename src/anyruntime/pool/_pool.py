@@ -14,7 +14,14 @@ from functools import partial
 from typing import Any, Self
 
 from .._core.arguments import Seconds, parse_duration
-from .._core.errors import ConfigError, PoolTimeout, RemovalFailed, SandboxError, WrongType
+from .._core.errors import (
+    AuthError,
+    ConfigError,
+    PoolTimeout,
+    RemovalFailed,
+    SandboxError,
+    WrongType,
+)
 from .._core.factory import DEFAULT_SPEC, Spec, create
 from .._core.forks import detach_from_parent
 from .._core.runtime import Runtime
@@ -167,9 +174,9 @@ class Pool:
         return await self.start()
 
     async def __aexit__(self, exc_type: object, *_: object) -> None:
-        await self._close_quietly(RemovalFailed if exc_type is None else Exception)
+        await self._close_quietly((Exception,) if exc_type else (RemovalFailed, AuthError))
 
-    async def _close_quietly(self, logged: type[Exception] = Exception) -> None:
+    async def _close_quietly(self, logged: tuple[type[Exception], ...] = (Exception,)) -> None:
         try:
             await self.close()
         except logged as error:

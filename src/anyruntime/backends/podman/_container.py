@@ -116,6 +116,13 @@ class PodmanContainer(Container):
             return GuestExit(confirmed=False, cause="its stream was cut")
         return GuestExit(exit_code=state["ExitCode"], out_of_memory=was_oom_killed(state))
 
+    async def _delete(self) -> bool:
+        """The network goes here too, as a later try of a failed removal calls only this."""
+        if was_there := await super()._delete():
+            await self._own_network.delete()
+            self._own_network.disown()
+        return was_there
+
     async def remove(self, *, grace: float | None = None) -> None:
         await super().remove(grace=grace)
         await self._own_network.remove(grace=grace or self._engine.timeout)

@@ -6,7 +6,6 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 
 from prime_sandboxes import CreateSandboxRequest, VolumeMount
 from prime_sandboxes import Sandbox as SandboxRecord
@@ -53,6 +52,7 @@ class SandboxResource(PrimeResource):
     id: str | None = None
     has_network = False
     """Whether it may have a LAN network, which must be deleted with it."""
+    _look_failed = False
 
     async def create_from(self, account: Account, config: PrimeConfig) -> SandboxRecord:
         async def post() -> SandboxRecord:
@@ -63,8 +63,7 @@ class SandboxResource(PrimeResource):
                 )
             except BackendUnavailable as error:
                 if self._was_refused(error):  # That may have answered the SDK's second try.
-                    with suppress(BackendUnavailable):
-                        await self._delete()
+                    self._look_failed = not await self._look_for_it()
                 raise
             self.id = created.id
             return created
@@ -76,9 +75,20 @@ class SandboxResource(PrimeResource):
         except PlatformError as error:
             if error.status == 404 and config.snapshot and not config.volumes:
                 raise no_such_snapshot(config.snapshot) from None
-            if self._was_refused(error) and error.status != 429:
+            if super()._was_refused(error) and error.status != 429:
                 raise StartFailed(str(error)) from None
             raise
+
+    async def _look_for_it(self) -> bool:
+        """Delete it if it was made after all, and return whether that is settled."""
+        try:
+            await self._delete()
+        except BackendUnavailable as error:
+            return isinstance(error, AuthError)  # Such a key cannot have made one either.
+        return True
+
+    def _was_refused(self, error: Exception) -> bool:
+        return not self._look_failed and super()._was_refused(error)
 
     async def _delete(self) -> bool:
         async with Account.using(self._credentials) as account:
