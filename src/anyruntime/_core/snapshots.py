@@ -23,10 +23,12 @@ class Snapshot:
     def __init__(self, runtime: _Configured, *, id: str, created: float, source: str) -> None:
         """`runtime` is any Runtime or Provider that reaches the same engine or account."""
         twin = getattr(runtime, "_twin", None)
-        self._runtime: Any = runtime if twin is None else twin
-        self._class, self._config = _rebuildable(twin), runtime.config
-        if twin is not None and twin.network_policy != runtime.config.network:
-            self._config = runtime.config.model_copy(update={"network": twin.network_policy})
+        self._runtime: Any = runtime
+        self._class, self._config = None, runtime.config
+        if twin is not None:  # A provider has no twin, and no policy in force.
+            self._runtime, self._class = twin, _rebuildable(type(twin))
+            if twin.network_policy != runtime.config.network:
+                self._config = runtime.config.model_copy(update={"network": twin.network_policy})
         self.type: str = runtime.config.type
         self.id = id
         self.created = created
@@ -57,13 +59,13 @@ class Snapshot:
         await uninterrupted(remove(self.id), f"The snapshot {self.id} could not be deleted")
 
 
-def _rebuildable(runtime: object) -> type | None:
-    """Its class, if that takes a config alone. A subclass may know the way to its engine."""
+def _rebuildable(cls: type[Any]) -> type | None:
+    """The class, if it takes a config alone. A subclass may know the way to its engine."""
     try:
-        inspect.signature(type(runtime).__init__).bind("self", "config")
+        inspect.signature(cls.__init__).bind("self", "config")
     except TypeError:
         return None
-    return None if runtime is None else type(runtime)
+    return cls
 
 
 def as_snapshot(value: object) -> Snapshot | None:

@@ -1,4 +1,4 @@
-"""Define the options, the provider and the runtime of the Docker backend."""
+"""Define the provider and the runtime of the Docker backend."""
 
 from __future__ import annotations
 

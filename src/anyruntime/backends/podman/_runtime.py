@@ -1,4 +1,4 @@
-"""Define the options, the provider and the runtime of the Podman backend."""
+"""Define the provider and the runtime of the Podman backend."""
 
 from __future__ import annotations
 
