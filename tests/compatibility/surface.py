@@ -58,6 +58,11 @@ def public_modules():
             yield ".".join(parts), path
 
 
+def exported(module):
+    """Return the names that `import *` brings."""
+    return getattr(module, "__all__", [name for name in vars(module) if name[0].isalpha()])
+
+
 def python_facts():
     facts, objects = {}, {}
     for module_name, path in sorted(public_modules()):
@@ -67,7 +72,7 @@ def python_facts():
                 facts[f"{module_name}.{name}"] = "exists"
             continue
         module = import_module(f"anyruntime.{module_name}".rstrip("."))
-        for name in module.__all__:
+        for name in exported(module):
             objects[f"{module_name}.{name}".lstrip(".")] = getattr(module, name)
     class_names = {}
     for name, value in objects.items():

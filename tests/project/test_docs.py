@@ -12,6 +12,7 @@ import pytest
 
 import anyruntime as ar
 
+from ..compatibility.surface import exported
 from ..support.packages import offline_uv
 from ..support.specs import DEBIAN
 
@@ -58,7 +59,7 @@ def test_every_error_is_in_the_reference():
 
 @pytest.mark.parametrize("module", ["backends", *(f"backends.{m}" for m in KIT_MODULES)])
 def test_every_name_of_the_kit_is_in_its_guide(module):
-    names = set(import_module(f"anyruntime.{module}").__all__) - set(ar.__all__)
+    names = set(exported(import_module(f"anyruntime.{module}"))) - set(ar.__all__)
     documented = set(re.findall(r"\w+", text_of("writing-a-backend")))
     # The guide calls these `request`.
     assert names - documented <= {"ConnectRequest", "RouteRequest", "SnapshotRequest"}

@@ -95,7 +95,7 @@ async def cancel_after(delay, work, repeatedly=False):
 async def impatient(rt, seconds):
     """Shortens the guest's `response_timeout` for a block, so that its start is not hurried."""
     project = getattr(rt, "_compose_project", None)
-    channel = await (project.main if project else rt)._current_channel()
+    channel = await (rt._compose_main if project else rt)._current_channel()
     with mock.patch.object(channel, "response_timeout", seconds):
         if channel._tick_handle:
             channel._tick_handle.cancel()

@@ -12,13 +12,12 @@ from functools import partial
 from ipaddress import ip_address
 from typing import Any
 
-import tenacity
-
 from .._core.config import Network, NetworkPolicy
 from .._core.container_options import HOST_GATEWAY
 from .._core.endpoint import Endpoint, authority
 from .._core.errors import SandboxError
 from .._core.policy import Address
+from .._core.retries import retrying
 from .._core.tasks import uninterrupted
 from .admission import Clients
 from .call import Refused
@@ -238,13 +237,11 @@ class Networking:
     async def listen_again(self, channel: Channel) -> None:
         """Give a new guest the ports of the one that ended."""
         # If that one had to be killed, it holds them a moment longer.
-        retrying = tenacity.AsyncRetrying(
-            stop=tenacity.stop_after_attempt(10), wait=tenacity.wait_fixed(0.05), reraise=True
-        )
+        retry = retrying(Exception, attempts=10, pause=0.05, growth=1)
         for port in list(self._ports):
             try:
                 if isinstance(port, Listener):
-                    await retrying(port.listen, channel)
+                    await retry(port.listen, channel)
             except SandboxError as error:
                 if channel.has_ended:
                     raise

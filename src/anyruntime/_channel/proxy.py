@@ -9,7 +9,7 @@ from contextlib import suppress
 import h11
 
 from .._core.endpoint import authority
-from .._core.tasks import cancel_all
+from .._core.tasks import as_tasks
 from .._guest.network_files import OWN_ADDRESS
 from .egress import Denied, Dial, Route, Unreachable
 from .ports import LOOPBACK
@@ -129,18 +129,13 @@ async def _forward(dial: Dial, client: _Peer, socket: GuestSocket, request: Requ
         server = _Peer(stream, h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEAD))
         await _send_head(server, request, route)
         # Both at once, as a server may answer early, or say "100 Continue".
-        steps = [
-            asyncio.create_task(_send_request_body(client, socket, server)),
-            answering := asyncio.create_task(_relay_response(server, client, request, route)),
-        ]
-        try:
+        sending = _send_request_body(client, socket, server)
+        async with as_tasks(sending, _relay_response(server, client, request, route)) as steps:
             await asyncio.wait(steps, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            await cancel_all(steps)
         errors = [step.exception() for step in reversed(steps) if not step.cancelled()]
         if errors[0]:
             raise errors[0]
-        if answering.result():
+        if steps[1].result():
             await socket.write(server.http.trailing_data[0])
             if early := client.http.trailing_data[0]:  # With none, its half may have ended.
                 await stream.write(early)

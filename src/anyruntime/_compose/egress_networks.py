@@ -9,10 +9,9 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-import tenacity
-
 from .._core.errors import StartFailed
 from .._core.programs import ProgramFailed
+from .._core.retries import retrying
 from .._core.tasks import gather_or_cancel
 from .._engine.client import Engine, EngineError
 from .._engine.networks import EngineNetwork, bridge_options, taken_subnets
@@ -25,9 +24,7 @@ def is_overlap(error: BaseException) -> bool:
 
 
 # Another harness may take a subnet between our look at those in use and our request.
-repeated_on_overlaps = tenacity.retry(
-    retry=tenacity.retry_if_exception(is_overlap), stop=tenacity.stop_after_attempt(5), reraise=True
-)
+repeated_on_overlaps = retrying(is_overlap, attempts=5).wraps
 
 
 class EgressNetworks:

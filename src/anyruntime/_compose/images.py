@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from .._core.errors import ConfigError, SandboxError, StartFailed, ToolMissing
+from .._core.events import progress
 from .._core.programs import ProgramFailed
 from .._core.tasks import gather_or_cancel, shared
 from .._engine.build import ensure_built, tag_for
 from .._engine.builder import check_syntax, ensure_bases
 from .._engine.client import Engine
 from .._engine.config import ContainerConfig
-from .._engine.images import Image, ensure_image, progress, wanted_platform
+from .._engine.images import Image, ensure_image, wanted_platform
 from .._engine.sandbox import PythonVolume
 from .._engine.trials import Testbed, python_volume_for
 from .._images.build_context import read_dockerfile

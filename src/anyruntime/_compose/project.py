@@ -13,11 +13,11 @@ from .._channel.egress import Egress
 from .._channel.runtime import RouteRequest, change_policy
 from .._core.config import Network, NetworkPolicy
 from .._core.errors import SandboxError, SandboxGone, StartFailed, UnsupportedOption
+from .._core.events import progress
 from .._core.programs import ProgramFailed
 from .._core.runtime import Runtime
 from .._engine.client import Engine, engine_errors
 from .._engine.config import ContainerConfig
-from .._engine.images import progress
 from .._engine.isolation import keeps_reaching, require_isolation, throwaways
 from .._engine.limits import check_service_limits, checked_info, forget_info
 from .._engine.networks import default_bridge, taken_subnets
@@ -49,8 +49,6 @@ class EngineHost:
 class Project:
     """This runs the services of one Compose project. `owner` names it, and keeps its lifecycle."""
 
-    main: Service | None = None
-    """This service takes the owner's calls, once the project is up."""
     _engine: Engine | None = None
     _resources: ProjectResources | None = None
 
@@ -93,8 +91,7 @@ class Project:
                 await self._move(is_open=True)
             await self._bring_up(engine, containers)
         await self.services[plan.main]._current_channel()
-        self.main = self.services[plan.main]
-        return self.main
+        return self.services[plan.main]
 
     async def _make(self, request: Callable[[], Awaitable[None]]) -> None:
         """Await a request that makes some of the project's containers, networks or volumes."""

@@ -17,6 +17,7 @@ from .._channel.runtime import ChannelRuntime, Connection, ConnectRequest
 from .._core.capabilities import Capability
 from .._core.errors import RemovalFailed, SandboxError, SandboxGone, SandboxUnreachable, gone
 from .._core.requests import NetworkRequest
+from .._core.retries import unless_status
 from .._core.runtime import Runtime
 from .._core.tasks import cancel_all, start_task
 from .._engine.attach import AttachLink
@@ -242,15 +243,14 @@ class Service(ChannelRuntime):
         if not self._project.owner._lifecycle.running:  # It is removing everything.
             return
         grace = self._settings.get("StopTimeout") or 0
-        timeout = grace + self.config.start_timeout
+        path, timeout = f"/containers/{self.id}/stop", grace + self.config.start_timeout
         try:
-            await self._engine.post(f"/containers/{self.id}/stop", timeout=timeout, t=grace)
+            await unless_status(404, self._engine.post(path, timeout=timeout, t=grace))
         except (EngineError, EngineUnreachable) as error:
-            if not (isinstance(error, EngineError) and error.status == 404):
-                raise RemovalFailed(
-                    f"{self._engine.endpoint.product} could not stop {self.name}: "
-                    f"{str(error).rstrip('.')}. Try again, or stop the project."
-                ) from None
+            raise RemovalFailed(
+                f"{self._engine.endpoint.product} could not stop {self.name}: "
+                f"{str(error).rstrip('.')}. Try again, or stop the project."
+            ) from None
 
     async def _set_network(self, request: NetworkRequest) -> None:
         await self._project.owner.set_network(request.policy)

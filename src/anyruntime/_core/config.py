@@ -20,9 +20,10 @@ from pydantic import (
     model_validator,
 )
 
+from . import registry
 from .arguments import check_env, check_path, check_user, encoded, parse_duration
 from .capabilities import Capability
-from .errors import ConfigError, UnsupportedOption, WrongType, suggestion
+from .errors import ConfigError, WrongType, cannot_honour, suggestion
 from .policy import Rule
 from .profiles import base_folder
 from .snapshots import as_snapshot
@@ -30,11 +31,19 @@ from .snapshots import as_snapshot
 LABEL_PREFIX = "anyruntime."
 DEFAULT_IMAGE = "python:3.12-slim"
 GIB = 1024**3
-# A config declares those of these that its backend can honour. See container_options.py.
-_CONTAINER_OPTIONS = (
-    *("platform", "shm_gb", "tmpfs", "ulimits", "read_only", "extra_hosts"),
-    *("container_overlay", "build_target"),
-)
+
+Role = Literal["task", "build", "compose_file", "limit", "inherit", "portable"]
+"""Shared code finds a backend's options by their roles, as it does not know their names.
+
+- task: It says what is in a sandbox or what its task may use, and not where it runs.
+- build: It makes an image, in place of `image`.
+- compose_file: With `compose`, it must be set in the Compose file.
+- limit: Like `cpus`, it bounds the work that a sandbox can do at once.
+- inherit: It lets the harness's variables in.
+- portable: A backend that lacks it refuses it as unsupported, and ignores it if it is empty.
+"""
+Roles = Mapping[Role, tuple[str, ...]]
+_OF_CONTAINERS = ("shm_gb", "tmpfs", "ulimits", "read_only", "extra_hosts")
 
 
 def _duration(value: object, info: ValidationInfo) -> float | None:
@@ -236,12 +245,14 @@ class RuntimeConfig(Model):
     """The base of every backend's config."""
 
     supports_mounts: ClassVar[bool] = False
-    _task_options: ClassVar[tuple[str, ...]] = (
-        *("name", "snapshot", "compose", "user", "workdir", "env", "mounts", "network", "gpu"),
-        *("shm_gb", "tmpfs", "ulimits", "read_only", "extra_hosts", "build_target"),
-        *("lifetime", "idle_timeout"),
-    )
-    """The options that say what is in a sandbox or what its task may use, and not where it runs."""
+    _roles: ClassVar[Roles] = {
+        "task": (
+            *("name", "snapshot", "compose", "user", "workdir", "env", "mounts", "network", "gpu"),
+            *("lifetime", "idle_timeout", *_OF_CONTAINERS),
+        ),
+        "portable": ("platform", *_OF_CONTAINERS),
+    }
+    """Each subclass lists only the options that it adds to a role."""
 
     type: Annotated[str, Lowered]
     name: str | None = None
@@ -265,13 +276,10 @@ class RuntimeConfig(Model):
 
     def __init__(self, /, **options: Any) -> None:
         fields = type(self).model_fields
-        for option in _CONTAINER_OPTIONS:
-            if option in fields or options.pop(option, None) in (None, False, (), [], {}):
-                continue
-            backend = options.get("type", fields["type"].default)
-            raise UnsupportedOption(
-                f"The {backend} backend cannot honour {option!r}. Drop it, or use Docker.", option
-            )
+        for option in [key for key in options if key not in fields and _is_portable(key)]:
+            if options.pop(option) not in (None, False, (), [], {}):
+                backend = options.get("type", fields["type"].default)
+                raise cannot_honour(backend, option, "Drop it, or use a backend that has it")
         super().__init__(**options)
 
     @field_validator("gpu", mode="before")
@@ -296,13 +304,25 @@ class RuntimeConfig(Model):
                 raise ValueError(f"{key!r} is reserved, like all that begin {LABEL_PREFIX!r}")
         return labels
 
+    @classmethod
+    def _options_for(cls, *roles: Role) -> list[str]:
+        tables = (vars(base).get("_roles", {}) for base in cls.__mro__)
+        return [name for table in tables for role in roles for name in table.get(role, ())]
+
+    @classmethod
+    def _defaults_for(cls, *roles: Role) -> dict[str, Any]:
+        fields = {name: cls.model_fields[name] for name in cls._options_for(*roles)}
+        return {name: f.get_default(call_default_factory=True) for name, f in fields.items()}
+
+    def _check_compose(self) -> None:
+        for option, default in self._defaults_for("compose_file").items() if self.compose else ():
+            if getattr(self, option) != default:
+                raise ValueError(f"with compose, {option} belongs in the Compose file")
+
     def _needs(self) -> dict[str, Capability]:
         """The capability that each option in use depends on."""
         if self.mounts and not self.supports_mounts:
-            raise UnsupportedOption(
-                f"The {self.type} backend cannot honour 'mounts'. Use upload(), or Docker.",
-                "mounts",
-            )
+            raise cannot_honour(self.type, "mounts", "Use upload(), or a backend that has them")
         needs = {key: flag for key, flag in _NEEDS.items() if getattr(self, key) is not None}
         if self.network != "open":
             needs["network"] = Capability.NETWORK_POLICY
@@ -313,11 +333,11 @@ class RuntimeConfig(Model):
 
         Any that is not known to be the task's is kept, so that an engine's address is never lost.
         """
-        fields = type(self).model_fields
+        fields, of_task = type(self).model_fields, self._options_for("task", "build")
         return {
             name: getattr(self, name)
             for name in self.model_fields_set
-            if name not in self._task_options or fields[name].is_required()
+            if name not in of_task or fields[name].is_required()
         }
 
     def _may_be_read_only(self) -> bool:
@@ -329,6 +349,11 @@ class RuntimeConfig(Model):
             return None, int(self.gpu or 0)
         model, _, count = self.gpu.partition(":")
         return model, int(count or 1)
+
+
+def _is_portable(option: str) -> bool:
+    configs = (backend.config_class for backend in registry.built_in())
+    return any(option in config._options_for("portable") for config in configs)
 
 
 _NEEDS = {

@@ -1,4 +1,4 @@
-"""The types of the options that shape a container, for the configs whose backends honour them.
+"""The options that shape a container, for the configs whose backends honour them.
 
 Each takes the forms of `docker run` and of the Docker SDK, and keeps one plain form.
 """
@@ -9,12 +9,21 @@ import posixpath
 import re
 from collections.abc import Iterable, Mapping
 from ipaddress import ip_address
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from .arguments import check_path
-from .config import Lowered
+from .config import (
+    DEFAULT_IMAGE,
+    Amount,
+    Duration,
+    Image,
+    Lowered,
+    Roles,
+    RuntimeConfig,
+    SandboxPath,
+)
 from .errors import suggestion
 
 T = TypeVar("T")
@@ -152,6 +161,28 @@ Ulimits = Annotated[dict[str, tuple[int, int]], BeforeValidator(_ulimits)]
 """Each limit's name, and its soft and hard values."""
 ExtraHosts = Annotated[dict[str, str], BeforeValidator(_extra_hosts)]
 """Each host name, and its address or "host-gateway"."""
+
+
+class ImageOptions(RuntimeConfig):
+    """These are the options of any backend that starts an image, in a container or in a VM."""
+
+    _roles: ClassVar[Roles] = {"task": ("fallback_workdir",)}
+
+    guest_image: Image = DEFAULT_IMAGE
+    fallback_workdir: SandboxPath = "/app"
+    platform: Platform | None = None
+    shm_gb: Amount | None = None
+    extra_hosts: ExtraHosts = Field(default_factory=dict)
+
+
+class ContainerOptions(ImageOptions):
+    """These are the options of any backend that pulls an image and runs it in a container."""
+
+    pull: Annotated[Literal["missing", "never"], Lowered] = "missing"
+    pull_timeout: Duration = 1800.0
+    tmpfs: Tmpfs = Field(default_factory=dict)
+    ulimits: Ulimits = Field(default_factory=dict)
+    read_only: bool = False
 
 
 def overlaid(base: Any, overlay: Any) -> Any:

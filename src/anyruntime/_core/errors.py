@@ -151,6 +151,11 @@ def gone(sandbox: str, reason: GoneReason, cause: str = "") -> SandboxGone:
     return SandboxGone(f"Sandbox {sandbox} {what}{cause and ': '}{cause}. {advice}", reason)
 
 
+def cannot_honour(backend: str, option: str, advice: str, cause: str = "") -> UnsupportedOption:
+    problem = f"The {backend} backend cannot honour {option!r}{cause and ': '}{cause}"
+    return UnsupportedOption(f"{problem}. {advice}.", option)
+
+
 def lacks_descriptors(error: BaseException | None) -> bool:
     """Whether this error, or any that led to it, came from running out of file descriptors."""
     while error and not (isinstance(error, OSError) and error.errno in _OUT_OF_DESCRIPTORS):

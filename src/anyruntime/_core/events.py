@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T", Result, int)
 
+progress = logging.getLogger("anyruntime.progress")
+"""This logger tells of slow steps, such as a pull. The command line shows its latest record."""
 _lifecycle = logging.getLogger("anyruntime.lifecycle")
 _commands = logging.getLogger("anyruntime.commands")
 

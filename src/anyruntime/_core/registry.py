@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
 from typing import Any
@@ -55,6 +56,11 @@ def load(name: str) -> Any:
             "Install what it lacks, or reinstall its package."
         ) from error
     return _registered[name]
+
+
+def built_in() -> Iterator[Any]:
+    """Yield the class of each built-in backend, and import it only when its turn comes."""
+    return map(load, _BUILT_IN)
 
 
 def backends_with(capability: Capability) -> list[str]:

@@ -196,8 +196,7 @@ class Runtime(ABC):
 
     async def _expose_publicly(self, request: PortRequest) -> Endpoint:
         raise Unsupported(
-            f"The {self.config.type} backend has no public addresses, which prime has. "
-            "Leave `public` out."
+            f"The {self.config.type} backend has no public addresses. Leave `public` out."
         )
 
     async def _reach_host(self, request: PortRequest) -> Endpoint:
@@ -576,7 +575,7 @@ class Runtime(ABC):
         others = registry.backends_with(capability)
         advice = f"Backends that have it: {', '.join(others)}." if others else "No backend has it."
         if capability in type(self).capabilities:
-            advice = "The backend has it, but an option like `cap_drop` or `compose` takes it away."
+            advice = "The backend has it, but an option such as `compose` takes it away."
         return (
             f"{feature} needs the capability {capability}, which this {self.config.type} runtime "
             f"lacks. {advice} See `runtime matrix`."

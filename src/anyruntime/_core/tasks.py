@@ -5,9 +5,17 @@ from __future__ import annotations
 import asyncio
 import logging
 import sys
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Hashable,
+    Iterable,
+    Sequence,
+)
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -88,6 +96,16 @@ async def cancel_all(tasks: Sequence[asyncio.Future[Any]]) -> None:
     """Return once they have ended."""
     if running := [task for task in tasks if task.cancel()]:
         await uninterrupted(asyncio.gather(*running, return_exceptions=True))
+
+
+@asynccontextmanager
+async def as_tasks(*work: Coroutine[Any, Any, T]) -> AsyncIterator[list[asyncio.Task[T]]]:
+    """Run each beside the block, and cancel it when the block ends. The block reads any error."""
+    tasks = [*map(start_task, work)]
+    try:
+        yield tasks
+    finally:
+        await cancel_all(tasks)
 
 
 async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:

@@ -16,6 +16,7 @@ from functools import partial
 from typing import IO, Any
 
 from .._core.errors import AuthError, StartFailed, printable
+from .._core.events import progress
 from .._core.tasks import in_thread, shared
 from .._images.build_context import BuildContext, read_dockerfile
 from .._images.credentials import find_login
@@ -35,7 +36,7 @@ from .buildkit.session import Folder, build_session
 from .client import Engine, EngineError, messages
 from .config import ContainerConfig
 from .endpoint import Endpoint
-from .images import Image, command_for, find_image, progress, wanted_platform
+from .images import Image, command_for, find_image, wanted_platform
 
 _log = logging.getLogger("anyruntime")
 

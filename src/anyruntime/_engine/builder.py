@@ -10,8 +10,9 @@ from enum import Enum
 
 from .._core.container_options import normal_platform
 from .._core.errors import StartFailed
+from .._core.retries import unless_status
 from .._images.dockerfile import Base, Dockerfile
-from .client import Engine, EngineError
+from .client import Engine
 from .config import ContainerConfig
 from .images import Image, ensure_image, wanted_platform
 
@@ -105,12 +106,7 @@ async def ensure_named(
     """Find or pull an image, or return None for a malformed name, which may be untrusted."""
     if not re.fullmatch(r"\w[\w.:@-]*(/\w[\w.:@-]*)*(?<![:@])", name, re.ASCII):
         return None
-    try:
-        return await ensure_image(engine, name, config, platform)
-    except EngineError as error:
-        if error.status != _BAD_REQUEST:
-            raise
-        return None
+    return await unless_status(_BAD_REQUEST, ensure_image(engine, name, config, platform))
 
 
 def _short_name(name: str) -> str:

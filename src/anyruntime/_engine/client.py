@@ -13,9 +13,9 @@ from urllib.parse import quote, urlencode
 
 import httpcore
 import httpx
-import tenacity
 
 from .._core.errors import BackendUnavailable, MachineLacks, SandboxError, UnknownUser, printable
+from .._core.retries import retrying, unless_status
 from .endpoint import Endpoint, Streams, advice_on_tls
 from .transport import ORIGIN, Transport
 
@@ -75,12 +75,7 @@ def is_gateway_error(error: BaseException) -> bool:
     return isinstance(error, EngineError) and error.status in (502, 503, 504)
 
 
-repeated_on_gateway_errors = tenacity.retry(
-    retry=tenacity.retry_if_exception(is_gateway_error),
-    stop=tenacity.stop_after_attempt(3),
-    wait=tenacity.wait_fixed(0.2),
-    reraise=True,
-)
+repeated_on_gateway_errors = retrying(is_gateway_error, attempts=3, pause=0.2, growth=1).wraps
 
 
 class Engine:
@@ -142,12 +137,8 @@ class Engine:
 
     async def get(self, path: str, **query: object) -> Any:
         """Return the reply's JSON, or None for what does not exist."""
-        try:
-            return (await self._get(path, query)).json()
-        except EngineError as error:
-            if error.status == 404:
-                return None
-            raise
+        response = await unless_status(404, self._get(path, query))
+        return response and response.json()
 
     @repeated_on_gateway_errors
     async def _get(self, path: str, query: Mapping[str, object]) -> httpx.Response:
@@ -155,13 +146,7 @@ class Engine:
 
     async def delete(self, path: str, *, timeout: float | None = None, **query: object) -> bool:
         """Delete something, and return whether there was such a thing."""
-        try:
-            await self.request("DELETE", path, query, timeout=timeout)
-        except EngineError as error:
-            if error.status != 404:
-                raise
-            return False
-        return True
+        return bool(await unless_status(404, self.request("DELETE", path, query, timeout)))
 
     async def post(
         self,

@@ -4,27 +4,22 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Iterable
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from .._core.arguments import encoded
 from .._core.config import (
-    DEFAULT_IMAGE,
     GIB,
-    Amount,
     Count,
     Duration,
     HostPath,
-    Image,
     Listed,
-    Lowered,
-    RuntimeConfig,
-    SandboxPath,
+    Roles,
     Text,
     Variables,
 )
-from .._core.container_options import ExtraHosts, Platform, Tmpfs, Ulimits
+from .._core.container_options import ContainerOptions
 from .overlay import ContainerOverlay, without_task
 
 # With less, the engine or the guest fails in ways that do not name the cause.
@@ -34,17 +29,6 @@ _LEAST_CPUS = 0.01
 _ENGINE_OPTIONS = (
     *("guest_image", "pull", "pull_timeout", "build_timeout"),
     *("start_timeout", "response_timeout"),
-)
-_SET_IN_COMPOSE_FILES = (
-    "image",
-    "command",
-    "dockerfile",
-    "disk_gb",
-    "gpu",
-    "cap_add",
-    "cap_drop",
-    "oci_runtime",
-    "container_overlay",
 )
 
 
@@ -60,15 +44,20 @@ def _argument(word: str) -> str:
 _LinuxCapability = Annotated[Text, AfterValidator(capability_name)]
 
 
-class ContainerConfig(RuntimeConfig):
+class ContainerConfig(ContainerOptions):
     """These are a container's options. A backend adds those that say where its engine is."""
 
     supports_mounts: ClassVar[bool] = True
-    _task_options: ClassVar[tuple[str, ...]] = (
-        *RuntimeConfig._task_options,
-        *("dockerfile", "build_context", "build_args", "command", "fallback_workdir"),
-        *("pids_limit", "cap_add"),
-    )
+    _roles: ClassVar[Roles] = {
+        "task": ("command", "pids_limit", "cap_add"),
+        "build": ("dockerfile", "build_context", "build_args", "build_target"),
+        "compose_file": (
+            *("image", "command", "dockerfile", "disk_gb", "gpu", "cap_add", "cap_drop"),
+            *("oci_runtime", "container_overlay"),
+        ),
+        "limit": ("pids_limit",),
+        "portable": ("container_overlay", "build_target"),
+    }
 
     command: tuple[Annotated[str, AfterValidator(_argument)], ...] | None = None
     dockerfile: HostPath | None = None
@@ -76,19 +65,9 @@ class ContainerConfig(RuntimeConfig):
     build_args: Variables = Field(default_factory=dict, repr=False)
     build_target: Text | None = None
     build_timeout: Duration = 3600.0
-    pull: Annotated[Literal["missing", "never"], Lowered] = "missing"
-    pull_timeout: Duration = 1800.0
-    guest_image: Image = DEFAULT_IMAGE
-    fallback_workdir: SandboxPath = "/app"
     pids_limit: Count | None = None
     cap_add: Annotated[tuple[_LinuxCapability, ...], Listed] = ()
     cap_drop: Annotated[tuple[_LinuxCapability, ...], Listed] = ()
-    platform: Platform | None = None
-    shm_gb: Amount | None = None
-    tmpfs: Tmpfs = Field(default_factory=dict)
-    ulimits: Ulimits = Field(default_factory=dict)
-    read_only: bool = False
-    extra_hosts: ExtraHosts = Field(default_factory=dict)
     container_overlay: ContainerOverlay = Field(default_factory=dict, repr=False)
     oci_runtime: Text | None = None
 
@@ -110,12 +89,6 @@ class ContainerConfig(RuntimeConfig):
         if len(set(targets)) < len(targets) or "/" in targets:
             raise ValueError("each of the mounts and tmpfs needs a target of its own, other than /")
         return self
-
-    def _check_compose(self) -> None:
-        for option in _SET_IN_COMPOSE_FILES:
-            default = type(self).model_fields[option].get_default(call_default_factory=True)
-            if self.compose and getattr(self, option) != default:
-                raise ValueError(f"with compose, {option} belongs in the Compose file")
 
     def _can_switch_users(self) -> bool:
         overlay: dict[str, Any] = self.container_overlay

@@ -3,30 +3,27 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import re
 import time
 from dataclasses import dataclass, field
 from typing import Any
 
-import tenacity
-
 from .._core.container_options import normal_platform
 from .._core.errors import AuthError, SandboxError, StartFailed, printable
+from .._core.events import progress
+from .._core.retries import retrying
 from .._core.tasks import in_turn, shared
 from .._images.credentials import Login, find_login, registry_of
 from .._images.settings import default_platform
 from .client import Engine, EngineError, is_gateway_error, messages
 from .config import ContainerConfig
 
-progress = logging.getLogger("anyruntime.progress")
-
 # This label marks a snapshot whose image named no workdir, and which has "/" in its place.
 NO_WORKDIR_LABEL = "anyruntime.snapshot.no-workdir"
 _INSPECTS_BY_PLATFORM = (1, 49)  # This is Engine 28.1.
 _PROGRESS_INTERVAL = 1.0
 _ATTEMPTS = 4
-_WAIT = tenacity.wait_exponential(multiplier=0.5) + tenacity.wait_random(0, 0.25)
+_FIRST_PAUSE = 0.5
 
 # The engine has only text for these, and quotes the image's name in it. A name holds no space,
 # so each phrase holds one, and none can begin inside a name.
@@ -161,13 +158,9 @@ async def _pull(engine: Engine, name: str, platform: str | None, login: Login | 
     query = {"fromImage": repository, "tag": tag, **({"platform": platform} if platform else {})}
     headers = {"X-Registry-Auth": login.header()} if login else {}
 
-    @tenacity.retry(
-        retry=tenacity.retry_if_exception(_is_transient),
-        stop=tenacity.stop_after_attempt(_ATTEMPTS),
-        wait=_WAIT,
-        before_sleep=lambda _: progress.info("Pulling %s again, after a network fault", name),
-        reraise=True,
-    )
+    def report(_: object) -> None:
+        progress.info("Pulling %s again, after a network fault", name)
+
     async def attempt() -> None:
         tally = _Tally(name)
         async with engine.exchange("POST", "/images/create", query, None, headers) as response:
@@ -175,8 +168,15 @@ async def _pull(engine: Engine, name: str, platform: str | None, login: Login | 
                 tally.add(message)
 
     progress.info("Pulling %s", name)
+    retry = retrying(
+        _is_transient,
+        attempts=_ATTEMPTS,
+        pause=_FIRST_PAUSE,
+        jitter=_FIRST_PAUSE / 2,
+        before_sleep=report,
+    )
     try:
-        await attempt()
+        await retry(attempt)
     except EngineError as error:
         raise _explain_failure(engine, name, error) from None
     progress.info("Pulled %s", name)

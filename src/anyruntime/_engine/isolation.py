@@ -15,11 +15,10 @@ from collections.abc import Awaitable, Callable, Collection, Hashable
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any, NamedTuple
 
-import tenacity
-
 from .._channel.call import Call, Receiver, Refused
 from .._core.errors import MachineLacks, SandboxGone, SandboxUnreachable, StartFailed, Unsupported
 from .._core.owner import NAME_LABEL
+from .._core.retries import poll
 from .._core.runtime import Runtime
 from .._core.tasks import in_turn
 from .._guest.framing import STDOUT
@@ -152,12 +151,11 @@ async def reaches(
 
 async def keeps_reaching(dialler: ContainerSandbox, listener: ContainerSandbox) -> bool:
     """Try several times, as one connection may slip through while Docker makes any network."""
-    return await tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_result(bool),
-        wait=tenacity.wait_exponential(multiplier=0.5),
-        stop=tenacity.stop_after_attempt(_TRIES),
-        retry_error_callback=lambda _: True,
-    )(reaches, dialler, listener)
+
+    async def is_kept_out() -> bool:
+        return not await reaches(dialler, listener)
+
+    return not await poll(is_kept_out, attempts=_TRIES, pause=0.5)
 
 
 async def _listen(rt: ContainerSandbox) -> list[dict[str, Any]]:

@@ -36,6 +36,7 @@ class ContainerRuntime(ContainerSandbox):
     """A backend adds its `config_class`, and a `provider_class` that finds its engine."""
 
     provider_class: ClassVar[type[EngineProvider]]
+    _own_provider: EngineProvider
     _keeps_sandboxes_apart = True
 
     @property
@@ -44,7 +45,7 @@ class ContainerRuntime(ContainerSandbox):
 
     async def _open_engine(self) -> Engine:
         """Return the client, which is closed when the sandbox is destroyed."""
-        self._engine = await self.provider_class(self.config)._connect()
+        self._engine = await self._own_provider._connect()
         return self._engine
 
     async def _start(self) -> None:

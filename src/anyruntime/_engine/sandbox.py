@@ -19,6 +19,7 @@ from .._channel.link import Link
 from .._channel.runtime import ChannelRuntime, Connection, ConnectRequest, GuestExit
 from .._core.capabilities import Capability
 from .._core.errors import AuthError, MachineLacks, RemovalFailed, StartFailed
+from .._core.events import progress
 from .._core.requests import CommandRequest
 from .._core.results import Result
 from .._core.tasks import shared, uninterrupted
@@ -27,7 +28,7 @@ from .._kit.guest_python import GuestPython, blames_program, boot_guest, with_gu
 from .client import Engine, EngineError, EngineUnreachable, engine_errors
 from .config import ContainerConfig
 from .container import Container, memory_is_full
-from .images import Image, account_variables, ensure_image, progress
+from .images import Image, account_variables, ensure_image
 from .limits import check_nothing_discarded, checked_info
 from .networks import EngineNetwork
 from .oci_runtimes import blames_id_mapping, exit_cause, shares_kernel, start_hint

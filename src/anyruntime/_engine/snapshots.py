@@ -20,6 +20,7 @@ from .._core.errors import (
     printable,
 )
 from .._core.provider import Provider
+from .._core.retries import unless_status
 from .._core.snapshots import Snapshot
 from .._core.tasks import in_turn
 from .client import Engine, EngineError, is_gateway_error
@@ -122,16 +123,15 @@ async def _check_engine_sees_writes(rt: ContainerSandbox) -> None:
             "there that it can write to."
         )
     try:
-        await rt._engine.request("HEAD", f"/containers/{rt.id}/archive", {"path": mark})
-    except EngineError as error:
-        if error.status != 404:
-            raise
+        request = rt._engine.request("HEAD", f"/containers/{rt.id}/archive", {"path": mark})
+        if await unless_status(404, request):
+            return
         raise MachineLacks(
             f"The runtime {rt._oci_runtime} hides a container's writes from the engine, so a "
             "snapshot would hold none of them. For gVisor, register a runtime whose `runtimeArgs` "
             "have --overlay2=none, and name it in `oci_runtime`.",
             "oci_runtime",
-        ) from None
+        )
     finally:
         await _ask_guest(rt, "unmark", path=mark)
 

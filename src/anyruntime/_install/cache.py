@@ -18,15 +18,14 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 import platformdirs
-import tenacity
 
 from .._core.forks import keep_from_forks
+from .._core.retries import retrying
 from .._core.tasks import in_thread, in_turn
 
 FORMAT = 1
 VARIABLE = "ANYRUNTIME_CACHE_DIR"
 _MANIFEST = "entry.json"
-_LOCK_POLL = tenacity.wait_fixed(0.05)
 
 Kind = Literal["wheel", "pins", "environment", "python"]
 Facts = dict[str, Any]
@@ -142,9 +141,8 @@ def _lock(fd: int) -> None:
 @asynccontextmanager
 async def _locked(path: Path) -> AsyncIterator[None]:
     """Lock an entry against other processes. It polls, so that the wait can be cancelled."""
-    is_held = tenacity.retry_if_exception_type(BlockingIOError)
     with _lock_file(path) as fd:
-        async for attempt in tenacity.AsyncRetrying(retry=is_held, wait=_LOCK_POLL):
+        async for attempt in retrying(BlockingIOError, pause=0.05, growth=1):
             with attempt:
                 _lock(fd)
         yield

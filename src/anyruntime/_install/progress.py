@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 
 from .._core.arguments import Seconds, parse_duration
 from .._core.errors import InstallFailed, printable
+from .._core.events import progress
 
-_progress = logging.getLogger("anyruntime.progress")
 _step: ContextVar[str] = ContextVar("step")
 
 
 def step(doing: str) -> None:
     _step.set(doing := printable(doing, 300))
-    _progress.info("Install: %s", doing)
+    progress.info("Install: %s", doing)
 
 
 @asynccontextmanager

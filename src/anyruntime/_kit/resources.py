@@ -17,9 +17,8 @@ from contextlib import suppress
 from enum import IntEnum
 from typing import Any, ClassVar, TypeVar
 
-import tenacity
-
 from .._core.errors import AuthError, ConfigError, RemovalFailed, lacks_descriptors, printable
+from .._core.retries import poll, retrying
 from .._core.tasks import cancel_all, start_task
 from .._core.watchdog import watchdog
 
@@ -155,20 +154,15 @@ class OwnedResource(ABC):
         Raises RemovalFailed once the retries are over, or AuthError if credentials are rejected.
         """
 
-        def is_worth_retrying(error: BaseException) -> bool:
+        def is_transient(error: BaseException) -> bool:
             # A descriptor comes free once a stream has closed, or another request has ended.
             return isinstance(error, Exception) and (
                 self._is_transient(error) or lacks_descriptors(error)
             )
 
-        retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception(is_worth_retrying),
-            wait=tenacity.wait_exponential(multiplier=0.005, exp_base=1.3, max=0.5),
-            stop=tenacity.stop_after_delay(self.timeout),
-            reraise=True,
-        )
+        retry = retrying(is_transient, seconds=self.timeout, pause=0.005, growth=1.3, longest=0.5)
         try:
-            return await retrying(self._delete)
+            return await retry(self._delete)
         except (AuthError, ConfigError, RemovalFailed):
             raise
         except Exception as error:
@@ -182,13 +176,13 @@ class OwnedResource(ABC):
         """Remove it once its owner has died. The watchdog calls this on its copy."""
 
         async def attempt() -> bool:
-            return await self._delete() or self.__state is not _State.IN_DOUBT
+            with suppress(Exception):
+                return await self._delete() or self.__state is not _State.IN_DOUBT
+            return False
 
-        await tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type() | tenacity.retry_if_not_result(bool),
-            wait=tenacity.wait_exponential(multiplier=0.25, exp_base=1.25, max=self.patience / 12),
-            stop=tenacity.stop_after_delay(self.patience),
-        )(attempt)
+        seconds = self.patience
+        if not await poll(attempt, seconds=seconds, pause=0.25, growth=1.25, longest=seconds / 12):
+            raise RemovalFailed(f"The watchdog could not remove {self.kind} {self.name}.")
 
     def __enter(self, state: _State) -> None:
         """If the watchdog cannot be told, the state stays as it was."""
@@ -209,13 +203,8 @@ class OwnedResource(ABC):
 
     async def __delete_if_made(self) -> bool:
         self.__doubt_ends = self.__doubt_ends or time.monotonic() + _LATEST_CREATE
-        retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_not_result(bool),
-            wait=tenacity.wait_exponential(multiplier=0.5, exp_base=3),
-            stop=tenacity.stop_after_attempt(_LOOKS_WHEN_IN_DOUBT),
-        )
-        with suppress(tenacity.RetryError, RemovalFailed, AuthError):
-            return await retrying(self.delete)
+        with suppress(RemovalFailed, AuthError):
+            return bool(await poll(self.delete, attempts=_LOOKS_WHEN_IN_DOUBT, pause=0.5, growth=3))
         return False
 
     def __queue(self) -> None:

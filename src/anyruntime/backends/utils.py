@@ -1,29 +1,19 @@
-"""Small tools for backends: cancellation, programs on the harness, and SDKs."""
+"""Small tools for backends: cancellation, retries, programs on the harness, and SDKs."""
 
-from .._core.forks import keep_from_forks
-from .._core.programs import ProgramFailed, run_program
-from .._core.proxy_settings import proxy_from_environment
-from .._core.tasks import (
-    cancel_all,
-    gather_all,
-    gather_or_cancel,
-    in_thread,
-    start_task,
-    uninterrupted,
-)
-from .._kit.clients import SharedClient, import_sdk
-
-__all__ = [
-    "ProgramFailed",
-    "SharedClient",
-    "cancel_all",
-    "gather_all",
-    "gather_or_cancel",
-    "import_sdk",
-    "in_thread",
-    "keep_from_forks",
-    "proxy_from_environment",
-    "run_program",
-    "start_task",
-    "uninterrupted",
-]
+from .._core.events import progress as progress
+from .._core.forks import keep_from_forks as keep_from_forks
+from .._core.programs import ProgramFailed as ProgramFailed
+from .._core.programs import run_program as run_program
+from .._core.proxy_settings import proxy_from_environment as proxy_from_environment
+from .._core.retries import poll as poll
+from .._core.retries import retrying as retrying
+from .._core.retries import unless_status as unless_status
+from .._core.tasks import as_tasks as as_tasks
+from .._core.tasks import cancel_all as cancel_all
+from .._core.tasks import gather_all as gather_all
+from .._core.tasks import gather_or_cancel as gather_or_cancel
+from .._core.tasks import in_thread as in_thread
+from .._core.tasks import start_task as start_task
+from .._core.tasks import uninterrupted as uninterrupted
+from .._kit.clients import SharedClient as SharedClient
+from .._kit.clients import import_sdk as import_sdk

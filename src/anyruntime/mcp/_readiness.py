@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import ssl
+from contextlib import suppress
 
 import httpx
-import tenacity
 
 from .._core.endpoint import Endpoint, authority
+from .._core.retries import poll
 from .._core.tasks import in_thread
 
-_PAUSE = tenacity.wait_exponential(0.02, max=0.25, exp_base=1.2)
 _TIMEOUT_PER_TRY = 10.0
 
 
@@ -19,15 +19,16 @@ async def until_it_answers(endpoint: Endpoint) -> None:
     """Any status counts as an answer. The MCP path is avoided, as it could open a session."""
     url = f"http://{authority(endpoint.host, endpoint.port)}/ready"
     request = httpx.Request("HEAD", url, headers={"Connection": "close"})
-    retrying = tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_exception_type((httpx.TransportError, OSError)), wait=_PAUSE
-    )
+
+    async def answers() -> bool:
+        with suppress(httpx.TransportError, OSError):
+            async with asyncio.timeout(_TIMEOUT_PER_TRY):
+                await (await transport.handle_async_request(request)).aclose()
+            return True
+        return False
+
     async with await in_thread(_new_transport) as transport:
-        async for attempt in retrying:
-            with attempt:
-                async with asyncio.timeout(_TIMEOUT_PER_TRY):
-                    response = await transport.handle_async_request(request)
-                    await response.aclose()
+        await poll(answers, pause=0.02, growth=1.2, longest=0.25)
 
 
 def _new_transport() -> httpx.AsyncHTTPTransport:

@@ -12,7 +12,7 @@ from .._core.arguments import Seconds, StrPath, check_argv, check_env, parse_dur
 from .._core.endpoint import Endpoint
 from .._core.errors import ConfigError, SandboxError, SandboxGone, ServerFailed, printable
 from .._core.runtime import Runtime
-from .._core.tasks import cancel_all, in_thread, in_turn
+from .._core.tasks import as_tasks, in_thread, in_turn
 from .._install.environments import Installed
 from ._install import installed
 from ._process import ServerProcess, run_server
@@ -136,9 +136,7 @@ async def _until_ready(
 ) -> None:
     # httpx takes a tenth of a second to import, which the event loop is spared.
     readiness = await in_thread(import_module, "._readiness", __package__)
-    ending = asyncio.create_task(process.wait())
-    asking = asyncio.create_task(readiness.until_it_answers(endpoint))
-    try:
+    async with as_tasks(process.wait(), readiness.until_it_answers(endpoint)) as (ending, asking):
         await asyncio.wait([ending, asking], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         if ending.done():
             raise ending.result()
@@ -148,5 +146,3 @@ async def _until_ready(
                 "Check that it listens on 127.0.0.1, or raise `start_timeout`.",
             )
         asking.result()
-    finally:
-        await cancel_all([ending, asking])

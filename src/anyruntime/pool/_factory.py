@@ -24,9 +24,10 @@ from .._core.errors import (
 )
 from .._core.factory import create
 from .._core.inventory import list_snapshots
+from .._core.retries import retrying
 from .._core.runtime import Runtime
 from .._core.snapshots import Snapshot
-from .._core.tasks import cancel_all, start_task, uninterrupted
+from .._core.tasks import as_tasks, uninterrupted
 
 Setup = Callable[[Runtime], Awaitable[object]]
 
@@ -49,13 +50,9 @@ def _log_retry(state: tenacity.RetryCallState) -> None:
 
 
 def _retrying(if_error: Callable[[BaseException], bool]) -> tenacity.AsyncRetrying:
-    return tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_exception(if_error),
-        stop=tenacity.stop_after_attempt(_ATTEMPTS),
-        wait=tenacity.wait_exponential(_FIRST_RETRY_AFTER)
-        + tenacity.wait_random(0, _FIRST_RETRY_AFTER),
-        before_sleep=_log_retry,
-        reraise=True,
+    pause = _FIRST_RETRY_AFTER
+    return retrying(
+        if_error, attempts=_ATTEMPTS, pause=pause, jitter=pause, before_sleep=_log_retry
     )
 
 
@@ -132,11 +129,8 @@ class SandboxFactory:
             # `close` must learn of the snapshot, which may not be deletable while `rt` runs.
             await uninterrupted(take())
 
-        retrying = _retrying(
-            lambda error: is_transient(error) and not isinstance(error, SandboxGone)
-        )
         try:
-            await retrying(attempt)
+            await _retrying(lambda e: is_transient(e) and not isinstance(e, SandboxGone))(attempt)
         except Unsupported as error:
             _log.warning("setup will run in every sandbox, as it cannot be saved: %s", error)
             self._wants_snapshot = False
@@ -184,11 +178,8 @@ async def _set_up(rt: Runtime, setup: Setup) -> None:
         await work
 
     # `setup` gets a task of its own, so that it cannot swallow our cancellation.
-    task = start_task(call())
-    try:
+    async with as_tasks(call()) as (task,):
         await asyncio.wait([task])
-    finally:
-        await cancel_all([task])
     if task.cancelled():
         raise SetupFailed(SandboxError("setup awaited something that was cancelled. Catch that."))
     if error := task.exception():

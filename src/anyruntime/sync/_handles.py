@@ -9,18 +9,11 @@ from .._core import endpoint, process, session, snapshots
 from ._wrapper import ContextWrapper, T, Wrapper, blocking, call, forwarded
 
 
-class _Chunks(Iterator[T]):
-    def __init__(self, chunks: AsyncIterator[T]) -> None:
-        self._chunks = chunks
+def _blocking_chunks(chunks: AsyncIterator[T]) -> Iterator[T]:
+    async def next_chunk() -> T | None:
+        return await anext(chunks, None)
 
-    def __next__(self) -> T:
-        chunk = call(self._next())
-        if chunk is None:
-            raise StopIteration
-        return chunk
-
-    async def _next(self) -> T | None:
-        return await anext(self._chunks, None)
+    return iter(lambda: call(next_chunk()), None)
 
 
 class Endpoint(ContextWrapper[endpoint.Endpoint]):
@@ -55,17 +48,17 @@ class Process(ContextWrapper[process.Process]):
 
     @property
     def stdout(self) -> Iterator[bytes]:
-        return _Chunks(self._inner.stdout)
+        return _blocking_chunks(self._inner.stdout)
 
     @property
     def stderr(self) -> Iterator[bytes]:
-        return _Chunks(self._inner.stderr)
+        return _blocking_chunks(self._inner.stderr)
 
     def stdout_text(self) -> Iterator[str]:
-        return _Chunks(self._inner.stdout_text())
+        return _blocking_chunks(self._inner.stdout_text())
 
     def stderr_text(self) -> Iterator[str]:
-        return _Chunks(self._inner.stderr_text())
+        return _blocking_chunks(self._inner.stderr_text())
 
 
 class Session(ContextWrapper[session.Session]):

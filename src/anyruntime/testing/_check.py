@@ -12,10 +12,13 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from .._core.capabilities import Capability
+from .._core.config import Role
 from .._core.errors import SandboxError
 from .._core.factory import Spec, create
+from .._core.retries import poll
 from .._core.runtime import Runtime
 
+T = TypeVar("T")
 E = TypeVar("E", bound=BaseException)
 
 _log = logging.getLogger("anyruntime")
@@ -44,18 +47,19 @@ class Subject:
     litter: list[str] = field(default_factory=list)
     """Other paths to remove afterwards."""
 
-    def fresh(self, **options: Any) -> Runtime:
-        """Another sandbox like it, unstarted. Options that the backend lacks are left out."""
-        known = type(self.rt.config).model_fields
-        return create(self.rt.config, **{k: v for k, v in options.items() if k in known})
+    def fresh(self, *without: Role, **options: Any) -> Runtime:
+        """Another sandbox like it, unstarted, with the defaults of the options in these roles.
 
-    def fresh_plain(self, **options: Any) -> Runtime:
+        Options that the backend lacks are left out.
+        """
+        config = self.rt.config
+        known = {key: value for key, value in options.items() if key in type(config).model_fields}
+        return create(config, **config._defaults_for(*without) | known)
+
+    def fresh_plain(self, *without: Role, **options: Any) -> Runtime:
         """Another from its image alone, though this one was built or is a Compose project."""
-        no_build: dict[str, Any] = dict.fromkeys(("dockerfile", "build_context", "build_target"))
-        no_build["build_args"] = {}
-        return self.fresh(
-            **{"image": self.rt._image_in_use(), "compose": None, **no_build, **options}
-        )
+        plain = {"image": self.rt._image_in_use(), "compose": None}
+        return self.fresh("build", *without, **plain | options)
 
 
 Body = Callable[[Subject], Awaitable[None]]
@@ -196,8 +200,23 @@ async def exists(rt: Runtime, path: str) -> bool:
     return True
 
 
-async def eventually(condition: Callable[[], Awaitable[bool]], failure: str) -> None:
-    give_up_at = asyncio.get_running_loop().time() + _PATIENCE
-    while not await condition():
-        expect(asyncio.get_running_loop().time() < give_up_at, failure)
-        await asyncio.sleep(0.02)
+async def eventually(
+    condition: Callable[[], Awaitable[T | None]], failure: str, **limits: float
+) -> T:
+    """Return the condition's first true value. `limits` are those of `poll`."""
+    if not (
+        value := await poll(
+            condition, **{"seconds": _PATIENCE, "pause": 0.02, "growth": 1} | limits
+        )
+    ):
+        raise CheckFailed(failure)
+    return value
+
+
+async def until_false(
+    condition: Callable[[], Awaitable[object]], failure: str, **limits: float
+) -> None:
+    async def is_false() -> bool:
+        return not await condition()
+
+    await eventually(is_false, failure, **limits)

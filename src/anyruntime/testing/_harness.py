@@ -20,7 +20,7 @@ from .._core.errors import ConfigError, printable
 from .._core.factory import backend_class, create, register_backend
 from .._core.inventory import list_sandboxes
 from .._core.runtime import Runtime
-from .._core.tasks import cancel_all
+from .._core.tasks import as_tasks
 from .._kit.links import ProcessLink
 from ._check import CheckFailed, Skipped
 
@@ -109,11 +109,10 @@ async def _hold_sandbox(parent: socket.socket, rt: Runtime, job: list[str], keys
         else:
             _reply(parent)
 
-    starting = asyncio.create_task(start())
     parent.setblocking(False)
-    with suppress(ConnectionError):  # The parent sends no more, so this waits for its end.
-        await asyncio.get_running_loop().sock_recv(parent, 1)
-    await cancel_all([starting])
+    async with as_tasks(start()):
+        with suppress(ConnectionError):  # The parent sends no more, so this waits for its end.
+            await asyncio.get_running_loop().sock_recv(parent, 1)
     await rt.stop()
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
@@ -11,7 +10,7 @@ from harbor.environments.base import ExecResult
 import anyruntime as ar
 
 from ..._core.deadlines import is_done_within
-from ..._core.tasks import cancel_all
+from ..._core.tasks import as_tasks
 
 OutputCallback = Callable[[str, str], Awaitable[None]]
 
@@ -41,12 +40,9 @@ async def execute(
 async def _stream_in_time(
     view: ar.Runtime, argv: list[str], timeout: int | None, emit: OutputCallback
 ) -> ExecResult:
-    streaming = asyncio.create_task(_stream(view, argv, emit))
-    try:
+    async with as_tasks(_stream(view, argv, emit)) as (streaming,):
         if not await is_done_within(timeout, streaming):
             raise TimeoutError
-    finally:
-        await cancel_all([streaming])
     return streaming.result()
 
 

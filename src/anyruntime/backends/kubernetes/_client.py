@@ -124,15 +124,6 @@ class Client(SharedClient[Source]):
         attempt = partial(self.call_once, method, path, seconds, body, **query)
         return await with_retries(attempt, seconds)
 
-    async def call_if_exists(self, method: str, path: str, seconds: float, **query: str) -> Any:
-        """Act like `call`, but return None if there is no such object."""
-        try:
-            return await self.call(method, path, seconds, None, **query)
-        except ApiError as error:
-            if error.status != 404:
-                raise
-            return None
-
     async def call_once(
         self, method: str, path: str, seconds: float, body: object = None, **query: str
     ) -> Any:

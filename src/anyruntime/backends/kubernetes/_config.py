@@ -3,28 +3,20 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from .. import Capability
-from ..errors import UnsupportedOption
+from ..errors import cannot_honour
 from ..options import (
-    DEFAULT_IMAGE,
     HOST_GATEWAY,
-    Amount,
+    ContainerOptions,
     Duration,
-    ExtraHosts,
     HostPath,
-    Image,
     Listed,
     Lowered,
-    Platform,
-    RuntimeConfig,
-    SandboxPath,
     Text,
-    Tmpfs,
-    Ulimits,
 )
 
 CONTAINER = "sandbox"
@@ -73,39 +65,28 @@ def _api_spelling(value: JsonValue) -> JsonValue:
 _ApiTable = Annotated[dict[str, JsonValue], AfterValidator(_api_spelling)]
 
 
-class KubernetesConfig(RuntimeConfig):
+class KubernetesConfig(ContainerOptions):
     """Options of the Kubernetes backend."""
-
-    _task_options: ClassVar[tuple[str, ...]] = (*RuntimeConfig._task_options, "fallback_workdir")
 
     type: Annotated[str, Lowered] = "kubernetes"
     kubeconfig: HostPath | None = None
     context: Text | None = None
     namespace: Annotated[str, Lowered, AfterValidator(_check_namespace)] | None = None
-    pull: Annotated[Literal["missing", "never", "always"], Lowered] = "missing"
-    pull_timeout: Duration = 1800.0
+    pull: Annotated[Literal["missing", "never", "always"], Lowered] = "missing"  # type: ignore[assignment]
     pull_secrets: Annotated[tuple[Text, ...], Listed] = ()
     schedule_timeout: Duration = 5.0
     orphan_timeout: Duration = 120.0
-    guest_image: Image = DEFAULT_IMAGE
-    fallback_workdir: SandboxPath = "/app"
     restricted: bool | None = None
     node_selector: dict[Text, str] = Field(default_factory=dict)
     tolerations: Annotated[tuple[_ApiTable, ...], Listed] = ()
     runtime_class: Text | None = None
     gpu_resource: Text = "nvidia.com/gpu"
     gpu_label: Text = "nvidia.com/gpu.product"
-    platform: Platform | None = None
-    shm_gb: Amount | None = None
-    tmpfs: Tmpfs = Field(default_factory=dict)
-    ulimits: Ulimits = Field(default_factory=dict)
-    read_only: bool = False
-    extra_hosts: ExtraHosts = Field(default_factory=dict)
     pod_overlay: _ApiTable = Field(default_factory=dict, repr=False)
 
     def __init__(self, /, **options: Any) -> None:
         if options.get("container_overlay"):
-            raise _refusal("container_overlay", "a pod is not made by an engine", "Use pod_overlay")
+            raise cannot_honour("kubernetes", "container_overlay", "Use pod_overlay")
         super().__init__(**options)
 
     @model_validator(mode="after")
@@ -132,18 +113,22 @@ class KubernetesConfig(RuntimeConfig):
     def _needs(self) -> dict[str, Capability]:
         if self.platform and self.platform != f"linux/{self._arch()}":
             cause = f"nodes have no label for the variant of {self.platform}"
-            raise _refusal("platform", cause, f"Use linux/{self._arch()}")
+            raise cannot_honour(self.type, "platform", f"Use linux/{self._arch()}", cause)
         for path, text in self.tmpfs.items():
             for option in filter(None, text.split(",")):
                 if not _EMPTY_DIR_OPTIONS.fullmatch(option):
                     cause = f"an emptyDir, as at {path}, cannot be mounted with {option!r}"
-                    raise _refusal("tmpfs", cause, "Keep to `size` and `ro`")
+                    raise cannot_honour(self.type, "tmpfs", "Keep to `size` and `ro`", cause)
         for host, address in self.extra_hosts.items():
             if address == HOST_GATEWAY:
-                raise _refusal("extra_hosts", f"a pod has no {address!r}", "Use reach_host()")
+                raise cannot_honour(
+                    self.type, "extra_hosts", "Use reach_host()", f"a pod has no {address!r}"
+                )
             if not DNS_NAME.fullmatch(host):
                 cause = f"{host!r} is not a DNS name"
-                raise _refusal("extra_hosts", cause, "Keep to letters, digits, dots and hyphens")
+                raise cannot_honour(
+                    self.type, "extra_hosts", "Keep to letters, digits, dots and hyphens", cause
+                )
         return super()._needs()
 
     def _without_task(self) -> dict[str, Any]:
@@ -170,7 +155,3 @@ class KubernetesConfig(RuntimeConfig):
         """Return the user as a uid other than 0 and a gid, if it was given in that form."""
         found = re.fullmatch(r"([1-9]\d{0,9})(?::(\d{1,10}))?", self.user or "", re.ASCII)
         return (int(found[1]), int(found[2] or found[1])) if found else None
-
-
-def _refusal(option: str, cause: str, advice: str) -> UnsupportedOption:
-    return UnsupportedOption(f"Kubernetes cannot honour {option!r}: {cause}. {advice}.", option)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,13 +10,12 @@ from typing import Any
 
 from .. import GuestExit, NoUsablePython, OwnedResource
 from ..errors import BackendUnavailable, StartFailed
+from ..utils import progress, unless_status
 from . import _status as status
 from ._client import ApiError, Client, Refusal, with_retries
 from ._config import CONTAINER, KubernetesConfig
 from ._credentials import Source
 from ._link import ExecLink
-
-_progress = logging.getLogger("anyruntime.progress")
 
 # The kubelet may take this many seconds to report an exit that the stream has shown already.
 _EXIT_REPORT_WAIT = 10.0
@@ -40,8 +38,8 @@ class PodResource(OwnedResource):
     async def _delete(self) -> bool:
         """With no grace period, the name is free at once. The client does its own retries."""
         async with Client.using(self._source) as client:
-            reply = client.call_if_exists("DELETE", self.path, self.timeout, gracePeriodSeconds="0")
-            return await reply is not None
+            reply = client.call("DELETE", self.path, self.timeout, gracePeriodSeconds="0")
+            return await unless_status(404, reply) is not None
 
     async def remove_orphan(self) -> None:
         self.timeout = self.patience
@@ -147,7 +145,7 @@ class Pod:
         self._failed_pulls += not status.is_throttled(error)
         if self._failed_pulls >= _PULL_ATTEMPTS:
             raise self._failed(f"{error}. Check that the node can reach the registry")
-        _progress.info("%s. The node will try again", error)
+        progress.info("%s. The node will try again", error)
 
     def _failed(self, cause: str) -> StartFailed:
         return StartFailed(f"Sandbox {self._name} could not start: {cause}.")
@@ -164,7 +162,8 @@ class Pod:
         return self._link
 
     async def _get(self) -> Any:
-        return await self._client.call_if_exists("GET", self._path, self._config.response_timeout)
+        seconds = self._config.response_timeout
+        return await unless_status(404, self._client.call("GET", self._path, seconds))
 
     async def inspect_exit(self) -> GuestExit:
         assert self._link

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar
 
 from .. import Capability
 from ..docker import DockerConfig
-from ..errors import UnsupportedOption
+from ..errors import cannot_honour
 from ..options import Lowered, Text
 
 # Podman's Docker API may take these and do nothing, so they wait for a proof.
@@ -26,8 +26,5 @@ class PodmanConfig(DockerConfig):
     def _needs(self) -> dict[str, Capability]:
         for option in _UNPROVEN:
             if getattr(self, option) is not None:
-                raise UnsupportedOption(
-                    f"The {self.type} backend cannot honour {option!r}. Drop it, or use Docker.",
-                    option,
-                )
+                raise cannot_honour(self.type, option, "Drop it, or use Docker")
         return super()._needs()

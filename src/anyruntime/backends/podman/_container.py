@@ -11,8 +11,6 @@ from collections.abc import Awaitable, Callable
 from pathlib import PurePosixPath
 from typing import Any
 
-import tenacity
-
 from ..._engine.client import Engine, EngineError, EngineUnreachable
 from ..._engine.container import (
     EXIT_NEWS_WAIT,
@@ -24,6 +22,7 @@ from ..._engine.container import (
 from ..._engine.images import parse_env
 from ..._engine.networks import EngineNetwork
 from .. import GuestExit, Link, owner_labels
+from ..utils import retrying
 
 # Podman shows these among a container's variables, but adds them only as it starts one.
 _NEVER_COMMITTED = {"HOME", "HOSTNAME", "PATH"}
@@ -31,12 +30,7 @@ _NEVER_COMMITTED = {"HOME", "HOSTNAME", "PATH"}
 _KEPT_WRITABLE = ("/run", "/tmp", "/var/tmp")
 
 # Podman may answer with an error about a container that it is removing just then.
-_despite_a_removal = tenacity.retry(
-    retry=tenacity.retry_if_exception_type(EngineError),
-    stop=tenacity.stop_after_attempt(5),
-    wait=tenacity.wait_fixed(0.2),
-    reraise=True,
-)
+_despite_a_removal = retrying(EngineError, attempts=5, pause=0.2, growth=1).wraps
 
 
 class OwnNetwork(EngineResource):

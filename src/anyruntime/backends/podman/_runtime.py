@@ -23,11 +23,9 @@ class PodmanProvider(EngineProvider):
         endpoint = find_endpoint(self.config.podman_host)
         return await PodmanEngine.connect(endpoint, self.config.response_timeout)
 
-    async def list_sandboxes(self) -> list[SandboxInfo]:
+    async def _list(self, engine: Engine) -> list[SandboxInfo]:
         """A network that has outlived its container is listed too, so that `gc` finds it."""
-        async with self._connected("list its networks") as engine:
-            networks = await engine.get("/libpod/networks/json", filters={"label": [NAME_LABEL]})
-            containers = await super().list_sandboxes()
+        networks = await engine.get("/libpod/networks/json", filters={"label": [NAME_LABEL]})
         remains = [
             SandboxInfo(
                 type=self.config.type,
@@ -39,7 +37,7 @@ class PodmanProvider(EngineProvider):
             for network in networks
             if network["labels"][NAME_LABEL] == network["name"]
         ]
-        return [*{found.name: found for found in remains + containers}.values()]
+        return [*{found.name: found for found in remains + await super()._list(engine)}.values()]
 
     async def _remove(self, engine: Engine, sandbox: SandboxInfo) -> None:
         await super()._remove(engine, sandbox)

@@ -18,7 +18,6 @@ from typing import Self, TypeVar
 
 import httpx
 import platformdirs
-import tenacity
 from prime_sandboxes import (
     APIError,
     AsyncSandboxClient,
@@ -28,7 +27,7 @@ from prime_sandboxes import (
 from prime_sandboxes.core import Config
 
 from ..errors import AuthError, BackendUnavailable, PaymentRequired, printable, without_login
-from ..utils import SharedClient, in_thread
+from ..utils import SharedClient, in_thread, retrying, unless_status
 from ._config import PrimeConfig
 from ._poller import Poller
 
@@ -85,12 +84,7 @@ class PlatformError(BackendUnavailable):
 
 
 # The SDK repeats a request for a 502 to 504 or a 429, but not for a 500.
-repeated_on_500 = tenacity.retry(
-    retry=tenacity.retry_if_exception(lambda error: getattr(error, "status", None) == 500),
-    stop=tenacity.stop_after_attempt(4),
-    wait=tenacity.wait_exponential(multiplier=0.2),
-    reraise=True,
-)
+repeated_on_500 = retrying(lambda e: getattr(e, "status", 0) == 500, attempts=4, pause=0.2).wraps
 
 
 def _new_client(key: str) -> AsyncSandboxClient:
@@ -157,12 +151,7 @@ class Account(SharedClient[Credentials]):
 
     async def call_if_exists(self, action: str, request: Awaitable[T], seconds: float) -> T | None:
         """Act like `call`, but return None if there is no such object."""
-        try:
-            return await self.call(action, request, seconds)
-        except PlatformError as error:
-            if error.status != 404:
-                raise
-            return None
+        return await unless_status(404, self.call(action, request, seconds))
 
     def raise_if_denied(self, error: BaseException) -> None:
         endpoint = self.credentials.endpoint

@@ -9,20 +9,19 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from .. import Capability
-from ..errors import UnsupportedOption
+from ..errors import cannot_honour
 from ..options import (
     DEFAULT_IMAGE,
     HOST_GATEWAY,
     Amount,
     Duration,
-    ExtraHosts,
     Image,
+    ImageOptions,
     Listed,
     Lowered,
     Model,
     OptionalDuration,
-    Platform,
-    RuntimeConfig,
+    Roles,
     SandboxPath,
     Text,
 )
@@ -59,14 +58,10 @@ def _minutes(seconds: float) -> int:
     return math.ceil(seconds / 60)
 
 
-class PrimeConfig(RuntimeConfig):
+class PrimeConfig(ImageOptions):
     """Options of the Prime backend."""
 
-    _task_options: ClassVar[tuple[str, ...]] = (
-        *RuntimeConfig._task_options,
-        "fallback_workdir",
-        "volumes",
-    )
+    _roles: ClassVar[Roles] = {"task": ("volumes",), "compose_file": ("shm_gb", "extra_hosts")}
 
     type: Annotated[str, Lowered] = "prime"
     idle_timeout: OptionalDuration = 3600.0
@@ -77,15 +72,10 @@ class PrimeConfig(RuntimeConfig):
     team_id: Text | None = None
     region: Text | None = None
     arch: Annotated[Literal["amd64", "arm64"] | None, Lowered] = None
-    platform: Platform | None = None
-    shm_gb: Amount | None = None
-    extra_hosts: ExtraHosts = Field(default_factory=dict)
     volumes: Annotated[tuple[Annotated[PrimeVolume, BeforeValidator(_volume)], ...], Listed] = ()
     build_timeout: Duration = 3600.0
     creates_per_min: Amount | None = None
     host_image: Image = "python:3.12-slim-trixie"
-    fallback_workdir: SandboxPath = "/app"
-    guest_image: Image = DEFAULT_IMAGE
     public_domain: Annotated[str, Lowered, AfterValidator(_domain)] = "sandbox-v2-prod.pinfra.io"
     vm: bool = True
     guaranteed: None = None
@@ -107,9 +97,7 @@ class PrimeConfig(RuntimeConfig):
     def _platform_can_take_it(self) -> Self:
         if self.compose and self.image:
             raise ValueError("with compose, image belongs in the Compose file; see host_image")
-        for option in ("shm_gb", "extra_hosts"):
-            if self.compose and getattr(self, option):
-                raise ValueError(f"with compose, {option} belongs in the Compose file")
+        self._check_compose()
         if self.platform and self.platform != f"linux/{self._arch()}":
             raise ValueError(f"platform {self.platform} contradicts arch {self.arch}; give one")
         if self.cpus is not None and not self.cpus.is_integer():
@@ -127,15 +115,11 @@ class PrimeConfig(RuntimeConfig):
 
     def _needs(self) -> dict[str, Capability]:
         if self._arch() not in (None, "amd64", "arm64"):
-            raise UnsupportedOption(
-                f"Prime has no VMs for the platform {self.platform}. "
-                "Use linux/amd64 or linux/arm64.",
-                "platform",
-            )
+            cause = f"Prime has no VMs for the platform {self.platform}"
+            raise cannot_honour(self.type, "platform", "Use linux/amd64 or linux/arm64", cause)
         if HOST_GATEWAY in self.extra_hosts.values():
-            raise UnsupportedOption(
-                f"Prime has no {HOST_GATEWAY!r} for `extra_hosts`. Use reach_host().", "extra_hosts"
-            )
+            cause = f"Prime has no {HOST_GATEWAY!r}"
+            raise cannot_honour(self.type, "extra_hosts", "Use reach_host()", cause)
         return super()._needs()
 
     def _arch(self) -> str | None:

@@ -8,7 +8,16 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
-from .. import CommandRequest, Process, ReadRequest, Result, TransferRequest, WriteRequest
+from .. import (
+    CommandRequest,
+    Endpoint,
+    PortRequest,
+    Process,
+    ReadRequest,
+    Result,
+    TransferRequest,
+    WriteRequest,
+)
 from ..errors import (
     BackendUnavailable,
     CommandTimeout,
@@ -51,6 +60,8 @@ def _file_method(
 
 
 class Driver:
+    """It has the hooks of `Runtime` that act on the VM itself."""
+
     def __init__(self, config: PrimeConfig, name: str, credentials: Credentials) -> None:
         self._config, self._name, self._credentials = config, name, credentials
         self._resource = SandboxResource(credentials, name, config.start_timeout)
@@ -99,7 +110,7 @@ class Driver:
             await self.relay.close()
             await self.sandbox.close()
 
-    async def alive(self) -> bool:
+    async def _alive(self) -> bool:
         """The platform is asked first, as it would count a call to the sandbox as activity."""
         with suppress(BackendUnavailable):
             return await self.sandbox.check_running()
@@ -114,8 +125,8 @@ class Driver:
         with self.sandbox.activity():
             return Command(self.helper, await self._identity(request.user), request)
 
-    async def run(self, request: CommandRequest) -> Result:
-        return await (await self.start_job(request)).finish()
+    async def _run(self, request: CommandRequest) -> Result:
+        return await (await self._start_job(request)).finish()
 
     async def as_root(self, script: str, timeout: float, *args: str) -> Result:
         """Run a script of ours. One that times out gives a failed result."""
@@ -128,14 +139,14 @@ class Driver:
             max_output=1024 * 1024,
         )
         try:
-            return await self.run(request)
+            return await self._run(request)
         except CommandTimeout as error:
             return error.result
 
-    async def start_job(self, request: CommandRequest) -> PrimeJob:
+    async def _start_job(self, request: CommandRequest) -> PrimeJob:
         return await PrimeJob(await self._command(request)).launch()
 
-    async def spawn(self, request: CommandRequest) -> Process:
+    async def _spawn(self, request: CommandRequest) -> Process:
         if request.pty:
             with self.sandbox.activity():
                 identity = await self._identity(request.user)
@@ -143,10 +154,16 @@ class Driver:
             return await self.relay.spawn(replace(request, user=user), identity)
         return await PrimeProcess(await self._command(request)).launch()
 
-    read = _file_method(files.read)
-    write = _file_method(files.write)
-    upload = _file_method(files.upload)
-    download = _file_method(files.download)
+    _read = _file_method(files.read)
+    _write = _file_method(files.write)
+    _upload = _file_method(files.upload)
+    _download = _file_method(files.download)
+
+    async def _expose(self, request: PortRequest) -> Endpoint:
+        return await self.relay.expose(request.port)
+
+    async def _reach_host(self, request: PortRequest) -> Endpoint:
+        return await self.relay.reach_host(request.port, request.at)
 
     async def set_network(self, policy: NetworkPolicy) -> None:
         with self.sandbox.activity():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import shutil
 import tempfile
@@ -17,11 +16,9 @@ from ..._engine.endpoint import Endpoint
 from .. import Runtime, TransferRequest, backend_class
 from ..errors import SandboxGone, StartFailed, printable
 from ..options import Compose
-from ..utils import gather_or_cancel
+from ..utils import gather_or_cancel, progress
 from ._config import PrimeConfig
 from ._driver import Driver
-
-_progress = logging.getLogger("anyruntime.progress")
 
 _SOCKET = "/var/run/docker.sock"
 _LOG = "/var/log/anyruntime-dockerd.log"
@@ -96,7 +93,7 @@ class EngineInVM:
 
     async def _start_dockerd(self) -> None:
         config = self._config
-        _progress.info("Starting a Docker engine in the VM")
+        progress.info("Starting a Docker engine in the VM")
         installed = await self._driver.as_root(_INSTALL, config.build_timeout)
         if not installed.ok:
             raise StartFailed(
@@ -142,7 +139,7 @@ class EngineInVM:
             entry[key] = f"{_COPIES}{source}"
             copied.add(source)
         await gather_or_cancel(
-            self._driver.upload(TransferRequest(local=str(s), remote=f"{_COPIES}{s}", user="0"))
+            self._driver._upload(TransferRequest(local=str(s), remote=f"{_COPIES}{s}", user="0"))
             for s in copied
             if s.exists() and copied.isdisjoint(s.parents)
         )

@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-import tenacity
 from prime_sandboxes import APIError, BackgroundJob
 
 from ..._core.arguments import Seconds
@@ -18,7 +17,7 @@ from ..._core.process import Capture
 from ..._core.results import OutputBuffer
 from .. import Job, Result
 from ..errors import CommandTimeout, SandboxError, SandboxUnreachable
-from ..utils import cancel_all, gather_or_cancel, start_task
+from ..utils import as_tasks, cancel_all, gather_or_cancel, retrying, start_task
 from ._command import Command
 from ._helper import OutputLost, Reply, os_error
 from ._lanes import Value, size_limit
@@ -196,23 +195,16 @@ class PrimeJob(Job):
             patience = sandbox.config.response_timeout
             return await sandbox.account.poller.wait(job, self._began, patience, self._note_news)
 
-        polling, killed = asyncio.create_task(poll()), asyncio.create_task(self._killed.wait())
-        try:
+        async with as_tasks(poll(), self._killed.wait()) as (polling, killed):
             await asyncio.wait(
                 [polling, killed], timeout=until - self._now(), return_when=asyncio.FIRST_COMPLETED
             )
             return polling.result() if polling.done() else None
-        finally:
-            await cancel_all([polling, killed])
 
     def _note_news(self) -> None:
         self._had_news = True
 
-    @tenacity.retry(
-        retry=tenacity.retry_if_exception_type(OutputLost),
-        stop=tenacity.stop_after_attempt(3),
-        reraise=True,
-    )
+    @retrying(OutputLost, attempts=3).wraps
     async def _look(
         self, with_output: bool = False, patient: bool = False
     ) -> tuple[Reply, Capture]:

@@ -8,13 +8,12 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
-import tenacity
 from prime_sandboxes import LanRule
 
 from .. import Endpoint
 from ..errors import BackendUnavailable, SandboxUnreachable, UnsupportedOption, gone
 from ..options import NetworkPolicy
-from ..utils import uninterrupted
+from ..utils import poll, uninterrupted
 from ._account import PlatformError
 from ._egress import egress_lists
 from ._resources import SandboxResource, delete_networks
@@ -30,16 +29,10 @@ async def _call(sandbox: Sandbox, action: str, request: Callable[[], Awaitable[T
 
 async def _until(sandbox: Sandbox, what: str, is_so: Callable[[], Awaitable[bool]]) -> None:
     seconds = sandbox.config.start_timeout
-    try:
-        await tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_not_result(bool),
-            wait=tenacity.wait_exponential(multiplier=0.05, max=2),
-            stop=tenacity.stop_after_delay(seconds),
-        )(is_so)
-    except tenacity.RetryError:
+    if not await poll(is_so, seconds=seconds, pause=0.05, longest=2):
         raise SandboxUnreachable(
             f"Prime did not apply {what} in {seconds:g} s. Try again, or raise `start_timeout`."
-        ) from None
+        )
 
 
 async def await_policy(sandbox: Sandbox) -> None:

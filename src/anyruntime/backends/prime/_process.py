@@ -13,7 +13,7 @@ from prime_sandboxes import AsyncSandboxProcess
 from ..._core.process import BuiltInProcess
 from .. import InterruptRequest
 from ..errors import SandboxError, SandboxUnreachable
-from ..utils import cancel_all, gather_or_cancel, start_task
+from ..utils import as_tasks, cancel_all, gather_or_cancel, start_task
 from ._command import Command
 from ._helper import STDIN_PIECE, os_error
 from ._lanes import Lane, Value
@@ -140,13 +140,10 @@ class PrimeProcess(BuiltInProcess):
 
     async def _collect(self) -> None:
         streams = zip(self._outputs, (self._live.stdout, self._live.stderr), strict=True)
-        collecting = asyncio.create_task(gather_or_cancel([o.collect(s) for o, s in streams]))
-        tasks = [collecting, asyncio.create_task(self._regulate())]
-        try:
+        collecting = gather_or_cancel([o.collect(s) for o, s in streams])
+        async with as_tasks(collecting, self._regulate()) as tasks:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            (collecting if collecting in done else done.pop()).result()
-        finally:
-            await cancel_all(tasks)
+            (tasks[0] if tasks[0] in done else done.pop()).result()
 
     async def _regulate(self) -> None:
         """Pause what goes unread. Asking now and then also shows up a stream that went silent."""

@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
+from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
 from ..._compose.support import ComposeSupport
 from .. import (
     Capability,
-    CommandRequest,
     Endpoint,
-    Job,
     NetworkRequest,
     PortRequest,
-    Process,
-    ReadRequest,
-    Result,
-    Runtime,
     Snapshot,
     SnapshotRequest,
-    TransferRequest,
-    WriteRequest,
 )
 from ..errors import SandboxGone, Unsupported
 from ._config import PrimeConfig
@@ -31,51 +24,7 @@ if TYPE_CHECKING:
     from ._engine_in_vm import EngineInVM
 
 
-class _InVM(Runtime):
-    """These hooks act on the VM itself. A Compose project sends them to its main service."""
-
-    config: PrimeConfig
-    _driver: Driver
-
-    def _image_in_use(self) -> str | None:
-        return self._driver.image if self.config.snapshot else self.config._vm_image()
-
-    async def _stop(self) -> None:
-        if hasattr(self, "_driver"):
-            await self._driver.stop(self._lifecycle.why_gone())
-
-    async def _alive(self) -> bool:
-        return await self._driver.alive()
-
-    async def _run(self, request: CommandRequest) -> Result:
-        return await self._driver.run(request)
-
-    async def _start_job(self, request: CommandRequest) -> Job:
-        return await self._driver.start_job(request)
-
-    async def _spawn(self, request: CommandRequest) -> Process:
-        return await self._driver.spawn(request)
-
-    async def _read(self, request: ReadRequest) -> bytes:
-        return await self._driver.read(request)
-
-    async def _write(self, request: WriteRequest) -> None:
-        await self._driver.write(request)
-
-    async def _upload(self, request: TransferRequest) -> None:
-        await self._driver.upload(request)
-
-    async def _download(self, request: TransferRequest) -> None:
-        await self._driver.download(request)
-
-    async def _expose(self, request: PortRequest) -> Endpoint:
-        return await self._driver.relay.expose(request.port)
-
-    async def _reach_host(self, request: PortRequest) -> Endpoint:
-        return await self._driver.relay.reach_host(request.port, request.at)
-
-
-class PrimeRuntime(ComposeSupport, _InVM):
+class PrimeRuntime(ComposeSupport):
     """Runs commands in a VM on Prime Intellect's platform, or in a Compose project in that VM."""
 
     config_class = PrimeConfig
@@ -85,12 +34,21 @@ class PrimeRuntime(ComposeSupport, _InVM):
     capabilities = frozenset(Capability)
     billed = True
 
+    _driver: Driver
     _engine_in_vm: EngineInVM | None = None
     _has_started = False
 
     def __init__(self, config: PrimeConfig) -> None:
         super().__init__(config)
         egress_lists(config.network)  # It refuses what Prime cannot enforce.
+
+    def _without_compose(self) -> Driver:
+        return self._driver
+
+    def _image_in_use(self) -> str | None:
+        if self.config.compose:
+            return super()._image_in_use()
+        return self._driver.image if self.config.snapshot else self.config._vm_image()
 
     def _platform_url(self) -> str | None:
         credentials = self._own_provider.credentials
@@ -126,11 +84,12 @@ class PrimeRuntime(ComposeSupport, _InVM):
     async def _stop(self) -> None:
         if self._compose_project:
             self._compose_project.end(self._lifecycle.why_gone())
-        try:
+        async with AsyncExitStack() as later:
+            if hasattr(self, "_driver"):
+                later.push_async_callback(self._driver.stop, self._lifecycle.why_gone())
+            later.push_async_callback(super()._stop)
             if self._engine_in_vm:  # It comes first, so that Compose gives up if it is at work.
                 await self._engine_in_vm.close()
-        finally:
-            await super()._stop()
 
     async def _expose_publicly(self, request: PortRequest) -> Endpoint:
         if self._compose_project:

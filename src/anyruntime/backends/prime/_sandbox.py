@@ -20,7 +20,7 @@ from ..._core.errors import GoneReason, SandboxFull
 from ..._core.tasks import shared
 from ..errors import BackendUnavailable, SandboxError, SandboxGone, SandboxUnreachable, gone
 from ..utils import cancel_all, start_task
-from ._account import SDK_ERRORS, Account, PlatformError, silent_at_most
+from ._account import SDK_ERRORS, Account, silent_at_most
 from ._config import PrimeConfig
 
 _STATUS_TIMEOUT = 10.0
@@ -140,13 +140,9 @@ class Sandbox:
     async def check_running(self) -> bool:
         """Ask Prime whether the sandbox runs. If it has ended, fail the calls in flight."""
         seconds = min(self.config.response_timeout, _STATUS_TIMEOUT)
-        try:
-            found = await shared(
-                self, lambda: self.account.call("show a sandbox", self.client.get(self.id), seconds)
-            )
-        except PlatformError as error:
-            if error.status != 404:
-                raise
+        ask = self.account.call_if_exists
+        found = await shared(self, lambda: ask("show a sandbox", self.client.get(self.id), seconds))
+        if not found:
             self.end(gone(self.name, "lost", "it was deleted from outside"))
             return False
         if found.status in _ENDED:

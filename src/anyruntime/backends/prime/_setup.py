@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -14,14 +13,12 @@ from prime_sandboxes import SandboxNotRunningError
 from .. import Result
 from ..errors import SandboxUnreachable, StartFailed, Unsupported, UnsupportedOption, printable
 from ..options import GIB
-from ..utils import cancel_all, start_task
+from ..utils import as_tasks, progress
 from ._account import Account, PlatformError, repeated_on_500
 from ._config import PrimeConfig
 from ._helper import Helper, Identity, Reply
 from ._lanes import Value
 from ._users import Users
-
-_progress = logging.getLogger("anyruntime.progress")
 
 # The pause between checks on an image's build grows from the first of these to the second.
 _FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 15.0
@@ -56,16 +53,15 @@ async def wait_until_running(account: Account, created: SandboxRecord, config: P
     async def wait_with_retries() -> None:
         await account.call("start the sandbox", wait(), longest)
 
-    waiting = start_task(wait_with_retries())
     began = counted_from = now()
     latest, pause = created, _FIRST_PAUSE
-    try:
+    async with as_tasks(wait_with_retries()) as (waiting,):
         while True:
             if latest.status == "PENDING" and latest.pending_image_build_id:
                 counted_from = now()
                 if now() - began > config.build_timeout:
                     raise _too_slow(config, "build a VM image", "build_timeout")
-                _progress.info(
+                progress.info(
                     "Prime is building a VM image of %s, which happens once and can take 10 "
                     "minutes (%.0f s so far)",
                     config._origin(),
@@ -79,8 +75,6 @@ async def wait_until_running(account: Account, created: SandboxRecord, config: P
             pause = min(2 * pause, _LONGEST_PAUSE)
             with suppress(PlatformError):
                 latest = await account.call("show it", client.get(created.id), pause)
-    finally:
-        await cancel_all([waiting])
 
 
 def _too_slow(config: PrimeConfig, action: str, option: str) -> StartFailed:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 
@@ -23,7 +23,7 @@ from .. import (
     owner_labels,
 )
 from ..errors import StartFailed
-from ..options import Listed, Lowered, RuntimeConfig, Text, Ulimits
+from ..options import Listed, Lowered, Roles, RuntimeConfig, Text, Ulimits
 from . import _supervisor
 from ._scratch import Scratch, SubprocessProvider
 
@@ -32,6 +32,8 @@ _ALLOWED = ("LANG", "LANGUAGE", "LC_*", "LOGNAME", "TERM", "TZ", "USER")
 
 class SubprocessConfig(RuntimeConfig):
     """Options of the subprocess backend."""
+
+    _roles: ClassVar[Roles] = {"inherit": ("inherit_env",)}
 
     type: Annotated[str, Lowered] = "subprocess"
     inherit_env: Annotated[tuple[Text, ...], Listed] = ()

@@ -102,7 +102,7 @@ async def harness_variables_stay_out(s: Subject) -> None:
     name = f"PRIVATE_{os.urandom(4).hex()}"
     os.environ[name] = "private"
     try:
-        async with s.fresh(inherit_env=(), env={"GIVEN": "given"}) as rt:
+        async with s.fresh("inherit", env={"GIVEN": "given"}) as rt:
             result = await rt.run(["/bin/sh", "-c", f'echo "${{{name}-unset}} $GIVEN"'])
     finally:
         del os.environ[name]
@@ -127,11 +127,7 @@ async def jobs_are_polled_and_awaited(s: Subject) -> None:
         same(await job.poll(), None, "a poll of a running job")
         await raises(CommandTimeout, job.wait(timeout=0.2), "waiting for a running job")
         await s.rt.write_text("go", "")
-
-        async def finished() -> bool:
-            return await job.poll() is not None
-
-        await eventually(finished, "the job did not finish")
+        await eventually(job.poll, "the job did not finish")
         result = await job.wait()
         same((result.exit_code, result.stdout), (5, "begun\nended\n"), "the job's result")
     finally:
@@ -201,7 +197,7 @@ async def endless_output_is_bounded(s: Subject) -> None:
 @check("head")
 async def parallel_commands_lose_nothing(s: Subject) -> None:
     size = 100 * 1024
-    async with s.fresh(cpus=None, memory_gb=None, pids_limit=None, gpu=None) as rt:
+    async with s.fresh("limit", cpus=None, memory_gb=None, gpu=None) as rt:
         scripts = (f"printf %03d {n} >&2; head -c {size} /dev/zero >&2" for n in range(100))
         results = await asyncio.gather(*(rt.shell(script) for script in scripts))
     wrong = [n for n, r in enumerate(results) if r.stderr_bytes != b"%03d" % n + bytes(size)]

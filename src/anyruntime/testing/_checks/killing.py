@@ -11,17 +11,18 @@ from functools import partial
 from ..._core.errors import CommandTimeout
 from ..._core.results import Result
 from ..._core.runtime import Runtime
-from ..._core.tasks import cancel_all, start_task
+from ..._core.tasks import as_tasks
 from .._check import CheckFailed, Subject, check, eventually, exists, expect, raises, same
 
-_WAITER = """
-trap '' "${2:-HUP}"
+# It writes one file when it starts, and another once a gate opens.
+WAITER = """
 : > "$1.started"
 n=0
-while [ ! -e gate ] && [ $((n += 1)) -lt 2000 ]; do sleep 0.05 || sleep 1; done
+while [ ! -e gate ] && [ $((n += 1)) -lt 4000 ]; do sleep 0.05 || sleep 1; done
 echo written late; echo written late >&2
 : > "$1.late"
 """
+_DEAF_WAITER = f"""trap '' "${{2:-HUP}}"{WAITER}"""
 _FAMILY = ("main", "child", "orphan", "daemon")
 _TREE = """
 echo before
@@ -42,23 +43,24 @@ def _tree(ignoring: str = "TERM") -> list[str]:
 
 
 async def _prepare(rt: Runtime) -> None:
-    await rt.write_text("waiter", _WAITER)
+    await rt.write_text("waiter", _DEAF_WAITER)
     await rt.shell("(sh waiter bystander &)", check=True)
 
 
-async def _all_started(rt: Runtime) -> bool:
-    return all([await exists(rt, f"{name}.started") for name in _FAMILY])
+async def _all_started(rt: Runtime, *names: str) -> bool:
+    return all([await exists(rt, f"{name}.started") for name in names])
 
 
-async def _await_start(rt: Runtime) -> None:
-    await eventually(partial(_all_started, rt), "the command's processes never started")
+async def await_start(rt: Runtime, *names: str) -> None:
+    await eventually(partial(_all_started, rt, *names), "the command's processes never started")
 
 
-async def _expect_all_dead(rt: Runtime) -> None:
+async def expect_dead(rt: Runtime, *names: str) -> None:
+    """Open the gate. Only the bystander, which another command started, may then go through."""
     await rt.write_text("gate", "")
     await eventually(partial(exists, rt, "bystander.late"), "another command's process was killed")
     await asyncio.sleep(0.5)
-    same([name for name in _FAMILY if await exists(rt, f"{name}.late")], [], "the survivors")
+    same([name for name in names if await exists(rt, f"{name}.late")], [], "the survivors")
 
 
 @check("sleep")
@@ -66,45 +68,41 @@ async def timeout_kills_children(s: Subject) -> None:
     await _prepare(s.rt)
     for timeout in (0.5, 3, 20):  # Longer, until the whole tree has had time to start.
         error = await raises(CommandTimeout, s.rt.run(_tree(), timeout=timeout), "a timeout")
-        if await _all_started(s.rt):
+        if await _all_started(s.rt, *_FAMILY):
             break
     else:
         raise CheckFailed("the command's processes never started")
     same(error.result.stdout, "before\n", "the output that came with the timeout")
-    await _expect_all_dead(s.rt)
+    await expect_dead(s.rt, *_FAMILY)
 
 
 @check("sleep")
 async def cancellation_kills_children(s: Subject) -> None:
     await _prepare(s.rt)
-    running = asyncio.create_task(s.rt.run(_tree()))
-    try:
-        await _await_start(s.rt)
-    finally:
-        running.cancel()
-        await asyncio.wait([running])
+    async with as_tasks(s.rt.run(_tree())) as (running,):
+        await await_start(s.rt, *_FAMILY)
     expect(running.cancelled(), "the cancellation did not reach the caller")
-    await _expect_all_dead(s.rt)
+    await expect_dead(s.rt, *_FAMILY)
 
 
 @check("sleep")
 async def leaving_a_process_kills_its_children(s: Subject) -> None:
     await _prepare(s.rt)
     async with await s.rt.spawn(_tree()) as process:
-        await _await_start(s.rt)
+        await await_start(s.rt, *_FAMILY)
         same(process.returncode, None, "returncode while running")
     same(process.returncode, 137, "returncode after the kill")
-    await _expect_all_dead(s.rt)
+    await expect_dead(s.rt, *_FAMILY)
 
 
 @check("sleep")
 async def terminate_reaches_children(s: Subject) -> None:
     await _prepare(s.rt)
     async with await s.rt.spawn(_tree(ignoring="HUP")) as process:
-        await _await_start(s.rt)
+        await await_start(s.rt, *_FAMILY)
         await process.terminate()
         same(await process.wait(), 143, "the exit code after SIGTERM")
-        await _expect_all_dead(s.rt)
+        await expect_dead(s.rt, *_FAMILY)
 
 
 @check("sleep")
@@ -112,16 +110,16 @@ async def killing_a_job_kills_its_children(s: Subject) -> None:
     await _prepare(s.rt)
     job = await s.rt.start_job(_tree())
     try:
-        await _await_start(s.rt)
+        await await_start(s.rt, *_FAMILY)
     finally:
         await job.kill()
     same((await job.wait()).exit_code, 137, "the exit code of a killed job")
-    await _expect_all_dead(s.rt)
+    await expect_dead(s.rt, *_FAMILY)
 
 
 @check("sleep")
 async def run_returns_while_background_lives_on(s: Subject) -> None:
-    await s.rt.write_text("waiter", _WAITER)
+    await s.rt.write_text("waiter", _DEAF_WAITER)
     result = await s.rt.shell("sh waiter background & echo hi", timeout=30)
     same(result.stdout, "hi\n", "the output")
     await s.rt.write_text("gate", "")
@@ -148,16 +146,13 @@ async def _ends_in_time(s: Subject, run: _Run, what: str) -> None:
 async def _run_while_blocked(s: Subject, run: _Run, marker: str, timeout: int) -> bool:
     """Whether the loop could be blocked from when a script ran until after its deadline."""
     script = f": > {marker}; sleep {timeout / 2} || sleep {timeout // 2}; echo ok"
-    running = start_task(run(script, timeout=timeout))
 
     async def has_begun() -> bool:
         return running.done() or (await s.rt.shell(f"[ -e {marker} ]")).ok
 
-    try:
+    async with as_tasks(run(script, timeout=timeout)) as (running,):
         await eventually(has_begun, "the script did not begin")
         if can_block := not running.done():
             time.sleep(timeout + 0.2)
         same((await running).stdout, "ok\n", "the output")
-    finally:
-        await cancel_all([running])
     return can_block

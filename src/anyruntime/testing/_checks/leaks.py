@@ -16,8 +16,6 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from io import FileIO
 
-import tenacity
-
 from ..._core.config import RuntimeConfig
 from ..._core.errors import CommandTimeout, Unsupported
 from ..._core.inventory import gc, list_sandboxes, remove_sandbox
@@ -26,13 +24,15 @@ from ..._core.provider import Provider
 from ..._core.runtime import Runtime
 from ..._core.tasks import uninterrupted
 from ..._kit.links import ProcessLink
-from .._check import CheckFailed, Skipped, Subject, check, eventually, expect, same
+from .._check import CheckFailed, Skipped, Subject, check, eventually, expect, same, until_false
 from .._harness import Harness, cannot_run_in_a_child
 
 _log = logging.getLogger("anyruntime")
 
 # A backend has this many seconds to show a sandbox in its list, or to get rid of one.
 _PATIENCE = 60.0
+# The pauses between looks grow, as each may call a remote service.
+_PAUSES = {"pause": 0.05, "growth": 1.5, "longest": 2}
 # This outlasts the check, so it hides no leak. It bounds the bill for one that cannot be removed.
 _LIFETIME = 600
 # It holds a named pipe open for as long as it lives, and exits if the pipe is removed.
@@ -153,23 +153,13 @@ async def _find_orphan(config: RuntimeConfig, name: str) -> SandboxInfo | None:
     return next((found for found in await gc(config, dry_run=True) if found.name == name), None)
 
 
-def _polling(retry: tenacity.retry_base, failure: str) -> tenacity.AsyncRetrying:
-    """Poll with pauses that grow, as each try may call a remote service."""
-    return tenacity.AsyncRetrying(
-        retry=retry,
-        wait=tenacity.wait_exponential(multiplier=0.05, exp_base=1.5, max=2),
-        stop=tenacity.stop_after_delay(_PATIENCE),
-        retry_error_callback=lambda _: expect(False, failure),
-    )
-
-
 async def _wait_while(condition: Callable[[], Awaitable[object]], failure: str) -> None:
-    await _polling(tenacity.retry_if_result(bool), failure)(condition)
+    await until_false(condition, failure, seconds=_PATIENCE, **_PAUSES)
 
 
 async def _expect_listed(config: RuntimeConfig, name: str) -> SandboxInfo:
-    poll = _polling(tenacity.retry_if_not_result(bool), "a running sandbox is not listed")
-    return await poll(_find, config, name)
+    failure = "a running sandbox is not listed"
+    return await eventually(partial(_find, config, name), failure, seconds=_PATIENCE, **_PAUSES)
 
 
 async def _expect_unlisted(config: RuntimeConfig, name: str, failure: str) -> None:

@@ -8,15 +8,11 @@ from contextlib import suppress
 from ..._core.errors import ConfigError, SandboxGone, Unsupported
 from ..._core.inventory import list_sandboxes, remove_sandbox
 from ..._core.runtime import Runtime
-from .._check import Subject, check, eventually, expect, raises, same
-
-
-async def _is_dead(rt: Runtime) -> bool:
-    return not await rt.alive()
+from .._check import Subject, check, expect, raises, same, until_false
 
 
 async def _expect_gone(rt: Runtime, reason: str) -> None:
-    await eventually(lambda: _is_dead(rt), "the sandbox is still alive")
+    await until_false(rt.alive, "the sandbox is still alive")
     error = await raises(SandboxGone, rt.run(["true"]), "a command in an ended sandbox")
     same(error.reason, reason, "the reason")
     await raises(SandboxGone, rt.read_bytes("f"), "a read in an ended sandbox")
@@ -56,7 +52,7 @@ async def a_shared_start_outlives_one_caller_but_not_a_removal(s: Subject) -> No
             for found in await list_sandboxes(rt.config):
                 if found.name == rt.name:
                     await remove_sandbox(rt.config, found)
-                    await eventually(lambda: _is_dead(rt), "a removed sandbox is still alive")
+                    await until_false(rt.alive, "a removed sandbox is still alive")
 
 
 @check("rm")

@@ -314,13 +314,11 @@ async def sandboxes_cannot_reach_one_another(s: Subject) -> None:
 async def services_are_apart_and_reach_one_another(s: Subject) -> None:
     port = _unused_port()
     service = {"image": s.rt._image_in_use() or "none", "entrypoint": "sleep 600"}
-    # A project takes these from its file.
-    unset: dict[str, object] = dict.fromkeys(("gpu", "disk_gb", "oci_runtime", "command"))
-    unset |= {"cap_add": (), "cap_drop": (), "container_overlay": {}}
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "compose.yaml")
         file.write_text(json.dumps({"services": {"main": service, "side": service}}))
-        async with s.fresh_plain(image=None, compose=Compose(file), **unset) as rt:
+        project = {"image": None, "compose": Compose(file), "gpu": None, "disk_gb": None}
+        async with s.fresh_plain("compose_file", **project) as rt:
             same(sorted(rt.services), ["main", "side"], "the services")
             side = rt.service("side")
             await side.write_text("/dev/shm/side", "")

@@ -5,21 +5,13 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 
 from ..._core.capabilities import Capability
 from ..._core.errors import CommandTimeout, MachineLacks, SessionEnded
 from ..._core.process import Process
-from ..._core.tasks import cancel_all, start_task
-from .._check import CheckFailed, Subject, check, eventually, exists, expect, raises, same
-
-# It writes one file when it starts, and another once a gate opens.
-_WAITER = """
-: > "$1.started"
-n=0
-while [ ! -e gate ] && [ $((n += 1)) -lt 4000 ]; do sleep 0.05 || sleep 1; done
-: > "$1.late"
-"""
+from ..._core.tasks import as_tasks, cancel_all, start_task
+from .._check import CheckFailed, Subject, check, eventually, expect, raises, same
+from .killing import WAITER, await_start, expect_dead
 
 
 @check("sh")
@@ -59,7 +51,7 @@ async def a_script_does_not_inherit_non_blocking_output(s: Subject) -> None:
 
 @check("sh sleep")
 async def a_session_tells_of_signals_and_ends_whole_jobs(s: Subject) -> None:
-    await s.rt.write_text("waiter", _WAITER)
+    await s.rt.write_text("waiter", WAITER)
     async with await s.rt.session(env={"LC_ALL": "C"}) as session:
         if session.shell == "bash" and not session._process._allows_job_control:
             return
@@ -68,37 +60,26 @@ async def a_session_tells_of_signals_and_ends_whole_jobs(s: Subject) -> None:
         if session.shell == "bash":
             same((await session.run("history")).stdout, "", "the history")
             await session.run("cd . && sh waiter job && : &\nsh waiter bystander &")
-            await eventually(partial(exists, s.rt, "job.started"), "the job never started")
+            await await_start(s.rt, "job")
             same((await session.run("kill %1")).exit_code, 0, "the code of `kill %1`")
-            await _expect_only_the_bystander_lives(s, "job")
+            await expect_dead(s.rt, "job")
 
 
 @check("sh sleep")
 async def an_interrupt_spares_the_jobs_of_earlier_scripts(s: Subject) -> None:
     """Each program here resets its limits, as sudo does."""
-    await s.rt.write_text("waiter", f"ulimit -S -m unlimited\n{_WAITER}")
+    await s.rt.write_text("waiter", f"ulimit -S -m unlimited\n{WAITER}")
     async with await s.rt.session() as session:
         if type(session._process)._interrupt is Process._interrupt:  # The hook is optional.
             return
         await session.run("word=kept; sh waiter bystander &")
-        await eventually(partial(exists, s.rt, "bystander.started"), "the job never started")
-        running = asyncio.create_task(session.run("sh waiter script; : > script.late"))
-        try:
-            await eventually(partial(exists, s.rt, "script.started"), "the script never started")
-        finally:
-            running.cancel()
-            await asyncio.wait([running])
+        await await_start(s.rt, "bystander")
+        async with as_tasks(session.run("sh waiter script; : > script.late")):
+            await await_start(s.rt, "script")
         error = await raises(CommandTimeout, session.run("sleep 600", timeout=0.1), "a timeout")
         expect("The script was killed" in str(error), f"the timeout said: {error}")
         same((await session.run("echo $word")).stdout, "kept\n", "the state after a timeout")
-        await _expect_only_the_bystander_lives(s, "script")
-
-
-async def _expect_only_the_bystander_lives(s: Subject, other: str) -> None:
-    await s.rt.write_text("gate", "")
-    await eventually(partial(exists, s.rt, "bystander.late"), "another job was killed")
-    await asyncio.sleep(0.5)
-    expect(not await exists(s.rt, f"{other}.late"), f"a process of the {other} survived")
+        await expect_dead(s.rt, "script")
 
 
 class _Terminal:

@@ -1,0 +1,56 @@
+"""What to do about a failed request: try it again, poll, or take it for an answer."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import tenacity
+
+T = TypeVar("T")
+
+_UNLIMITED = 2**31
+
+
+def retrying(
+    when: Callable[[BaseException], bool] | type[Exception],
+    *,
+    attempts: int = _UNLIMITED,
+    seconds: float = _UNLIMITED,
+    pause: float = 0.0,
+    growth: float = 2.0,
+    longest: float = 60.0,
+    jitter: float = 0.0,
+    **more: Any,
+) -> tenacity.AsyncRetrying:
+    """Retry after errors of a type, or those that a test accepts. `more` goes to tenacity.
+
+    The pause is multiplied by `growth` after each try, up to `longest`. Await the result with a
+    function and its arguments, or decorate with its `wraps`.
+    """
+    return tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception_type(when)
+        if isinstance(when, type)
+        else tenacity.retry_if_exception(when),
+        stop=tenacity.stop_after_attempt(attempts) | tenacity.stop_after_delay(seconds),
+        wait=tenacity.wait_exponential(pause, longest, growth) + tenacity.wait_random(0, jitter),
+        reraise=True,
+        **more,
+    )
+
+
+async def poll(condition: Callable[[], Awaitable[T]], **limits: Any) -> T | None:
+    """Return the condition's first true value, or None once the `limits` of `retrying` are met."""
+    polling = retrying(Exception, retry_error_callback=lambda _: None, **limits)
+    polling.retry = tenacity.retry_if_not_result(bool)
+    return await polling(condition)
+
+
+async def unless_status(status: int, request: Awaitable[T]) -> T | None:
+    """Await a request, and return None if its error has this HTTP `status`, such as 404."""
+    try:
+        return await request
+    except Exception as error:
+        if getattr(error, "status", None) != status:
+            raise
+        return None
