@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import anyruntime as ar
-from anyruntime.backends.kubernetes._link import ExecLink
+from anyruntime.backends.kubernetes._client import ExecLink
 from anyruntime.backends.kubernetes._pod import Pod
 
 from ..support.killing_python import check_only_own_pythons_die

@@ -10,8 +10,8 @@ from mcp import Client
 
 import anyruntime as ar
 from anyruntime.backends.kubernetes._client import Client as ApiClient
+from anyruntime.backends.kubernetes._client import ExecLink
 from anyruntime.backends.kubernetes._credentials import Source
-from anyruntime.backends.kubernetes._link import ExecLink
 
 from ..support import packages
 from ..support.specs import BUSYBOX, DEBIAN

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 import anyruntime as ar
-from anyruntime._engine import isolation
+from anyruntime._engine import trials
 from anyruntime.testing import CHECKS, CheckFailed
 
 from ..support.specs import DEBIAN, DOCKER
@@ -23,7 +23,7 @@ LEAKS = "lets sandboxes reach one another"
 
 @pytest.fixture(autouse=True)
 def verdicts(monkeypatch):
-    monkeypatch.setattr(isolation, "_verdicts", forgettable := {})
+    monkeypatch.setattr(trials, "_verdicts", forgettable := {})
     return forgettable
 
 

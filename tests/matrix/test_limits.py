@@ -184,7 +184,7 @@ def test_the_limits_of_builds_and_options(capped, tmp_path):
     setup = """
 from anyruntime._install.wheels import list_files
 from anyruntime._images.build_context import read_dockerfile
-from anyruntime.backends.prime._egress import egress_lists
+from anyruntime.backends.prime._config import egress_lists
 """
     capped(program, setup, cpu_seconds=60)
 

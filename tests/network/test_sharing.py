@@ -10,7 +10,7 @@ from websockets.asyncio.client import connect
 from websockets.asyncio.server import serve
 
 import anyruntime as ar
-from anyruntime._channel import admission, egress, ports, tls
+from anyruntime._channel import admission, egress, ports, sockets
 
 from ..support.internet import PUBLIC
 from ..support.servers import connected, serving, serving_files
@@ -199,7 +199,7 @@ async def test_a_client_that_leaves_tls_to_the_proxy(tmp_path, monkeypatch):
     authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("good.test").configure_cert(context)
     authority.configure_trust(trusting := ssl.create_default_context())
-    monkeypatch.setattr(tls, "_context", lambda: trusting)
+    monkeypatch.setattr(sockets, "_tls_context", lambda: trusting)
     with serving_files(tmp_path, context) as port:
         async with ar.create(DOCKER, image=BUSYBOX, network=ALLOW) as rt:
             script = (

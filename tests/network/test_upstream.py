@@ -7,7 +7,7 @@ import pytest
 import trustme
 
 import anyruntime as ar
-from anyruntime._channel import tls
+from anyruntime._channel import sockets
 from anyruntime._channel.egress import Denied, Egress, Unreachable
 from anyruntime._channel.upstream import Upstream
 from anyruntime._core.policy import parse_host
@@ -121,7 +121,7 @@ async def test_one_that_takes_tls(internet, monkeypatch):
     authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("proxy.test").configure_cert(context)
     authority.configure_trust(trusting := ssl.create_default_context())
-    monkeypatch.setattr(tls, "_context", lambda: trusting)
+    monkeypatch.setattr(sockets, "_tls_context", lambda: trusting)
     proxy = CompanyProxy()
 
     async def secured(reader, writer):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import anyruntime as ar
-from anyruntime.backends.podman import _engine
+from anyruntime.backends.podman import _runtime
 from anyruntime.testing import matrix
 
 
@@ -17,7 +17,7 @@ from anyruntime.testing import matrix
 def run(monkeypatch, scratch_root, tmp_path_factory):
     """A folder in the place of /run."""
     folder = tmp_path_factory.mktemp("run")
-    monkeypatch.setattr(_engine, "_RUN", str(folder))
+    monkeypatch.setattr(_runtime, "_RUN", str(folder))
     monkeypatch.delenv("CONTAINER_HOST")
     monkeypatch.delenv("XDG_RUNTIME_DIR", raising=False)
     return folder
@@ -32,7 +32,7 @@ def socket_in(folder):
 
 
 def found(host=None):
-    return _engine.find_endpoint(host).host
+    return _runtime.find_endpoint(host).host
 
 
 def test_each_place_comes_before_the_last(run, monkeypatch):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from anyruntime._core.deadlines import is_done_within, within
+from anyruntime._core.tasks import is_done_within, within
 from anyruntime._guest import loop as guest_loop
 from anyruntime._guest.children import Children
 

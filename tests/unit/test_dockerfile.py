@@ -7,8 +7,7 @@ import pytest
 
 from anyruntime._engine.buildkit.grpc import Message, encode
 from anyruntime._images.build_context import BuildContext, read_dockerfile
-from anyruntime._images.dockerfile import Base, Dockerfile
-from anyruntime._images.dockerfile_words import Lexer
+from anyruntime._images.dockerfile import Base, Dockerfile, Lexer
 
 
 def bases(text, target=None, skips_stages=False, **arguments):

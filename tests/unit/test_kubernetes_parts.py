@@ -3,7 +3,7 @@
 import pytest
 
 import anyruntime as ar
-from anyruntime._core.proxy_settings import proxy_from_environment
+from anyruntime._channel.upstream import proxy_from_environment
 from anyruntime.backends.kubernetes import _status as status
 
 ARM_NODES = {"kubernetes.io/arch": "arm64"}

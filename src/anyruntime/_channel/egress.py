@@ -18,8 +18,7 @@ from .._core.endpoint import authority
 from .._core.policy import Address, Policy
 from .._core.tasks import cancel_all, start_task
 from .admission import OutboundSlots
-from .sockets import HarnessSocket, Socket
-from .tls import TlsSocket
+from .sockets import HarnessSocket, Socket, TlsSocket
 from .upstream import Upstream, UpstreamFailed
 
 _log = logging.getLogger("anyruntime.network")

@@ -1,14 +1,25 @@
-"""The byte stream that a backend opens into its sandbox."""
+"""The byte stream that a backend opens into its sandbox: a socket, a process or a WebSocket."""
 
 from __future__ import annotations
 
 import asyncio
+import os
+import signal
+import socket
+import subprocess
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
+from typing import Self
 
 from .._core.forks import keep_from_forks
+from .._core.tasks import start_task
 
 READ_SIZE = 512 * 1024
+_KEPT_DIAGNOSTICS = 4096
+# A guest has this many seconds to end by itself once its stream is closed.
+_GRACE = 1.0
 
 
 class Link(ABC):
@@ -63,3 +74,127 @@ class StreamLink(Link):
     def close(self) -> None:
         if not self._writer.is_closing():
             self._writer.transport.abort()
+
+
+class ProcessLink(StreamLink):
+    """The stdin and stdout of a child process, such as Python itself or `ssh`."""
+
+    process: subprocess.Popen[bytes]
+
+    @classmethod
+    async def open(
+        cls,
+        argv: Sequence[str | Path],
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: str | Path = "/",
+    ) -> Self:
+        """Start the program in a session of its own, which Ctrl-C spares. Raises OSError."""
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            link = cls(*await asyncio.open_unix_connection(sock=ours.dup(), limit=READ_SIZE))
+            try:
+                link.process = subprocess.Popen(
+                    argv,
+                    stdin=theirs.fileno(),
+                    stdout=theirs.fileno(),
+                    stderr=subprocess.PIPE,
+                    env=env,
+                    cwd=cwd,
+                    start_new_session=True,
+                )
+            except BaseException:
+                link.close()
+                raise
+        return link
+
+    def diagnostics(self) -> str:
+        """What the process has written to stderr so far."""
+        stderr = self.process.stderr
+        if not stderr or stderr.closed:
+            return ""
+        os.set_blocking(stderr.fileno(), False)
+        return (stderr.read() or b"").decode(errors="replace")
+
+    async def wait(self, timeout: float) -> int | None:
+        """Return the exit code, or None if the process still runs after `timeout` seconds."""
+        # It is polled, because asyncio's subprocesses cost a thread each on Python 3.11.
+        delay = 0.0005
+        while self.process.poll() is None and timeout > 0:
+            await asyncio.sleep(delay)
+            timeout -= delay
+            delay = min(delay * 1.3, 0.05)
+        return self.process.returncode
+
+    async def end(self, timeout: float = 10.0) -> None:
+        """Close the link and reap the process. If it stays, it gets SIGTERM, then SIGKILL.
+
+        `timeout` is how many seconds it has between the two.
+        """
+        self.close()
+        if self.process.stderr:
+            self.process.stderr.close()
+        if await self.wait(_GRACE) is None:
+            self.process.terminate()
+            self.process.send_signal(signal.SIGCONT)
+            if await self.wait(timeout) is None:
+                self.process.kill()
+                await self.wait(_GRACE)
+
+
+class MessageLink(Link):
+    """A link over a WebSocket, or any other transport whose messages are sent one by one.
+
+    A subclass implements `read` and `_send`. It passes the guest's stderr to `_note_stderr`.
+    """
+
+    def __init__(self, max_message: int) -> None:
+        """No message is longer than `max_message` bytes."""
+        self._max_message = max_message
+        self._queued, self._stderr = bytearray(), b""
+        self._has_data, self._has_room = asyncio.Event(), asyncio.Event()
+        self._is_closed = False
+        self.sending = start_task(self._send_all())
+        """The task that ends once the link is closed and its transport is released."""
+
+    @abstractmethod
+    async def _send(self, data: bytes) -> None:
+        """Send one message to the guest's stdin. An error closes the link."""
+
+    async def _release(self) -> None:
+        """Free the transport, once the link is closed."""
+
+    def _note_stderr(self, data: bytes) -> None:
+        self._stderr = (self._stderr + data)[-_KEPT_DIAGNOSTICS:]
+
+    async def _send_all(self) -> None:
+        try:
+            while await self._has_data.wait() and not self._is_closed:
+                message = bytes(self._queued[: self._max_message])
+                del self._queued[: self._max_message]
+                if not self._queued:
+                    self._has_data.clear()
+                self._has_room.set()
+                await self._send(message)
+        finally:
+            self.close()
+            await self._release()
+
+    def write(self, data: bytes) -> None:
+        if not self._is_closed:
+            self._queued += data
+            self._has_data.set()
+
+    async def drain(self) -> None:
+        while len(self._queued) > self._max_message:
+            self._has_room.clear()
+            await self._has_room.wait()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._queued.clear()
+        self._has_data.set()
+        self._has_room.set()
+
+    def diagnostics(self) -> str:
+        return self._stderr.decode(errors="replace")

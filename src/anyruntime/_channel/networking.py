@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
@@ -16,6 +15,7 @@ from .._core.config import Network, NetworkPolicy
 from .._core.container_options import HOST_GATEWAY
 from .._core.endpoint import Endpoint, authority
 from .._core.errors import SandboxError
+from .._core.events import log
 from .._core.policy import Address
 from .._core.retries import retrying
 from .._core.tasks import uninterrupted
@@ -26,8 +26,6 @@ from .egress import Egress, Route, Unreachable
 from .lookups import HOST_ADDRESSES, Lookups
 from .ports import LOOPBACK, LOOPBACKS, Exposure, Listener, Port, relay_to_harness
 from .sockets import GuestSocket
-
-_log = logging.getLogger("anyruntime")
 
 _HOSTNAME = re.compile(r"[\w.-]{1,253}", re.ASCII)
 # glibc then sends no query, which an older engine's resolver would leave unanswered.
@@ -245,7 +243,7 @@ class Networking:
             except SandboxError as error:
                 if channel.has_ended:
                     raise
-                _log.warning("Port %d was not opened again. %s", port.number, error)
+                log.warning("Port %d was not opened again. %s", port.number, error)
 
     async def close(self) -> None:
         if self._lookups:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import socket
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import closing, suppress
 from typing import Any
 
 from .._core.errors import SandboxError
+from .._core.events import log
 from .._core.forks import keep_from_forks
 from .._core.tasks import cancel_all
 from .._guest.framing import ProtocolError
@@ -25,8 +25,6 @@ _BACKLOG = 1024
 # How long a server gets to take what a client sent before it left.
 _GRACE_AFTER_DISCONNECT = 30.0
 _PAUSE_AFTER_FAILED_ACCEPT = 0.1
-
-_log = logging.getLogger("anyruntime")
 
 
 class Port:
@@ -84,7 +82,7 @@ class Exposure(Port):
         except (BlockingIOError, ConnectionAbortedError):
             return
         except OSError as error:
-            _log.warning("Port %d cannot accept a connection: %s", self.number, error.strerror)
+            log.warning("Port %d cannot accept a connection: %s", self.number, error.strerror)
             self._loop.remove_reader(self._listener)
             self._resume = self._loop.call_later(10 * _PAUSE_AFTER_FAILED_ACCEPT, self._watch)
             return

@@ -14,8 +14,7 @@ from .._guest.network_files import OWN_ADDRESS
 from .egress import Denied, Dial, Route, Unreachable
 from .ports import LOOPBACK
 from .proxy_requests import MAX_HEAD, BadRequest, Request, RequestParser
-from .sockets import GuestSocket, Socket, splice
-from .tls import TlsSocket
+from .sockets import GuestSocket, Socket, TlsSocket, splice
 
 _HOP_BY_HOP = (b"keep-alive", b"proxy-authorization", b"proxy-connection")
 _ONLY_FOR_UPGRADES = (b"connection", b"upgrade")

@@ -1,20 +1,23 @@
-"""The two ends of a relayed TCP connection, which look alike so that they can be joined."""
+"""The ends of a relayed connection, with TLS or without. They look alike, so they can be joined."""
 
 from __future__ import annotations
 
 import asyncio
 import socket
+import ssl
 import struct
 from contextlib import suppress
+from functools import cache
 from typing import Any, Protocol
 
 from .._core.errors import SandboxError
-from .._core.tasks import cancel_all, mark_retrieved
+from .._core.tasks import cancel_all, in_thread, mark_retrieved
 from .._guest.framing import CHUNK, STDIN, STDOUT
 from .call import Call, Receiver, Refused
 from .channel import Channel
 
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+_tls_context = cache(ssl.create_default_context)
 
 
 class Socket(Protocol):
@@ -175,3 +178,59 @@ async def _copy(source: Socket, sink: Socket) -> bool:
             return False  # What it last sent may still be on its way in the other direction.
     await sink.write_end()
     return True
+
+
+class TlsSocket(Socket):
+    """asyncio's own TLS needs a descriptor, which a connection in the sandbox does not have."""
+
+    def __init__(self, inner: Socket, context: ssl.SSLContext, host: str) -> None:
+        self._inner, self._received, self._unsent = inner, ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(self._received, self._unsent, server_hostname=host)
+        self._sending = asyncio.Lock()
+
+    @classmethod
+    async def over(cls, inner: Socket, host: str) -> TlsSocket:
+        """Raises OSError. The caller still has `inner` to close."""
+        secured = cls(inner, await in_thread(_tls_context), host)
+        while True:
+            with suppress(ssl.SSLWantReadError):
+                secured._tls.do_handshake()
+                await secured._send()
+                return secured
+            await secured._receive()
+
+    async def _send(self) -> None:
+        if self._unsent.pending:
+            async with self._sending:
+                await self._inner.write(self._unsent.read())
+
+    async def _receive(self) -> None:
+        if not self._sending.locked():
+            await self._send()
+        if data := await self._inner.read():
+            self._received.write(data)
+        else:
+            self._received.write_eof()
+
+    async def read(self) -> bytes:
+        while True:
+            try:
+                return self._tls.read(CHUNK)
+            except ssl.SSLWantReadError:
+                await self._receive()
+            except (ssl.SSLZeroReturnError, ssl.SSLEOFError):  # Many servers just hang up.
+                return b""
+
+    async def write(self, data: bytes) -> None:
+        if data:
+            self._tls.write(data)
+            await self._send()
+
+    async def write_end(self) -> None:
+        """TLS has no half-close that servers agree on, so the peer is not told."""
+
+    async def wait_closed(self) -> None:
+        await self._inner.write_end()
+
+    def close(self) -> None:
+        self._inner.close()

@@ -13,8 +13,7 @@ from .._core.errors import ConfigError, SandboxError, StartFailed, ToolMissing
 from .._core.events import progress
 from .._core.programs import ProgramFailed
 from .._core.tasks import gather_or_cancel, shared
-from .._engine.build import ensure_built, tag_for
-from .._engine.builder import check_syntax, ensure_bases
+from .._engine.build import check_syntax, ensure_bases, ensure_built, tag_for
 from .._engine.client import Engine
 from .._engine.config import ContainerConfig
 from .._engine.images import Image, ensure_image, wanted_platform

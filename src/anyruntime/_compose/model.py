@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -14,14 +13,11 @@ import yaml
 
 from .._core.config import Compose
 from .._core.errors import ConfigError, UnsupportedOption, printable, suggestion
+from .._core.events import log
 from .._core.programs import ProgramFailed, run_program
-from .documents import check_text
-from .folders import Folders, Outside, outside
+from .documents import References, check_text
 from .program import Program
-from .references import References
-from .trust import Table, reaching_the_host
-
-_log = logging.getLogger("anyruntime")
+from .trust import Folders, Outside, Table, outside, reaching_the_host
 
 _FILE_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
 _MAIN_NAMES = ("main", "default", "client")
@@ -76,7 +72,7 @@ async def read_model(program: Program, compose: Compose, name: str, timeout: flo
     if not table.get("services"):
         raise ConfigError(f"{files[0]} has no services. Add one, or enable its profile.")
     if unset := sorted(set(re.findall(r'(\w+)\\?" variable is not set', warnings))):
-        _log.warning("%s takes %s as blank. Set them in `variables`.", files[0], ", ".join(unset))
+        log.warning("%s takes %s as blank. Set them in `variables`.", files[0], ", ".join(unset))
     for service in table["services"].values():
         # An optional dependency may be in a profile that is off.
         for absent in service.get("depends_on", {}).keys() - table["services"].keys():

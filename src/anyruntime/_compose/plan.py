@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import logging
 import random
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,13 +11,12 @@ from ipaddress import IPv4Network, ip_network
 from .._channel.proxy import proxy_variables
 from .._core.config import GIB, Network
 from .._core.errors import StartFailed, UnsupportedOption
+from .._core.events import log
 from .._core.owner import PROJECT_LABEL, owner_labels
 from .._engine.config import ContainerConfig, capability_name
 from .._engine.spec import engine_tmpfs, engine_ulimits
 from .model import Model
 from .trust import Table
-
-_log = logging.getLogger("anyruntime")
 
 # The port is fixed, as entrypoints are told it before their guests start. It is not ephemeral.
 PROXY_PORT = 61080
@@ -66,7 +64,7 @@ class Plan:
         self._limit_main()
         self._shape_main()
         if isinstance(config.network, Network) and not self.outward:
-            _log.warning("Sandbox %s: its file gives no service a way out, and no list does.", name)
+            log.warning("Sandbox %s: its file gives no service a way out, and no list does.", name)
 
     def container_name(self, service: str) -> str:
         return f"{self.name}-{service}"
@@ -144,7 +142,7 @@ class Plan:
             service["cap_drop"] = list(dict.fromkeys([*service.get("cap_drop", ()), "NET_RAW"]))
         service.pop("profiles", None)  # It is in the model, so one of them is enabled.
         if service.pop("ports", None):
-            _log.warning(
+            log.warning(
                 "Sandbox %s: services.%s.ports is not published on the host. Use expose().",
                 self.name,
                 key,

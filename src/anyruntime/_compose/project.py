@@ -18,10 +18,15 @@ from .._core.programs import ProgramFailed
 from .._core.runtime import Runtime
 from .._engine.client import Engine, engine_errors
 from .._engine.config import ContainerConfig
-from .._engine.isolation import keeps_reaching, require_isolation, throwaways
 from .._engine.limits import check_service_limits, checked_info, forget_info
 from .._engine.networks import default_bridge, taken_subnets
-from .._engine.trials import Testbed, check_dns_closes
+from .._engine.trials import (
+    Testbed,
+    check_dns_closes,
+    keeps_reaching,
+    require_isolation,
+    throwaways,
+)
 from .._images.settings import configured_proxies
 from .egress_networks import EgressNetworks, is_overlap, repeated_on_overlaps
 from .images import ServiceImages

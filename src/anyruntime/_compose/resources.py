@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from datetime import datetime
 from typing import Any
 
 from .._core.owner import NAME_LABEL, PROJECT_LABEL, SandboxInfo
@@ -28,15 +27,13 @@ async def list_projects(engine: Engine, backend: str) -> list[SandboxInfo]:
     """List the projects, even those of which only a network or a volume is left."""
     found = {}
     for _, part in await _networks_and_volumes(engine, PROJECT_LABEL):
-        created = datetime.fromisoformat(part.get("Created") or part["CreatedAt"]).timestamp()
+        created = part.get("Created") or part["CreatedAt"]
         found[part["Labels"][PROJECT_LABEL]] = (created, part["Labels"])
     for container in await list_ours(engine, PROJECT_LABEL):
         if name := project_of(container):
             found.setdefault(name, (container["Created"], container["Labels"]))
     return [
-        SandboxInfo(
-            type=backend, id=name, name=name, created=at, labels={**labels, NAME_LABEL: name}
-        )
+        SandboxInfo.from_labels(backend, {**labels, NAME_LABEL: name}, at)
         for name, (at, labels) in found.items()
     ]
 

@@ -23,9 +23,8 @@ from .._core.tasks import cancel_all, start_task
 from .._engine.attach import AttachLink
 from .._engine.client import Engine, EngineError, EngineUnreachable
 from .._engine.config import ContainerConfig, can_switch_users
-from .._engine.container import memory_is_full, wait_for_exit, was_oom_killed
+from .._engine.container import exit_cause, memory_is_full, wait_for_exit, was_oom_killed
 from .._engine.images import account_variables, parse_env
-from .._engine.oci_runtimes import exit_cause
 from .._kit.guest_python import GuestPython
 from .images import ServicePython
 from .plan import PROXY_PORT, Plan

@@ -10,6 +10,7 @@ from .._core.capabilities import Capability
 from .._core.config import RuntimeConfig
 from .._core.errors import SandboxError
 from .._core.runtime import Runtime
+from .program import Program
 
 if TYPE_CHECKING:
     from .project import Project
@@ -64,6 +65,11 @@ class ComposeSupport(Runtime):
                 await self._compose_project.stop()
         finally:
             await cast(Runtime, super())._stop()
+
+    async def _check_tools(self, capability: Capability) -> None:
+        await super()._check_tools(capability)
+        if capability is Capability.COMPOSE and capability in type(self).capabilities:
+            await Program.find()
 
     def _services(self) -> Mapping[str, Runtime]:
         if not self.config.compose:

@@ -1,4 +1,4 @@
-"""A log record for each lifecycle event and command.
+"""The loggers, and a record for each lifecycle event and command.
 
 Of a command only the program is named, and of an error only its type: the rest could hold secrets.
 """
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T", Result, int)
 
+log = logging.getLogger("anyruntime")
 progress = logging.getLogger("anyruntime.progress")
 """This logger tells of slow steps, such as a pull. The command line shows its latest record."""
 _lifecycle = logging.getLogger("anyruntime.lifecycle")

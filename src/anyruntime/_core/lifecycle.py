@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import copy
-import logging
 import os
 import time
 from collections.abc import Callable
@@ -22,11 +21,10 @@ from .errors import (
     gone,
     lacks_descriptors,
 )
+from .events import log
 from .forks import detach_from_parent
 from .tasks import cancel_all, in_background, log_failure, mark_retrieved, uninterrupted
 from .twins import DropWatch
-
-_log = logging.getLogger("anyruntime")
 
 
 class Managed(events.Named, Protocol):
@@ -238,7 +236,7 @@ class Lifecycle:
         try:
             await self.stop(quietly=has_failed)
         except (RemovalFailed, AuthError) as error:
-            _log.warning("%s: %s", self._not_removed, error)
+            log.warning("%s: %s", self._not_removed, error)
 
     async def _tear_down(self, starting: asyncio.Task[None]) -> None:
         if starting.cancel():

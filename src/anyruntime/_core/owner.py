@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from datetime import datetime
 from typing import Literal
 
 from .errors import lacks_descriptors
@@ -126,6 +127,15 @@ class SandboxInfo:
     created: float
     """Seconds since the epoch."""
     labels: Mapping[str, str] = field(repr=False, hash=False)
+
+    @classmethod
+    def from_labels(
+        cls, type: str, labels: Mapping[str, str], created: float | str, id: str = ""
+    ) -> SandboxInfo:
+        """Its name is in `labels`, and is its id by default. `created` may be an ISO 8601 time."""
+        name = labels[NAME_LABEL]
+        at = datetime.fromisoformat(created).timestamp() if isinstance(created, str) else created
+        return cls(type=type, id=id or name, name=name, created=at, labels=labels)
 
     @property
     def _owner(self) -> Owner | None:

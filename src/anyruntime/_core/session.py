@@ -12,14 +12,13 @@ from typing import Any, Self
 
 from . import arguments, events, session_script
 from .arguments import MAX_OUTPUT, Seconds
-from .deadlines import within
 from .errors import SandboxFull, SessionEnded, Unsupported, printable
 from .lifecycle import Managed
 from .process import Capture, Process, checked
 from .requests import CommandRequest, InterruptRequest, ScriptRequest
 from .results import Result
 from .session_script import BEGUN, ENDED, KILLED, MarkScanner
-from .tasks import cancel_all, gather_or_cancel, mark_retrieved, uninterrupted
+from .tasks import cancel_all, gather_or_cancel, mark_retrieved, uninterrupted, within
 from .twins import is_inherited
 
 _INTERRUPTS, _WAIT_AFTER_INTERRUPT = 7, 0.25

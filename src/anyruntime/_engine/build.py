@@ -6,39 +6,34 @@ import asyncio
 import base64
 import hashlib
 import json
-import logging
 import os
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from enum import Enum
 from functools import partial
 from typing import IO, Any
 
+from .._core.container_options import normal_platform
 from .._core.errors import AuthError, StartFailed, printable
-from .._core.events import progress
+from .._core.events import log, progress
+from .._core.retries import unless_status
 from .._core.tasks import in_thread, shared
 from .._images.build_context import BuildContext, read_dockerfile
-from .._images.credentials import find_login
-from .._images.dockerfile import Dockerfile
-from .._images.settings import configured_proxies
-from .builder import (
-    Builder,
-    builder_of,
-    check_syntax,
-    ensure_bases,
-    ensure_named,
-    own_platform,
-    platform_arguments,
-)
+from .._images.dockerfile import Base, Dockerfile
+from .._images.settings import configured_proxies, find_login
 from .buildkit.grpc import Message
 from .buildkit.session import Folder, build_session
 from .client import Engine, EngineError, messages
 from .config import ContainerConfig
 from .endpoint import Endpoint
-from .images import Image, command_for, find_image, wanted_platform
+from .images import Image, command_for, ensure_image, find_image, wanted_platform
 
-_log = logging.getLogger("anyruntime")
+_FIRST_API_WITH_HEREDOCS = (1, 42)  # This is Engine 23.
+_OLD_FEATURES = ("--mount", "--chmod", " in FROM")
+_BAD_REQUEST = 400
+_OFF = ("0", "f", "false")
 
 # BuildKit has a version of this frontend built in.
 _STOCK_FRONTEND = re.compile(r"(docker\.io/)?docker/dockerfile(:(latest|1[\d.]*))?(@sha256:\w+)?")
@@ -52,6 +47,97 @@ _OUTPUT = 4
 _CLASSIC = ""
 
 _refreshed: set[tuple[Endpoint, str]] = set()
+
+
+class Builder(Enum):
+    BUILDKIT = "buildkit"
+    CLASSIC = "classic"
+    BUILDAH = "buildah"
+    """Buildah is Podman's. It is called as the classic one is, and reads what BuildKit does."""
+
+
+def builder_of(engine: Engine) -> Builder:
+    """BuildKit is assumed unless it is turned off, as Engine 20.10 has it without saying so."""
+    if "libpod-api-version" in engine.greeting:
+        return Builder.BUILDAH
+    if choice := os.environ.get("DOCKER_BUILDKIT", "").strip().lower():
+        return Builder.CLASSIC if choice in _OFF else Builder.BUILDKIT
+    return Builder.CLASSIC if engine.greeting.get("builder-version") == "1" else Builder.BUILDKIT
+
+
+def check_syntax(engine: Engine, dockerfile: Dockerfile, name: object) -> None:
+    """Refuse syntax that the builder lacks. It might skip a heredoc's step, and succeed."""
+    builder, features = builder_of(engine), dockerfile.buildkit_features()
+    if builder is Builder.CLASSIC and features:
+        raise StartFailed(
+            f"{name} needs BuildKit for {', '.join(features)}, and BuildKit is turned off. Unset "
+            "DOCKER_BUILDKIT, or turn on the feature `buildkit` in the engine's daemon.json."
+        )
+    is_old = builder is Builder.BUILDKIT and engine.api_version < _FIRST_API_WITH_HEREDOCS
+    newer = [feature for feature in features if not feature.endswith(_OLD_FEATURES)]
+    if is_old and newer and not dockerfile.frontend:
+        raise StartFailed(
+            f"This engine's BuildKit is too old for {', '.join(newer)} in {name}. Use Engine 23 or "
+            "newer, or begin the file with `# syntax=docker/dockerfile:1` and let that be pulled."
+        )
+
+
+async def own_platform(engine: Engine) -> str:
+    return f"linux/{(await engine.get('/version'))['Arch']}"
+
+
+async def platform_arguments(
+    engine: Engine, dockerfile: Dockerfile, platform: str | None
+) -> dict[str, str]:
+    """Return BuildKit's values of TARGETARCH and its kind, if the Dockerfile uses any."""
+    if not dockerfile.uses_platform_arguments:
+        return {}
+    own = await own_platform(engine)
+    arguments: dict[str, str] = {}
+    for prefix, text in (("BUILD", own), ("TARGET", platform or own)):
+        values = (text, *text.split("/"), "")
+        names = (prefix + name for name in ("PLATFORM", "OS", "ARCH", "VARIANT"))
+        arguments.update(zip(names, values, strict=False))
+    return arguments
+
+
+async def ensure_bases(
+    engine: Engine, config: ContainerConfig, dockerfile: Dockerfile, provided: Iterable[str] = ()
+) -> list[Image | None]:
+    """Find or pull each base image, apart from those that are `provided` in another way.
+
+    An entry is None if it is left to the builder, which also says what is malformed.
+    """
+    skipped = set(map(_short_name, provided))
+
+    async def ensure(base: Base) -> Image | None:
+        if not base.name or _short_name(base.name) in skipped:
+            return None
+        try:
+            platform = normal_platform(base.platform) if base.platform else wanted_platform(config)
+        except ValueError:
+            return None
+        return await ensure_named(engine, base.name, config, platform)
+
+    predefined = await platform_arguments(engine, dockerfile, wanted_platform(config))
+    skips_stages = builder_of(engine) is not Builder.CLASSIC
+    bases = await asyncio.to_thread(
+        dockerfile.bases, config.build_args, predefined, config.build_target, skips_stages
+    )
+    return [await ensure(base) for base in dict.fromkeys(bases)]
+
+
+async def ensure_named(
+    engine: Engine, name: str, config: ContainerConfig, platform: str | None = None
+) -> Image | None:
+    """Find or pull an image, or return None for a malformed name, which may be untrusted."""
+    if not re.fullmatch(r"\w[\w.:@-]*(/\w[\w.:@-]*)*(?<![:@])", name, re.ASCII):
+        return None
+    return await unless_status(_BAD_REQUEST, ensure_image(engine, name, config, platform))
+
+
+def _short_name(name: str) -> str:
+    return name.removeprefix("docker.io/").removeprefix("library/").removesuffix(":latest")
 
 
 def tag_for(inputs: Mapping[str, object]) -> str:
@@ -187,7 +273,7 @@ class _Build:
         except (StartFailed, AuthError) as error:
             if not _STOCK_FRONTEND.fullmatch(dockerfile.frontend):
                 raise
-            _log.warning(
+            log.warning(
                 "%s is built with the engine's own frontend. %s", self.config.dockerfile, error
             )
             dockerfile = await asyncio.to_thread(dockerfile.without_frontend)
@@ -195,13 +281,13 @@ class _Build:
         return dockerfile
 
     async def _request(self, query: Mapping[str, object], archive: IO[bytes] | None = None) -> None:
-        log, given = _BuildLog(), {key: value for key, value in query.items() if value}
+        build_log, given = _BuildLog(), {key: value for key, value in query.items() if value}
         try:
             async with self.engine.exchange("POST", "/build", given, file=archive) as response:
                 async for message in messages(response):
-                    log.add(message)
+                    build_log.add(message)
         except EngineError as error:
-            quoted = log.ending()
+            quoted = build_log.ending()
             raise StartFailed(
                 f"Building {self.config.dockerfile} failed: {error}. Mend the Dockerfile."
                 + (quoted and f" Its log ends:\n{quoted}")
@@ -236,8 +322,8 @@ class _BuildLog:
             # Stages run side by side, and the first failure cancels the others.
             if error and not error.endswith("context canceled") and self._failed == _CLASSIC:
                 self._failed = digest
-        for log in status.messages(_LOGS):
-            self._append(log.text(_DIGEST), log.data(_OUTPUT))
+        for entry in status.messages(_LOGS):
+            self._append(entry.text(_DIGEST), entry.data(_OUTPUT))
 
     def _append(self, step: str, output: bytes) -> None:
         self._output[step] = (self._output.get(step, b"") + output)[-_KEPT_BYTES:]

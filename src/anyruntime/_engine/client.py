@@ -79,7 +79,7 @@ repeated_on_gateway_errors = retrying(is_gateway_error, attempts=3, pause=0.2, g
 
 
 class Engine:
-    """This is a client of one engine. Once closed or unpickled, it connects anew for each call."""
+    """This is a client of one engine. It still works once it is closed, or unpickled."""
 
     how_to_isolate = (
         'Its firewall rules are missing or overridden: take `"iptables": false` out of its '
@@ -106,9 +106,9 @@ class Engine:
 
     @classmethod
     async def connect(cls, endpoint: Endpoint, timeout: float) -> Self:
-        """Return a client that shares its connections with all others, until it is closed."""
+        """Return a client that keeps the event loop's connections open, until it is closed."""
         engine = cls(endpoint, timeout)
-        engine._transport = Transport.shared(endpoint)
+        engine._transport = await Transport.acquire(endpoint)
         try:
             await engine._greet()
         except BaseException:
@@ -119,7 +119,7 @@ class Engine:
     async def close(self) -> None:
         transport, self._transport = self._transport, None
         if transport:
-            await transport.aclose()
+            await transport.release()
 
     async def _greet(self) -> None:
         try:
@@ -214,9 +214,11 @@ class Engine:
             },
         )
         # An httpx client would log each URL, and that of a build holds its arguments.
-        transport = self._transport or Transport(self.endpoint)
         try:
-            async with aclosing(await transport.handle_async_request(request)) as response:
+            async with (
+                Transport.using(self.endpoint) as transport,
+                aclosing(await transport.handle_async_request(request)) as response,
+            ):
                 if response.is_error:
                     text = _error_text(await response.aread())
                     raise EngineError(response.status_code, text, self.endpoint.product)

@@ -13,8 +13,7 @@ from .._core.errors import AuthError, SandboxError, StartFailed, printable
 from .._core.events import progress
 from .._core.retries import retrying
 from .._core.tasks import in_turn, shared
-from .._images.credentials import Login, find_login, registry_of
-from .._images.settings import default_platform
+from .._images.settings import Login, default_platform, find_login, registry_of
 from .client import Engine, EngineError, is_gateway_error, messages
 from .config import ContainerConfig
 

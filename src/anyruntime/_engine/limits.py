@@ -1,4 +1,4 @@
-"""Refuse a limit that an engine would drop, with a warning at most."""
+"""Refuse a limit or a setting that an engine would drop, with a warning at most."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from .._core.errors import MachineLacks, printable, suggestion
+from .._core.errors import MachineLacks, UnsupportedOption, printable, suggestion
 from .._core.tasks import shared
 from .client import Engine
 from .config import ContainerConfig
@@ -40,6 +40,11 @@ _LIMITS = {
 # A missing swap limit is reported in other words, and leaves the memory limit in force.
 _DISCARDED = re.compile(r"does not support.*discarded", re.IGNORECASE)
 _DISCARDED_OPTIONS = {"memory limit": "memory_gb", "PIDs limit": "pids_limit", "CPU CFS": "cpus"}
+
+# An engine may leave these out when it describes a container. It shows every other that it knows.
+_NOT_ALWAYS_SHOWN = ("Init", "Mounts", "StorageOpt", "Sysctls", "Tmpfs")
+# Only some engines know these. Those that do leave them out when they are empty.
+_SHOWN_IF_SET = ("annotations", "kernelmemory", "kernelmemorytcp")
 
 _descriptions: dict[Endpoint, dict[str, Any]] = {}
 
@@ -134,3 +139,18 @@ def _why_no_limit(limit: _Limit, info: Mapping[str, Any]) -> str | None:
 def _is_limit(setting: str, value: object) -> bool:
     """Zero and -1 ask for no limit, except where "0" names the first CPU."""
     return bool(value) and ("cpuset" in setting.lower() or str(value) not in ("0", "-1"))
+
+
+async def check_settings_known(engine: Engine, container: str, overlay: dict[str, Any]) -> None:
+    """An engine drops a key that it does not know, and with it a limit or a protection."""
+    given = overlay.get("HostConfig")
+    if not given or not (described := await engine.get(f"/containers/{container}/json")):
+        return
+    known = {key.lower(): key for key in (*described["HostConfig"], *_NOT_ALWAYS_SHOWN)}
+    for key, value in given.items():
+        if key.lower() not in known and (value or key.lower() not in _SHOWN_IF_SET):
+            raise UnsupportedOption(
+                f"This {engine.endpoint.product} engine has no setting {key!r} in HostConfig, and "
+                f"would ignore it. {suggestion(key, list(known.values()))}",
+                "container_overlay",
+            )

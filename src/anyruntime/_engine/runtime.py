@@ -1,35 +1,90 @@
-"""Run a user's sandbox in one container, with its image, checks, entrypoint and snapshots."""
+"""Define the provider and the runtime that the backend of any engine extends."""
 
 from __future__ import annotations
 
 import asyncio
-import logging
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import ClassVar
 
 from .._channel import commands
 from .._channel.networking import OwnFiles
 from .._channel.runtime import Connection, ConnectRequest, RouteRequest
 from .._core.config import DEFAULT_IMAGE
-from .._core.errors import MachineLacks, SandboxError, StartFailed, printable
+from .._core.errors import BackendUnavailable, MachineLacks, SandboxError, StartFailed, printable
+from .._core.events import log
+from .._core.owner import SandboxInfo
 from .._core.process import Job
+from .._core.provider import Provider
 from .._core.requests import CommandRequest, SnapshotRequest
 from .._core.snapshots import Snapshot
 from . import snapshots
 from .client import Engine, EngineError, engine_errors
-from .images import Image, ensure_image, wanted_platform
-from .isolation import keeps_reaching, require_isolation, throwaways
+from .config import ContainerConfig
+from .container import Container, list_ours, project_of
+from .images import Image, ensure_image, find_image, not_local, wanted_platform
 from .limits import checked_info
 from .networks import shared_network
-from .provider import EngineProvider
 from .sandbox import CANNOT_EXECUTE, ContainerSandbox
-from .trials import Testbed, check_dns_closes
-
-_log = logging.getLogger("anyruntime")
+from .trials import Testbed, check_dns_closes, keeps_reaching, require_isolation, throwaways
 
 _NOT_FOUND = 127
+
+
+class EngineProvider(Provider, ABC):
+    config: ContainerConfig
+
+    @abstractmethod
+    async def _connect(self) -> Engine:
+        """Return a client of the engine that the config names. The caller closes it."""
+
+    @asynccontextmanager
+    async def _connected(self, action: str) -> AsyncIterator[Engine]:
+        engine = await self._connect()
+        try:
+            with engine_errors(BackendUnavailable, action):
+                yield engine
+        finally:
+            await engine.close()
+
+    async def check_available(self) -> None:
+        config = self.config
+        image = config.image or DEFAULT_IMAGE
+        has_other_source = config.dockerfile or config.compose or config.snapshot
+        async with self._connected(f"look up the image {image}") as engine:
+            must_be_local = config.pull == "never" and not has_other_source
+            if must_be_local and not await find_image(engine, image):
+                raise BackendUnavailable(not_local(engine, image))
+
+    async def list_sandboxes(self) -> list[SandboxInfo]:
+        async with self._connected("list its containers") as engine:
+            return await self._list(engine)
+
+    async def _list(self, engine: Engine) -> list[SandboxInfo]:
+        return [
+            SandboxInfo.from_labels(
+                self.config.type, found["Labels"], found["Created"], found["Id"]
+            )
+            for found in await list_ours(engine)
+            if not project_of(found)
+        ]
+
+    async def remove_sandbox(self, sandbox: SandboxInfo) -> None:
+        async with self._connected(f"remove {sandbox.name}") as engine:
+            await self._remove(engine, sandbox)
+
+    async def _remove(self, engine: Engine, sandbox: SandboxInfo) -> None:
+        await Container(engine, sandbox.name, self.config.start_timeout, sandbox.id).delete()
+
+    async def list_snapshots(self) -> list[Snapshot]:
+        async with self._connected("list its images") as engine:
+            return await snapshots.list_ours(engine, self)
+
+    async def remove_snapshot(self, snapshot_id: str) -> None:
+        async with self._connected(f"remove the snapshot {snapshot_id}") as engine:
+            await snapshots.remove(engine, snapshot_id)
 
 
 class ContainerRuntime(ContainerSandbox):
@@ -184,6 +239,6 @@ async def _start_entrypoint(rt: ContainerSandbox) -> asyncio.Task[None]:
     async def report_failure() -> None:
         with suppress(SandboxError):
             if code := (await job.wait()).exit_code:
-                _log.warning("The entrypoint of sandbox %s exited with code %d", rt.name, code)
+                log.warning("The entrypoint of sandbox %s exited with code %d", rt.name, code)
 
     return asyncio.create_task(report_failure())

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import hashlib
-import logging
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,7 +18,7 @@ from .._channel.link import Link
 from .._channel.runtime import ChannelRuntime, Connection, ConnectRequest, GuestExit
 from .._core.capabilities import Capability
 from .._core.errors import AuthError, MachineLacks, RemovalFailed, StartFailed
-from .._core.events import progress
+from .._core.events import log, progress
 from .._core.requests import CommandRequest
 from .._core.results import Result
 from .._core.tasks import shared, uninterrupted
@@ -27,15 +26,18 @@ from .._images.settings import configured_proxies
 from .._kit.guest_python import GuestPython, blames_program, boot_guest, with_guest_python
 from .client import Engine, EngineError, EngineUnreachable, engine_errors
 from .config import ContainerConfig
-from .container import Container, memory_is_full
+from .container import (
+    Container,
+    blames_id_mapping,
+    exit_cause,
+    memory_is_full,
+    shares_kernel,
+    start_hint,
+)
 from .images import Image, account_variables, ensure_image
-from .limits import check_nothing_discarded, checked_info
+from .limits import check_nothing_discarded, check_settings_known, checked_info
 from .networks import EngineNetwork
-from .oci_runtimes import blames_id_mapping, exit_cause, shares_kernel, start_hint
-from .overlay import check_settings_known
 from .spec import guest_container, inherited_env, sandbox_container, workdir_of
-
-_log = logging.getLogger("anyruntime")
 
 CANNOT_EXECUTE = 126
 _VOLUME_LABEL = "anyruntime.guest-python"
@@ -95,7 +97,7 @@ class PythonVolume:
         try:
             await copier.remove()
         except RemovalFailed as error:  # It must not hide why the copy failed, or undo a good one.
-            _log.warning("%s", error)
+            log.warning("%s", error)
         if not is_whole:
             with suppress(EngineError, EngineUnreachable):  # Another harness may be using it.
                 await self.engine.delete(f"/volumes/{self.name}")

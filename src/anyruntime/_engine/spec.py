@@ -11,9 +11,8 @@ from typing import Any
 from .._core.config import GIB
 from .._core.container_options import UNLIMITED, parse_tmpfs_options
 from .._guest.network_files import OWN_ADDRESS
-from .config import ContainerConfig
+from .config import ContainerConfig, with_overlay
 from .images import Image, parse_env, wanted_platform
-from .overlay import with_overlay
 
 # The guest gives these to commands alone. They are meant for a program, and would end the guest.
 _ONLY_FOR_COMMANDS = ("as", "cpu", "data", "fsize")

@@ -9,13 +9,13 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from weakref import WeakValueDictionary
 
 import httpcore
 import httpx
 
 from .._core.forks import keep_from_forks
 from .._core.tasks import cancel_all
+from .._kit.clients import SharedClient
 from .endpoint import Endpoint, Streams
 
 ORIGIN = "http://docker"
@@ -23,8 +23,6 @@ ORIGIN = "http://docker"
 _MOST_IDLE = 16
 # A firewall may drop an idle connection in silence, so one that is older than this is not used.
 _KEEP_ALIVE = 30.0
-
-_transports: WeakValueDictionary[object, Transport] = WeakValueDictionary()
 
 
 class _Connection(httpcore.AsyncNetworkStream):
@@ -94,8 +92,8 @@ class _Body(httpx.AsyncByteStream):
             self._transport._put_back(self._connection)
 
 
-class Transport(httpx.AsyncBaseTransport):
-    """A `shared` transport keeps connections for as long as it has users and its event loop runs.
+class Transport(SharedClient[Endpoint], httpx.AsyncBaseTransport):
+    """It keeps connections for as long as it has users and its event loop runs.
 
     A request with the extension "repeatable" gets a used connection, and is sent again on a new
     one if the engine has closed that. Any other gets a new one, so that it is sent only once.
@@ -103,24 +101,16 @@ class Transport(httpx.AsyncBaseTransport):
     """
 
     def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint)
         self._endpoint = endpoint
         self._idle: list[_Connection] = []
-        self._users = 0
-        self._life: asyncio.Task[object] | None = None
 
-    @classmethod
-    def shared(cls, endpoint: Endpoint) -> Transport:
-        """Return this event loop's transport to the engine. Each call needs one `aclose`."""
-        transport = _transports.setdefault((asyncio.get_running_loop(), endpoint), cls(endpoint))
-        if not transport._users:
-            transport._life = asyncio.create_task(asyncio.Event().wait())
-            transport._life.add_done_callback(transport._close_idle)
-        transport._users += 1
-        return transport
+    async def _open(self) -> None:
+        self._life = asyncio.create_task(asyncio.Event().wait())  # A loop that ends cancels it.
+        self._life.add_done_callback(self._close_idle)
 
-    async def aclose(self) -> None:
-        self._users -= 1
-        if self._life and not self._users and self._is_pooling:
+    async def _close(self) -> None:
+        if self._life.get_loop() is asyncio.get_running_loop():
             await cancel_all([self._life])
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
@@ -152,25 +142,20 @@ class Transport(httpx.AsyncBaseTransport):
         body = _Body(self, connection, reply)
         return httpx.Response(reply.status, headers=reply.headers, stream=body)
 
-    @property
-    def _is_pooling(self) -> bool:
-        life, loop = self._life, asyncio.get_running_loop()
-        return life is not None and not life.done() and life.get_loop() is loop
-
     def _take(self) -> _Connection | None:
-        while self._idle and self._is_pooling:
+        while self._idle:
             if not (connection := self._idle.pop()).http.has_expired():
                 return connection
             connection.close()
         return None
 
     def _put_back(self, connection: _Connection) -> None:
-        has_room = self._users and self._is_pooling and len(self._idle) < _MOST_IDLE
-        if has_room and connection.http.is_idle():
+        if not self._life.done() and len(self._idle) < _MOST_IDLE and connection.http.is_idle():
             self._idle.append(connection)
         else:
             connection.close()
 
     def _close_idle(self, _: object) -> None:
+        self._stop_sharing()
         while self._idle:
             self._idle.pop().close()

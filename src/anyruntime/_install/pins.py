@@ -16,8 +16,7 @@ from .._core.errors import ConfigError
 from .._core.tasks import in_thread
 from . import cache
 from .progress import step
-from .projects import Project, read_text, read_toml
-from .sources import InstallSpec
+from .sources import InstallSpec, Project, read_text, read_toml
 from .target import Python
 from .uv import UvFailed, uv
 

@@ -7,7 +7,6 @@ once its removal is confirmed.
 from __future__ import annotations
 
 import asyncio
-import logging
 import os
 import pickle
 import time
@@ -18,13 +17,13 @@ from enum import IntEnum
 from typing import Any, ClassVar, TypeVar
 
 from .._core.errors import AuthError, ConfigError, RemovalFailed, lacks_descriptors, printable
+from .._core.events import log
 from .._core.retries import poll, retrying
 from .._core.tasks import cancel_all, start_task
 from .._core.watchdog import watchdog
 
 T = TypeVar("T")
 
-_log = logging.getLogger("anyruntime")
 
 # A create that was never answered may still take effect for this many seconds.
 _LATEST_CREATE = 600.0
@@ -138,7 +137,7 @@ class OwnedResource(ABC):
             if self.__state is _State.EXISTS:
                 await self.delete()
             elif not await self.__delete_if_made():
-                _log.warning("It is not known whether %s %s was made.", self.kind, self.name)
+                log.warning("It is not known whether %s %s was made.", self.kind, self.name)
                 return
             self.disown()
         finally:
@@ -187,7 +186,7 @@ class OwnedResource(ABC):
     def __enter(self, state: _State) -> None:
         """If the watchdog cannot be told, the state stays as it was."""
         if type(self).__module__ in _MAIN_SCRIPT and self.__state is _State.UNOWNED:
-            _log.warning(
+            log.warning(
                 "The watchdog cannot import %s, so %s would outlive a crash. "
                 "Move that class from the main script into a module.",
                 type(self).__name__,

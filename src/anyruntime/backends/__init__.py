@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from .._channel.boot import NoUsablePython as NoUsablePython
 from .._channel.link import Link as Link
+from .._channel.link import MessageLink as MessageLink
+from .._channel.link import ProcessLink as ProcessLink
 from .._channel.link import StreamLink as StreamLink
 from .._channel.runtime import ChannelRuntime as ChannelRuntime
 from .._channel.runtime import Connection as Connection
@@ -35,8 +37,6 @@ from .._kit.guest_python import GuestPython as GuestPython
 from .._kit.guest_python import blames_program as blames_program
 from .._kit.guest_python import boot_guest as boot_guest
 from .._kit.guest_python import with_guest_python as with_guest_python
-from .._kit.links import MessageLink as MessageLink
-from .._kit.links import ProcessLink as ProcessLink
 from .._kit.resources import OwnedResource as OwnedResource
 
 if not _TYPE_CHECKING:  # With no list, `import *` would bring our `subprocess` and `docker` too.

@@ -1,10 +1,11 @@
 """Small tools for backends: cancellation, retries, programs on the harness, and SDKs."""
 
+from .._channel.upstream import proxy_from_environment as proxy_from_environment
+from .._core.events import log as log
 from .._core.events import progress as progress
 from .._core.forks import keep_from_forks as keep_from_forks
 from .._core.programs import ProgramFailed as ProgramFailed
 from .._core.programs import run_program as run_program
-from .._core.proxy_settings import proxy_from_environment as proxy_from_environment
 from .._core.retries import poll as poll
 from .._core.retries import retrying as retrying
 from .._core.retries import unless_status as unless_status

@@ -1,7 +1,7 @@
 """MCP servers in any sandbox, installed from a cache on the harness."""
 
 from .._install.environments import Installed
-from ._install import install
+from ._process import install
 from ._serve import Server, serve
 from ._stdio import stdio
 

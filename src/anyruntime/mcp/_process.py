@@ -1,20 +1,44 @@
-"""A server's process, with the end of its output for error messages."""
+"""Installing a server, and running its process with the end of its output kept for errors."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine, Mapping
+from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from .._core.arguments import StrPath
+from .._core.arguments import Seconds, StrPath
 from .._core.errors import SandboxError, ServerFailed, printable
-from .._core.excerpts import masked_end
-from .._core.process import Process
+from .._core.process import Process, masked_end
 from .._core.runtime import Runtime
 from .._core.tasks import cancel_all, start_task
+from .._install.environments import Installed, ensure
+from .._install.progress import installing
+from .._install.sources import Source
 
 _KEPT_BYTES = 16 * 1024
+
+
+async def install(
+    rt: Runtime,
+    source: StrPath,
+    *,
+    extras: Iterable[str] = (),
+    refresh: bool = False,
+    timeout: Seconds | None = 600,
+) -> Installed:
+    """Give a project's folder, a wheel, an sdist or a requirement an environment in the sandbox.
+
+    It is built on the harness, once, so the sandbox needs no network. `refresh` resolves the
+    dependencies anew, unless a lock file pins them. Raises InstallFailed, or ConfigError.
+    """
+    parsed = Source.parse(source, extras)
+    async with installing(parsed.label, timeout):
+        return await ensure(rt, await parsed.spec(), refresh)
+
+
+async def installed(rt: Runtime, source: StrPath | Installed) -> Installed:
+    return source if isinstance(source, Installed) else await install(rt, source)
 
 
 class ServerProcess:

@@ -14,8 +14,7 @@ from .._core.errors import ConfigError, SandboxError, SandboxGone, ServerFailed,
 from .._core.runtime import Runtime
 from .._core.tasks import as_tasks, in_thread, in_turn
 from .._install.environments import Installed
-from ._install import installed
-from ._process import ServerProcess, run_server
+from ._process import ServerProcess, installed, run_server
 
 _PORT = "{port}"
 # The port is below the ephemeral range, so that no connection takes it before the server does.

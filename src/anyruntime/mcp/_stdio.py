@@ -12,8 +12,7 @@ from .._core.errors import ServerFailed, Unsupported
 from .._core.runtime import Runtime
 from .._core.tasks import in_thread
 from .._install.environments import Installed
-from ._install import installed
-from ._process import run_server
+from ._process import installed, run_server
 
 if TYPE_CHECKING:
     from ._transport import Streams, Transport

@@ -1,8 +1,19 @@
 """The same API without `await`. It works from any thread, and inside a running event loop."""
 
-from ._handles import Endpoint, Job, Process, Session, Snapshot
 from ._pool import Pool
-from ._runtime import Runtime, create, gc, list_sandboxes, list_snapshots, remove_sandbox
+from ._runtime import (
+    Endpoint,
+    Job,
+    Process,
+    Runtime,
+    Session,
+    Snapshot,
+    create,
+    gc,
+    list_sandboxes,
+    list_snapshots,
+    remove_sandbox,
+)
 
 __all__ = [
     "Endpoint",

@@ -1,22 +1,108 @@
-"""The blocking forms of `Runtime`, `create` and the functions that list and remove sandboxes."""
+"""The blocking forms of `Runtime`, of the objects that it returns, and of the functions."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Final, Self
 
-from .._core import factory, inventory
+from .._core import endpoint, factory, inventory, process, session, snapshots
 from .._core.factory import DEFAULT_SPEC, Spec
-from .._core.owner import SandboxInfo
 from .._core.runtime import Runtime as AsyncRuntime
-from ._handles import Endpoint, Job, Process, Session, Snapshot
-from ._wrapper import ContextWrapper, blocking, blocking_as, call, forwarded
+from ._wrapper import (
+    ContextWrapper,
+    T,
+    Wrapper,
+    blocking,
+    blocking_as,
+    blocking_function,
+    call,
+    forwarded,
+)
 
 if TYPE_CHECKING:
     from .._core.arguments import StrPath
     from .._core.capabilities import Capability
     from .._core.config import NetworkPolicy, RuntimeConfig
     from .._core.runtime import Env, User
+
+
+def _blocking_chunks(chunks: AsyncIterator[T]) -> Iterator[T]:
+    async def next_chunk() -> T | None:
+        return await anext(chunks, None)
+
+    return iter(lambda: call(next_chunk()), None)
+
+
+class Endpoint(ContextWrapper[endpoint.Endpoint]):
+    """The blocking form of `anyruntime.Endpoint`. Leaving its `with` block closes it."""
+
+    close = blocking(endpoint.Endpoint.close)
+
+    def __init__(self, inner: endpoint.Endpoint) -> None:
+        super().__init__(inner)
+        self.host, self.port, self.url = inner.host, inner.port, inner.url
+
+
+class Job(Wrapper[process.Job]):
+    """The blocking form of `anyruntime.Job`."""
+
+    poll = blocking(process.Job.poll)
+    wait = blocking(process.Job.wait)
+    kill = blocking(process.Job.kill)
+
+
+class Process(ContextWrapper[process.Process]):
+    """The blocking form of `anyruntime.Process`. Leaving its `with` block kills it."""
+
+    returncode: Final[int | None] = forwarded("returncode")
+
+    write = blocking(process.Process.write)
+    close_stdin = blocking(process.Process.close_stdin)
+    wait = blocking(process.Process.wait)
+    terminate = blocking(process.Process.terminate)
+    kill = blocking(process.Process.kill)
+    resize = blocking(process.Process.resize)
+
+    @property
+    def stdout(self) -> Iterator[bytes]:
+        return _blocking_chunks(self._inner.stdout)
+
+    @property
+    def stderr(self) -> Iterator[bytes]:
+        return _blocking_chunks(self._inner.stderr)
+
+    def stdout_text(self) -> Iterator[str]:
+        return _blocking_chunks(self._inner.stdout_text())
+
+    def stderr_text(self) -> Iterator[str]:
+        return _blocking_chunks(self._inner.stderr_text())
+
+
+class Session(ContextWrapper[session.Session]):
+    """The blocking form of `anyruntime.Session`. Leaving its `with` block closes it."""
+
+    shell: Final[str] = forwarded("shell")
+    returncode: Final[int | None] = forwarded("returncode")
+
+    run = blocking(session.Session.run)
+    close = blocking(session.Session.close)
+
+
+class Snapshot(Wrapper[snapshots.Snapshot]):
+    """The blocking form of `anyruntime.Snapshot`."""
+
+    delete = blocking(snapshots.Snapshot.delete)
+
+    def __init__(self, inner: snapshots.Snapshot) -> None:
+        super().__init__(inner)
+        self.id, self.created, self.source = inner.id, inner.created, inner.source
+        self.type = inner.type
+
+    def __eq__(self, other: object) -> bool:
+        return self._inner == other._inner if isinstance(other, Snapshot) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._inner)
 
 
 class Runtime(ContextWrapper[AsyncRuntime]):
@@ -83,21 +169,11 @@ def create(spec: Spec = DEFAULT_SPEC, *, require: Iterable[str] = (), **options:
     return Runtime(factory.create(spec, require=require, **options))
 
 
-def list_sandboxes(spec: Spec, **options: Any) -> list[SandboxInfo]:
-    """The blocking form of `anyruntime.list_sandboxes`."""
-    return call(inventory.list_sandboxes(spec, **options))
-
-
 def list_snapshots(spec: Spec, **options: Any) -> list[Snapshot]:
     """The blocking form of `anyruntime.list_snapshots`."""
     return [*map(Snapshot, call(inventory.list_snapshots(spec, **options)))]
 
 
-def remove_sandbox(spec: Spec, sandbox: SandboxInfo, **options: Any) -> None:
-    """The blocking form of `anyruntime.remove_sandbox`."""
-    call(inventory.remove_sandbox(spec, sandbox, **options))
-
-
-def gc(spec: Spec, *, dry_run: bool = False, **options: Any) -> list[SandboxInfo]:
-    """The blocking form of `anyruntime.gc`."""
-    return call(inventory.gc(spec, dry_run=dry_run, **options))
+list_sandboxes = blocking_function(inventory.list_sandboxes)
+remove_sandbox = blocking_function(inventory.remove_sandbox)
+gc = blocking_function(inventory.gc)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import os
 import reprlib
 from collections.abc import Awaitable, Callable, Iterable
@@ -14,6 +13,7 @@ from typing import Any, TypeVar
 from .._core.capabilities import Capability
 from .._core.config import Role
 from .._core.errors import SandboxError
+from .._core.events import log
 from .._core.factory import Spec, create
 from .._core.retries import poll
 from .._core.runtime import Runtime
@@ -21,7 +21,6 @@ from .._core.runtime import Runtime
 T = TypeVar("T")
 E = TypeVar("E", bound=BaseException)
 
-_log = logging.getLogger("anyruntime")
 
 _CHECK_DEADLINE = 180.0
 _PATIENCE = 30.0
@@ -98,7 +97,7 @@ class Check:
         """
         async with create(spec) as rt:
             if reason := await self._run_in(rt):
-                _log.warning("The check %s was skipped: %s.", self.name, reason)
+                log.warning("The check %s was skipped: %s.", self.name, reason)
 
     async def _run_in(self, rt: Runtime) -> str | None:
         """Run in a sandbox that others share. Returns the reason if the check was skipped."""

@@ -15,13 +15,13 @@ import sys
 import tempfile
 from contextlib import suppress
 
+from .._channel.link import ProcessLink
 from .._core.config import RuntimeConfig
 from .._core.errors import ConfigError, printable
 from .._core.factory import backend_class, create, register_backend
 from .._core.inventory import list_sandboxes
 from .._core.runtime import Runtime
 from .._core.tasks import as_tasks
-from .._kit.links import ProcessLink
 from ._check import CheckFailed, Skipped
 
 _IS_CHILD = "ANYRUNTIME_CHECK_HARNESS"

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from ..._core.tasks import cancel_all, gather_or_cancel, in_thread, start_task
-from ..._images.credentials import Login
+from ..._images.settings import Login
 from ..client import Engine
 from .grpc import Call, Server, encode
 

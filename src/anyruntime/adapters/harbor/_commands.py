@@ -9,8 +9,7 @@ from harbor.environments.base import ExecResult
 
 import anyruntime as ar
 
-from ..._core.deadlines import is_done_within
-from ..._core.tasks import as_tasks
+from ..._core.tasks import as_tasks, is_done_within
 
 OutputCallback = Callable[[str, str], Awaitable[None]]
 

@@ -7,15 +7,20 @@ import errno
 import logging
 import shlex
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
 from inspect_ai.util import (
     ExecResult,
+    OutputLimitExceededError,
     SandboxConnection,
     SandboxEnvironment,
     SandboxEnvironmentLimits,
+    SandboxTimeoutError,
+    SandboxUnavailableError,
+    SandboxUserUnsupportedError,
     sandboxenv,
 )
 from rich.console import Console
@@ -24,13 +29,23 @@ import anyruntime as ar
 
 from ..._core.tasks import gather_all
 from .. import _cleanup
-from ._config import LABEL, PROFILE_VARIABLE, default_spec, runtime_for
-from ._errors import as_inspect_errors, with_inspect_settings
+from ._config import (
+    LABEL,
+    PROFILE_VARIABLE,
+    READABLE_VARIABLE,
+    TRUST_VARIABLE,
+    default_spec,
+    runtime_for,
+)
 
 _log = logging.getLogger("anyruntime")
 
 # Inspect hands what `task_init` binds to that config's samples and to its `task_cleanup`.
 _running: ContextVar[set[ar.Runtime]] = ContextVar("running")
+_ADVICE = {
+    "trust": f"Remove these, or set {TRUST_VARIABLE}=1 if you would run it as root yourself.",
+    "readable": f"To let it only read a folder, name that in {READABLE_VARIABLE}.",
+}
 
 
 @sandboxenv(name="anyruntime")
@@ -192,3 +207,36 @@ async def clean_up(chosen: str | None) -> None:
     await gather_all(map(remove, doomed))  # One that is stuck must not shield the rest.
     if not found:
         say("Inspect has no sandboxes here.")
+
+
+@contextmanager
+def with_inspect_settings() -> Iterator[None]:
+    """Make a refusal advise the variables through which Inspect's user sets `Compose`."""
+    try:
+        yield
+    except ar.Unsupported as error:
+        if error.allowed_by:
+            advice = " ".join(_ADVICE[argument] for argument in error.allowed_by)
+            error.args = (f"{error.problem}\n{advice}",)
+        raise
+
+
+@contextmanager
+def as_inspect_errors() -> Iterator[None]:
+    """Translate our errors. The OSError types mean the same to Inspect, so they pass through."""
+    try:
+        yield
+    except ar.CommandTimeout as error:
+        output = error.result.stdout + error.result.stderr
+        raise SandboxTimeoutError(str(error), output or None, reason="command") from error
+    except ar.FileTooLarge as error:
+        limit = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR
+        raise OutputLimitExceededError(limit, None) from error
+    except (ar.UnknownUser, ar.Unsupported) as error:  # A user is all that these calls can lack.
+        raise SandboxUserUnsupportedError(str(error)) from error
+    except ar.ConfigError as error:
+        if error.has_nul_byte:  # By these words Inspect knows to let the model try again.
+            raise ValueError(f"embedded null byte: {error}") from error
+        raise
+    except ar.SandboxError as error:
+        raise SandboxUnavailableError(str(error)) from error

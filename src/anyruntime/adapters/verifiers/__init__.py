@@ -7,8 +7,7 @@ from typing import Any
 
 from verifiers.v1.runtimes import SubprocessBackend
 
-from ._backend import Backend
-from ._config import Config, ContainerConfig
+from ._backend import Backend, Config, ContainerConfig
 
 __all__ = [
     "Backend",

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from ..._compose.program import Program
 from ..._compose.resources import ProjectResources, list_projects
 from ..._compose.support import ComposeSupport
 from ..._engine.client import Engine
 from ..._engine.endpoint import find_endpoint
-from ..._engine.provider import EngineProvider
-from ..._engine.runtime import ContainerRuntime
+from ..._engine.runtime import ContainerRuntime, EngineProvider
 from .. import Capability, NetworkRequest, SandboxInfo
 from ._config import DockerConfig
 
@@ -21,10 +19,6 @@ class DockerProvider(EngineProvider):
     async def _connect(self) -> Engine:
         endpoint = find_endpoint(self.config.docker_host, self.config.docker_context)
         return await Engine.connect(endpoint, self.config.response_timeout)
-
-    async def check_tools(self, capability: Capability) -> None:
-        if capability is Capability.COMPOSE:
-            await Program.find()
 
     async def _list(self, engine: Engine) -> list[SandboxInfo]:
         return await list_projects(engine, self.config.type) + await super()._list(engine)

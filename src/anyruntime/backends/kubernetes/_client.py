@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import json
 import re
+import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -17,8 +18,9 @@ from typing import Any, TypeVar
 import aiohttp
 import tenacity
 
+from .. import MessageLink
 from ..errors import AuthError, BackendUnavailable, printable, without_login
-from ..utils import SharedClient, cancel_all
+from ..utils import SharedClient, cancel_all, keep_from_forks
 from . import _credentials
 from ._credentials import Credentials, Source
 
@@ -32,6 +34,8 @@ _NOT_YET = re.compile(
     r'Operation cannot be fulfilled on |status unknown for quota|serviceaccount "default" not found'
 )
 _BACKOFF = tenacity.wait_exponential(multiplier=0.1, max=3) + tenacity.wait_random(0, 0.2)
+_STDIN, _STDOUT, _STDERR, _STATUS = b"\0", b"\1", b"\2", b"\3"
+_LARGEST_MESSAGE = 256 * 1024
 
 
 class ApiError(BackendUnavailable):
@@ -230,3 +234,53 @@ def _api_error(credentials: Credentials, status: int | None, cause: str) -> ApiE
         status,
         cause,
     )
+
+
+class ExecLink(MessageLink):
+    def __init__(self, websocket: aiohttp.ClientWebSocketResponse) -> None:
+        super().__init__(_LARGEST_MESSAGE)
+        self._websocket, self._socket = websocket, websocket.get_extra_info("socket")
+        self._status, self._has_ended = b"", False
+        if self._socket:
+            keep_from_forks(self._socket.fileno())
+
+    @property
+    def exit_code(self) -> int | None:
+        """This is None unless the cluster has reported that the program exited."""
+        with suppress(ValueError, LookupError, TypeError):
+            status = json.loads(self._status)
+            if status["status"] == "Success":
+                return 0
+            causes = status["details"]["causes"]
+            return int({cause["reason"]: cause["message"] for cause in causes}["ExitCode"])
+        return None
+
+    @property
+    def was_cut(self) -> bool:
+        return self._has_ended and not self._status
+
+    async def _send(self, data: bytes) -> None:
+        with suppress(aiohttp.ClientError, OSError):  # `read` reports the failure.
+            await self._websocket.send_bytes(_STDIN + data)
+
+    async def _release(self) -> None:
+        await self._websocket.close()
+
+    async def read(self) -> bytes:
+        with suppress(aiohttp.ClientError, OSError):
+            while (message := await self._websocket.receive()).type is aiohttp.WSMsgType.BINARY:
+                stream, data = message.data[:1], bytes(message.data[1:])
+                if stream == _STDOUT and data:
+                    return data
+                if stream == _STDERR:
+                    self._note_stderr(data)
+                elif stream == _STATUS and data:
+                    self._status = data
+        self._has_ended = True
+        return b""
+
+    def close(self) -> None:
+        if self._socket and not self._is_closed:
+            with suppress(OSError):  # A closing handshake would wait for a server that is gone.
+                self._socket.shutdown(socket.SHUT_RDWR)
+        super().close()

@@ -12,10 +12,9 @@ from .. import GuestExit, NoUsablePython, OwnedResource
 from ..errors import BackendUnavailable, StartFailed
 from ..utils import progress, unless_status
 from . import _status as status
-from ._client import ApiError, Client, Refusal, with_retries
+from ._client import ApiError, Client, ExecLink, Refusal, with_retries
 from ._config import CONTAINER, KubernetesConfig
 from ._credentials import Source
-from ._link import ExecLink
 
 # The kubelet may take this many seconds to report an exit that the stream has shown already.
 _EXIT_REPORT_WAIT = 10.0

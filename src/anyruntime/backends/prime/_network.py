@@ -15,7 +15,7 @@ from ..errors import BackendUnavailable, SandboxUnreachable, UnsupportedOption, 
 from ..options import NetworkPolicy
 from ..utils import poll, uninterrupted
 from ._account import PlatformError
-from ._egress import egress_lists
+from ._config import egress_lists
 from ._resources import SandboxResource, delete_networks
 from ._sandbox import Sandbox
 

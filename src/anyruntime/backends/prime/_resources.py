@@ -13,8 +13,7 @@ from prime_sandboxes import Sandbox as SandboxRecord
 from .. import NAME_LABEL, OWNER_LABEL, OwnedResource, SandboxInfo, owner_labels
 from ..errors import AuthError, BackendUnavailable, StartFailed, printable
 from ._account import Account, Credentials, PlatformError, repeated_on_500, timestamp_of
-from ._config import PrimeConfig
-from ._egress import create_fields
+from ._config import PrimeConfig, create_fields
 
 _PAGE_SIZE = 100
 _WATCHDOG_CALL_TIMEOUT = 60.0

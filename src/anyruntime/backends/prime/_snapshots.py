@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import copy
-import logging
 import re
 from contextlib import suppress
 
@@ -20,13 +19,11 @@ from ..errors import (
     StartFailed,
     printable,
 )
-from ..utils import cancel_all, gather_all, gather_or_cancel
+from ..utils import as_tasks, gather_all, gather_or_cancel, log
 from ._account import Account, Credentials, PlatformError, repeated_on_500, timestamp_of
 from ._config import PrimeConfig
 from ._helper import Helper
 from ._resources import MARKER_LABEL, PrimeResource, no_such_snapshot
-
-_log = logging.getLogger("anyruntime")
 
 # The SDK pastes an id into a path, which could become the route that deletes them all.
 _ID = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
@@ -239,12 +236,8 @@ class Snapshots:
         sandbox = self._sandbox
         with sandbox.activity():
             try:
-                async with sandbox.while_running(), self._taking:
-                    awake = sandbox.in_background(self._keep_awake())
-                    try:
-                        return _snapshot(runtime, await self._take(keep), sandbox.name)
-                    finally:
-                        await cancel_all([awake])
+                async with sandbox.while_running(), self._taking, as_tasks(self._keep_awake()):
+                    return _snapshot(runtime, await self._take(keep), sandbox.name)
             except SandboxError:
                 if not sandbox.ended:
                     with suppress(BackendUnavailable):
@@ -331,4 +324,4 @@ class Snapshots:
         try:
             await gather_all(resource.remove() for resource in self._remove_at_close)
         except BackendUnavailable as error:  # The sandbox is gone, and a copy may need this yet.
-            _log.warning("A snapshot of %s stays for now. %s", self._sandbox.name, error)
+            log.warning("A snapshot of %s stays for now. %s", self._sandbox.name, error)

@@ -1,33 +1,119 @@
-"""The subprocess backend's options, its runtime, and the variables that commands inherit."""
+"""The subprocess backend: its options, its provider and its runtime.
+
+A sandbox is found, and ended from outside, by its scratch folder.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import json
 import os
 import pwd
+import re
+import stat
 import sys
+import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Annotated, ClassVar
 
 from pydantic import Field
 
 from .. import (
+    NAME_LABEL,
     Capability,
     ChannelRuntime,
     Connection,
     ConnectRequest,
     GuestExit,
+    OwnedResource,
     ProcessLink,
+    Provider,
+    SandboxInfo,
     owner_labels,
 )
-from ..errors import StartFailed
+from ..errors import ConfigError, SandboxError, StartFailed, lacks_descriptors
 from ..options import Listed, Lowered, Roles, RuntimeConfig, Text, Ulimits
+from ..utils import ProgramFailed, run_program
 from . import _supervisor
-from ._scratch import Scratch, SubprocessProvider
 
 _ALLOWED = ("LANG", "LANGUAGE", "LC_*", "LOGNAME", "TERM", "TZ", "USER")
+
+
+def _scratch_root() -> Path:
+    return Path(tempfile.gettempdir()).resolve()
+
+
+class Scratch(OwnedResource):
+    """The watchdog is never told of this folder, as the supervisor removes it after a crash."""
+
+    kind = "sandbox"
+
+    def __init__(self, name: str, timeout: float) -> None:
+        super().__init__(name, timeout=timeout)
+        self.path = _scratch_root() / name
+
+    async def _delete(self) -> bool:
+        if not os.path.lexists(self.path):
+            return False
+        await _end_supervisor(self.path, self.timeout)
+        with suppress(ProgramFailed):
+            await run_program([*_supervisor.REMOVE_TREE, self.path], {})
+        if os.path.lexists(self.path):
+            raise SandboxError(f"its scratch folder {self.path} stays, and must be removed by hand")
+        return True
+
+
+class SubprocessProvider(Provider):
+    async def list_sandboxes(self) -> list[SandboxInfo]:
+        return await asyncio.to_thread(_find_scratch_folders, self.config.type)
+
+    async def remove_sandbox(self, sandbox: SandboxInfo) -> None:
+        if not re.fullmatch(r"anyruntime-[^/\0]+", sandbox.name):
+            raise ConfigError(
+                f"{sandbox.name!r} is not a sandbox's name. Pass one from list_sandboxes()."
+            )
+        await Scratch(sandbox.name, self.config.start_timeout).delete()
+
+
+async def _end_supervisor(scratch: Path, seconds: float) -> None:
+    """Return once the supervisor, if it runs, has killed the sandbox's processes and exited."""
+    try:
+        pipe = os.open(scratch / _supervisor.STOP_PIPE, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+    except OSError as error:
+        if lacks_descriptors(error):
+            raise
+        return  # Nobody reads the pipe, or it is gone.
+    try:
+        async with asyncio.timeout(seconds):
+            while stat.S_ISFIFO(os.fstat(pipe).st_mode):
+                with suppress(BlockingIOError):
+                    os.write(pipe, b".")
+                await asyncio.sleep(0.01)
+    except BrokenPipeError:
+        return
+    except TimeoutError:
+        raise SandboxError(
+            f"Sandbox {scratch.name} did not end in {seconds:g} s (`start_timeout`). Its "
+            "supervisor may be suspended: find that process by the sandbox's name, and resume it."
+        ) from None
+    finally:
+        os.close(pipe)
+
+
+def _find_scratch_folders(backend: str) -> list[SandboxInfo]:
+    found = []
+    for folder in _scratch_root().glob("anyruntime-*"):
+        record = folder / _supervisor.LABELS_FILE
+        with suppress(OSError, ValueError, AttributeError):  # It is not ours, or has just gone.
+            if folder.is_symlink() or folder.stat().st_uid != os.getuid() or not record.is_file():
+                continue
+            labels = json.loads(record.read_bytes())
+            if labels.get(NAME_LABEL) == folder.name:
+                found.append(SandboxInfo.from_labels(backend, labels, record.stat().st_mtime))
+    return found
 
 
 class SubprocessConfig(RuntimeConfig):

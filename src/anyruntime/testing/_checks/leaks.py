@@ -7,7 +7,6 @@ and a sandbox is removed only by the name of one that the check has started.
 from __future__ import annotations
 
 import asyncio
-import logging
 import os
 import sys
 import tempfile
@@ -16,18 +15,17 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from io import FileIO
 
+from ..._channel.link import ProcessLink
 from ..._core.config import RuntimeConfig
 from ..._core.errors import CommandTimeout, Unsupported
+from ..._core.events import log
 from ..._core.inventory import gc, list_sandboxes, remove_sandbox
 from ..._core.owner import NAME_LABEL, SandboxInfo, labelled_as_owned_by
 from ..._core.provider import Provider
 from ..._core.runtime import Runtime
 from ..._core.tasks import uninterrupted
-from ..._kit.links import ProcessLink
 from .._check import CheckFailed, Skipped, Subject, check, eventually, expect, same, until_false
 from .._harness import Harness, cannot_run_in_a_child
-
-_log = logging.getLogger("anyruntime")
 
 # A backend has this many seconds to show a sandbox in its list, or to get rid of one.
 _PATIENCE = 60.0
@@ -176,7 +174,7 @@ async def _removed_on_failure(config: RuntimeConfig, name: str) -> AsyncIterator
                 if found := await _find(config, name):
                     await remove_sandbox(config, found)
         except Exception as error:
-            _log.warning("A check may have left sandbox %s behind: %r", name, error)
+            log.warning("A check may have left sandbox %s behind: %r", name, error)
 
     try:
         yield
