@@ -3,7 +3,7 @@
 from ipaddress import ip_address
 
 import anyruntime as ar
-from anyruntime._channel.proxy_requests import BadRequest, RequestParser
+from anyruntime._channel.proxy import BadRequest, RequestParser
 from anyruntime._core.policy import Policy, Rule, parse_host, split_port
 from anyruntime._guest import resolver
 

@@ -192,7 +192,7 @@ from anyruntime.backends.prime._config import egress_lists
 def test_the_limits_of_the_proxy(capped):
     setup = """
 from anyruntime._channel import admission, egress
-from anyruntime._channel.proxy_requests import BadRequest, RequestParser
+from anyruntime._channel.proxy import BadRequest, RequestParser
 """
     program = """
         for start in (b"GET http://a.test/", b"GET http://a.test/ HTTP/1.1\\r\\nA: "):

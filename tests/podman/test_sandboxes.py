@@ -12,6 +12,7 @@ import docker
 import pytest
 
 import anyruntime as ar
+from anyruntime._engine.client import EngineError
 from anyruntime.testing import CHECKS
 
 from ..support.killing_python import check_only_own_pythons_die
@@ -140,6 +141,22 @@ async def test_a_sandbox_that_ends_itself_is_removed_without_a_stop():
     async with ar.create(PODMAN, idle_timeout=2):
         assert everything() != before
         await until(lambda: everything() == before)
+
+
+async def test_a_network_goes_when_its_containers_failed_removal_is_tried_again(monkeypatch):
+    async def refuse(*_, **__):
+        raise EngineError(500, "not now")
+
+    before = everything()
+    stuck = await ar.create(BARE).start()
+    with monkeypatch.context() as patch:
+        patch.setattr(stuck._engine, "delete", refuse)
+        with pytest.raises(ar.RemovalFailed, match="not now"):
+            await stuck.stop()
+    assert everything() - before == {("container", stuck.name), ("network", stuck.name)}
+    async with ar.create(BARE):
+        pass
+    assert everything() == before
 
 
 async def test_all_goes_when_the_harness_is_killed(harness):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from anyruntime._channel.proxy_requests import MAX_HEAD, BadRequest, RequestParser
+from anyruntime._channel.proxy import MAX_HEAD, BadRequest, RequestParser
 
 from ..fuzz import network
 from ..support.damage import damaged

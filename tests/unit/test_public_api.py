@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import anyruntime as ar
+import anyruntime.backends
 from anyruntime._core.errors import printable
 
 SOURCE = Path(ar.__file__).parent
@@ -20,6 +21,13 @@ def test_the_public_names_are_those_in_all():
     assert public - {"adapters", "backends", "mcp", "pool", "scripts", "sync", "testing"} == set(
         ar.__all__
     )
+
+
+@pytest.mark.parametrize("package", [ar, anyruntime.backends])
+def test_type_checkers_and_programs_see_the_same_names(package):
+    nodes = ast.walk(ast.parse(Path(package.__file__).read_text(encoding="utf-8")))
+    exported = {n.name for n in nodes if isinstance(n, ast.alias) and n.asname == n.name}
+    assert exported - {"mcp", "scripts", "sync", "testing"} == set(package.__all__)
 
 
 def test_importing_loads_no_library():

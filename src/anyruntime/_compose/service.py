@@ -23,7 +23,7 @@ from .._core.tasks import cancel_all, start_task
 from .._engine.attach import AttachLink
 from .._engine.client import Engine, EngineError, EngineUnreachable
 from .._engine.config import ContainerConfig, can_switch_users
-from .._engine.container import exit_cause, memory_is_full, wait_for_exit, was_oom_killed
+from .._engine.container import exit_of, memory_is_full, wait_for_exit
 from .._engine.images import account_variables, parse_env
 from .._kit.guest_python import GuestPython
 from .images import ServicePython
@@ -198,18 +198,12 @@ class Service(ChannelRuntime):
             found = await self._engine.get(f"/containers/{self.id}/json")
         except (EngineError, EngineUnreachable):
             return None
-        if found is None:
-            return gone(self.name, "lost", "its container was removed")
-        state = found["State"]
-        if state["Restarting"] or self._started_at not in (None, state["StartedAt"]):
+        state = found and found["State"]
+        if state and (state["Restarting"] or self._started_at not in (None, state["StartedAt"])):
             return gone(self.name, "lost", "its container restarted")
-        if state["Running"]:
-            return None
-        if was_oom_killed(state):
+        if (end := exit_of(found)).out_of_memory:
             return gone(self.name, "out_of_memory")
-        host = found["HostConfig"]
-        cause = exit_cause(state["ExitCode"], host.get("Runtime"), host.get("PidsLimit"))
-        return gone(self.name, "lost", cause)
+        return gone(self.name, "lost", end.cause) if end.confirmed else None
 
     async def _explain_end(self) -> SandboxError:
         ended = await self._why_ended(patience=_EXIT_NEWS_WAIT)

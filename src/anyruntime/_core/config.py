@@ -33,16 +33,8 @@ DEFAULT_IMAGE = "python:3.12-slim"
 GIB = 1024**3
 
 Role = Literal["task", "build", "compose_file", "limit", "inherit", "portable"]
-"""Shared code finds a backend's options by their roles, as it does not know their names.
-
-- task: It says what is in a sandbox or what its task may use, and not where it runs.
-- build: It makes an image, in place of `image`.
-- compose_file: With `compose`, it must be set in the Compose file.
-- limit: Like `cpus`, it bounds the work that a sandbox can do at once.
-- inherit: It lets the harness's variables in.
-- portable: A backend that lacks it refuses it as unsupported, and ignores it if it is empty.
-"""
 Roles = Mapping[Role, tuple[str, ...]]
+"""Shared code finds a backend's options by their roles, which docs/writing-a-backend.md lists."""
 _OF_CONTAINERS = ("shm_gb", "tmpfs", "ulimits", "read_only", "extra_hosts")
 
 
@@ -231,14 +223,14 @@ def _snapshot_id(value: object) -> object:
     return snapshot.id if (snapshot := as_snapshot(value)) else value
 
 
-def _mount(value: object) -> object:
+def parse_mount(value: object, first: str = "source") -> object:
+    """Turn the text "source:target[:ro|rw]" into options, of which the first is named `first`."""
     if not isinstance(value, str):
         return value
-    source, *rest = value.split(":")
-    access = _lower(rest[1]) if len(rest) == 2 else "ro"
-    if len(rest) not in (1, 2) or access not in ("ro", "rw"):
-        raise ValueError(f"{value!r} must be source:target, with an optional :ro or :rw")
-    return {"source": source, "target": rest[0], "read_only": access == "ro"}
+    if not (found := re.fullmatch(r"([^:]*):([^:]*)(?::\s*(ro|rw)\s*)?", value, re.IGNORECASE)):
+        raise ValueError(f"{value!r} must be {first}:target, with an optional :ro or :rw")
+    access = {"read_only": found[3].lower() == "ro"} if found[3] else {}
+    return {first: found[1], "target": found[2], **access}
 
 
 class RuntimeConfig(Model):
@@ -265,7 +257,7 @@ class RuntimeConfig(Model):
     memory_gb: Amount | None = None
     disk_gb: Amount | None = None
     gpu: str | None = None
-    mounts: Annotated[tuple[Annotated[Mount, BeforeValidator(_mount)], ...], Listed] = ()
+    mounts: Annotated[tuple[Annotated[Mount, BeforeValidator(parse_mount)], ...], Listed] = ()
     network: Annotated[NetworkPolicy, BeforeValidator(parse_network)] = "open"
     compose: Annotated[Compose, BeforeValidator(_compose)] | None = None
     snapshot: Annotated[Text | None, BeforeValidator(_snapshot_id)] = None
@@ -352,6 +344,7 @@ class RuntimeConfig(Model):
 
 
 def _is_portable(option: str) -> bool:
+    """Whether a backend that lacks it refuses it as unsupported, and ignores it if it is empty."""
     configs = (backend.config_class for backend in registry.built_in())
     return any(option in config._options_for("portable") for config in configs)
 

@@ -238,9 +238,18 @@ async def wait_for_exit(engine: Engine, container: str, timeout: float) -> None:
         await engine.post(f"/containers/{container}/wait", timeout=timeout, repeatable=True)
 
 
-def was_oom_killed(state: Mapping[str, Any]) -> bool:
-    """Read an exited container's state. `OOMKilled` alone may be about any of its processes."""
-    return bool(state["OOMKilled"] and state["ExitCode"] == _KILLED)
+def exit_of(inspected: Mapping[str, Any] | None) -> GuestExit:
+    """Say how a container ended. The end of one that still runs is not `confirmed`."""
+    if inspected is None:
+        return GuestExit(cause="its container was removed")
+    if (state := inspected["State"])["Running"]:
+        return GuestExit(confirmed=False, cause="its stream was cut")
+    code, host = state["ExitCode"], inspected["HostConfig"]
+    if state["OOMKilled"] and code == _KILLED:  # The flag alone may be about any of its processes.
+        return GuestExit(exit_code=code, out_of_memory=True)
+    return GuestExit(
+        exit_code=code, cause=exit_cause(code, host.get("Runtime"), host.get("PidsLimit"))
+    )
 
 
 async def list_ours(engine: Engine, label: str = NAME_LABEL) -> list[dict[str, Any]]:

@@ -16,6 +16,7 @@ from .._core.config import Roles as Roles
 from .._core.config import RuntimeConfig as RuntimeConfig
 from .._core.config import SandboxPath as SandboxPath
 from .._core.config import Text as Text
+from .._core.config import parse_mount as parse_mount
 from .._core.container_options import HOST_GATEWAY as HOST_GATEWAY
 from .._core.container_options import ContainerOptions as ContainerOptions
 from .._core.container_options import ExtraHosts as ExtraHosts

@@ -16,8 +16,8 @@ from ..._engine.container import (
     EXIT_NEWS_WAIT,
     Container,
     EngineResource,
+    exit_of,
     wait_for_exit,
-    was_oom_killed,
 )
 from ..._engine.images import parse_env
 from ..._engine.networks import EngineNetwork
@@ -104,11 +104,7 @@ class PodmanContainer(Container):
             found = await _despite_a_removal(self._engine.get)(f"/containers/{self.id}/json")
         except (EngineError, EngineUnreachable):
             return GuestExit(confirmed=False, cause="the Podman engine does not answer")
-        if found is None:
-            return GuestExit(cause="its container was removed")
-        if (state := found["State"])["Running"]:
-            return GuestExit(confirmed=False, cause="its stream was cut")
-        return GuestExit(exit_code=state["ExitCode"], out_of_memory=was_oom_killed(state))
+        return exit_of(found)
 
     async def _delete(self) -> bool:
         """The network goes here too, as a later try of a failed removal calls only this."""

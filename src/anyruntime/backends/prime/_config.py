@@ -27,6 +27,7 @@ from ..options import (
     Rule,
     SandboxPath,
     Text,
+    parse_mount,
 )
 
 _LONGEST_IDLE_MINUTES = 1440
@@ -47,12 +48,7 @@ class PrimeVolume(Model):
         super().__init__(**self._by_name(leading, options))
 
 
-def _volume(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    if not (match := re.fullmatch(r"([^:]+):([^:]+)(?::\s*(ro|rw)\s*)?", value, re.IGNORECASE)):
-        raise ValueError(f"{value!r} must be name:target, with an optional :ro or :rw")
-    return {"name": match[1], "target": match[2], "read_only": (match[3] or "").lower() == "ro"}
+_Volume = Annotated[PrimeVolume, BeforeValidator(lambda value: parse_mount(value, "name"))]
 
 
 def _domain(value: str) -> str:
@@ -79,7 +75,7 @@ class PrimeConfig(ImageOptions):
     team_id: Text | None = None
     region: Text | None = None
     arch: Annotated[Literal["amd64", "arm64"] | None, Lowered] = None
-    volumes: Annotated[tuple[Annotated[PrimeVolume, BeforeValidator(_volume)], ...], Listed] = ()
+    volumes: Annotated[tuple[_Volume, ...], Listed] = ()
     build_timeout: Duration = 3600.0
     creates_per_min: Amount | None = None
     host_image: Image = "python:3.12-slim-trixie"

@@ -1,0 +1,65 @@
+"""Shared code finds a backend's options by their roles."""
+
+import ast
+from pathlib import Path
+from typing import ClassVar, get_args
+
+import pytest
+
+import anyruntime as ar
+from anyruntime._core.config import Role
+from anyruntime.backends.options import ContainerOptions, Roles
+from anyruntime.testing._check import Subject
+
+from ..support.backends import PlainConfig, PlainRuntime, register
+
+CONFIGS = [ar.backend_class(name).config_class for name in ar.backend_names()]
+SHARED = ("_core", "_channel", "_kit", "_cli", "_install", "testing", "pool", "sync", "mcp")
+
+
+def test_shared_code_names_no_option_of_one_backend():
+    own = {name for config in CONFIGS for name in config.model_fields}
+    own -= ContainerOptions.model_fields.keys()
+    own -= {"command", "context", "namespace", "orphan_timeout"}  # These have other meanings too.
+    assert {"dockerfile", "cap_add", "pod_overlay", "inherit_env", "team_id"} <= own
+    named = set()
+    for path in (p for part in SHARED for p in Path(ar.__file__).parent.glob(f"{part}/**/*.py")):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            match node:
+                case ast.Constant(value=str(word)) | ast.keyword(arg=word):
+                    named.add(word)
+                case ast.Attribute(value=ast.Name(id="config") | ast.Attribute(attr="config")):
+                    named.add(node.attr)
+    assert "guest_image" in named
+    assert named & own == set()
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_roles_name_options_that_exist(config):
+    known = config.model_fields.keys() | ContainerOptions.model_fields.keys()
+    assert set(config._options_for(*get_args(Role))) <= known
+
+
+def test_a_check_leaves_out_a_third_partys_options_by_role(monkeypatch):
+    class Built(PlainConfig):
+        _roles: ClassVar[Roles] = {"build": ("recipe",)}
+        recipe: str | None = None
+
+    class Limited(Built):
+        _roles: ClassVar[Roles] = {"limit": ("threads",)}
+        threads: int = 8
+
+    class Theirs(PlainRuntime):
+        config_class = Limited
+
+    register(monkeypatch, Theirs)
+    subject = Subject(ar.create("plain", recipe="cake", threads=1), "/")
+    others = subject.fresh(), subject.fresh_plain(), subject.fresh("limit")
+    kept = [(rt.config.recipe, rt.config.threads) for rt in others]
+    assert kept == [("cake", 1), (None, 1), ("cake", 8)]
+    assert subject.rt.config._without_task() == {"type": "plain", "threads": 1}
+
+
+def test_an_option_that_is_not_portable_stays_unknown_on_another_backend():
+    with pytest.raises(ar.ConfigError, match="no option 'namespace'"):
+        ar.create("docker", namespace=None)

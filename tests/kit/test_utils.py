@@ -1,0 +1,74 @@
+"""The kit's tools for retries and tasks."""
+
+import asyncio
+
+import pytest
+
+from anyruntime.backends.utils import as_tasks, poll, retrying, unless_status
+
+
+class Answer(Exception):
+    def __init__(self, status):
+        self.status = status
+
+
+def playing(*outcomes):
+    """Return a function that raises or returns each outcome in turn, and those that are left."""
+    left = list(outcomes)
+
+    async def attempt():
+        if isinstance(outcome := left.pop(0), Exception):
+            raise outcome
+        return outcome
+
+    return attempt, left
+
+
+@pytest.mark.parametrize("when", [OSError, lambda error: isinstance(error, OSError)])
+async def test_only_the_chosen_errors_are_retried_and_the_last_is_raised(when):
+    assert await retrying(when)(playing(OSError(), OSError(), "done")[0]) == "done"
+    attempt, left = playing(OSError("first"), OSError("second"), "done")
+    with pytest.raises(OSError, match="second"):
+        await retrying(when, attempts=2).wraps(attempt)()
+    assert left == ["done"]
+    with pytest.raises(KeyError):
+        await retrying(when)(playing(KeyError(), "done")[0])
+
+
+async def test_pauses_grow_up_to_the_longest():
+    pauses = []
+
+    async def sleep(seconds):
+        pauses.append(seconds)
+
+    assert await poll(playing(0, 0, 0, 0, 7)[0], pause=1, growth=3, longest=10, sleep=sleep) == 7
+    assert pauses == [1, 3, 9, 10]
+
+
+@pytest.mark.parametrize("limit", [{"attempts": 1}, {"seconds": 0}])
+async def test_a_poll_gives_none_at_its_limit_and_retries_no_error(limit):
+    assert await poll(playing(False, True)[0], **limit) is None
+    with pytest.raises(OSError):
+        await poll(playing(OSError(), True)[0])
+
+
+async def test_only_the_named_status_is_an_answer():
+    assert await unless_status(404, playing("found")[0]()) == "found"
+    assert await unless_status(404, playing(Answer(404))[0]()) is None
+    for error in (Answer(500), OSError()):
+        with pytest.raises(type(error)):
+            await unless_status(404, playing(error)[0]())
+
+
+async def test_tasks_have_ended_when_their_block_has_failed():
+    began = asyncio.Event()
+
+    async def work():
+        began.set()
+        await asyncio.sleep(600)
+
+    with pytest.raises(KeyError):
+        async with as_tasks(work(), work()) as tasks:
+            await began.wait()
+            raise KeyError
+    assert [task.cancelled() for task in tasks] == [True, True]
