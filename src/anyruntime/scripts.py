@@ -13,9 +13,9 @@ from packaging.specifiers import SpecifierSet
 from ._core import arguments
 from ._core.arguments import MAX_OUTPUT, Data, Seconds, StrPath
 from ._core.errors import ConfigError, WrongType, printable
-from ._core.profiles import parse_toml
 from ._core.results import Result
 from ._core.runtime import Runtime, User
+from ._core.toml import parse_toml
 from ._install.environments import ensure
 from ._install.progress import installing
 from ._install.sources import InstallSpec, file_of

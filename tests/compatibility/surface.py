@@ -17,6 +17,7 @@ import textwrap
 from contextlib import redirect_stdout, suppress
 from importlib import import_module
 from pathlib import Path
+from typing import get_origin
 from unittest import mock
 
 import anyruntime as ar
@@ -67,8 +68,8 @@ def python_facts():
     facts, objects = {}, {}
     for module_name, path in sorted(public_modules()):
         if module_name.startswith("adapters"):  # Each needs its framework, so it is only read.
-            exported = re.search(r"^__all__ = (\[.*?\])", path.read_text(), re.M | re.S)
-            for name in ast.literal_eval(exported[1]) if exported else ():
+            listed = re.search(r"^__all__ = (\[.*?\])", path.read_text(), re.M | re.S)
+            for name in ast.literal_eval(listed[1]) if listed else ():
                 facts[f"{module_name}.{name}"] = "exists"
             continue
         module = import_module(f"anyruntime.{module_name}".rstrip("."))
@@ -77,12 +78,16 @@ def python_facts():
     class_names = {}
     for name, value in objects.items():
         if not inspect.isclass(value):
-            facts[name] = signature(value) if callable(value) else "exists"
+            facts[name] = signature(value) if is_function(value) else "exists"
         elif class_names.setdefault(value, name) != name:
             facts[name] = f"same as {class_names[value]}"
     for cls, name in class_names.items():
         facts |= class_facts(cls, name, class_names)
     return facts
+
+
+def is_function(value):
+    return callable(value) and not get_origin(value)  # An alias of a type is callable too.
 
 
 def is_ours(cls):

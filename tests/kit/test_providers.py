@@ -106,6 +106,18 @@ async def test_a_failed_removal_costs_no_finished_work(how, kind, monkeypatch, c
     assert "it is stuck" in caplog.text
 
 
+async def test_an_adapter_calls_the_stop_of_a_subclass(monkeypatch):
+    class Careful(PlainRuntime):
+        async def stop(self):
+            stopped.append(self.name)
+            await super().stop()
+
+    stopped = []
+    register(monkeypatch, Careful)
+    await _cleanup.stop(rt := await ar.create("plain").start())
+    assert (stopped, await rt.alive()) == ([rt.name], False)
+
+
 GC_OF_A_STUCK_SANDBOX = """
 import anyruntime as ar
 from anyruntime._cli.main import main

@@ -60,6 +60,19 @@ def test_a_check_leaves_out_a_third_partys_options_by_role(monkeypatch):
     assert subject.rt.config._without_task() == {"type": "plain", "threads": 1}
 
 
+def test_a_check_empties_an_option_that_has_a_built_in_name(monkeypatch):
+    class Named(PlainConfig):
+        inherit_env: tuple[str, ...] = ("*",)
+        dockerfile: str | None = "Dockerfile"
+
+    class Theirs(PlainRuntime):
+        config_class = Named
+
+    register(monkeypatch, Theirs)
+    config = Subject(ar.create("plain"), "/").fresh_plain("inherit").config
+    assert (config.inherit_env, config.dockerfile) == ((), None)
+
+
 def test_an_option_that_is_not_portable_stays_unknown_on_another_backend():
     with pytest.raises(ar.ConfigError, match="no option 'namespace'"):
         ar.create("docker", namespace=None)

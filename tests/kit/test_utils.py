@@ -1,10 +1,12 @@
 """The kit's tools for retries and tasks."""
 
 import asyncio
+import gc
+import weakref
 
 import pytest
 
-from anyruntime.backends.utils import as_tasks, poll, retrying, unless_status
+from anyruntime.backends.utils import SharedClient, as_tasks, poll, retrying, unless_status
 
 
 class Answer(Exception):
@@ -50,6 +52,24 @@ async def test_a_poll_gives_none_at_its_limit_and_retries_no_error(limit):
     assert await poll(playing(False, True)[0], **limit) is None
     with pytest.raises(OSError):
         await poll(playing(OSError(), True)[0])
+
+
+async def test_a_poll_awaits_what_a_lambda_returns():
+    attempt, _ = playing(0, 7)
+    assert await poll(lambda: attempt()) == 7
+
+
+async def test_a_client_that_is_dropped_unreleased_is_not_kept():
+    class Client(SharedClient):
+        async def _open(self): ...
+        async def _close(self): ...
+
+    client = await Client.acquire("key")
+    assert await Client.acquire("key") is client
+    dropped = weakref.ref(client)
+    del client
+    gc.collect()
+    assert dropped() is None
 
 
 async def test_only_the_named_status_is_an_answer():

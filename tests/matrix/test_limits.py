@@ -153,9 +153,9 @@ def test_the_limits_of_toml(capped):
             scripts._spec(f"# /// script\\n# {key} = 1\\n# ///\\n")
         (tmp / "pyproject.toml").write_text(f"{key} = 1")
         with raises(ar.InstallFailed, match="50 levels"):
-            projects.read_toml(tmp / "pyproject.toml")
+            sources.read_toml(tmp / "pyproject.toml")
     """
-    capped(program, "from anyruntime import scripts\nfrom anyruntime._install import projects")
+    capped(program, "from anyruntime import scripts\nfrom anyruntime._install import sources")
 
 
 def test_the_limits_of_builds_and_options(capped, tmp_path):

@@ -53,9 +53,10 @@ async def test_a_create_that_lands_after_its_deadline_is_found_by_its_label(clou
     assert [sandbox["status"] for sandbox in cloud.sandboxes(active=False)] == ["TERMINATED"]
 
 
-async def test_a_refused_create_stays_in_doubt_if_it_cannot_be_looked_for(cloud):
+@pytest.mark.parametrize("status", [400, 402])
+async def test_a_refused_create_stays_in_doubt_if_it_cannot_be_looked_for(cloud, status):
     cloud.inject("create", 400, times=None)
-    cloud.inject("list", 400, times=None)
+    cloud.inject("list", status, times=None)
     rt = ar.create("prime")
     with pytest.raises(ar.StartFailed):
         await rt.start()

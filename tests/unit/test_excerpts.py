@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import anyruntime as ar
-from anyruntime._core.process import Capture, last_lines
+from anyruntime._core.excerpts import last_lines
+from anyruntime._core.process import Capture
 from anyruntime.backends import CommandRequest
 
 

@@ -69,3 +69,8 @@ def test_errors_cross_between_processes(error):
 
 def test_untrusted_text_cannot_drive_a_terminal():
     assert printable("a\x1b[2J\r\u202e\x9bé\nb") == r"a\x1b[2J\r\u202e\x9bé" + "\nb"
+
+
+@pytest.mark.parametrize("name", ar.sync.__all__)
+def test_the_blocking_api_can_be_handed_to_another_process(name):
+    assert pickle.loads(pickle.dumps(getattr(ar.sync, name))) is getattr(ar.sync, name)

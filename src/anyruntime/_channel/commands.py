@@ -154,8 +154,11 @@ class _ChannelProcess(BuiltInProcess):
                 await self._call.send(STDIN, b"", end=True)
 
     async def wait(self) -> int:
+        return _exit_code(self._channel, await self._result_of(self._call))
+
+    async def _result_of(self, call: Call) -> dict[str, Any]:
         try:
-            return _exit_code(self._channel, await self._call.result())
+            return await call.result()
         except Refused as refused:
             raise _translate(refused, self._channel, self._request) from None
 
@@ -190,10 +193,7 @@ class _ChannelProcess(BuiltInProcess):
         call = self._channel.open(message)  # It leaves together with the script.
 
         async def has_timed_out() -> bool:
-            try:
-                return (await call.result()).get("timed_out") is True
-            except Refused as refused:
-                raise _translate(refused, self._channel, self._request) from None
+            return (await self._result_of(call)).get("timed_out") is True
 
         return None if request.timeout is None else asyncio.create_task(has_timed_out())
 
@@ -206,9 +206,7 @@ class _ChannelProcess(BuiltInProcess):
     async def _control(self, operation: str, **arguments: object) -> dict[str, Any]:
         message = {"op": operation, "command": self._call.stream, **arguments}
         try:
-            return await self._channel.open(message).result()
-        except Refused as refused:
-            raise _translate(refused, self._channel, self._request) from None
+            return await self._result_of(self._channel.open(message))
         except SandboxError:
             if self._call.answer is None:  # Otherwise it had exited, and nothing is left.
                 raise

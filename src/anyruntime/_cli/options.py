@@ -9,7 +9,8 @@ import typer
 from .._core.config import Model, RuntimeConfig
 from .._core.errors import ConfigError, UnsupportedOption, suggestion
 from .._core.factory import backend_class, create, resolve_config
-from .._core.profiles import folded, option_name, parse_toml
+from .._core.profiles import folded, option_name
+from .._core.toml import parse_toml
 
 SPEC_HELP = "A backend's name, or the path of a TOML profile."
 

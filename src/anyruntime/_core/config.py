@@ -344,7 +344,7 @@ class RuntimeConfig(Model):
 
 
 def _is_portable(option: str) -> bool:
-    """Whether a backend that lacks it refuses it as unsupported, and ignores it if it is empty."""
+    """A backend that lacks such an option refuses it as unsupported, or ignores it if empty."""
     configs = (backend.config_class for backend in registry.built_in())
     return any(option in config._options_for("portable") for config in configs)
 

@@ -25,8 +25,8 @@ def retrying(
 ) -> tenacity.AsyncRetrying:
     """Retry after errors of a type, or those that a test accepts. `more` goes to tenacity.
 
-    The pause is multiplied by `growth` after each try, up to `longest`. Await the result with a
-    function and its arguments, or decorate with its `wraps`.
+    The pause is multiplied by `growth` after each try, up to `longest`. Await the result with an
+    `async def` function and its arguments, or decorate one with its `wraps`.
     """
     return tenacity.AsyncRetrying(
         retry=tenacity.retry_if_exception_type(when)
@@ -41,9 +41,13 @@ def retrying(
 
 async def poll(condition: Callable[[], Awaitable[T]], **limits: Any) -> T | None:
     """Return the condition's first true value, or None once the `limits` of `retrying` are met."""
+
+    async def attempt() -> T:  # tenacity would not await what a lambda returns.
+        return await condition()
+
     polling = retrying(Exception, retry_error_callback=lambda _: None, **limits)
     polling.retry = tenacity.retry_if_not_result(bool)
-    return await polling(condition)
+    return await polling(attempt)
 
 
 async def unless_status(status: int, request: Awaitable[T]) -> T | None:

@@ -272,7 +272,7 @@ class Runtime(ABC):
     async def stop(self) -> None:
         """Destroy the sandbox, even if cancelled meanwhile. Safe to repeat, at any time.
 
-        Raises RemovalFailed if that is not confirmed. The end of a `with` block logs it instead.
+        Raises RemovalFailed or AuthError if that fails. The end of a `with` block logs it instead.
         """
         if not self._defaults.is_view:
             await self._lifecycle.stop()

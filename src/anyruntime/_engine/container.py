@@ -1,4 +1,4 @@
-"""Create one container, set its network, find out why it ended, and remove it."""
+"""Create one container, set its network, explain a failed start or an exit, and remove it."""
 
 from __future__ import annotations
 

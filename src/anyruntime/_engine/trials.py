@@ -1,7 +1,7 @@
 """Find out, in throwaway containers, what an engine or an image does not report.
 
-Whether sandboxes with open networks are kept apart rests on the host's firewall. That trial is
-made only where a sandbox is not the engine's only one. Each looks for others once its own
+Whether sandboxes with open networks are kept apart rests on the host's firewall. It is tried only
+where a sandbox is not the engine's only one. Each looks for others once its own
 container exists, so of any two, at least one sees the other.
 """
 

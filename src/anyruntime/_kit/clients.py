@@ -8,13 +8,14 @@ from collections.abc import AsyncIterator, Hashable
 from contextlib import asynccontextmanager
 from importlib import import_module
 from typing import Any, Generic, Self, TypeVar
+from weakref import WeakValueDictionary
 
 from .._core.errors import BackendUnavailable, printable
 from .._core.tasks import in_thread, uninterrupted
 
 K = TypeVar("K", bound=Hashable)
 
-_clients: dict[Hashable, Any] = {}
+_clients: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 
 
 async def import_sdk(module: str, *, name: str, advice: str) -> None:

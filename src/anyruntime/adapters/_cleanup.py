@@ -1,8 +1,15 @@
 """Stopping a sandbox on behalf of a framework."""
 
+import logging
+
 import anyruntime as ar
+
+_log = logging.getLogger("anyruntime")
 
 
 async def stop(sandbox: ar.Runtime) -> None:
-    """As at the end of a block, a failed removal is logged, so that a task keeps its score."""
-    await sandbox.__aexit__(None, None, None)
+    """A failed removal is tried again later. Raised, it would fail a task that has its score."""
+    try:
+        await sandbox.stop()
+    except (ar.RemovalFailed, ar.AuthError) as error:
+        _log.warning("Sandbox %s could not be removed: %s", sandbox.name, error)

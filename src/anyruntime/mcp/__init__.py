@@ -2,7 +2,6 @@
 
 from .._install.environments import Installed
 from ._process import install
-from ._serve import Server, serve
-from ._stdio import stdio
+from ._serve import Server, serve, stdio
 
 __all__ = ["Installed", "Server", "install", "serve", "stdio"]

@@ -9,7 +9,8 @@ from typing import Any
 
 from .._core.arguments import Seconds, StrPath
 from .._core.errors import SandboxError, ServerFailed, printable
-from .._core.process import Process, masked_end
+from .._core.excerpts import masked_end
+from .._core.process import Process
 from .._core.runtime import Runtime
 from .._core.tasks import cancel_all, start_task
 from .._install.environments import Installed, ensure

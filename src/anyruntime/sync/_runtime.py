@@ -7,17 +7,9 @@ from typing import TYPE_CHECKING, Any, Final, Self
 
 from .._core import endpoint, factory, inventory, process, session, snapshots
 from .._core.factory import DEFAULT_SPEC, Spec
+from .._core.owner import SandboxInfo
 from .._core.runtime import Runtime as AsyncRuntime
-from ._wrapper import (
-    ContextWrapper,
-    T,
-    Wrapper,
-    blocking,
-    blocking_as,
-    blocking_function,
-    call,
-    forwarded,
-)
+from ._wrapper import ContextWrapper, T, Wrapper, blocking, blocking_as, call, forwarded
 
 if TYPE_CHECKING:
     from .._core.arguments import StrPath
@@ -174,6 +166,16 @@ def list_snapshots(spec: Spec, **options: Any) -> list[Snapshot]:
     return [*map(Snapshot, call(inventory.list_snapshots(spec, **options)))]
 
 
-list_sandboxes = blocking_function(inventory.list_sandboxes)
-remove_sandbox = blocking_function(inventory.remove_sandbox)
-gc = blocking_function(inventory.gc)
+def list_sandboxes(spec: Spec, **options: Any) -> list[SandboxInfo]:
+    """The blocking form of `anyruntime.list_sandboxes`."""
+    return call(inventory.list_sandboxes(spec, **options))
+
+
+def remove_sandbox(spec: Spec, sandbox: SandboxInfo, **options: Any) -> None:
+    """The blocking form of `anyruntime.remove_sandbox`."""
+    call(inventory.remove_sandbox(spec, sandbox, **options))
+
+
+def gc(spec: Spec, *, dry_run: bool = False, **options: Any) -> list[SandboxInfo]:
+    """The blocking form of `anyruntime.gc`."""
+    return call(inventory.gc(spec, dry_run=dry_run, **options))

@@ -107,8 +107,3 @@ def blocking_as(
         return wrap(call(getattr(self._inner, method.__name__)(*args, **kwargs)))
 
     return wait_for
-
-
-def blocking_function(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
-    """Like `blocking`, for a function that is no method."""
-    return functools.wraps(function)(lambda *args, **kwargs: call(function(*args, **kwargs)))

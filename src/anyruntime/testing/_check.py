@@ -15,6 +15,7 @@ from .._core.config import Role
 from .._core.errors import SandboxError
 from .._core.events import log
 from .._core.factory import Spec, create
+from .._core.registry import built_in
 from .._core.retries import poll
 from .._core.runtime import Runtime
 
@@ -47,13 +48,16 @@ class Subject:
     """Other paths to remove afterwards."""
 
     def fresh(self, *without: Role, **options: Any) -> Runtime:
-        """Another sandbox like it, unstarted, with the defaults of the options in these roles.
+        """Return another sandbox like it, unstarted, without the options that have these roles.
 
         Options that the backend lacks are left out.
         """
-        config = self.rt.config
-        known = {key: value for key, value in options.items() if key in type(config).model_fields}
-        return create(config, **config._defaults_for(*without) | known)
+        config_class = type(self.rt.config)
+        # A third party's option may have a built-in one's name, and a default that is not empty.
+        classes = (config_class, *(backend.config_class for backend in built_in()))
+        empty = {k: v for each in classes for k, v in each._defaults_for(*without).items()}
+        changes = {k: v for k, v in (empty | options).items() if k in config_class.model_fields}
+        return create(self.rt.config, **changes)
 
     def fresh_plain(self, *without: Role, **options: Any) -> Runtime:
         """Another from its image alone, though this one was built or is a Compose project."""

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Awaitable, Callable
 
 from harbor.environments.base import ExecResult
 
 import anyruntime as ar
 
+from ..._core.events import log
 from ..._core.tasks import as_tasks, is_done_within
 
 OutputCallback = Callable[[str, str], Awaitable[None]]
 
 _MAX_OUTPUT = 100 * 1024**2
-_log = logging.getLogger("anyruntime")
 
 
 async def execute(
@@ -32,7 +31,7 @@ async def execute(
         # Harbor would take a TimeoutError for the deadline of the whole phase.
         raise RuntimeError(f"Command timed out after {timeout} seconds") from None
     if result.truncated:
-        _log.warning("A command in %s wrote over 100 MiB. The middle is left out.", view.name)
+        log.warning("A command in %s wrote over 100 MiB. The middle is left out.", view.name)
     return ExecResult(stdout=result.stdout + result.stderr, return_code=result.exit_code)
 
 
@@ -61,5 +60,5 @@ async def _stream(view: ar.Runtime, argv: list[str], emit: OutputCallback) -> Ex
         async with process:
             raise
     if size > _MAX_OUTPUT:
-        _log.warning("A command in %s wrote over 100 MiB. The end is left out.", view.name)
+        log.warning("A command in %s wrote over 100 MiB. The end is left out.", view.name)
     return ExecResult(stdout="".join(kept), return_code=code)

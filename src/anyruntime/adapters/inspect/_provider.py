@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import errno
-import logging
 import shlex
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -27,6 +26,7 @@ from rich.console import Console
 
 import anyruntime as ar
 
+from ..._core.events import log
 from ..._core.tasks import gather_all
 from .. import _cleanup
 from ._config import (
@@ -37,8 +37,6 @@ from ._config import (
     default_spec,
     runtime_for,
 )
-
-_log = logging.getLogger("anyruntime")
 
 # Inspect hands what `task_init` binds to that config's samples and to its `task_cleanup`.
 _running: ContextVar[set[ar.Runtime]] = ContextVar("running")
@@ -100,7 +98,7 @@ class AnyruntimeSandbox(SandboxEnvironment):
         left = [*running]
         running.clear()
         if left and not cleanup:
-            _log.warning(
+            log.warning(
                 "A sandbox cannot outlive its eval, so the %d kept until now are being removed. "
                 "To keep one's files, take a snapshot or download them in the task.",
                 len(left),

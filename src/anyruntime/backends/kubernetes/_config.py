@@ -9,15 +9,7 @@ from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from .. import Capability
 from ..errors import cannot_honour
-from ..options import (
-    HOST_GATEWAY,
-    ContainerOptions,
-    Duration,
-    HostPath,
-    Listed,
-    Lowered,
-    Text,
-)
+from ..options import HOST_GATEWAY, ContainerOptions, Duration, HostPath, Listed, Lowered, Text
 
 CONTAINER = "sandbox"
 ARCH_LABEL = "kubernetes.io/arch"
@@ -86,7 +78,8 @@ class KubernetesConfig(ContainerOptions):
 
     def __init__(self, /, **options: Any) -> None:
         if options.get("container_overlay"):
-            raise cannot_honour("kubernetes", "container_overlay", "Use pod_overlay")
+            cause = "a pod is not made by an engine"
+            raise cannot_honour("kubernetes", "container_overlay", "Use pod_overlay", cause)
         super().__init__(**options)
 
     @model_validator(mode="after")

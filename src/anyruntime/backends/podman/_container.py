@@ -12,13 +12,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from ..._engine.client import Engine, EngineError, EngineUnreachable
-from ..._engine.container import (
-    EXIT_NEWS_WAIT,
-    Container,
-    EngineResource,
-    exit_of,
-    wait_for_exit,
-)
+from ..._engine.container import EXIT_NEWS_WAIT, Container, EngineResource, exit_of, wait_for_exit
 from ..._engine.images import parse_env
 from ..._engine.networks import EngineNetwork
 from .. import GuestExit, Link, owner_labels

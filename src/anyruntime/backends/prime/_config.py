@@ -118,10 +118,10 @@ class PrimeConfig(ImageOptions):
 
     def _needs(self) -> dict[str, Capability]:
         if self._arch() not in (None, "amd64", "arm64"):
-            cause = f"Prime has no VMs for the platform {self.platform}"
+            cause = f"it has no VMs for the platform {self.platform}"
             raise cannot_honour(self.type, "platform", "Use linux/amd64 or linux/arm64", cause)
         if HOST_GATEWAY in self.extra_hosts.values():
-            cause = f"Prime has no {HOST_GATEWAY!r}"
+            cause = f"it has no {HOST_GATEWAY!r}"
             raise cannot_honour(self.type, "extra_hosts", "Use reach_host()", cause)
         return super()._needs()
 

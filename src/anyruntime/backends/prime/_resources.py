@@ -62,7 +62,11 @@ class SandboxResource(PrimeResource):
                 )
             except BackendUnavailable as error:
                 if self._was_refused(error):  # That may have answered the SDK's second try.
-                    self._look_failed = not await self._look_for_it()
+                    try:
+                        await self._delete()
+                    except BackendUnavailable as later:  # A rejected key cannot have made one.
+                        is_bad_key = isinstance(error, AuthError) and isinstance(later, AuthError)
+                        self._look_failed = not is_bad_key
                 raise
             self.id = created.id
             return created
@@ -77,14 +81,6 @@ class SandboxResource(PrimeResource):
             if super()._was_refused(error) and error.status != 429:
                 raise StartFailed(str(error)) from None
             raise
-
-    async def _look_for_it(self) -> bool:
-        """Delete it if it was made after all, and return whether that is settled."""
-        try:
-            await self._delete()
-        except BackendUnavailable as error:
-            return isinstance(error, AuthError)  # Such a key cannot have made one either.
-        return True
 
     def _was_refused(self, error: Exception) -> bool:
         return not self._look_failed and super()._was_refused(error)

@@ -317,8 +317,7 @@ async def services_are_apart_and_reach_one_another(s: Subject) -> None:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "compose.yaml")
         file.write_text(json.dumps({"services": {"main": service, "side": service}}))
-        project = {"image": None, "compose": Compose(file), "gpu": None, "disk_gb": None}
-        async with s.fresh_plain("compose_file", **project) as rt:
+        async with s.fresh_plain("compose_file", image=None, compose=Compose(file)) as rt:
             same(sorted(rt.services), ["main", "side"], "the services")
             side = rt.service("side")
             await side.write_text("/dev/shm/side", "")
