@@ -7,7 +7,6 @@ import sys
 import pytest
 
 import anyruntime as ar
-from anyruntime.adapters import _cleanup
 from anyruntime.backends import Provider
 from anyruntime.backends.subprocess import _supervisor
 
@@ -102,7 +101,7 @@ async def test_a_failed_removal_costs_no_finished_work(how, kind, monkeypatch, c
         async with ar.Pool("plain", size=0) as pool, pool.acquire():
             pass
     else:
-        await _cleanup.stop(await ar.create("plain").start())
+        await (await ar.create("plain").start())._stop_or_warn()
     assert "it is stuck" in caplog.text
 
 
@@ -114,7 +113,7 @@ async def test_an_adapter_calls_the_stop_of_a_subclass(monkeypatch):
 
     stopped = []
     register(monkeypatch, Careful)
-    await _cleanup.stop(rt := await ar.create("plain").start())
+    await (rt := await ar.create("plain").start())._stop_or_warn()
     assert (stopped, await rt.alive()) == ([rt.name], False)
 
 

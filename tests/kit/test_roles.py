@@ -76,3 +76,21 @@ def test_a_check_empties_an_option_that_has_a_built_in_name(monkeypatch):
 def test_an_option_that_is_not_portable_stays_unknown_on_another_backend():
     with pytest.raises(ar.ConfigError, match="no option 'namespace'"):
         ar.create("docker", namespace=None)
+
+
+def test_a_third_partys_own_role_comes_first_and_a_required_option_stays(monkeypatch):
+    class Named(PlainConfig):
+        _roles: ClassVar[Roles] = {"limit": ("pids_limit", "size")}
+        pids_limit: int = 4096
+        size: int
+
+    class Theirs(PlainRuntime):
+        config_class = Named
+
+    register(monkeypatch, Theirs)
+    config = Subject(ar.create("plain", pids_limit=5, size=2), "/").fresh("limit").config
+    assert (config.pids_limit, config.size) == (4096, 2)
+
+
+def test_one_built_in_backends_roles_do_not_apply_to_another():
+    assert Subject(ar.create("docker", shm_gb=2), "/").fresh("compose_file").config.shm_gb == 2

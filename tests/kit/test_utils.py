@@ -2,11 +2,20 @@
 
 import asyncio
 import gc
+import subprocess
+import sys
 import weakref
 
 import pytest
 
-from anyruntime.backends.utils import SharedClient, as_tasks, poll, retrying, unless_status
+from anyruntime.backends.utils import (
+    SharedClient,
+    as_tasks,
+    on_failure,
+    poll,
+    retrying,
+    unless_status,
+)
 
 
 class Answer(Exception):
@@ -26,7 +35,9 @@ def playing(*outcomes):
     return attempt, left
 
 
-@pytest.mark.parametrize("when", [OSError, lambda error: isinstance(error, OSError)])
+@pytest.mark.parametrize(
+    "when", [OSError, (EOFError, OSError), lambda error: isinstance(error, OSError)]
+)
 async def test_only_the_chosen_errors_are_retried_and_the_last_is_raised(when):
     assert await retrying(when)(playing(OSError(), OSError(), "done")[0]) == "done"
     attempt, left = playing(OSError("first"), OSError("second"), "done")
@@ -45,6 +56,16 @@ async def test_pauses_grow_up_to_the_longest():
 
     assert await poll(playing(0, 0, 0, 0, 7)[0], pause=1, growth=3, longest=10, sleep=sleep) == 7
     assert pauses == [1, 3, 9, 10]
+
+
+async def test_with_no_pause_even_the_thousandth_try_comes_at_once():
+    pauses = set()
+
+    async def sleep(seconds):
+        pauses.add(seconds)
+
+    assert await poll(playing(*[0] * 1100, 7)[0], sleep=sleep) == 7
+    assert pauses == {0}
 
 
 @pytest.mark.parametrize("limit", [{"attempts": 1}, {"seconds": 0}])
@@ -92,3 +113,30 @@ async def test_tasks_have_ended_when_their_block_has_failed():
             await began.wait()
             raise KeyError
     assert [task.cancelled() for task in tasks] == [True, True]
+
+
+@pytest.mark.parametrize("error", [KeyError, asyncio.CancelledError])
+async def test_only_a_failed_block_is_cleaned_up(error):
+    cleaned = []
+
+    async def clean_up():
+        await asyncio.sleep(0)
+        cleaned.append("async")
+
+    async with on_failure(clean_up):
+        pass
+    assert cleaned == []
+    with pytest.raises(error):
+        async with on_failure(lambda: cleaned.append("plain")), on_failure(clean_up):
+            raise error
+    assert cleaned == ["async", "plain"]
+
+
+def test_a_time_with_no_zone_is_in_utc():
+    program = (
+        "from anyruntime.backends import NAME_LABEL, SandboxInfo\n"
+        "for at in '1970-01-02T00:00:00', '1970-01-02T01:00:00+01:00':\n"
+        "    print(SandboxInfo.from_labels('a', {NAME_LABEL: 'b'}, at).created)"
+    )
+    shown = subprocess.check_output([sys.executable, "-c", program], env={"TZ": "EST5"})
+    assert shown.split() == [b"86400.0", b"86400.0"]

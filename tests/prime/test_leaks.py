@@ -64,6 +64,18 @@ async def test_a_refused_create_stays_in_doubt_if_it_cannot_be_looked_for(cloud,
     leaks.forget(rt.name)
 
 
+async def test_a_create_that_was_cut_stays_watched_while_the_account_is_unpaid(cloud):
+    cloud.inject("create", "cut")
+    cloud.inject("create", 402)
+    cloud.inject("list", 402, times=None)
+    rt = ar.create("prime")
+    with pytest.raises(ar.PaymentRequired):
+        await rt.start()
+    assert cloud.sandboxes() and leaks.is_watched(rt.name)
+    leaks.forget(rt.name)
+    cloud.reset()
+
+
 async def test_a_failed_stop_says_so_and_can_be_repeated(cloud):
     rt = await ar.create("prime").start()
     cloud.inject("delete", 500, times=5)

@@ -23,11 +23,13 @@ def test_the_public_names_are_those_in_all():
     )
 
 
-@pytest.mark.parametrize("package", [ar, anyruntime.backends])
-def test_type_checkers_and_programs_see_the_same_names(package):
-    nodes = ast.walk(ast.parse(Path(package.__file__).read_text(encoding="utf-8")))
-    exported = {n.name for n in nodes if isinstance(n, ast.alias) and n.asname == n.name}
-    assert exported - {"mcp", "scripts", "sync", "testing"} == set(package.__all__)
+def test_type_checkers_and_programs_see_the_same_names(tmp_path):
+    for number, package in enumerate((ar, anyruntime.backends)):
+        program = f"from {package.__name__} import *\nprint({', '.join(package.__all__)})"
+        (tmp_path / f"program{number}.py").write_text(program)
+    mypy = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "."]
+    checked = subprocess.run(mypy, cwd=tmp_path, capture_output=True)
+    assert checked.returncode == 0, checked.stdout + checked.stderr
 
 
 def test_importing_loads_no_library():

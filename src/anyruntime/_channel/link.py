@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Self
 
 from .._core.forks import keep_from_forks
-from .._core.tasks import start_task
+from .._core.tasks import on_failure, start_task
 
 READ_SIZE = 512 * 1024
 _KEPT_DIAGNOSTICS = 4096
@@ -93,7 +93,7 @@ class ProcessLink(StreamLink):
         ours, theirs = socket.socketpair()
         with ours, theirs:
             link = cls(*await asyncio.open_unix_connection(sock=ours.dup(), limit=READ_SIZE))
-            try:
+            async with on_failure(link.close):
                 link.process = subprocess.Popen(
                     argv,
                     stdin=theirs.fileno(),
@@ -103,9 +103,6 @@ class ProcessLink(StreamLink):
                     cwd=cwd,
                     start_new_session=True,
                 )
-            except BaseException:
-                link.close()
-                raise
         return link
 
     def diagnostics(self) -> str:

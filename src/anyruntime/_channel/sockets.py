@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any, Protocol
 
 from .._core.errors import SandboxError
-from .._core.tasks import cancel_all, in_thread, mark_retrieved
+from .._core.tasks import cancel_all, in_thread, mark_retrieved, on_failure
 from .._guest.framing import CHUNK, STDIN, STDOUT
 from .call import Call, Receiver, Refused
 from .channel import Channel
@@ -104,11 +104,8 @@ class HarnessSocket(Socket):
     async def dial(cls, address: str, port: int) -> HarnessSocket:
         """`address` is numeric, so that nothing is looked up."""
         dialling = cls(socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET))
-        try:
+        async with on_failure(dialling.close):
             await dialling._loop.sock_connect(dialling._socket, (address, port))
-        except BaseException:
-            dialling.close()
-            raise
         return dialling
 
     async def read(self) -> bytes:

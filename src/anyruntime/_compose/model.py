@@ -43,7 +43,7 @@ class Model:
 
 async def read_model(program: Program, compose: Compose, name: str, timeout: float) -> Model:
     files = [_file_at(path) for path in compose.files]
-    folder = compose.directory or files[0].parent
+    folder = compose._folder()
     folders = Folders(folder, compose.readable)
     if missing := [path for path in compose.readable if not os.path.exists(path)]:
         raise ConfigError(f"There is no folder or file at {missing[0]}. Check `readable`.")

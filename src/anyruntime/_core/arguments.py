@@ -8,6 +8,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
+from types import UnionType
 
 from .errors import ConfigError, WrongType
 
@@ -124,9 +125,13 @@ def check_path(path: StrPath, what: str) -> str:
     return text
 
 
+def check_type(value: object, kind: type | UnionType, what: str, advice: str) -> None:
+    if not isinstance(value, kind):
+        raise WrongType(f"{what} cannot be {type(value).__name__}. {advice}")
+
+
 def check_bytes(data: Data, what: str, advice: str) -> bytes:
-    if not isinstance(data, bytes | bytearray | memoryview):
-        raise WrongType(f"{what} cannot be {type(data).__name__}. {advice}")
+    check_type(data, bytes | bytearray | memoryview, what, advice)
     return bytes(data)
 
 

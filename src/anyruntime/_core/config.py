@@ -32,7 +32,7 @@ LABEL_PREFIX = "anyruntime."
 DEFAULT_IMAGE = "python:3.12-slim"
 GIB = 1024**3
 
-Role = Literal["task", "build", "compose_file", "limit", "inherit", "portable"]
+Role = Literal["task", "build", "compose_file", "limit", "inherit", "narrows", "portable"]
 Roles = Mapping[Role, tuple[str, ...]]
 """Shared code finds a backend's options by their roles, which docs/writing-a-backend.md lists."""
 _OF_CONTAINERS = ("shm_gb", "tmpfs", "ulimits", "read_only", "extra_hosts")
@@ -214,6 +214,10 @@ class Compose(Model):
     def __init__(self, /, *leading: Any, **options: Any) -> None:
         super().__init__(**self._by_name(leading, options))
 
+    def _folder(self) -> Path:
+        first = self.files[0]
+        return self.directory or (first if first.is_dir() else first.parent)
+
 
 def _compose(value: object) -> object:
     return value if isinstance(value, dict | Compose) else {"files": value}
@@ -242,6 +246,7 @@ class RuntimeConfig(Model):
             *("name", "snapshot", "compose", "user", "workdir", "env", "mounts", "network", "gpu"),
             *("lifetime", "idle_timeout", *_OF_CONTAINERS),
         ),
+        "narrows": ("compose",),
         "portable": ("platform", *_OF_CONTAINERS),
     }
     """Each subclass lists only the options that it adds to a role."""
@@ -303,7 +308,8 @@ class RuntimeConfig(Model):
 
     @classmethod
     def _defaults_for(cls, *roles: Role) -> dict[str, Any]:
-        fields = {name: cls.model_fields[name] for name in cls._options_for(*roles)}
+        names = cls._options_for(*roles)
+        fields = {k: f for k, f in cls.model_fields.items() if k in names and not f.is_required()}
         return {name: f.get_default(call_default_factory=True) for name, f in fields.items()}
 
     def _check_compose(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .errors import WrongType
+from .arguments import check_type
 from .factory import Spec, backend_class, create, resolve_config
 from .owner import SandboxInfo
 from .provider import Provider
@@ -51,10 +51,7 @@ async def list_snapshots(spec: Spec, **options: Any) -> list[Snapshot]:
 
 async def remove_sandbox(spec: Spec, sandbox: SandboxInfo, **options: Any) -> None:
     """Remove one that `list_sandboxes` found. If its owner lives, the owner's calls fail."""
-    if not isinstance(sandbox, SandboxInfo):
-        raise WrongType(
-            f"sandbox cannot be {type(sandbox).__name__}. Pass one from list_sandboxes()."
-        )
+    check_type(sandbox, SandboxInfo, "sandbox", "Pass one from list_sandboxes().")
     await _provider(spec, options).remove_sandbox(sandbox)
 
 

@@ -6,7 +6,8 @@ import asyncio
 import copy
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import ClassVar, Protocol
 
 from . import events
@@ -23,7 +24,7 @@ from .errors import (
 )
 from .events import log
 from .forks import detach_from_parent
-from .tasks import cancel_all, in_background, log_failure, mark_retrieved, uninterrupted
+from .tasks import cancel_all, in_background, log_failure, mark_retrieved, on_failure, uninterrupted
 from .twins import DropWatch
 
 
@@ -124,13 +125,10 @@ class Lifecycle:
         except asyncio.CancelledError:
             await self.withdraw()
             raise
-        try:
+        async with on_failure(lambda: self.stop(quietly=True)):
             if self._starting.cancelled():
                 raise self.why_gone()
             self._starting.result()
-        except BaseException:
-            await self.stop(quietly=True)
-            raise
         if not self._gone and not self.running:
             self._running_on = asyncio.get_running_loop()
             self._watch_for_drop()
@@ -231,10 +229,11 @@ class Lifecycle:
         finally:
             self._waiting_stops -= 1
 
-    async def leave_block(self, has_failed: bool) -> None:
+    @contextmanager
+    def logging_failed_removal(self) -> Iterator[None]:
         """A removal that the service has failed is tried again, so it costs no finished work."""
         try:
-            await self.stop(quietly=has_failed)
+            yield
         except (RemovalFailed, AuthError) as error:
             log.warning("%s: %s", self._not_removed, error)
 

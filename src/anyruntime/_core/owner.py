@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Literal
 
 from .errors import lacks_descriptors
@@ -134,7 +134,7 @@ class SandboxInfo:
     ) -> SandboxInfo:
         """Its name is in `labels`, and is its id by default. `created` may be an ISO 8601 time."""
         name = labels[NAME_LABEL]
-        at = datetime.fromisoformat(created).timestamp() if isinstance(created, str) else created
+        at = timestamp_of(datetime.fromisoformat(created)) if isinstance(created, str) else created
         return cls(type=type, id=id or name, name=name, created=at, labels=labels)
 
     @property
@@ -152,3 +152,8 @@ class SandboxInfo:
         """Unknown for an owner on another host or in another container."""
         owner = self._owner
         return owner.state() if owner else "unknown"
+
+
+def timestamp_of(moment: datetime) -> float:
+    """Return the seconds since the epoch. A service's time that names no zone is in UTC."""
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

@@ -13,7 +13,7 @@ _UNLIMITED = 2**31
 
 
 def retrying(
-    when: Callable[[BaseException], bool] | type[Exception],
+    when: Callable[[BaseException], bool] | type[Exception] | tuple[type[Exception], ...],
     *,
     attempts: int = _UNLIMITED,
     seconds: float = _UNLIMITED,
@@ -23,17 +23,19 @@ def retrying(
     jitter: float = 0.0,
     **more: Any,
 ) -> tenacity.AsyncRetrying:
-    """Retry after errors of a type, or those that a test accepts. `more` goes to tenacity.
+    """Retry after errors of given types, or those that a test accepts. `more` goes to tenacity.
 
     The pause is multiplied by `growth` after each try, up to `longest`. Await the result with an
     `async def` function and its arguments, or decorate one with its `wraps`.
     """
+    # tenacity takes `longest` once a power of `growth` overflows, even if there is no pause.
+    backoff = tenacity.wait_exponential(pause, longest if pause else 0, growth)
     return tenacity.AsyncRetrying(
         retry=tenacity.retry_if_exception_type(when)
-        if isinstance(when, type)
+        if isinstance(when, type | tuple)
         else tenacity.retry_if_exception(when),
         stop=tenacity.stop_after_attempt(attempts) | tenacity.stop_after_delay(seconds),
-        wait=tenacity.wait_exponential(pause, longest, growth) + tenacity.wait_random(0, jitter),
+        wait=backoff + tenacity.wait_random(0, jitter),
         reraise=True,
         **more,
     )

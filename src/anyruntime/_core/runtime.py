@@ -282,7 +282,12 @@ class Runtime(ABC):
 
     async def __aexit__(self, exc_type: object, *_: object) -> None:
         if not self._defaults.is_view:
-            await self._lifecycle.leave_block(has_failed=exc_type is not None)
+            with self._lifecycle.logging_failed_removal():
+                await self._lifecycle.stop(quietly=exc_type is not None)
+
+    async def _stop_or_warn(self) -> None:
+        with self._lifecycle.logging_failed_removal():
+            await self.stop()
 
     async def alive(self) -> bool:
         """Whether the sandbox answers. Asking does not keep it from idling out."""
@@ -450,10 +455,7 @@ class Runtime(ABC):
         mode: int | None = None,
         encoding: str = "utf-8",
     ) -> None:
-        if not isinstance(data, str):
-            raise WrongType(
-                f"data cannot be {type(data).__name__}. Pass text, or use write_bytes()."
-            )
+        arguments.check_type(data, str, "data", "Pass text, or use write_bytes().")
         content = arguments.text_as_bytes(data, "data", encoding)
         await self.write_bytes(path, content, user=user, mode=mode)
 
@@ -575,7 +577,8 @@ class Runtime(ABC):
         others = registry.backends_with(capability)
         advice = f"Backends that have it: {', '.join(others)}." if others else "No backend has it."
         if capability in type(self).capabilities:
-            advice = "The backend has it, but an option such as `compose` takes it away."
+            options = "` or `".join(self.config._options_for("narrows"))
+            advice = f"The backend has it, but an option like `{options}` takes it away."
         return (
             f"{feature} needs the capability {capability}, which this {self.config.type} runtime "
             f"lacks. {advice} See `runtime matrix`."

@@ -18,7 +18,7 @@ from .process import Capture, Process, checked
 from .requests import CommandRequest, InterruptRequest, ScriptRequest
 from .results import Result
 from .session_script import BEGUN, ENDED, KILLED, MarkScanner
-from .tasks import cancel_all, gather_or_cancel, mark_retrieved, uninterrupted, within
+from .tasks import cancel_all, gather_or_cancel, mark_retrieved, on_failure, uninterrupted, within
 from .twins import is_inherited
 
 _INTERRUPTS, _WAIT_AFTER_INTERRUPT = 7, 0.25
@@ -101,7 +101,7 @@ class Session:
     async def _open(self) -> Self:
         capture, seconds = self._capture, self._runtime.config.start_timeout
         assert capture
-        try:
+        async with on_failure(self.close):
             greeting = session_script.greeting(
                 self._token,
                 job_control=self._process._allows_job_control,
@@ -116,9 +116,6 @@ class Session:
                     f"({cause}: {printable(capture.result(0).stderr, 300)}). "
                     "Check PATH and `ulimits`, or use run()."
                 )
-        except BaseException:
-            await self.close()
-            raise
         self._dialect = session_script.dialect(self._token, self._endings["stdout"])
         self._capture = None
         return self

@@ -109,6 +109,17 @@ async def as_tasks(*work: Coroutine[Any, Any, T]) -> AsyncIterator[list[asyncio.
         await cancel_all(tasks)
 
 
+@asynccontextmanager
+async def on_failure(clean_up: Callable[[], object]) -> AsyncIterator[None]:
+    """Call `clean_up` if the block raises or is cancelled, and await it if it is async."""
+    try:
+        yield
+    except BaseException:
+        if asyncio.iscoroutine(cleaning := clean_up()):
+            await cleaning
+        raise
+
+
 async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:
     """Like `asyncio.gather`, but nothing is still running when it raises."""
     tasks = [asyncio.ensure_future(item) for item in work]

@@ -16,6 +16,7 @@ import httpx
 
 from .._core.errors import BackendUnavailable, MachineLacks, SandboxError, UnknownUser, printable
 from .._core.retries import retrying, unless_status
+from .._core.tasks import on_failure
 from .endpoint import Endpoint, Streams, advice_on_tls
 from .transport import ORIGIN, Transport
 
@@ -109,11 +110,8 @@ class Engine:
         """Return a client that keeps the event loop's connections open, until it is closed."""
         engine = cls(endpoint, timeout)
         engine._transport = await Transport.acquire(endpoint)
-        try:
+        async with on_failure(engine.close):
             await engine._greet()
-        except BaseException:
-            await engine.close()
-            raise
         return engine
 
     async def close(self) -> None:

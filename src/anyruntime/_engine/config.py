@@ -146,6 +146,7 @@ class ContainerConfig(ContainerOptions):
             *("oci_runtime", "container_overlay"),
         ),
         "limit": ("pids_limit",),
+        "narrows": ("cap_drop",),
         "portable": ("container_overlay", "build_target"),
     }
 

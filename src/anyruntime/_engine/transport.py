@@ -14,7 +14,7 @@ import httpcore
 import httpx
 
 from .._core.forks import keep_from_forks
-from .._core.tasks import cancel_all
+from .._core.tasks import cancel_all, on_failure
 from .._kit.clients import SharedClient
 from .endpoint import Endpoint, Streams
 
@@ -35,7 +35,7 @@ class _Connection(httpcore.AsyncNetworkStream):
 
     async def send(self, request: httpx.Request) -> httpcore.Response:
         self.is_answered, self._is_upgrade = False, "upgrade" in request.headers
-        try:
+        async with on_failure(self.close):
             return await self.http.handle_async_request(
                 httpcore.Request(
                     request.method,
@@ -45,9 +45,6 @@ class _Connection(httpcore.AsyncNetworkStream):
                     extensions=request.extensions,
                 )
             )
-        except BaseException:
-            self.close()
-            raise
 
     async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
         data = b""

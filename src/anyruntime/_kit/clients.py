@@ -11,7 +11,7 @@ from typing import Any, Generic, Self, TypeVar
 from weakref import WeakValueDictionary
 
 from .._core.errors import BackendUnavailable, printable
-from .._core.tasks import in_thread, uninterrupted
+from .._core.tasks import in_thread, on_failure, uninterrupted
 
 K = TypeVar("K", bound=Hashable)
 
@@ -48,11 +48,8 @@ class SharedClient(ABC, Generic[K]):
         client: Self = _clients.get((cls, asyncio.get_running_loop(), key)) or cls(key)
         _clients[client.__key] = client
         client.__users += 1
-        try:
+        async with on_failure(client.release):
             await uninterrupted(client.__opening)
-        except BaseException:
-            await client.release()
-            raise
         return client
 
     async def release(self) -> None:

@@ -4,6 +4,7 @@ from .._channel.upstream import proxy_from_environment as proxy_from_environment
 from .._core.events import log as log
 from .._core.events import progress as progress
 from .._core.forks import keep_from_forks as keep_from_forks
+from .._core.owner import timestamp_of as timestamp_of
 from .._core.programs import ProgramFailed as ProgramFailed
 from .._core.programs import run_program as run_program
 from .._core.retries import poll as poll
@@ -14,6 +15,7 @@ from .._core.tasks import cancel_all as cancel_all
 from .._core.tasks import gather_all as gather_all
 from .._core.tasks import gather_or_cancel as gather_or_cancel
 from .._core.tasks import in_thread as in_thread
+from .._core.tasks import on_failure as on_failure
 from .._core.tasks import start_task as start_task
 from .._core.tasks import uninterrupted as uninterrupted
 from .._kit.clients import SharedClient as SharedClient

@@ -27,7 +27,7 @@ from .._core.inventory import list_snapshots
 from .._core.retries import retrying
 from .._core.runtime import Runtime
 from .._core.snapshots import Snapshot
-from .._core.tasks import as_tasks, uninterrupted
+from .._core.tasks import as_tasks, on_failure, uninterrupted
 
 Setup = Callable[[Runtime], Awaitable[object]]
 
@@ -95,26 +95,20 @@ class SandboxFactory:
             raise
         self._working_snapshot = snapshot or self._working_snapshot
         started = now()
-        try:
+        async with on_failure(lambda: self.destroy(rt)):
             if self._setup and not snapshot:
                 await _set_up(rt, self._setup)
                 if self._wants_snapshot and await self._save(rt):
                     return None
-        except BaseException:
-            await self.destroy(rt)
-            raise
         life_left = (self._config.lifetime or float("inf")) - (now() - started)
         return rt, _WAIT_SHARE * min(life_left, self._config.idle_timeout or float("inf"))
 
     async def _start(self, snapshot: Snapshot | None) -> Runtime:
         options = {**self._copy_options, "snapshot": snapshot.id} if snapshot else {}
         self._made.add(rt := create(self._config, require=self._required, **options))
-        try:
+        async with on_failure(lambda: self.destroy(rt)):
             await rt.start()
             await _check_alive(rt, "as soon as it had started")
-        except BaseException:
-            await self.destroy(rt)
-            raise
         return rt._twin  # We keep `rt` alive, so callers can have the object that hooks see.
 
     async def _save(self, rt: Runtime) -> bool:

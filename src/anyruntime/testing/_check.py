@@ -54,7 +54,8 @@ class Subject:
         """
         config_class = type(self.rt.config)
         # A third party's option may have a built-in one's name, and a default that is not empty.
-        classes = (config_class, *(backend.config_class for backend in built_in()))
+        ours = tuple(backend.config_class for backend in built_in())
+        classes = (config_class,) if issubclass(config_class, ours) else (*ours, config_class)
         empty = {k: v for each in classes for k, v in each._defaults_for(*without).items()}
         changes = {k: v for k, v in (empty | options).items() if k in config_class.model_fields}
         return create(self.rt.config, **changes)

@@ -28,7 +28,6 @@ from pydantic import ConfigDict, Field
 
 import anyruntime as ar
 
-from .. import _cleanup
 from ._commands import execute
 
 _KEEP_ALIVE = ("sh", "-c", "sleep infinity")
@@ -163,7 +162,7 @@ class Environment(BaseEnvironment):
 
     async def stop(self, delete: bool) -> None:
         if self._runtime:
-            await _cleanup.stop(self._runtime)
+            await self._runtime._stop_or_warn()
 
     async def stop_service(self, service: str) -> None:
         await self._sandbox.service(service).stop()

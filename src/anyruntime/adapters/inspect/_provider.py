@@ -27,8 +27,7 @@ from rich.console import Console
 import anyruntime as ar
 
 from ..._core.events import log
-from ..._core.tasks import gather_all
-from .. import _cleanup
+from ..._core.tasks import gather_all, on_failure
 from ._config import (
     LABEL,
     PROFILE_VARIABLE,
@@ -72,11 +71,8 @@ class AnyruntimeSandbox(SandboxEnvironment):
     ) -> dict[str, AnyruntimeSandbox]:
         with tempfile.TemporaryDirectory() as scratch, with_inspect_settings():
             whole = await runtime_for(task_name, config, metadata, Path(scratch)).start()
-        try:
+        async with on_failure(whole._stop_or_warn):
             parts = await _running_parts(whole)
-        except BaseException:
-            await _cleanup.stop(whole)
-            raise
         _running.get(set()).add(whole)
         return {name: cls(part, whole) for name, part in parts.items()}
 
@@ -90,7 +86,7 @@ class AnyruntimeSandbox(SandboxEnvironment):
     ) -> None:
         whole = next(iter(environments.values()))._whole
         _running.get(set()).discard(whole)
-        await _cleanup.stop(whole)
+        await whole._stop_or_warn()
 
     @classmethod
     async def task_cleanup(cls, task_name: str, config: object, cleanup: bool) -> None:
@@ -103,7 +99,7 @@ class AnyruntimeSandbox(SandboxEnvironment):
                 "To keep one's files, take a snapshot or download them in the task.",
                 len(left),
             )
-        await asyncio.gather(*map(_cleanup.stop, left))
+        await asyncio.gather(*(sandbox._stop_or_warn() for sandbox in left))
 
     @classmethod
     async def cli_cleanup(cls, id: str | None) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, ClassVar, Self
@@ -22,11 +21,9 @@ from verifiers.v1.runtimes import (
 
 import anyruntime as ar
 
+from ..._core.events import log
 from ..._core.tasks import start_task
-from .. import _cleanup
 from ._network import HostRoutes, egress_policy
-
-_log = logging.getLogger("anyruntime")
 
 _IMAGE_SOURCES = ("image", "dockerfile", "snapshot", "compose")
 _IN_BACKGROUND = 'exec > "$1" 2>&1; shift; "$@" &'
@@ -152,7 +149,7 @@ class Backend(RuntimeBackend):
     async def teardown(self) -> None:
         if self._started:
             with _as_sandbox_error("stop"):
-                await _cleanup.stop(self._started[0])
+                await self._started[0]._stop_or_warn()
 
     def cleanup(self) -> None:
         """Stop the sandbox without `await`. If that fails, it goes when the process ends."""
@@ -162,7 +159,7 @@ class Backend(RuntimeBackend):
         try:
             _stop_blocking(routes.loop, sandbox)
         except (ar.SandboxError, RuntimeError) as error:
-            _log.warning("Sandbox %s is left until this process ends. %s", sandbox.name, error)
+            log.warning("Sandbox %s is left until this process ends. %s", sandbox.name, error)
 
     def _require_started(self) -> tuple[ar.Runtime, HostRoutes]:
         if not self._started:
@@ -246,13 +243,13 @@ def _stop_blocking(loop: asyncio.AbstractEventLoop, sandbox: ar.Runtime) -> None
     except RuntimeError:
         current = None
     if loop.is_running():
-        stopping = asyncio.run_coroutine_threadsafe(_cleanup.stop(sandbox), loop)
+        stopping = asyncio.run_coroutine_threadsafe(sandbox._stop_or_warn(), loop)
         if current is not loop:  # There, waiting would block the stop itself.
             stopping.result()
     elif loop.is_closed():
-        asyncio.run(_cleanup.stop(sandbox))
+        asyncio.run(sandbox._stop_or_warn())
     else:
-        loop.run_until_complete(_cleanup.stop(sandbox))
+        loop.run_until_complete(sandbox._stop_or_warn())
 
 
 @contextmanager

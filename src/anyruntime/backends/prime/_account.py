@@ -13,7 +13,6 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from typing import Self, TypeVar
 
 import httpx
@@ -183,11 +182,6 @@ class Account(SharedClient[Credentials]):
             advice = "Check the config against its reason."
         message = f"Prime at {self.credentials.endpoint} could not {action}: {reason}. {advice}"
         return PlatformError(message, status, reason)
-
-
-def timestamp_of(moment: datetime) -> float:
-    """Prime leaves the zone out of some times, which are in UTC."""
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 class _Pacer:

@@ -15,7 +15,6 @@ from ..._engine.config import ContainerConfig
 from ..._engine.endpoint import Endpoint
 from .. import Runtime, TransferRequest, backend_class
 from ..errors import SandboxGone, StartFailed, printable
-from ..options import Compose
 from ..utils import gather_or_cancel, progress
 from ._config import PrimeConfig
 from ._driver import Driver
@@ -126,7 +125,7 @@ class EngineInVM:
             *((volume, "source") for volume in volumes if volume["type"] == "bind"),
             *((entry, "file") for entry in files if "file" in entry),
         ]
-        ours = [_project_folder(compose), *(path.resolve() for path in compose.readable)]
+        ours = [path.resolve() for path in (compose._folder(), *compose.readable)]
         copied: set[Path] = set()
         for entry, key in mentions:
             source = Path(os.path.realpath(entry[key]))
@@ -143,8 +142,3 @@ class EngineInVM:
             for s in copied
             if s.exists() and copied.isdisjoint(s.parents)
         )
-
-
-def _project_folder(compose: Compose) -> Path:
-    first = compose.files[0]
-    return (compose.directory or (first if first.is_dir() else first.parent)).resolve()

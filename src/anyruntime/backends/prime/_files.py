@@ -20,7 +20,7 @@ from ..._guest import tree
 from ..._guest.framing import ProtocolError
 from ..._guest.regular import open_regular
 from .. import ReadRequest, TransferRequest, WriteRequest
-from ..utils import in_thread
+from ..utils import in_thread, on_failure
 from . import _archives
 from ._helper import Helper, Identity, Reply, new_token
 from ._lanes import Value, size_limit
@@ -78,14 +78,11 @@ async def _deliver(
     helper: Helper, identity: Identity, verb: str, arguments: Mapping[str, Value], source: IO[bytes]
 ) -> None:
     token = new_token()
-    try:
+    async with on_failure(lambda: helper.forget(identity, token)):
         await helper.put(identity, token, "input", source)
         seconds = source.tell() / _SLOWEST_DISK
         reply = await helper.ask(identity, verb, arguments, token=token, extra_seconds=seconds)
         _check(reply, str(arguments["path"]))
-    except BaseException:
-        helper.forget(identity, token)
-        raise
 
 
 async def upload(helper: Helper, identity: Identity, request: TransferRequest) -> None:

@@ -17,7 +17,7 @@ from ..._core.process import Capture
 from ..._core.results import OutputBuffer
 from .. import Job, Result
 from ..errors import CommandTimeout, SandboxError, SandboxUnreachable
-from ..utils import as_tasks, cancel_all, gather_or_cancel, retrying, start_task
+from ..utils import as_tasks, cancel_all, gather_or_cancel, on_failure, retrying, start_task
 from ._command import Command
 from ._helper import OutputLost, Reply, os_error
 from ._lanes import Value, size_limit
@@ -42,12 +42,9 @@ class PrimeJob(Job):
 
     async def launch(self) -> PrimeJob:
         arguments = self._command.arguments()
-        try:
+        async with on_failure(self._abandon):
             with self._sandbox.activity():
                 await self._launch(await self._stage(arguments))
-        except BaseException:
-            await self._abandon()
-            raise
         self._began = self._now()
         self._task = start_task(self._follow())
         return self

@@ -13,7 +13,7 @@ from prime_sandboxes import LanRule
 from .. import Endpoint
 from ..errors import BackendUnavailable, SandboxUnreachable, UnsupportedOption, gone
 from ..options import NetworkPolicy
-from ..utils import poll, uninterrupted
+from ..utils import on_failure, poll, uninterrupted
 from ._account import PlatformError
 from ._config import egress_lists
 from ._resources import SandboxResource, delete_networks
@@ -81,11 +81,8 @@ class PublicPorts:
         self._open[port] += 1
         host = f"{port}-{self._sandbox.id}.{self._sandbox.config.public_domain}"
         endpoint = Endpoint(host, 443, close, url=f"https://{host}")
-        try:
+        async with on_failure(lambda: self._sandbox.in_background(close())):
             await uninterrupted(self._apply())
-        except BaseException:
-            self._sandbox.in_background(close())
-            raise
         return endpoint
 
     async def _apply(self) -> None:

@@ -12,7 +12,8 @@ from prime_sandboxes import Sandbox as SandboxRecord
 
 from .. import NAME_LABEL, OWNER_LABEL, OwnedResource, SandboxInfo, owner_labels
 from ..errors import AuthError, BackendUnavailable, StartFailed, printable
-from ._account import Account, Credentials, PlatformError, repeated_on_500, timestamp_of
+from ..utils import timestamp_of
+from ._account import Account, Credentials, PlatformError, repeated_on_500
 from ._config import PrimeConfig, create_fields
 
 _PAGE_SIZE = 100
@@ -64,9 +65,9 @@ class SandboxResource(PrimeResource):
                 if self._was_refused(error):  # That may have answered the SDK's second try.
                     try:
                         await self._delete()
-                    except BackendUnavailable as later:  # A rejected key cannot have made one.
-                        is_bad_key = isinstance(error, AuthError) and isinstance(later, AuthError)
-                        self._look_failed = not is_bad_key
+                    except BackendUnavailable as later:
+                        # A rejected key could not delete one either, but an unpaid account may.
+                        self._look_failed = {type(error), type(later)} != {AuthError}
                 raise
             self.id = created.id
             return created

@@ -19,8 +19,8 @@ from ..errors import (
     StartFailed,
     printable,
 )
-from ..utils import as_tasks, gather_all, gather_or_cancel, log
-from ._account import Account, Credentials, PlatformError, repeated_on_500, timestamp_of
+from ..utils import as_tasks, gather_all, gather_or_cancel, log, timestamp_of
+from ._account import Account, Credentials, PlatformError, repeated_on_500
 from ._config import PrimeConfig
 from ._helper import Helper
 from ._resources import MARKER_LABEL, PrimeResource, no_such_snapshot

@@ -38,13 +38,11 @@ _Run = Callable[..., Coroutine[object, object, Result]]
 _TIMEOUTS = (1, 5, 25)
 
 
-def _tree(ignoring: str = "TERM") -> list[str]:
-    return ["sh", "-c", _TREE, "sh", ignoring]
-
-
-async def _prepare(rt: Runtime) -> None:
+async def _prepare_tree(rt: Runtime, ignoring: str = "TERM") -> list[str]:
+    """Start the bystander, and return the command that starts the family."""
     await rt.write_text("waiter", _DEAF_WAITER)
     await rt.shell("(sh waiter bystander &)", check=True)
+    return ["sh", "-c", _TREE, "sh", ignoring]
 
 
 async def _all_started(rt: Runtime, *names: str) -> bool:
@@ -65,9 +63,9 @@ async def expect_dead(rt: Runtime, *names: str) -> None:
 
 @check("sleep")
 async def timeout_kills_children(s: Subject) -> None:
-    await _prepare(s.rt)
+    tree = await _prepare_tree(s.rt)
     for timeout in (0.5, 3, 20):  # Longer, until the whole tree has had time to start.
-        error = await raises(CommandTimeout, s.rt.run(_tree(), timeout=timeout), "a timeout")
+        error = await raises(CommandTimeout, s.rt.run(tree, timeout=timeout), "a timeout")
         if await _all_started(s.rt, *_FAMILY):
             break
     else:
@@ -78,8 +76,7 @@ async def timeout_kills_children(s: Subject) -> None:
 
 @check("sleep")
 async def cancellation_kills_children(s: Subject) -> None:
-    await _prepare(s.rt)
-    async with as_tasks(s.rt.run(_tree())) as (running,):
+    async with as_tasks(s.rt.run(await _prepare_tree(s.rt))) as (running,):
         await await_start(s.rt, *_FAMILY)
     expect(running.cancelled(), "the cancellation did not reach the caller")
     await expect_dead(s.rt, *_FAMILY)
@@ -87,8 +84,7 @@ async def cancellation_kills_children(s: Subject) -> None:
 
 @check("sleep")
 async def leaving_a_process_kills_its_children(s: Subject) -> None:
-    await _prepare(s.rt)
-    async with await s.rt.spawn(_tree()) as process:
+    async with await s.rt.spawn(await _prepare_tree(s.rt)) as process:
         await await_start(s.rt, *_FAMILY)
         same(process.returncode, None, "returncode while running")
     same(process.returncode, 137, "returncode after the kill")
@@ -97,8 +93,7 @@ async def leaving_a_process_kills_its_children(s: Subject) -> None:
 
 @check("sleep")
 async def terminate_reaches_children(s: Subject) -> None:
-    await _prepare(s.rt)
-    async with await s.rt.spawn(_tree(ignoring="HUP")) as process:
+    async with await s.rt.spawn(await _prepare_tree(s.rt, ignoring="HUP")) as process:
         await await_start(s.rt, *_FAMILY)
         await process.terminate()
         same(await process.wait(), 143, "the exit code after SIGTERM")
@@ -107,8 +102,7 @@ async def terminate_reaches_children(s: Subject) -> None:
 
 @check("sleep")
 async def killing_a_job_kills_its_children(s: Subject) -> None:
-    await _prepare(s.rt)
-    job = await s.rt.start_job(_tree())
+    job = await s.rt.start_job(await _prepare_tree(s.rt))
     try:
         await await_start(s.rt, *_FAMILY)
     finally:

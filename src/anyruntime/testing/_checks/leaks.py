@@ -10,8 +10,8 @@ import asyncio
 import os
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from functools import partial
 from io import FileIO
 
@@ -23,7 +23,7 @@ from ..._core.inventory import gc, list_sandboxes, remove_sandbox
 from ..._core.owner import NAME_LABEL, SandboxInfo, labelled_as_owned_by
 from ..._core.provider import Provider
 from ..._core.runtime import Runtime
-from ..._core.tasks import uninterrupted
+from ..._core.tasks import on_failure, uninterrupted
 from .._check import CheckFailed, Skipped, Subject, check, eventually, expect, same, until_false
 from .._harness import Harness, cannot_run_in_a_child
 
@@ -164,8 +164,7 @@ async def _expect_unlisted(config: RuntimeConfig, name: str, failure: str) -> No
     await _wait_while(partial(_find, config, name), failure)
 
 
-@asynccontextmanager
-async def _removed_on_failure(config: RuntimeConfig, name: str) -> AsyncIterator[None]:
+def _removed_on_failure(config: RuntimeConfig, name: str) -> AbstractAsyncContextManager[None]:
     """Remove the sandbox if the block fails. An error is logged, so that it hides no failure."""
 
     async def remove() -> None:
@@ -176,8 +175,4 @@ async def _removed_on_failure(config: RuntimeConfig, name: str) -> AsyncIterator
         except Exception as error:
             log.warning("A check may have left sandbox %s behind: %r", name, error)
 
-    try:
-        yield
-    except BaseException:
-        await uninterrupted(remove())
-        raise
+    return on_failure(lambda: uninterrupted(remove()))
