@@ -80,17 +80,36 @@ def test_an_option_that_is_not_portable_stays_unknown_on_another_backend():
 
 def test_a_third_partys_own_role_comes_first_and_a_required_option_stays(monkeypatch):
     class Named(PlainConfig):
-        _roles: ClassVar[Roles] = {"limit": ("pids_limit", "size")}
+        _roles: ClassVar[Roles] = {"limit": ("pids_limit",)}
         pids_limit: int = 4096
-        size: int
+        dockerfile: str
 
     class Theirs(PlainRuntime):
         config_class = Named
 
     register(monkeypatch, Theirs)
-    config = Subject(ar.create("plain", pids_limit=5, size=2), "/").fresh("limit").config
-    assert (config.pids_limit, config.size) == (4096, 2)
+    config = (
+        Subject(ar.create("plain", pids_limit=5, dockerfile="D"), "/").fresh_plain("limit").config
+    )
+    assert (config.pids_limit, config.dockerfile) == (4096, "D")
 
 
 def test_one_built_in_backends_roles_do_not_apply_to_another():
     assert Subject(ar.create("docker", shm_gb=2), "/").fresh("compose_file").config.shm_gb == 2
+
+
+def test_a_subclass_of_a_built_in_config_borrows_the_roles_of_the_others(monkeypatch):
+    class Limited(ar.SubprocessConfig):
+        type: str = "plain"
+        pids_limit: int | None = None
+
+    class Theirs(PlainRuntime):
+        config_class = Limited
+
+    register(monkeypatch, Theirs)
+    assert Subject(ar.create("plain", pids_limit=5), "/").fresh("limit").config.pids_limit is None
+
+
+def test_a_refusal_names_the_option_that_took_the_capability_away():
+    with pytest.raises(ar.Unsupported, match="`restricted`"):
+        ar.create("kubernetes", restricted=True, require={"user_switching"})

@@ -1,7 +1,9 @@
 """The kit's tools for retries and tasks."""
 
 import asyncio
+import contextlib
 import gc
+import os
 import subprocess
 import sys
 import weakref
@@ -132,11 +134,29 @@ async def test_only_a_failed_block_is_cleaned_up(error):
     assert cleaned == ["async", "plain"]
 
 
+def test_a_loop_that_ends_its_generators_cleans_up_no_block():
+    cleaned, gate = [], asyncio.Event()
+
+    async def work():
+        async with on_failure(lambda: cleaned.append("early")):
+            await gate.wait()
+
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        task = loop.create_task(work())
+        loop.run_until_complete(asyncio.sleep(0))
+        loop.run_until_complete(loop.shutdown_asyncgens())
+        gate.set()
+        loop.run_until_complete(task)
+    assert cleaned == []
+
+
 def test_a_time_with_no_zone_is_in_utc():
     program = (
         "from anyruntime.backends import NAME_LABEL, SandboxInfo\n"
         "for at in '1970-01-02T00:00:00', '1970-01-02T01:00:00+01:00':\n"
         "    print(SandboxInfo.from_labels('a', {NAME_LABEL: 'b'}, at).created)"
     )
-    shown = subprocess.check_output([sys.executable, "-c", program], env={"TZ": "EST5"})
+    shown = subprocess.check_output(
+        [sys.executable, "-c", program], env=os.environ | {"TZ": "EST5"}
+    )
     assert shown.split() == [b"86400.0", b"86400.0"]

@@ -48,12 +48,10 @@ class GuestSocket(Socket):
         """Wait for a `connect` or an `accept`. Raises OSError, or what ended the channel."""
         call = channel.open(request, {STDOUT: Receiver(can_end=True)}, is_activity=False)
         try:
-            await call.wait_until_started()
+            async with on_failure(call.cancel):
+                await call.wait_until_started()
         except Refused:
             raise ConnectionRefusedError from None
-        except asyncio.CancelledError:
-            call.cancel()
-            raise
         return cls(channel, call, is_activity=request.get("keeps_awake", False))
 
     async def read(self) -> bytes:

@@ -308,8 +308,7 @@ class RuntimeConfig(Model):
 
     @classmethod
     def _defaults_for(cls, *roles: Role) -> dict[str, Any]:
-        names = cls._options_for(*roles)
-        fields = {k: f for k, f in cls.model_fields.items() if k in names and not f.is_required()}
+        fields = {name: cls.model_fields[name] for name in cls._options_for(*roles)}
         return {name: f.get_default(call_default_factory=True) for name, f in fields.items()}
 
     def _check_compose(self) -> None:

@@ -109,15 +109,18 @@ async def as_tasks(*work: Coroutine[Any, Any, T]) -> AsyncIterator[list[asyncio.
         await cancel_all(tasks)
 
 
-@asynccontextmanager
-async def on_failure(clean_up: Callable[[], object]) -> AsyncIterator[None]:
-    """Call `clean_up` if the block raises or is cancelled, and await it if it is async."""
-    try:
-        yield
-    except BaseException:
-        if asyncio.iscoroutine(cleaning := clean_up()):
+@dataclass
+class on_failure:  # It is no generator, which a closing loop would end while the block still runs.
+    """Call `clean_up` if the block raises or is cancelled. If that gives a coroutine, await it."""
+
+    clean_up: Callable[[], object]
+
+    async def __aenter__(self) -> None:
+        pass
+
+    async def __aexit__(self, exc_type: object, *_: object) -> None:
+        if exc_type and asyncio.iscoroutine(cleaning := self.clean_up()):
             await cleaning
-        raise
 
 
 async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:

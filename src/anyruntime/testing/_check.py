@@ -52,13 +52,12 @@ class Subject:
 
         Options that the backend lacks are left out.
         """
-        config_class = type(self.rt.config)
+        own, ours = type(self.rt.config), [backend.config_class for backend in built_in()]
         # A third party's option may have a built-in one's name, and a default that is not empty.
-        ours = tuple(backend.config_class for backend in built_in())
-        classes = (config_class,) if issubclass(config_class, ours) else (*ours, config_class)
+        classes, fields = [own] if own in ours else [*ours, own], own.model_fields
         empty = {k: v for each in classes for k, v in each._defaults_for(*without).items()}
-        changes = {k: v for k, v in (empty | options).items() if k in config_class.model_fields}
-        return create(self.rt.config, **changes)
+        changes = {k: v for k, v in empty.items() if k in fields and not fields[k].is_required()}
+        return create(self.rt.config, **changes | {k: v for k, v in options.items() if k in fields})
 
     def fresh_plain(self, *without: Role, **options: Any) -> Runtime:
         """Another from its image alone, though this one was built or is a Compose project."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
@@ -59,6 +59,8 @@ _ApiTable = Annotated[dict[str, JsonValue], AfterValidator(_api_spelling)]
 
 class KubernetesConfig(ContainerOptions):
     """Options of the Kubernetes backend."""
+
+    _roles: ClassVar = {"narrows": ("restricted",)}
 
     type: Annotated[str, Lowered] = "kubernetes"
     kubeconfig: HostPath | None = None

@@ -11,7 +11,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from io import FileIO
 
@@ -164,7 +164,7 @@ async def _expect_unlisted(config: RuntimeConfig, name: str, failure: str) -> No
     await _wait_while(partial(_find, config, name), failure)
 
 
-def _removed_on_failure(config: RuntimeConfig, name: str) -> AbstractAsyncContextManager[None]:
+def _removed_on_failure(config: RuntimeConfig, name: str) -> on_failure:
     """Remove the sandbox if the block fails. An error is logged, so that it hides no failure."""
 
     async def remove() -> None:
