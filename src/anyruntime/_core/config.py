@@ -312,7 +312,9 @@ class RuntimeConfig(Model):
         return {name: f.get_default(call_default_factory=True) for name, f in fields.items()}
 
     def _check_compose(self) -> None:
-        for option, default in self._defaults_for("compose_file").items() if self.compose else ():
+        if not self.compose:
+            return
+        for option, default in self._defaults_for("compose_file").items():
             if getattr(self, option) != default:
                 raise ValueError(f"with compose, {option} belongs in the Compose file")
 

@@ -9,7 +9,16 @@ from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from .. import Capability
 from ..errors import cannot_honour
-from ..options import HOST_GATEWAY, ContainerOptions, Duration, HostPath, Listed, Lowered, Text
+from ..options import (
+    HOST_GATEWAY,
+    ContainerOptions,
+    Duration,
+    HostPath,
+    Listed,
+    Lowered,
+    Roles,
+    Text,
+)
 
 CONTAINER = "sandbox"
 ARCH_LABEL = "kubernetes.io/arch"
@@ -60,7 +69,7 @@ _ApiTable = Annotated[dict[str, JsonValue], AfterValidator(_api_spelling)]
 class KubernetesConfig(ContainerOptions):
     """Options of the Kubernetes backend."""
 
-    _roles: ClassVar = {"narrows": ("restricted",)}
+    _roles: ClassVar[Roles] = {"narrows": ("restricted",)}
 
     type: Annotated[str, Lowered] = "kubernetes"
     kubeconfig: HostPath | None = None

@@ -67,7 +67,8 @@ class SandboxResource(PrimeResource):
                         await self._delete()
                     except BackendUnavailable as later:
                         # A rejected key could not delete one either, but an unpaid account may.
-                        self._look_failed = {type(error), type(later)} != {AuthError}
+                        is_bad_key = type(error) is AuthError and type(later) is AuthError
+                        self._look_failed = not is_bad_key
                 raise
             self.id = created.id
             return created
