@@ -266,3 +266,19 @@ async def test_x_local_prevents_a_pull(project, proxy):
     text = "services: {main: {image: 'anyruntime-test:missing', x-local: true}}"
     with pytest.raises(ar.StartFailed, match="not on this engine"):
         await project(text, pull="missing", docker_host=proxy.host).start()
+
+
+async def test_a_slow_start_of_a_service_is_no_silent_engine(project, proxy):
+    """An engine describes a container that it is starting only once that start is over."""
+    patience, inspect = allowing_for_load(2), "GET /containers/anyruntime-.*-main/json"
+
+    async def answer_after_the_start(request):
+        if len(proxy.seen(inspect)) == 2:  # The first comes before anything is started.
+            await asyncio.sleep(patience + 1)
+        await request.forward()
+
+    proxy.on(inspect, answer_after_the_start)
+    options = {"docker_host": proxy.host, "response_timeout": patience}
+    async with project("services: {main: }", **options) as rt:
+        assert await output(rt, "echo up") == ["up"]
+    assert len(proxy.seen(inspect)) > 2

@@ -196,7 +196,7 @@ class Project:
             if is_overlap(error):
                 advice = "A fixed subnet allows one copy at a time: take it out of the file."
             raise StartFailed(f"Compose could not create the project: {error}. {advice}") from None
-        return await inspect_services(engine, self._plan)
+        return await inspect_services(engine, self._plan, engine.timeout)
 
     async def _bring_up(self, engine: Engine, created: Containers) -> None:
         allowed = self._timeout + sum(map(health_budget, created.values()))

@@ -80,9 +80,11 @@ async def _start_failed(engine: Engine, name: str, container: Inspected, why: st
     return StartFailed(f"Service {name} {why}. Mend it in the Compose file. {ending}")
 
 
-async def inspect_services(engine: Engine, plan: Plan) -> Containers:
+async def inspect_services(engine: Engine, plan: Plan, timeout: float) -> Containers:
+    """An engine describes a starting container only after the start, so `timeout` covers that."""
     paths = (f"/containers/{plan.container_name(name)}/json" for name in plan.services)
-    found = dict(zip(plan.services, await gather_or_cancel(map(engine.get, paths)), strict=True))
+    answers = await gather_or_cancel(engine.get(path, timeout=timeout) for path in paths)
+    found = dict(zip(plan.services, answers, strict=True))
     for name in (name for name in found if found[name] is None):
         raise StartFailed(f"The container of service {name} was removed. Start again.")
     return found
@@ -102,7 +104,9 @@ async def bring_up(
     try:
         while True:
             has_started_all = starting.done()
-            containers = await inspect_services(engine, plan)
+            containers = await inspect_services(
+                engine, plan, max(give_up_at - now(), engine.timeout)
+            )
             for name, container in containers.items():
                 if why := _why_failed(container, is_main=name == plan.main):
                     raise await _start_failed(engine, name, container, why)

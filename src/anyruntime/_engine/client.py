@@ -121,7 +121,7 @@ class Engine:
 
     async def _greet(self) -> None:
         try:
-            headers = (await self._get("/_ping", {})).headers
+            headers = (await self._get("/_ping", {}, self.timeout)).headers
             version = headers["api-version"]
             self.api_version = tuple(map(int, version.split(".")))
         except (EngineError, KeyError, ValueError) as error:
@@ -133,14 +133,16 @@ class Engine:
             )
         self._prefix, self.greeting = f"/v{version}", dict(headers)
 
-    async def get(self, path: str, **query: object) -> Any:
+    async def get(self, path: str, *, timeout: float | None = None, **query: object) -> Any:
         """Return the reply's JSON, or None for what does not exist."""
-        response = await unless_status(404, self._get(path, query))
+        response = await unless_status(404, self._get(path, query, timeout))
         return response and response.json()
 
     @repeated_on_gateway_errors
-    async def _get(self, path: str, query: Mapping[str, object]) -> httpx.Response:
-        return await self.request("GET", path, query)
+    async def _get(
+        self, path: str, query: Mapping[str, object], timeout: float | None
+    ) -> httpx.Response:
+        return await self.request("GET", path, query, timeout)
 
     async def delete(self, path: str, *, timeout: float | None = None, **query: object) -> bool:
         """Delete something, and return whether there was such a thing."""

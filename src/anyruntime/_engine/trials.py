@@ -194,8 +194,8 @@ async def require_isolation(
 
 
 async def _has_other_sandboxes(engine: Engine, own: Collection[str]) -> bool:
-    query = {"all": 1, "limit": len(own) + 1, "filters": {"label": [NAME_LABEL]}}
-    listed = await engine.get("/containers/json", **query)
+    filters = {"label": [NAME_LABEL]}
+    listed = await engine.get("/containers/json", all=1, limit=len(own) + 1, filters=filters)
     return any(found["Id"] not in own for found in listed)
 
 
