@@ -52,10 +52,17 @@ async def compared(title, rounds, name, *args):
 
 
 async def inspect(engine, rounds):
-    return [
-        await compared("Inspect, from a Dockerfile", rounds, "inspect", "Dockerfile"),
-        await compared("Inspect, from a Compose file", rounds, "inspect", "compose.yaml"),
-    ]
+    label = "anyruntime-benchmark=inspect"
+    configs = {"a Dockerfile": "Dockerfile", "a Compose file": "compose.yaml"}
+    try:
+        return [
+            await compared(f"Inspect, from {kind}", rounds, "inspect", name, label)
+            for kind, name in configs.items()
+        ]
+    finally:
+        for image in engine.api.images(filters={"label": label}):
+            for tag in image["RepoTags"] or ():
+                engine.api.remove_image(tag)
 
 
 async def verifiers(engine, rounds):

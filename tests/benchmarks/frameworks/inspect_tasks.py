@@ -1,21 +1,22 @@
-"""Times an eval of 10 samples: `inspect_tasks {ours|own} IMAGE {Dockerfile|compose.yaml}`."""
+"""Times an eval of 10 samples: `inspect_tasks {ours|own} IMAGE {Dockerfile|compose.yaml} LABEL`.
+
+An image that it builds gets the label, by which the caller removes it.
+"""
 
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-import docker
 from inspect_ai import Task, eval
 from inspect_ai.dataset import Sample
 from inspect_ai.solver import solver
 from inspect_ai.util import sandbox
 
 TASKS, COMMANDS, AT_ONCE = 10, 50, 4
-LABEL = "anyruntime-benchmark=inspect"
 # The service is like the one that Inspect generates, whose short grace period speeds its stop.
 CONFIGS = {
-    "Dockerfile": f"FROM {{image}}\nLABEL {LABEL}\n",
+    "Dockerfile": "FROM {image}\nLABEL {label}\n",
     "compose.yaml": """
 services:
   default:
@@ -39,13 +40,6 @@ def commands():
     return solve
 
 
-def remove_built_images():
-    api = docker.from_env().api
-    for image in api.images(filters={"label": LABEL}):
-        for tag in image["RepoTags"] or ():
-            api.remove_image(tag)
-
-
 def timed(tasks, config, logs):
     task = Task([Sample("go") for _ in range(tasks)], solver=commands(), sandbox=config)
     began = time.perf_counter()
@@ -60,15 +54,12 @@ def timed(tasks, config, logs):
     return seconds
 
 
-def main(which, image, name):
+def main(which, image, name, label):
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as logs:
-        (file := Path(folder, name)).write_text(CONFIGS[name].format(image=image))
+        (file := Path(folder, name)).write_text(CONFIGS[name].format(image=image, label=label))
         config = ({"ours": "anyruntime", "own": "docker"}[which], str(file))
-        try:
-            timed(1, config, logs)  # Inspect imports much on first use, and the image is built.
-            seconds = timed(TASKS, config, logs)
-        finally:
-            remove_built_images()
+        timed(1, config, logs)  # Inspect imports much on first use, and the image is built.
+        seconds = timed(TASKS, config, logs)
     print(seconds)
 
 
