@@ -12,7 +12,7 @@ from anyruntime._engine.client import Engine, EngineUnreachable
 from anyruntime._engine.endpoint import Endpoint
 
 from ..support import leaks
-from ..support.specs import DOCKER
+from ..support.specs import DOCKER, source_of
 from ..support.waiting import until
 
 REPLY = b"HTTP/1.1 200 OK\r\nApi-Version: 1.47\r\nContent-Length: 2\r\n\r\n{}"
@@ -143,3 +143,33 @@ async def test_a_sandbox_s_life_takes_few_connections(proxy):
         async with ar.create(DOCKER, docker_host=proxy.host, network="none") as rt:
             assert await rt.read_bytes("/etc/passwd")
         assert [request.line for request in proxy.requests] == [f"POST /containers/{rt.id}/attach"]
+
+
+@pytest.mark.docker
+async def test_httpx_is_imported_off_the_event_loop(harness):
+    program = harness(f"""
+        import threading
+        def note(event, args):
+            if event == "import" and args[0] == "httpx":
+                print(threading.current_thread() is threading.main_thread())
+        sys.addaudithook(note)
+        asyncio.run(ar.list_sandboxes({source_of(DOCKER)}))
+    """)
+    assert await program.line() == "False"
+    assert await program.wait() == 0
+
+
+@pytest.mark.docker
+async def test_the_first_connection_may_come_after_the_main_thread_has_returned(harness):
+    program = harness(f"""
+        import threading
+        rt = ar.create({source_of(DOCKER)})
+        async def main():
+            threading.main_thread().join()
+            async with rt:
+                said = await rt.shell("echo late")
+            print(said.stdout, end="")
+        threading.Thread(target=lambda: asyncio.run(main())).start()
+    """)
+    assert await program.line() == "late"
+    assert await program.wait() == 0

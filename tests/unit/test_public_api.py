@@ -38,6 +38,14 @@ def test_importing_loads_no_library():
     assert {"anyruntime", "docker", "pydantic", "rich", "typer"} & set(loaded) == {"anyruntime"}
 
 
+@pytest.mark.parametrize("backend", ar.backend_names())
+def test_an_unstarted_runtime_loads_no_http_client(backend):
+    program = f"import sys, anyruntime; anyruntime.create({backend!r}); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert f"anyruntime.backends.{backend}" in loaded
+    assert not {"aiohttp", "httpcore", "httpx"} & set(loaded)
+
+
 def imports(package):
     for path in (SOURCE / package).glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):

@@ -1,4 +1,8 @@
-"""Call the Engine API, and say what its failures mean."""
+"""Call the Engine API, and say what its failures mean.
+
+httpx is slow to import. The first connection does that in a thread, so that neither an unstarted
+runtime nor the event loop waits for it.
+"""
 
 from __future__ import annotations
 
@@ -7,18 +11,20 @@ import errno
 import json
 import re
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import aclosing, asynccontextmanager, contextmanager
-from typing import IO, Any, Self
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
+from functools import cache
+from typing import IO, TYPE_CHECKING, Any, Self
 from urllib.parse import quote, urlencode
-
-import httpcore
-import httpx
 
 from .._core.errors import BackendUnavailable, MachineLacks, SandboxError, UnknownUser, printable
 from .._core.retries import retrying, unless_status
-from .._core.tasks import on_failure
+from .._core.tasks import in_thread, on_failure
 from .endpoint import Endpoint, Streams, advice_on_tls
-from .transport import ORIGIN, Transport
+
+if TYPE_CHECKING:
+    import httpx
+
+    from .transport import Transport
 
 _OLDEST_API = (1, 41)  # This is Engine 20.10.
 _CHUNK = 256 * 1024
@@ -79,6 +85,13 @@ def is_gateway_error(error: BaseException) -> bool:
 repeated_on_gateway_errors = retrying(is_gateway_error, attempts=3, pause=0.2, growth=1).wraps
 
 
+@cache
+def _transport_class() -> type[Transport]:
+    from .transport import Transport
+
+    return Transport
+
+
 class Engine:
     """This is a client of one engine. It still works once it is closed, or unpickled."""
 
@@ -108,8 +121,11 @@ class Engine:
     @classmethod
     async def connect(cls, endpoint: Endpoint, timeout: float) -> Self:
         """Return a client that keeps the event loop's connections open, until it is closed."""
+        if not _transport_class.cache_info().currsize:
+            with suppress(RuntimeError):  # Thread pools are shut once the main thread has returned.
+                await in_thread(_transport_class)
         engine = cls(endpoint, timeout)
-        engine._transport = await Transport.acquire(endpoint)
+        engine._transport = await _transport_class().acquire(endpoint)
         async with on_failure(engine.close):
             await engine._greet()
         return engine
@@ -203,6 +219,11 @@ class Engine:
         repeatable: bool = False,
     ) -> AsyncIterator[httpx.Response]:
         """Make one request with no deadline, and yield its response before the body is read."""
+        import httpcore
+        import httpx
+
+        from .transport import ORIGIN, Transport
+
         request = httpx.Request(
             method,
             ORIGIN,
