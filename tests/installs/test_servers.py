@@ -11,7 +11,7 @@ import pytest
 from mcp import Client, ClientSession, MCPError
 
 import anyruntime as ar
-from anyruntime.mcp._transport import lines
+from anyruntime.backends.utils import split_lines
 
 from ..support import packages
 from ..support.pieces import pieces
@@ -202,9 +202,9 @@ async def test_lines_are_whole_however_they_are_cut():
     for _ in range(200):
         expected = [rng.randbytes(rng.randrange(9)).replace(b"\n", b"") + b"." for _ in range(9)]
         chunks = pieces(rng, b"\n".join(expected) + rng.choice([b"", b"\n"]))
-        assert [line async for line in lines(stream(chunks), 10)] == expected
+        assert [line async for line in split_lines(stream(chunks), 10)] == expected
     with pytest.raises(OverflowError):
-        await anext(lines(stream([b"123456"] * 2), 10))
+        await anext(split_lines(stream([b"123456"] * 2), 10))
 
 
 @pytest.mark.docker

@@ -68,10 +68,12 @@ def test_a_window_bounds_the_backlog_and_never_starves_the_sender(rng):
 def test_the_engines_frames_survive_any_split(rng):
     frames = [(rng.choice([1, 2]), rng.randbytes(rng.randrange(40))) for _ in range(30)]
     data = b"".join(bytes([n, 0, 0, 0, 0, 0, 0, len(body)]) + body for n, body in frames)
-    splitter = Demultiplexer()
+    stderr = bytearray()
+    splitter = Demultiplexer(stderr.extend)
     stdout = b"".join(map(splitter.feed, pieces(rng, data)))
     expected = [b"".join(body for n, body in frames if n == stream) for stream in (1, 2)]
-    assert [stdout, splitter.stderr] == expected
+    assert [stdout, stderr] == expected
+    assert Demultiplexer().feed(data) == b"".join(body for _, body in frames)
 
 
 def buffered(rng, data, limit):

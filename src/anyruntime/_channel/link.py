@@ -11,10 +11,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from .._core.forks import keep_from_forks
 from .._core.tasks import on_failure, start_task
+
+Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 READ_SIZE = 512 * 1024
 _KEPT_DIAGNOSTICS = 4096
@@ -26,6 +28,7 @@ class Link(ABC):
     """The guest's stdin and stdout. A broken link reads as ended, and never raises."""
 
     _booted = False
+    __stderr = b""
 
     @abstractmethod
     async def read(self) -> bytes:
@@ -45,7 +48,11 @@ class Link(ABC):
 
     def diagnostics(self) -> str:
         """What the guest's Python wrote to stderr, to explain a failed start."""
-        return ""
+        return self.__stderr.decode(errors="replace")
+
+    def _note_stderr(self, data: bytes) -> None:
+        """Keep the end of the guest's stderr, for `diagnostics`."""
+        self.__stderr = (self.__stderr + data)[-_KEPT_DIAGNOSTICS:]
 
 
 class StreamLink(Link):
@@ -76,6 +83,19 @@ class StreamLink(Link):
             self._writer.transport.abort()
 
 
+async def start_on_socket(
+    argv: Sequence[str | Path], **options: Any
+) -> tuple[subprocess.Popen[bytes], Streams]:
+    """Start a program whose stdin and stdout are one socket. `options` are those of Popen."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        reader, writer = await asyncio.open_unix_connection(sock=ours.dup(), limit=READ_SIZE)
+        async with on_failure(writer.transport.abort):
+            fd = theirs.fileno()
+            process = subprocess.Popen(argv, stdin=fd, stdout=fd, start_new_session=True, **options)
+    return process, (reader, writer)
+
+
 class ProcessLink(StreamLink):
     """The stdin and stdout of a child process, such as Python itself or `ssh`."""
 
@@ -90,19 +110,9 @@ class ProcessLink(StreamLink):
         cwd: str | Path = "/",
     ) -> Self:
         """Start the program in a session of its own, which Ctrl-C spares. Raises OSError."""
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            link = cls(*await asyncio.open_unix_connection(sock=ours.dup(), limit=READ_SIZE))
-            async with on_failure(link.close):
-                link.process = subprocess.Popen(
-                    argv,
-                    stdin=theirs.fileno(),
-                    stdout=theirs.fileno(),
-                    stderr=subprocess.PIPE,
-                    env=env,
-                    cwd=cwd,
-                    start_new_session=True,
-                )
+        process, streams = await start_on_socket(argv, stderr=subprocess.PIPE, env=env, cwd=cwd)
+        link = cls(*streams)
+        link.process = process
         return link
 
     def diagnostics(self) -> str:
@@ -148,7 +158,7 @@ class MessageLink(Link):
     def __init__(self, max_message: int) -> None:
         """No message is longer than `max_message` bytes."""
         self._max_message = max_message
-        self._queued, self._stderr = bytearray(), b""
+        self._queued = bytearray()
         self._has_data, self._has_room = asyncio.Event(), asyncio.Event()
         self._is_closed = False
         self.sending = start_task(self._send_all())
@@ -160,9 +170,6 @@ class MessageLink(Link):
 
     async def _release(self) -> None:
         """Free the transport, once the link is closed."""
-
-    def _note_stderr(self, data: bytes) -> None:
-        self._stderr = (self._stderr + data)[-_KEPT_DIAGNOSTICS:]
 
     async def _send_all(self) -> None:
         try:
@@ -192,6 +199,3 @@ class MessageLink(Link):
         self._queued.clear()
         self._has_data.set()
         self._has_room.set()
-
-    def diagnostics(self) -> str:
-        return self._stderr.decode(errors="replace")

@@ -74,7 +74,7 @@ async def _start_failed(engine: Engine, name: str, container: Inspected, why: st
     except EngineError:  # Its log driver keeps none.
         log = b""
     if not container["Config"]["Tty"]:
-        log = Demultiplexer(merge=True).feed(log)
+        log = Demultiplexer().feed(log)
     quoted = printable(log.decode(errors="replace"), 4000)
     ending = f"Its log ends:\n{quoted}" if quoted else "Its log is empty."
     return StartFailed(f"Service {name} {why}. Mend it in the Compose file. {ending}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import codecs
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
@@ -128,6 +129,23 @@ async def _decoded(chunks: AsyncIterator[bytes]) -> AsyncIterator[str]:
             yield text
     if text := decoder.decode(b"", final=True):
         yield text
+
+
+async def split_lines(
+    chunks: AsyncIterator[bytes], longest: float = math.inf
+) -> AsyncIterator[bytes]:
+    """Split a stream into lines. Raises OverflowError if one grows beyond `longest`."""
+    pending = bytearray()
+    async for chunk in chunks:
+        *ends, rest = chunk.split(b"\n")
+        for end in ends:
+            yield bytes(pending + end)
+            pending.clear()
+        pending += rest
+        if len(pending) > longest:
+            raise OverflowError
+    if pending:
+        yield bytes(pending)
 
 
 class BuiltInProcess(Process):

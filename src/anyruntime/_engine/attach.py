@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from .._channel.link import StreamLink
-from .endpoint import Streams
+from collections.abc import Callable
+
+from .._channel.link import StreamLink, Streams
 
 _HEADER_SIZE = 8
 _STDOUT = 1
-_KEPT_DIAGNOSTICS = 4096
 
 
 class Demultiplexer:
     """Split the engine's frames, each a stream number, three zeros, a length and the bytes."""
 
-    def __init__(self, merge: bool = False) -> None:
-        """With `merge`, stderr counts as stdout."""
-        self._merge = merge
+    def __init__(self, on_stderr: Callable[[bytes], object] | None = None) -> None:
+        """Without `on_stderr`, stderr counts as stdout."""
+        self._on_stderr = on_stderr
         self._header = b""
         self._remaining = 0
         self._is_stdout = False
-        self.stderr = b""
 
     def feed(self, data: bytes) -> bytes:
         """Return the part of `data` that is stdout, without waiting for whole frames."""
@@ -29,15 +28,15 @@ class Demultiplexer:
             if self._remaining:
                 part, rest = rest[: self._remaining], rest[self._remaining :]
                 self._remaining -= len(part)
-                if self._is_stdout:
+                if self._is_stdout or not self._on_stderr:
                     stdout.append(part)
                 else:
-                    self.stderr = (self.stderr + part)[-_KEPT_DIAGNOSTICS:]
+                    self._on_stderr(bytes(part))
                 continue
             missing = _HEADER_SIZE - len(self._header)
             self._header, rest = self._header + rest[:missing], rest[missing:]
             if len(self._header) == _HEADER_SIZE:
-                self._is_stdout = self._merge or self._header[0] == _STDOUT
+                self._is_stdout = self._header[0] == _STDOUT
                 self._remaining = int.from_bytes(self._header[4:], "big")
                 self._header = b""
         return b"".join(stdout)
@@ -46,13 +45,10 @@ class Demultiplexer:
 class AttachLink(StreamLink):
     def __init__(self, streams: Streams) -> None:
         super().__init__(*streams)
-        self._frames = Demultiplexer()
+        self._frames = Demultiplexer(self._note_stderr)
 
     async def read(self) -> bytes:
         stdout = b""
         while not stdout and (data := await super().read()):
             stdout = self._frames.feed(data)
         return stdout
-
-    def diagnostics(self) -> str:
-        return self._frames.stderr.decode(errors="replace")

@@ -28,7 +28,7 @@ from .buildkit.session import Folder, build_session
 from .client import Engine, EngineError, messages
 from .config import ContainerConfig
 from .endpoint import Endpoint
-from .images import Image, command_for, ensure_image, find_image, wanted_platform
+from .images import Image, command_for, ensure_image, find_image, short_name, wanted_platform
 
 _FIRST_API_WITH_HEREDOCS = (1, 42)  # This is Engine 23.
 _OLD_FEATURES = ("--mount", "--chmod", " in FROM")
@@ -108,10 +108,10 @@ async def ensure_bases(
 
     An entry is None if it is left to the builder, which also says what is malformed.
     """
-    skipped = set(map(_short_name, provided))
+    skipped = set(map(short_name, provided))
 
     async def ensure(base: Base) -> Image | None:
-        if not base.name or _short_name(base.name) in skipped:
+        if not base.name or short_name(base.name) in skipped:
             return None
         try:
             platform = normal_platform(base.platform) if base.platform else wanted_platform(config)
@@ -134,10 +134,6 @@ async def ensure_named(
     if not re.fullmatch(r"\w[\w.:@-]*(/\w[\w.:@-]*)*(?<![:@])", name, re.ASCII):
         return None
     return await unless_status(_BAD_REQUEST, ensure_image(engine, name, config, platform))
-
-
-def _short_name(name: str) -> str:
-    return name.removeprefix("docker.io/").removeprefix("library/").removesuffix(":latest")
 
 
 def tag_for(inputs: Mapping[str, object]) -> str:

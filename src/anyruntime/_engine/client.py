@@ -16,10 +16,12 @@ from functools import cache
 from typing import IO, TYPE_CHECKING, Any, Self
 from urllib.parse import quote, urlencode
 
+from .._channel.link import Streams
 from .._core.errors import BackendUnavailable, MachineLacks, SandboxError, UnknownUser, printable
+from .._core.process import split_lines
 from .._core.retries import retrying, unless_status
 from .._core.tasks import in_thread, on_failure
-from .endpoint import Endpoint, Streams, advice_on_tls
+from .endpoint import Endpoint, advice_on_tls
 
 if TYPE_CHECKING:
     import httpx
@@ -68,13 +70,13 @@ def engine_errors(kind: type[SandboxError], action: str) -> Iterator[None]:
 
 async def messages(response: httpx.Response) -> AsyncIterator[dict[str, Any]]:
     """Yield the JSON objects of a streamed reply. It begins with 200, and may report a failure."""
-    pending = b""
-    async for chunk in response.aiter_bytes():
-        *lines, pending = (pending + chunk).split(b"\n")
-        for message in map(json.loads, filter(bytes.strip, lines)):
-            if error := (message.get("errorDetail") or {}).get("message") or message.get("error"):
-                raise EngineError(200, str(error))
-            yield message
+    async for line in split_lines(response.aiter_bytes()):
+        if not line.strip():
+            continue
+        message = json.loads(line)
+        if error := (message.get("errorDetail") or {}).get("message") or message.get("error"):
+            raise EngineError(200, str(error))
+        yield message
 
 
 def is_gateway_error(error: BaseException) -> bool:

@@ -18,12 +18,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from .._channel.link import READ_SIZE
+from .._channel.link import READ_SIZE, Streams, start_on_socket
 from .._core.errors import BackendUnavailable, printable
 from .._guest.framing import BULK_WINDOW
 from .._images.settings import field_of, read_json, settings_folder
-
-Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 _DEFAULT_HOST = "unix:///var/run/docker.sock"
 # A Unix socket's buffer does not grow as TCP's does, and a small one slows a large write.
@@ -75,18 +73,11 @@ class Endpoint:
         command += ["--", url.hostname or "", "docker"]
         if url.path.strip("/"):
             command += ["--host", shlex.quote(f"unix://{url.path}")]
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            ssh = subprocess.Popen(
-                [*command, "system", "dial-stdio"],
-                stdin=theirs.fileno(),
-                stdout=theirs.fileno(),
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-            # ssh exits when our end closes, and must then be reaped.
-            threading.Thread(target=ssh.wait, name="anyruntime-ssh", daemon=True).start()
-            return await asyncio.open_unix_connection(sock=ours.dup(), limit=READ_SIZE)
+        command += ["system", "dial-stdio"]
+        ssh, streams = await start_on_socket(command, stderr=subprocess.DEVNULL)
+        # ssh exits when our end closes, and must then be reaped.
+        threading.Thread(target=ssh.wait, name="anyruntime-ssh", daemon=True).start()
+        return streams
 
 
 def find_endpoint(host: str | None = None, context: str | None = None) -> Endpoint:

@@ -190,6 +190,11 @@ def split_tag(name: str) -> tuple[str, str]:
     return repository, digest or tag
 
 
+def short_name(name: str) -> str:
+    """Leave out the default registry and tag, which Podman and some users spell out."""
+    return name.removeprefix("docker.io/").removeprefix("library/").removesuffix(":latest")
+
+
 def command_for(engine: Engine, words: str) -> str:
     return f"`{engine.endpoint.product.lower()} {words}`"
 

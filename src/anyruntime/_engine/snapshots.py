@@ -25,7 +25,7 @@ from .._core.snapshots import Snapshot
 from .._core.tasks import in_turn
 from .client import Engine, EngineError, is_gateway_error
 from .container import EngineResource
-from .images import NO_WORKDIR_LABEL, Image, find_image
+from .images import NO_WORKDIR_LABEL, Image, find_image, short_name
 from .sandbox import ContainerSandbox
 
 _REPOSITORY = "anyruntime-snapshot"
@@ -191,13 +191,8 @@ async def list_ours(engine: Engine, provider: Provider) -> list[Snapshot]:
         Snapshot(provider, id=name, created=found["Created"], source=found["Labels"][_SOURCE_LABEL])
         for found in await engine.get("/images/json", filters={"label": [_ID_LABEL]})
         # An image that was built on a snapshot has its labels too.
-        if (name := found["Labels"][_ID_LABEL]) in map(_short_name, found["RepoTags"] or ())
+        if (name := found["Labels"][_ID_LABEL]) in map(short_name, found["RepoTags"] or ())
     ]
-
-
-def _short_name(tag: str) -> str:
-    """Podman spells out the registry that Docker leaves unsaid."""
-    return tag.removeprefix("docker.io/library/")
 
 
 async def remove(engine: Engine, name: str) -> None:

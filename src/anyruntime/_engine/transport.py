@@ -13,10 +13,11 @@ from contextlib import suppress
 import httpcore
 import httpx
 
+from .._channel.link import Streams
 from .._core.forks import keep_from_forks
 from .._core.tasks import cancel_all, on_failure
 from .._kit.clients import SharedClient
-from .endpoint import Endpoint, Streams
+from .endpoint import Endpoint
 
 ORIGIN = "http://docker"
 

@@ -5,6 +5,7 @@ from .._core.events import log as log
 from .._core.events import progress as progress
 from .._core.forks import keep_from_forks as keep_from_forks
 from .._core.owner import timestamp_of as timestamp_of
+from .._core.process import split_lines as split_lines
 from .._core.programs import ProgramFailed as ProgramFailed
 from .._core.programs import run_program as run_program
 from .._core.retries import poll as poll

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import anyio
@@ -14,6 +14,7 @@ from mcp.shared.message import SessionMessage
 from mcp.types import jsonrpc_message_adapter
 
 from .._core.errors import ConfigError, SandboxError, printable
+from .._core.process import split_lines
 from ._process import ServerProcess
 
 Streams = tuple[
@@ -25,21 +26,6 @@ LONGEST_MESSAGE = 64 * 1024 * 1024
 _OPEN_ENDED = ("subscriptions/listen",)
 _CANCELLED = "notifications/cancelled"
 _CLIENT_LEFT = (anyio.BrokenResourceError, anyio.ClosedResourceError)
-
-
-async def lines(chunks: AsyncIterator[bytes], longest: int) -> AsyncIterator[bytes]:
-    """Split a stream into lines. Raises OverflowError if one grows beyond `longest`."""
-    pending = bytearray()
-    async for chunk in chunks:
-        *ends, rest = chunk.split(b"\n")
-        for end in ends:
-            yield bytes(pending + end)
-            pending.clear()
-        pending += rest
-        if len(pending) > longest:
-            raise OverflowError
-    if pending:
-        yield bytes(pending)
 
 
 class Transport:
@@ -70,7 +56,7 @@ class Transport:
         server = self._server
         try:
             with suppress(SandboxError):  # `wait` returns the same error.
-                async for line in lines(server.process.stdout, LONGEST_MESSAGE):
+                async for line in split_lines(server.process.stdout, LONGEST_MESSAGE):
                     await self._deliver(line)
             self._ended = await server.wait()
         except OverflowError:

@@ -20,7 +20,7 @@ import tenacity
 
 from .. import MessageLink
 from ..errors import AuthError, BackendUnavailable, printable, without_login
-from ..utils import SharedClient, cancel_all, keep_from_forks
+from ..utils import SharedClient, cancel_all, keep_from_forks, retrying, split_lines
 from . import _credentials
 from ._credentials import Credentials, Source
 
@@ -75,13 +75,8 @@ async def with_retries(attempt: Callable[[], Awaitable[T]], seconds: float) -> T
         assert isinstance(error, ApiError)
         return (error.retry_after or 0) + _BACKOFF(state)
 
-    retrying = tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_exception(is_transient),
-        stop=tenacity.stop_before_delay(seconds),
-        wait=pause,
-        reraise=True,
-    )
-    return await retrying(attempt)
+    retry = retrying(is_transient).copy(stop=tenacity.stop_before_delay(seconds), wait=pause)
+    return await retry(attempt)
 
 
 class Client(SharedClient[Source]):
@@ -149,12 +144,9 @@ class Client(SharedClient[Source]):
             return await _checked(await self._session.get(url, params=params, **options))
 
         async def events() -> AsyncIterator[Any]:
-            pending = b""
             with suppress(aiohttp.ClientError, OSError, ValueError):
-                async for chunk in response.content.iter_any():
-                    *lines, pending = (pending + chunk).split(b"\n")
-                    for line in lines:
-                        yield json.loads(line)
+                async for line in split_lines(response.content.iter_any()):
+                    yield json.loads(line)
 
         response = await with_retries(partial(self._send, path, seconds, send), seconds)
         try:
