@@ -6,7 +6,7 @@ import pytest
 
 import anyruntime as ar
 from anyruntime._compose.model import read_model
-from anyruntime._compose.program import Program
+from anyruntime._compose.program import find_compose
 
 from ..support.capped import run_capped
 
@@ -72,11 +72,11 @@ READ = """
 for folder in sys.argv[2:]:
     compose = ar.Compose(folder, variables={"LONG": "a" * 100_000})
     try:
-        asyncio.run(read_model(Program(sys.argv[1]), compose, "test", None))
+        asyncio.run(read_model(sys.argv[1], compose, "test", None))
     except ar.ConfigError as error:
         print(repr(error))
 """
-IMPORTS = "from anyruntime._compose.model import Program, read_model"
+IMPORTS = "from anyruntime._compose.model import read_model"
 
 
 def save(folder, files):
@@ -104,7 +104,7 @@ async def test_what_only_compose_can_expand_is_bounded_too(folder, doublings, me
     lines = ["A0=12345678", *(f"A{n + 1}=$A{n}$A{n}" for n in range(doublings))]
     save(folder, {"compose.yaml": MAIN + "x-a: $A20", ".env": "\n".join(lines)})
     # Compose inherits the cap, and Go reserves much more than it uses.
-    compose = (await Program.find()).path
+    compose = await find_compose()
     assert message in run_capped(READ, compose, folder, setup=IMPORTS, memory_mb=6000)
 
 
@@ -117,7 +117,7 @@ async def test_ordinary_reuse_is_within_the_limits(folder):
         "b.yaml": f"services: {{base: {{image: i, labels: {{{keys}}}}}, other: {BASE}}}",
     }
     save(folder, files)
-    model = await read_model(await Program.find(), ar.Compose(folder, "s0"), "test", None)
+    model = await read_model(await find_compose(), ar.Compose(folder, "s0"), "test", None)
     assert [len(model.table["services"]["s49"][key]) for key in ("environment", "labels")] == [
         30
     ] * 2
@@ -126,5 +126,5 @@ async def test_ordinary_reuse_is_within_the_limits(folder):
 @pytest.mark.compose
 async def test_trust_lifts_the_limits_and_a_huge_number_stays_text(folder):
     save(folder, f"{MAIN}x-a: &a {'9' * 500_000}\nx-b: [{'*a,' * 10}]")
-    model = await read_model(await Program.find(), ar.Compose(folder, trust=True), "test", None)
+    model = await read_model(await find_compose(), ar.Compose(folder, trust=True), "test", None)
     assert model.table["x-b"] == ["9" * 500_000] * 10

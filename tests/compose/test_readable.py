@@ -11,7 +11,7 @@ import pytest
 
 import anyruntime as ar
 from anyruntime._compose.model import read_model
-from anyruntime._compose.program import Program
+from anyruntime._compose.program import find_compose
 
 from ..support.specs import BUSYBOX, DEBIAN
 from ..support.waiting import until
@@ -37,7 +37,7 @@ def common(folder, write):
 def read(write, common):
     async def read(text, readable=common):
         compose = ar.Compose(write(text), readable=readable)
-        return (await read_model(await Program.find(), compose, "test", 60)).table
+        return (await read_model(await find_compose(), compose, "test", 60)).table
 
     return read
 
@@ -153,11 +153,12 @@ def test_a_writable_mount_below_a_bind_is_refused(write, common):
     (point := common / "a mount").mkdir()
     program = """if True:
         import asyncio, subprocess, sys, anyruntime as ar
-        from anyruntime._compose.model import Program, read_model
+        from anyruntime._compose.model import read_model
+        from anyruntime._compose.program import find_compose
         point, file, common = sys.argv[1:]
         subprocess.run(["mount", "-t", "tmpfs", "none", point], check=True)
         compose = ar.Compose(file, readable=common)
-        asyncio.run(read_model(asyncio.run(Program.find()), compose, "test", 60))
+        asyncio.run(read_model(asyncio.run(find_compose()), compose, "test", 60))
     """
     file = write(main("volumes: ['../common:/c:ro']"))
     argv = [*unshare, sys.executable, "-c", program, point, file, common]

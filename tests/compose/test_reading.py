@@ -15,7 +15,7 @@ pytestmark = pytest.mark.compose
 def read():
     async def read(*files, **options):
         compose = ar.Compose(files, **options)
-        return (await read_model(await program.Program.find(), compose, "test", 60)).table
+        return (await read_model(await program.find_compose(), compose, "test", 60)).table
 
     return read
 
@@ -219,7 +219,7 @@ def test_an_option_that_belongs_in_the_file_is_refused():
 
 
 async def test_v1_is_passed_over_or_refused_with_the_fix(monkeypatch, tmp_path):
-    real = (await program.Program.find()).path
+    real = await program.find_compose()
     (old := tmp_path / "docker-compose").write_text("#!/bin/sh\necho 1.29.2\n")
     old.chmod(0o755)
     monkeypatch.setattr(program, "_PLUGIN_FOLDERS", ())
@@ -229,12 +229,12 @@ async def test_v1_is_passed_over_or_refused_with_the_fix(monkeypatch, tmp_path):
         await ar.create("docker", compose="compose.yaml").start()
     (plugin := tmp_path / "cli-plugins" / "docker-compose").parent.mkdir()
     plugin.symlink_to(real)
-    assert (await program.Program.find()).path == plugin
+    assert await program.find_compose() == plugin
 
 
 async def test_x_default_is_seen_through_compose(write):
     compose = ar.Compose(write("services: {default: , agent: {x-default: true}}"))
-    assert (await read_model(await program.Program.find(), compose, "test", 60)).main == "agent"
+    assert (await read_model(await program.find_compose(), compose, "test", 60)).main == "agent"
 
 
 async def test_an_unset_variable_is_logged(read, write, caplog):

@@ -16,7 +16,6 @@ from .._core.errors import ConfigError, UnsupportedOption, printable, suggestion
 from .._core.events import log
 from .._core.programs import ProgramFailed, run_program
 from .documents import References, check_text
-from .program import Program
 from .trust import Folders, Outside, Table, outside, reaching_the_host
 
 _FILE_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
@@ -41,7 +40,7 @@ class Model:
     main: str
 
 
-async def read_model(program: Program, compose: Compose, name: str, timeout: float) -> Model:
+async def read_model(program: Path, compose: Compose, name: str, timeout: float) -> Model:
     files = [_file_at(path) for path in compose.files]
     folder = compose._folder()
     folders = Folders(folder, compose.readable)
@@ -58,7 +57,7 @@ async def read_model(program: Program, compose: Compose, name: str, timeout: flo
     try:
         # Its whole environment is `variables`, so there is nothing else to interpolate.
         text, warnings = await run_program(
-            [program.path, *args, "config"],
+            [program, *args, "config"],
             compose.variables,
             timeout,
             cwd=folder,

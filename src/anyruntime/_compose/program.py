@@ -40,41 +40,37 @@ def _programs(paths: Iterator[Path]) -> Iterator[Path]:
     return (path.absolute() for path in paths if os.access(path, os.X_OK) and path.is_file())
 
 
-@dataclass(frozen=True)
-class Program:
-    path: Path
+async def find_compose() -> Path:
+    """The plugin is run directly, so that it needs none of the harness's variables."""
+    on_path = _programs(Path(folder, "docker-compose") for folder in os.get_exec_path())
+    problem = "Compose was not found."
+    for path in (*docker_plugins("compose"), *on_path):
+        try:
+            version = await _version_of(path)
+        except ProgramFailed as error:
+            problem = f"{path} does not run: {error}."
+            continue
+        # A build without a version calls itself "dev".
+        if not re.match(r"v?[01]\.", version):
+            return path
+        problem = f"{path} is Compose v1 ({printable(version, 40)}), which is too old."
+    raise ToolMissing(f"{problem} {_INSTALL}", "compose")
 
-    @classmethod
-    async def find(cls) -> Program:
-        """The plugin is run directly, so that it needs none of the harness's variables."""
-        on_path = _programs(Path(folder, "docker-compose") for folder in os.get_exec_path())
-        problem = "Compose was not found."
-        for path in (*docker_plugins("compose"), *on_path):
-            try:
-                version = await cls(path)._version()
-            except ProgramFailed as error:
-                problem = f"{path} does not run: {error}."
-                continue
-            # A build without a version calls itself "dev".
-            if not re.match(r"v?[01]\.", version):
-                return cls(path)
-            problem = f"{path} is Compose v1 ({printable(version, 40)}), which is too old."
-        raise ToolMissing(f"{problem} {_INSTALL}", "compose")
 
-    async def _version(self) -> str:
-        key = (self.path, self.path.stat().st_mtime_ns)
-        if key not in _versions:
-            argv = [str(self.path), "version", "--short"]
-            printed, _ = await run_program(argv, os.environ, _VERSION_TIMEOUT)
-            _versions[key] = printed.strip()
-        return _versions[key]
+async def _version_of(program: Path) -> str:
+    key = (program, program.stat().st_mtime_ns)
+    if key not in _versions:
+        argv = [str(program), "version", "--short"]
+        printed, _ = await run_program(argv, os.environ, _VERSION_TIMEOUT)
+        _versions[key] = printed.strip()
+    return _versions[key]
 
 
 @dataclass(frozen=True)
 class Driver:
     """This gives Compose a finished model and an engine, and nothing else of the harness's."""
 
-    program: Program
+    program: Path
     endpoint: Endpoint
     project: str
     variables: Mapping[str, str]
@@ -96,7 +92,7 @@ class Driver:
         options.append(f"--project-name={self.project}")
         text = json.dumps(_escaped(table), ensure_ascii=False)
         text = _NOT_PLAIN_IN_YAML.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
-        await run_program([self.program.path, *options, command], env, timeout, text)
+        await run_program([self.program, *options, command], env, timeout, text)
 
 
 def _escaped(value: object) -> object:

@@ -38,7 +38,7 @@ from .._images.settings import configured_proxies
 from .images import ServiceImages
 from .model import read_model
 from .plan import Plan
-from .program import Driver, Program
+from .program import Driver, find_compose
 from .resources import ProjectResources
 from .service import Service, Shared
 from .startup import Containers, bring_up, health_budget, inspect_services
@@ -133,7 +133,7 @@ class Project:
         """Return the main service. However this ends, `stop` must follow."""
         config = self._config
         assert config.compose
-        program = await Program.find()
+        program = await find_compose()
         model = await read_model(program, config.compose, self._name, self._timeout)
         self._plan = plan = Plan(model, self._name, config)
         with engine_errors(StartFailed, f"start sandbox {self._name}"):

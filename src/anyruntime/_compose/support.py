@@ -10,7 +10,7 @@ from .._core.capabilities import Capability
 from .._core.config import RuntimeConfig
 from .._core.errors import SandboxError
 from .._core.runtime import Runtime
-from .program import Program
+from .program import find_compose
 
 if TYPE_CHECKING:
     from .project import Project
@@ -69,7 +69,7 @@ class ComposeSupport(Runtime):
     async def _check_tools(self, capability: Capability) -> None:
         await super()._check_tools(capability)
         if capability is Capability.COMPOSE and capability in type(self).capabilities:
-            await Program.find()
+            await find_compose()
 
     def _services(self) -> Mapping[str, Runtime]:
         if not self.config.compose:
