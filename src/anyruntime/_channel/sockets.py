@@ -21,7 +21,7 @@ _tls_context = cache(ssl.create_default_context)
 
 
 class Socket(Protocol):
-    """A connection that breaks raises OSError."""
+    """A connection that breaks raises OSError. Whoever opened the innermost one closes it."""
 
     async def read(self) -> bytes:
         """The next bytes, or b"" once the peer has closed its half."""
@@ -32,9 +32,6 @@ class Socket(Protocol):
 
     async def wait_closed(self) -> None:
         """Wait until closing would lose nothing that was written."""
-
-    def close(self) -> None:
-        """Unless our half has ended, this resets the peer, so that it sees no false end."""
 
 
 class GuestSocket(Socket):
@@ -130,6 +127,7 @@ class HarnessSocket(Socket):
         """The kernel has it all already."""
 
     def close(self) -> None:
+        """Unless our half has ended, this resets the peer, so that it sees no false end."""
         if self._socket.fileno() < 0:
             return
         # The loop forgets a cancelled wait only later, when the number may be another's.
@@ -226,6 +224,3 @@ class TlsSocket(Socket):
 
     async def wait_closed(self) -> None:
         await self._inner.write_end()
-
-    def close(self) -> None:
-        self._inner.close()

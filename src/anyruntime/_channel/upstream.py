@@ -89,9 +89,6 @@ class _Tunnel(Socket):
     async def wait_closed(self) -> None:
         await self._inner.wait_closed()
 
-    def close(self) -> None:
-        self._inner.close()
-
 
 def proxy_from_environment(server: str, environ: Mapping[str, str]) -> str | None:
     """Python's own rules for NO_PROXY know no CIDRs, which is how clusters are often named."""

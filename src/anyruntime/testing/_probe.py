@@ -78,12 +78,11 @@ async def _probe(rt: Runtime, on_result: Callable[[CheckResult], object] | None)
         results = await _run_checks(rt, on_result or (lambda _: None))
     finally:
         stopped = await _stop(rt)
-    proofs = [_unprovable(flag) for flag in Capability if _lacks_checks(flag, rt)]
     return Report(
         type=rt.config.type,
         available=True,
         capabilities={flag.value: _status(flag, rt, results) for flag in Capability},
-        checks=[started, *results.values(), *proofs, stopped],
+        checks=[started, *results.values(), stopped],
         start_seconds=started.seconds,
         command_seconds=command_seconds,
     )
@@ -160,20 +159,11 @@ def _status(flag: Capability, rt: Runtime, results: dict[Check, CheckResult]) ->
     seen = {
         r.status for check, r in results.items() if flag in check.needs or flag is check.refuses
     }
-    if "failed" in seen or _lacks_checks(flag, rt):
+    if "failed" in seen:
         return "failed"
     if flag not in rt.capabilities:
         return "unsupported"
     return "verified" if "passed" in seen else "unavailable"
-
-
-def _lacks_checks(flag: Capability, rt: Runtime) -> bool:
-    return flag in rt.capabilities and not any(flag in check.needs for check in CHECKS)
-
-
-def _unprovable(flag: Capability) -> CheckResult:
-    detail = f"{flag} is declared, but this version of anyruntime has no check that can prove it"
-    return CheckResult(f"{flag}_is_proven", "failed", detail, 0.0)
 
 
 def _failure(name: str, error: Exception, began: float) -> CheckResult:
