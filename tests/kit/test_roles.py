@@ -113,3 +113,10 @@ def test_a_subclass_of_a_built_in_config_borrows_the_roles_of_the_others(monkeyp
 def test_a_refusal_names_the_option_that_took_the_capability_away():
     with pytest.raises(ar.Unsupported, match="`restricted`"):
         ar.create("kubernetes", restricted=True, require={"user_switching"})
+
+
+def test_a_role_may_name_an_option_that_a_subclass_has_taken_away():
+    class Config(ar.DockerConfig):
+        oci_runtime: ClassVar[None] = None
+
+    assert Config(compose="compose.yaml").compose.files[0].name == "compose.yaml"

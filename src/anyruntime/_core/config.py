@@ -308,7 +308,7 @@ class RuntimeConfig(Model):
 
     @classmethod
     def _defaults_for(cls, *roles: Role) -> dict[str, Any]:
-        fields = {name: cls.model_fields[name] for name in cls._options_for(*roles)}
+        fields = {n: cls.model_fields[n] for n in cls._options_for(*roles) if n in cls.model_fields}
         return {name: f.get_default(call_default_factory=True) for name, f in fields.items()}
 
     def _check_compose(self) -> None:
