@@ -227,6 +227,23 @@ async def test_the_error_gives_the_registrys_reason(proxy, image, streamed, reas
 
 
 @pytest.mark.parametrize(
+    ("last", "kind", "words"),
+    [
+        ('{"error": "manifest unknown"}', ar.StartFailed, "manifest unknown"),
+        ('{"status": "Down', ar.BackendUnavailable, "broke off"),
+    ],
+)
+async def test_a_last_message_with_no_newline_counts(proxy, image, last, kind, words):
+    async def end_abruptly(request):
+        request.begin_stream()
+        request.send_unfinished(last)
+
+    proxy.on(PULL, end_abruptly)
+    with pytest.raises(kind, match=words):
+        await episode(proxy, image=image)
+
+
+@pytest.mark.parametrize(
     "reason",
     [
         "short read: expected 9000000 bytes but got 2000000: unexpected EOF",

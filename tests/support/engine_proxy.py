@@ -36,6 +36,9 @@ class Request:
     def send(self, **message):
         self._writer.write(json.dumps(message).encode() + b"\r\n")
 
+    def send_unfinished(self, text):
+        self._writer.write(text.encode())
+
     async def hang(self):
         """Say nothing until the client leaves."""
         await self._reader.read()
