@@ -199,8 +199,8 @@ def main():
         machine = describe_machine(engine)
     logging.getLogger().addHandler(complaints := Complaints())
     threads, descriptors = {*threading.enumerate()}, {*leaks.descriptors()}
+    asyncio.run(ar.list_sandboxes("docker"))  # It imports pydantic, the backend and httpx.
     with closing(Witness()) as witness, watching_stalls() as stalls:
-        # The first config imports pydantic and the backend, which `make bench` measures.
         options = {"pull": "never", "labels": witness.labels, "network": args.network}
         running = soak(ar.DockerConfig(image=IMAGE, **options), args, witness)
         columns, crowd_seconds, ran, episode_seconds, left = asyncio.run(running)

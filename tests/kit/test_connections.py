@@ -146,16 +146,19 @@ async def test_a_sandbox_s_life_takes_few_connections(proxy):
 
 
 @pytest.mark.docker
-async def test_httpx_is_imported_off_the_event_loop(harness):
+async def test_the_first_connection_does_not_wait_for_the_loops_executor(harness):
     program = harness(f"""
-        import threading
-        def note(event, args):
-            if event == "import" and args[0] == "httpx":
-                print(threading.current_thread() is threading.main_thread())
-        sys.addaudithook(note)
-        asyncio.run(ar.list_sandboxes({source_of(DOCKER)}))
+        import concurrent.futures, threading
+        async def main():
+            loop, done = asyncio.get_running_loop(), threading.Event()
+            loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(1))
+            busy = loop.run_in_executor(None, done.wait, 60)
+            await ar.list_sandboxes({source_of(DOCKER)})
+            done.set()
+            print(await busy)
+        asyncio.run(main())
     """)
-    assert await program.line() == "False"
+    assert await program.line() == "True"
     assert await program.wait() == 0
 
 

@@ -160,3 +160,26 @@ def test_a_time_with_no_zone_is_in_utc():
         [sys.executable, "-c", program], env=os.environ | {"TZ": "EST5"}
     )
     assert shown.split() == [b"86400.0", b"86400.0"]
+
+
+async def test_a_fork_waits_for_an_sdk_that_is_being_imported(harness, tmp_path):
+    (tmp_path / "slow_sdk.py").write_text("import sys, time; sys.began = True; time.sleep(0.5)")
+    source = """
+        import warnings
+        from anyruntime.backends.utils import import_sdk
+        warnings.simplefilter("ignore", DeprecationWarning)  # Python warns of a fork with threads.
+        async def main():
+            importing = asyncio.create_task(import_sdk("slow_sdk", name="It", advice="None"))
+            while not hasattr(sys, "began"):
+                await asyncio.sleep(0.01)
+            if not (child := os.fork()):
+                signal.alarm(20)
+                import slow_sdk
+                os._exit(0)
+            await importing
+            print(os.waitpid(child, 0)[1])
+        asyncio.run(main())
+    """
+    program = harness(source, PYTHONPATH=str(tmp_path))
+    assert await program.line() == "0"
+    assert await program.wait() == 0

@@ -7,11 +7,14 @@ from __future__ import annotations
 
 import os
 import selectors
+import threading
 from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 _guarded: dict[int, tuple[int, int]] = {}
 _inherited: list[object] = []
+_importing = threading.RLock()
 
 
 def _identity(fd: int) -> tuple[int, int]:
@@ -21,6 +24,12 @@ def _identity(fd: int) -> tuple[int, int]:
 
 def keep_from_forks(fd: int) -> None:
     _guarded[fd] = _identity(fd)
+
+
+def import_between_forks(name: str, package: str | None = None) -> Any:
+    """Import a module while any fork waits. A child could never import one that was half done."""
+    with _importing:
+        return import_module(name, package)
 
 
 def detach_from_parent(owner: object, loop: Any) -> None:
@@ -49,3 +58,6 @@ def _disarm_in_child() -> None:
 
 
 os.register_at_fork(after_in_child=_disarm_in_child)
+os.register_at_fork(
+    before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release
+)

@@ -1,7 +1,7 @@
 """Call the Engine API, and say what its failures mean.
 
-httpx is slow to import. The first connection does that in a thread, so that neither an unstarted
-runtime nor the event loop waits for it.
+httpx is slow to import, so that waits for the first connection. A thread would spare the event
+loop, but the start would then queue behind whatever fills the loop's executor.
 """
 
 from __future__ import annotations
@@ -11,8 +11,7 @@ import errno
 import json
 import re
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
-from functools import cache
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from typing import IO, TYPE_CHECKING, Any, Self
 from urllib.parse import quote, urlencode
 
@@ -20,7 +19,7 @@ from .._channel.link import Streams
 from .._core.errors import BackendUnavailable, MachineLacks, SandboxError, UnknownUser, printable
 from .._core.process import split_lines
 from .._core.retries import retrying, unless_status
-from .._core.tasks import in_thread, on_failure
+from .._core.tasks import on_failure
 from .endpoint import Endpoint, advice_on_tls
 
 if TYPE_CHECKING:
@@ -87,13 +86,6 @@ def is_gateway_error(error: BaseException) -> bool:
 repeated_on_gateway_errors = retrying(is_gateway_error, attempts=3, pause=0.2, growth=1).wraps
 
 
-@cache
-def _transport_class() -> type[Transport]:
-    from .transport import Transport
-
-    return Transport
-
-
 class Engine:
     """This is a client of one engine. It still works once it is closed, or unpickled."""
 
@@ -123,11 +115,10 @@ class Engine:
     @classmethod
     async def connect(cls, endpoint: Endpoint, timeout: float) -> Self:
         """Return a client that keeps the event loop's connections open, until it is closed."""
-        if not _transport_class.cache_info().currsize:
-            with suppress(RuntimeError):  # Thread pools are shut once the main thread has returned.
-                await in_thread(_transport_class)
+        from .transport import Transport
+
         engine = cls(endpoint, timeout)
-        engine._transport = await _transport_class().acquire(endpoint)
+        engine._transport = await Transport.acquire(endpoint)
         async with on_failure(engine.close):
             await engine._greet()
         return engine

@@ -6,11 +6,11 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Hashable
 from contextlib import asynccontextmanager
-from importlib import import_module
 from typing import Any, Generic, Self, TypeVar
 from weakref import WeakValueDictionary
 
 from .._core.errors import BackendUnavailable, printable
+from .._core.forks import import_between_forks
 from .._core.tasks import in_thread, on_failure, uninterrupted
 
 K = TypeVar("K", bound=Hashable)
@@ -21,7 +21,7 @@ _clients: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 async def import_sdk(module: str, *, name: str, advice: str) -> None:
     """Import a slow module off the event loop. `name` and `advice` are for BackendUnavailable."""
     try:
-        await in_thread(import_module, module)
+        await in_thread(import_between_forks, module)
     except ImportError as error:
         cause = printable(str(error), 500).rstrip(".")
         raise BackendUnavailable(f"{name} cannot be imported: {cause}. {advice}.") from None

@@ -6,11 +6,11 @@ import asyncio
 import ssl
 from contextlib import suppress
 
+import httpcore  # noqa: F401  httpx would import it later, on the event loop.
 import httpx
 
 from .._core.endpoint import Endpoint, authority
 from .._core.retries import poll
-from .._core.tasks import in_thread
 
 _TIMEOUT_PER_TRY = 10.0
 
@@ -27,13 +27,9 @@ async def until_it_answers(endpoint: Endpoint) -> None:
             return True
         return False
 
-    async with await in_thread(_new_transport) as transport:
+    # Unlike a client, a transport uses no proxy variables, follows no redirect and logs no INFO.
+    # The TLS context is unused, so it loads no CAs.
+    async with httpx.AsyncHTTPTransport(
+        verify=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    ) as transport:
         await poll(answers, pause=0.02, growth=1.2, longest=0.25)
-
-
-def _new_transport() -> httpx.AsyncHTTPTransport:
-    """Unlike a client, a transport uses no proxy variables, follows no redirect and logs no INFO.
-
-    The first one imports httpcore, which is slow. The TLS context is unused, so it loads no CAs.
-    """
-    return httpx.AsyncHTTPTransport(verify=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))

@@ -6,7 +6,6 @@ import asyncio
 import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from .._core.arguments import Seconds, StrPath, check_argv, check_env, parse_duration
@@ -19,6 +18,7 @@ from .._core.errors import (
     Unsupported,
     printable,
 )
+from .._core.forks import import_between_forks
 from .._core.runtime import Runtime
 from .._core.tasks import as_tasks, in_thread, in_turn
 from .._install.environments import Installed
@@ -146,7 +146,7 @@ async def _until_ready(
     process: ServerProcess, endpoint: Endpoint, port: int, seconds: float | None
 ) -> None:
     # httpx takes a tenth of a second to import, which the event loop is spared.
-    readiness = await in_thread(import_module, "._readiness", __package__)
+    readiness = await in_thread(import_between_forks, "._readiness", __package__)
     async with as_tasks(process.wait(), readiness.until_it_answers(endpoint)) as (ending, asking):
         await asyncio.wait([ending, asking], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         if ending.done():
@@ -176,7 +176,7 @@ async def stdio(
     """
     name, seconds = check_argv(argv)[0], parse_duration(call_timeout, "call_timeout")
     try:
-        module = await in_thread(import_module, "._transport", __package__)
+        module = await in_thread(import_between_forks, "._transport", __package__)
     except ImportError:
         raise Unsupported(
             "stdio() needs version 2 of the mcp package: install anyruntime[mcp]."
