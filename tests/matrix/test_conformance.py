@@ -58,7 +58,7 @@ def test_every_capability_has_a_refusal_check():
 
 def test_every_declared_capability_has_a_proof():
     declared = {flag for name in ar.backend_names() for flag in ar.backend_class(name).capabilities}
-    assert declared <= {flag for check in CHECKS for flag in check.needs}
+    assert declared <= {flag for check in CHECKS for flag in check.needs} == set(ar.Capability)
 
 
 def skip_reasons(param):

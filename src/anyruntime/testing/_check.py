@@ -87,7 +87,7 @@ class Check:
     """The capability whose refusal it proves, on a backend that does not declare it."""
     programs: tuple[str, ...]
     _body: Body = field(repr=False)
-    _skip_rules: tuple[SkipRule, ...] = field(default=(), repr=False)
+    _ruled_out: SkipRule = field(default=lambda _: None, repr=False)
     _blocks_loop: bool = field(default=False, repr=False)
 
     def skip_reason(self, capabilities: frozenset[Capability]) -> str | None:
@@ -98,9 +98,6 @@ class Check:
 
     def _skip_reason_for(self, rt: Runtime) -> str | None:
         return self.skip_reason(rt.capabilities) or self._ruled_out(rt)
-
-    def _ruled_out(self, rt: Runtime) -> str | None:
-        return next(filter(None, (rule(rt) for rule in self._skip_rules)), None)
 
     async def run(self, spec: Spec) -> None:
         """Run on a sandbox of its own. Raises CheckFailed, or whatever the backend raised.
@@ -145,12 +142,12 @@ def check(
     programs: str = "",
     *,
     needs: Iterable[Capability] = (),
-    skip_if: Iterable[SkipRule] = (),
+    skip_if: SkipRule = lambda _: None,
     blocks_loop: bool = False,
 ) -> Callable[[Body], Check]:
     def define(body: Body) -> Check:
-        names, rules = tuple(programs.split()), tuple(skip_if)
-        return Check(body.__name__, frozenset(needs), None, names, body, rules, blocks_loop)
+        names = tuple(programs.split())
+        return Check(body.__name__, frozenset(needs), None, names, body, skip_if, blocks_loop)
 
     return define
 

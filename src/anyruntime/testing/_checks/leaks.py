@@ -44,7 +44,7 @@ def _lists_nothing(rt: Runtime) -> str | None:
     return "it does not list its sandboxes, so what they leave behind cannot be seen"
 
 
-@check(skip_if=[_lists_nothing])
+@check(skip_if=_lists_nothing)
 async def a_sandbox_is_listed_until_it_stops(s: Subject) -> None:
     """Catches a sandbox that `ls` cannot attribute, and a `stop()` that leaves it behind."""
     labels = {**s.rt.config.labels, "anyruntime-check": "listed"}
@@ -60,7 +60,7 @@ async def a_sandbox_is_listed_until_it_stops(s: Subject) -> None:
         await _expect_unlisted(rt.config, rt.name, "a stopped sandbox is still listed")
 
 
-@check("sleep", skip_if=[cannot_run_in_a_child])
+@check("sleep", skip_if=cannot_run_in_a_child)
 async def a_killed_harness_leaves_nothing(s: Subject) -> None:
     """Catches clean-up that rests on `finally`, on `atexit` or on a signal handler.
 
@@ -102,7 +102,7 @@ async def a_killed_harness_leaves_nothing(s: Subject) -> None:
             await _expect_unlisted(config, name, "a sandbox outlived its killed harness")
 
 
-@check(skip_if=[_lists_nothing])
+@check(skip_if=_lists_nothing)
 async def gc_takes_a_sandbox_once_its_owner_is_dead(s: Subject) -> None:
     """Catches a wrong owner label, a list that hides orphans, and a removal that does nothing.
 

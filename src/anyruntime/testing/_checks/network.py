@@ -284,7 +284,7 @@ def _promises_no_isolation(rt: Runtime) -> str | None:
     return "it does not promise that sandboxes cannot reach one another"
 
 
-@check(needs=[Capability.NETWORK_POLICY], skip_if=[_promises_no_isolation])
+@check(needs=[Capability.NETWORK_POLICY], skip_if=_promises_no_isolation)
 async def sandboxes_cannot_reach_one_another(s: Subject) -> None:
     """A third comes and goes, as an engine may take the others' firewall rules away with it."""
     port, clock = _unused_port(), asyncio.get_running_loop().time
