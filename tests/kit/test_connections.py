@@ -176,3 +176,27 @@ async def test_the_first_connection_may_come_after_the_main_thread_has_returned(
     """)
     assert await program.line() == "late"
     assert await program.wait() == 0
+
+
+@pytest.mark.docker
+async def test_a_child_that_is_forked_during_the_first_connection_can_connect(harness):
+    program = harness(f"""
+        import threading, time, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)  # Python warns of a fork with threads.
+        config, began = {source_of(DOCKER)}, threading.Event()
+        def slow_down(event, args):
+            if event == "import" and args[0] == "httpx" and not began.is_set():
+                began.set()
+                time.sleep(0.5)
+        sys.addaudithook(slow_down)
+        (first := threading.Thread(target=ar.sync.list_sandboxes, args=[config])).start()
+        assert began.wait(60)
+        if not (child := os.fork()):
+            signal.alarm(30)
+            ar.sync.list_sandboxes(config)
+            os._exit(0)
+        first.join()
+        print(os.waitpid(child, 0)[1])
+    """)
+    assert await program.line() == "0"
+    assert await program.wait() == 0

@@ -104,9 +104,8 @@ async def bring_up(
     try:
         while True:
             has_started_all = starting.done()
-            containers = await inspect_services(
-                engine, plan, max(give_up_at - now(), engine.timeout)
-            )
+            patience = max(give_up_at - now(), engine.timeout)
+            containers = await inspect_services(engine, plan, patience)
             for name, container in containers.items():
                 if why := _why_failed(container, is_main=name == plan.main):
                     raise await _start_failed(engine, name, container, why)

@@ -9,6 +9,7 @@ import os
 import selectors
 import threading
 from contextlib import suppress
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -26,10 +27,17 @@ def keep_from_forks(fd: int) -> None:
     _guarded[fd] = _identity(fd)
 
 
+@cache
 def import_between_forks(name: str, package: str | None = None) -> Any:
     """Import a module while any fork waits. A child could never import one that was half done."""
     with _importing:
         return import_module(name, package)
+
+
+def _wait_for_import() -> None:
+    """The wait is bounded, as the import may need a lock that another library's fork hook holds."""
+    if _importing.acquire(timeout=5):
+        _importing.release()
 
 
 def detach_from_parent(owner: object, loop: Any) -> None:
@@ -47,6 +55,8 @@ def detach_from_parent(owner: object, loop: Any) -> None:
 
 
 def _disarm_in_child() -> None:
+    global _importing
+    _importing = threading.RLock()
     for fd, identity in _guarded.items():
         with suppress(OSError):  # It has been closed since.
             if _identity(fd) == identity:
@@ -57,7 +67,4 @@ def _disarm_in_child() -> None:
     _guarded.clear()
 
 
-os.register_at_fork(after_in_child=_disarm_in_child)
-os.register_at_fork(
-    before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release
-)
+os.register_at_fork(before=_wait_for_import, after_in_child=_disarm_in_child)

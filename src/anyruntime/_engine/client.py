@@ -17,6 +17,7 @@ from urllib.parse import quote, urlencode
 
 from .._channel.link import Streams
 from .._core.errors import BackendUnavailable, MachineLacks, SandboxError, UnknownUser, printable
+from .._core.forks import import_between_forks
 from .._core.process import split_lines
 from .._core.retries import retrying, unless_status
 from .._core.tasks import on_failure
@@ -115,10 +116,9 @@ class Engine:
     @classmethod
     async def connect(cls, endpoint: Endpoint, timeout: float) -> Self:
         """Return a client that keeps the event loop's connections open, until it is closed."""
-        from .transport import Transport
-
+        module = import_between_forks(".transport", __package__)
         engine = cls(endpoint, timeout)
-        engine._transport = await Transport.acquire(endpoint)
+        engine._transport = await module.Transport.acquire(endpoint)
         async with on_failure(engine.close):
             await engine._greet()
         return engine
@@ -130,7 +130,7 @@ class Engine:
 
     async def _greet(self) -> None:
         try:
-            headers = (await self._get("/_ping", {}, self.timeout)).headers
+            headers = (await repeated_on_gateway_errors(self.request)("GET", "/_ping", {})).headers
             version = headers["api-version"]
             self.api_version = tuple(map(int, version.split(".")))
         except (EngineError, KeyError, ValueError) as error:
@@ -144,14 +144,9 @@ class Engine:
 
     async def get(self, path: str, *, timeout: float | None = None, **query: object) -> Any:
         """Return the reply's JSON, or None for what does not exist."""
-        response = await unless_status(404, self._get(path, query, timeout))
+        request = repeated_on_gateway_errors(self.request)
+        response = await unless_status(404, request("GET", path, query, timeout))
         return response and response.json()
-
-    @repeated_on_gateway_errors
-    async def _get(
-        self, path: str, query: Mapping[str, object], timeout: float | None
-    ) -> httpx.Response:
-        return await self.request("GET", path, query, timeout)
 
     async def delete(self, path: str, *, timeout: float | None = None, **query: object) -> bool:
         """Delete something, and return whether there was such a thing."""
