@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import anyruntime as ar
-from anyruntime._compose.program import Program
+from anyruntime._compose.program import find_compose
 
 
 def why_not(check):
@@ -19,14 +19,14 @@ def why_not(check):
 
 
 def main(folder):
-    if why_not(ar.list_sandboxes("docker")) or not why_not(Program.find()):
+    if why_not(ar.list_sandboxes("docker")) or not why_not(find_compose()):
         return
     if installer := shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda"):
         print(f"Installing Compose in {folder}. This happens once.", flush=True)
         options = ["--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
         prefix = os.path.abspath(folder)
         subprocess.run([installer, "create", *options, "--prefix", prefix, "docker-compose>=2"])
-    if error := why_not(Program.find()):
+    if error := why_not(find_compose()):
         if os.environ.get("CI", "").lower() == "true":
             sys.exit(f"CI is true, so Compose is required. {error}")
         print(f"Skipped all that needs Compose. {error}")
