@@ -179,13 +179,14 @@ async def test_the_first_connection_may_come_after_the_main_thread_has_returned(
 
 
 @pytest.mark.docker
-async def test_a_child_that_is_forked_during_the_first_connection_can_connect(harness):
+@pytest.mark.parametrize("slow", ["httpx", "anyio._core._sockets"])
+async def test_a_child_that_is_forked_during_the_first_connection_can_connect(harness, slow):
     program = harness(f"""
         import threading, time, warnings
         warnings.simplefilter("ignore", DeprecationWarning)  # Python warns of a fork with threads.
         config, began = {source_of(DOCKER)}, threading.Event()
         def slow_down(event, args):
-            if event == "import" and args[0] == "httpx" and not began.is_set():
+            if event == "import" and args[0] == {slow!r} and not began.is_set():
                 began.set()
                 time.sleep(0.5)
         sys.addaudithook(slow_down)

@@ -183,3 +183,29 @@ async def test_a_fork_waits_for_an_sdk_that_is_being_imported(harness, tmp_path)
     program = harness(source, PYTHONPATH=str(tmp_path))
     assert await program.line() == "0"
     assert await program.wait() == 0
+
+
+async def test_a_stuck_import_holds_up_neither_another_nor_a_fork_for_ever(harness, tmp_path):
+    (tmp_path / "stuck_sdk.py").write_text("import sys; sys.began.set(); sys.may_end.wait()")
+    source = """
+        import threading, warnings
+        from anyruntime.backends.utils import import_sdk
+        warnings.simplefilter("ignore", DeprecationWarning)  # Python warns of a fork with threads.
+        signal.alarm(60)
+        sys.began, sys.may_end = threading.Event(), threading.Event()
+        load = lambda name: asyncio.run(import_sdk(name, name="It", advice="None"))
+        (stuck := threading.Thread(target=load, args=["stuck_sdk"])).start()
+        sys.began.wait()
+        load("colorsys")
+        if not (child := os.fork()):
+            signal.alarm(20)
+            load("wave")
+            os._exit(0)
+        sys.may_end.set()
+        stuck.join()
+        load("sched")
+        print(os.waitpid(child, 0)[1])
+    """
+    program = harness(source, PYTHONPATH=str(tmp_path))
+    assert await program.line() == "0"
+    assert await program.wait() == 0

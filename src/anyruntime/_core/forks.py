@@ -15,7 +15,8 @@ from typing import Any
 
 _guarded: dict[int, tuple[int, int]] = {}
 _inherited: list[object] = []
-_importing = threading.RLock()
+_importing_threads: set[int] = set()
+_imports = threading.Condition()
 
 
 def _identity(fd: int) -> tuple[int, int]:
@@ -30,14 +31,20 @@ def keep_from_forks(fd: int) -> None:
 @cache
 def import_between_forks(name: str, package: str | None = None) -> Any:
     """Import a module while any fork waits. A child could never import one that was half done."""
-    with _importing:
+    with _imports:
+        _importing_threads.add(threading.get_ident())
+    try:
         return import_module(name, package)
+    finally:
+        with _imports:
+            _importing_threads.discard(threading.get_ident())
+            _imports.notify_all()
 
 
-def _wait_for_import() -> None:
-    """The wait is bounded, as the import may need a lock that another library's fork hook holds."""
-    if _importing.acquire(timeout=5):
-        _importing.release()
+def _hold_imports() -> None:
+    """The wait is bounded, as an import may need a lock that another library's fork hook holds."""
+    _imports.acquire()
+    _imports.wait_for(lambda: _importing_threads <= {threading.get_ident()}, timeout=5)
 
 
 def detach_from_parent(owner: object, loop: Any) -> None:
@@ -55,8 +62,8 @@ def detach_from_parent(owner: object, loop: Any) -> None:
 
 
 def _disarm_in_child() -> None:
-    global _importing
-    _importing = threading.RLock()
+    _importing_threads.clear()
+    _imports.release()
     for fd, identity in _guarded.items():
         with suppress(OSError):  # It has been closed since.
             if _identity(fd) == identity:
@@ -67,4 +74,6 @@ def _disarm_in_child() -> None:
     _guarded.clear()
 
 
-os.register_at_fork(before=_wait_for_import, after_in_child=_disarm_in_child)
+os.register_at_fork(
+    before=_hold_imports, after_in_parent=_imports.release, after_in_child=_disarm_in_child
+)

@@ -19,6 +19,9 @@ from .._core.tasks import cancel_all, on_failure
 from .._kit.clients import SharedClient
 from .endpoint import Endpoint
 
+with suppress(ImportError):  # The first request would import this, where no fork waits for it.
+    import anyio._backends._asyncio  # noqa: F401
+
 ORIGIN = "http://docker"
 
 _MOST_IDLE = 16
