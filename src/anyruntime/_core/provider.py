@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .capabilities import Capability
 from .errors import Unsupported
 from .snapshots import Snapshot
 
@@ -24,9 +23,6 @@ class Provider:
 
     async def check_available(self) -> None:
         """Raise BackendUnavailable, with the fix, if no start can work. Provision nothing."""
-
-    async def check_tools(self, capability: Capability) -> None:
-        """Raise BackendUnavailable if this machine lacks a program that the capability takes."""
 
     async def list_sandboxes(self) -> list[SandboxInfo]:
         """Return every sandbox that has the labels of `owner_labels`, whoever owns it."""
