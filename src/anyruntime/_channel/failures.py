@@ -23,14 +23,18 @@ _ERRNO_BY_NAME = {name: number for number, name in errno.errorcode.items()}
 _DESCRIPTIONS = {errno.EINVAL: "Not a regular file, or an invalid name"}
 
 
-def too_large(path: str, max_bytes: int | None, or_else: str = "") -> FileTooLarge:
-    problem = f"{path!r} is larger than max_bytes ({max_bytes}){or_else}"
-    return FileTooLarge(f"{problem}. Raise it, or pass None for no limit.")
+def too_large(path: str, max_bytes: int | None) -> FileTooLarge:
+    return FileTooLarge(
+        f"{path!r} is larger than max_bytes ({max_bytes}). Raise it, or pass None for no limit."
+    )
 
 
 def download_too_large(path: str, max_bytes: int | None) -> FileTooLarge:
-    entries = f", or holds more than the {max_entries(max_bytes or 0):,} entries which that allows"
-    return too_large(path, max_bytes, entries)
+    return FileTooLarge(
+        f"{path!r} is larger than max_bytes ({max_bytes}), or holds more than the "
+        f"{max_entries(max_bytes or 0):,} entries which that allows. "
+        "Raise it, or pass None for no limit."
+    )
 
 
 def _who(user: str | None) -> str:

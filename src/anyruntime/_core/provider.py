@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from .capabilities import Capability
 from .errors import Unsupported
 from .snapshots import Snapshot
 
@@ -23,6 +24,9 @@ class Provider:
 
     async def check_available(self) -> None:
         """Raise BackendUnavailable, with the fix, if no start can work. Provision nothing."""
+
+    async def check_tools(self, capability: Capability) -> None:
+        """Raise BackendUnavailable if this machine lacks a program that the capability takes."""
 
     async def list_sandboxes(self) -> list[SandboxInfo]:
         """Return every sandbox that has the labels of `owner_labels`, whoever owns it."""

@@ -227,9 +227,6 @@ class Runtime(ABC):
         """Whether naming this user asks for no switch. Used without `user_switching`."""
         return False
 
-    async def _check_tools(self, capability: Capability) -> None:  # noqa: B027
-        """Raise BackendUnavailable if this machine lacks a program that the capability takes."""
-
     # Hooks that need no running sandbox. A backend overrides either these or its provider's.
 
     @functools.cached_property
@@ -239,6 +236,9 @@ class Runtime(ABC):
 
     async def _check_available(self) -> None:
         await self._own_provider.check_available()
+
+    async def _check_tools(self, capability: Capability) -> None:
+        await self._own_provider.check_tools(capability)
 
     async def _list(self) -> list[SandboxInfo]:
         return await self._own_provider.list_sandboxes()

@@ -130,7 +130,7 @@ class Engine:
 
     async def _greet(self) -> None:
         try:
-            headers = (await repeated_on_gateway_errors(self.request)("GET", "/_ping", {})).headers
+            headers = (await self._get("/_ping", {})).headers
             version = headers["api-version"]
             self.api_version = tuple(map(int, version.split(".")))
         except (EngineError, KeyError, ValueError) as error:
@@ -144,9 +144,14 @@ class Engine:
 
     async def get(self, path: str, *, timeout: float | None = None, **query: object) -> Any:
         """Return the reply's JSON, or None for what does not exist."""
-        request = repeated_on_gateway_errors(self.request)
-        response = await unless_status(404, request("GET", path, query, timeout))
+        response = await unless_status(404, self._get(path, query, timeout))
         return response and response.json()
+
+    @repeated_on_gateway_errors
+    async def _get(
+        self, path: str, query: Mapping[str, object], timeout: float | None = None
+    ) -> httpx.Response:
+        return await self.request("GET", path, query, timeout)
 
     async def delete(self, path: str, *, timeout: float | None = None, **query: object) -> bool:
         """Delete something, and return whether there was such a thing."""

@@ -114,6 +114,14 @@ def with_overlay(spec: dict[str, Any], overlay: dict[str, Any]) -> dict[str, Any
     return merged
 
 
+def without_task(overlay: dict[str, Any]) -> dict[str, Any]:
+    """Drop what describes the task. At the request's top level, that is all but the labels."""
+    kept: dict[str, Any] = {key: overlay[key] for key in ("Labels", "HostConfig") if key in overlay}
+    if host := kept.get("HostConfig"):
+        kept["HostConfig"] = {k: v for k, v in host.items() if k.lower() not in _TASK_SETTINGS}
+    return kept
+
+
 def capability_name(name: str) -> str:
     return name.upper().removeprefix("CAP_")
 
@@ -182,12 +190,10 @@ class ContainerConfig(ContainerOptions):
         )
 
     def _without_task(self) -> dict[str, Any]:
-        """At the top level of the overlay, all but the labels describes the task."""
-        overlay: dict[str, Any] = self.container_overlay
-        kept = {key: overlay[key] for key in ("Labels", "HostConfig") if key in overlay}
-        if host := kept.get("HostConfig"):
-            kept["HostConfig"] = {k: v for k, v in host.items() if k.lower() not in _TASK_SETTINGS}
-        return super()._without_task() | ({"container_overlay": kept} if overlay else {})
+        options = super()._without_task()
+        if self.container_overlay:
+            options["container_overlay"] = without_task(self.container_overlay)
+        return options
 
     def _for_image(self, image: str | None, **options: Any) -> ContainerConfig:
         """Return the config of another image, which is pulled and waited for in the same way."""

@@ -20,7 +20,7 @@ import tenacity
 
 from .. import MessageLink
 from ..errors import AuthError, BackendUnavailable, printable, without_login
-from ..utils import SharedClient, cancel_all, keep_from_forks, retrying, split_lines
+from ..utils import SharedClient, cancel_all, keep_from_forks, split_lines
 from . import _credentials
 from ._credentials import Credentials, Source
 
@@ -75,8 +75,13 @@ async def with_retries(attempt: Callable[[], Awaitable[T]], seconds: float) -> T
         assert isinstance(error, ApiError)
         return (error.retry_after or 0) + _BACKOFF(state)
 
-    retry = retrying(is_transient).copy(stop=tenacity.stop_before_delay(seconds), wait=pause)
-    return await retry(attempt)
+    retrying = tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception(is_transient),
+        stop=tenacity.stop_before_delay(seconds),
+        wait=pause,
+        reraise=True,
+    )
+    return await retrying(attempt)
 
 
 class Client(SharedClient[Source]):
