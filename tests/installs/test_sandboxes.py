@@ -1,9 +1,13 @@
 """Where an environment goes, who owns it, and which Python it takes."""
 
+from pathlib import Path
+
 import pytest
 
 import anyruntime as ar
+from anyruntime._install import cache
 
+from ..compatibility import released_copier
 from ..support.packages import make_project, make_wheel
 from ..support.specs import BARE_DOCKER, BUSYBOX, DOCKER, on_every_backend
 
@@ -107,3 +111,23 @@ async def test_a_python_that_cannot_be_supplied_names_the_remedy(tmp_path):
     async with ar.create(DOCKER, guest_image="absent") as rt:
         with pytest.raises(ar.InstallFailed, match=r"(?s)is not >=3\.99.*absent.*`guest_image`"):
             await ar.mcp.install(rt, make_project(tmp_path / "tool", python=">=3.99"))
+
+
+@pytest.mark.docker
+async def test_a_python_that_the_first_release_stored_is_still_used(tool):
+    """The image is not there any more, so only the stored copy can serve."""
+    image, copier = "anyruntime-test:removed", Path(released_copier.__file__).read_text()
+    async with ar.create(DOCKER) as rt:
+        machine = (await rt.run(["uname", "-m"])).stdout.strip()
+        await rt.run(["python3", "-I", "-c", copier, "/var/tmp/python"], check=True)
+
+        async def store(folder):
+            await rt.download("/var/tmp/python", folder / "python")
+            return {}
+
+        key = cache.digest(image, machine, copier)
+        await cache.obtain("python", key, f"{image} on {machine}", store)
+    async with ar.create(DOCKER, guest_image=image) as rt:
+        await rt.shell("rm /usr/bin/python3*", check=True)
+        assert await runs(rt, await ar.mcp.install(rt, tool))
+    assert [entry.path.name for entry in cache.entries("python")] == [key]

@@ -148,14 +148,15 @@ async def _locked(path: Path) -> AsyncIterator[None]:
         yield
 
 
-def _places() -> Iterator[tuple[Kind, Path]]:
-    for kind in get_args(Kind):
+def _places(*kinds: Kind) -> Iterator[tuple[Kind, Path]]:
+    for kind in kinds or get_args(Kind):
         keys = {path.name.partition(".")[0] for path in (root() / kind).glob("[0-9a-f]*")}
         yield from ((kind, root() / kind / key) for key in sorted(keys))
 
 
-def entries() -> list[Entry]:
-    return [entry for place in _places() if (entry := _read(*place))]
+def entries(*kinds: Kind) -> list[Entry]:
+    """Return the entries of these kinds, or of all."""
+    return [entry for place in _places(*kinds) if (entry := _read(*place))]
 
 
 def prune(is_unwanted: Callable[[Entry], bool]) -> list[Entry]:

@@ -13,7 +13,8 @@ from .._core.config import RuntimeConfig
 from .._core.errors import InstallFailed, SandboxError, printable
 from .._core.factory import backend_class
 from .._core.runtime import Runtime
-from .._core.tasks import in_turn
+from .._core.tasks import in_thread, in_turn
+from .._kit.guest_python import copier_program
 from . import cache
 from .progress import step
 from .target import Python, Target, program
@@ -26,12 +27,14 @@ _AMOUNTS = {"cpus": (0.25, 1), "memory_gb": (0.5, 1), "disk_gb": (1, 10)}
 
 
 async def copy_guest_python(target: Target, image: str) -> Python:
-    rt, key = target.installer, cache.digest(image, target.machine, program("copy_python"))
+    rt, label = target.installer, f"{image} on {target.machine}"
+    # Earlier releases made the key in another way, so a stored copy is found by its label.
+    stored = {entry.label: entry.path.name for entry in await in_thread(cache.entries, "python")}
+    key = stored.get(label) or cache.digest(label)
     name = f"python-{key}"
     folder = f"{target.folder}/{name}"
     async with in_turn((rt.id, folder)):
         if name not in target.programs and name not in (await target.inspect_again()).programs:
-            label = f"{image} on {target.machine}"
             entry = await cache.obtain("python", key, label, lambda to: _fetch(rt, image, to))
             step(f"copying the Python of {image} into the sandbox")
             async with target.draft() as draft:
@@ -55,7 +58,8 @@ async def _fetch(rt: Runtime, image: str, draft: Path) -> cache.Facts:
     step(f"fetching the Python of {image}")
     try:
         async with helper_sandbox(rt, image) as helper:
-            copied = await helper.run(["python3", "-I", "-c", program("copy_python"), _COPY])
+            copier = copier_program("copy_for_installs", _COPY)
+            copied = await helper.run(["python3", "-I", "-c", copier])
             if not copied.ok:
                 raise InstallFailed(printable(copied.stderr.strip().rpartition("\n")[2], 300))
             await helper.download(_COPY, draft / "python")

@@ -74,7 +74,7 @@ _UNSET_FOR_ROOT = dict.fromkeys(
 
 @cache
 def program(name: str) -> str:
-    """Return the text of a program in in_sandbox/. An edit to one can change a cache key."""
+    """Return the text of a program in in_sandbox/."""
     return (Path(__file__).with_name("in_sandbox") / f"{name}.py").read_text(encoding="utf-8")
 
 

@@ -1,6 +1,6 @@
-"""Runs in `guest_image`, once the guest is imported: copies what that took into a volume.
+"""Runs in `guest_image`: copies its Python, with its loader and libraries, to run in any image.
 
-The copy holds the interpreter, its dynamic loader, and just the modules and libraries in use.
+Imports wait until they are needed, as the guest's copy would hold each that came earlier.
 """
 
 from __future__ import annotations
@@ -8,55 +8,83 @@ from __future__ import annotations
 import os
 import sys
 
-_MODULE_FILES = [getattr(module, "__file__", None) for module in list(sys.modules.values())]
+_STDLIB = os.path.dirname(os.__file__)
+_UNUSED = ("site-packages", "__pycache__", "test", "idlelib", "ensurepip", "config-*", "*tkinter*")
+# A manylinux wheel may count on these libraries.
+_EXPECTED = (
+    *("libm.so.6", "libdl.so.2", "librt.so.1", "libpthread.so.0", "libutil.so.1"),
+    *("libresolv.so.2", "libgcc_s.so.1", "libstdc++.so.6", "libz.so.1"),
+)
 
 
-def _mapped_files() -> set[str]:
+def copy_for_guest(folder: str) -> None:
+    """Copy just the modules that are in use, once the guest has been imported."""
+    files = [getattr(module, "__file__", None) for module in list(sys.modules.values())]
+    # The start-up codecs depend on the locale of the image that gets the copy.
+    files += [f"{_STDLIB}/encodings/{name}.py" for name in ("ascii", "latin_1", "utf_8")]
+    _copy(folder, "bin/python3", [path for path in files if path])
+
+
+def copy_for_installs(folder: str) -> None:
+    """Copy the whole standard library, and each shared library that it or a wheel may load."""
+    import contextlib
+    import ctypes
+    import shutil
+
+    files, unused = [], shutil.ignore_patterns(*_UNUSED)
+    for parent, folders, names in os.walk(_STDLIB, followlinks=True):
+        folders[:] = set(folders) - unused(parent, folders)
+        files += [f"{parent}/{name}" for name in set(names) - unused(parent, names)]
+    for library in (*(path for path in files if path.endswith(".so")), *_EXPECTED):
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(library)
+    _copy(folder, "interpreter", [path for path in files if os.path.exists(path)])
+
+
+def _copy(folder: str, interpreter: str, files: list[str]) -> None:
+    """Copy these files of the standard library, and every shared library that is loaded."""
     with open("/proc/self/maps") as maps:
-        return {line[line.index("/") : -1] for line in maps if " /" in line}
-
-
-def copy_python(volume: str) -> None:
-    libraries = {path for path in _mapped_files() if ".so" in os.path.basename(path)}
+        mapped = {line[line.index("/") : -1] for line in maps if " /" in line}
+    libraries = {path for path in mapped if ".so" in os.path.basename(path)}
 
     import fcntl
     import py_compile
     import shutil
 
-    fcntl.flock(os.open(volume, os.O_RDONLY), fcntl.LOCK_EX)
-    if os.path.exists(f"{volume}/loader"):
+    os.umask(0o022)
+    stdlib_copy = f"{getattr(sys, 'platlibdir', 'lib')}/{os.path.basename(_STDLIB)}"
+    os.makedirs(f"{folder}/{stdlib_copy}/lib-dynload", exist_ok=True)
+    fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
+    if os.path.exists(f"{folder}/loader"):
         return
     loaders = [path for path in libraries if os.path.basename(path).startswith("ld-")]
     if not loaders:
         sys.exit("its Python has no dynamic loader")
 
     def copy(source: str, name: str) -> str:
-        target = os.path.join(volume, name)
+        target = os.path.join(folder, name)
         os.makedirs(os.path.dirname(target), exist_ok=True)
         shutil.copy(source, target)
         return target
 
-    os.umask(0o022)
-    copy(sys.executable, "bin/python3")
-    stdlib = os.path.dirname(os.__file__)
-    lib = getattr(sys, "platlibdir", "lib")
-    stdlib_copy = f"{lib}/{os.path.basename(stdlib)}"
-    os.makedirs(f"{volume}/{stdlib_copy}/lib-dynload", exist_ok=True)
-    # The start-up codecs depend on the locale of the image that borrows the copy.
-    codecs = [f"{stdlib}/encodings/{name}.py" for name in ("ascii", "latin_1", "utf_8")]
-    for path in filter(None, (*_MODULE_FILES, *codecs)):
-        if path.endswith(".py"):
-            py_compile.compile(copy(path, f"{stdlib_copy}/{os.path.relpath(path, stdlib)}"))
-        else:
+    copy(sys.executable, interpreter)
+    for path in files:
+        if path.endswith(".so"):
             copy(path, f"{stdlib_copy}/lib-dynload/{os.path.basename(path)}")
             libraries.discard(os.path.realpath(path))
+        else:
+            copied = copy(path, f"{stdlib_copy}/{os.path.relpath(path, _STDLIB)}")
+            if path.endswith(".py"):  # An upload does not keep the times that Python would check.
+                unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
+                py_compile.compile(copied, invalidation_mode=unchecked)
+    for path in libraries:
+        copy(path, f"shared/{os.path.basename(path)}")
     # A library is asked for by the name of a link to it.
-    for folder in {os.path.dirname(path) for path in libraries}:
-        for name in os.listdir(folder):
-            path = os.path.realpath(os.path.join(folder, name))
-            if path in libraries:
-                copy(path, f"shared/{name}")
+    for parent in {os.path.dirname(path) for path in libraries}:
+        for name in os.listdir(parent):
+            path, link = os.path.realpath(f"{parent}/{name}"), f"{folder}/shared/{name}"
+            if path in libraries and not os.path.lexists(link):
+                os.symlink(os.path.basename(path), link)
     os.sync()
-    os.rename(
-        copy(loaders[0], "loader.draft"), f"{volume}/loader"
-    )  # Last: it marks the copy whole.
+    # The loader comes last, as it marks the copy whole.
+    os.rename(copy(loaders[0], "loader.draft"), f"{folder}/loader")

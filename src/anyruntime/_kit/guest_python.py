@@ -52,14 +52,19 @@ class GuestPython:
     @cache
     def copy_program() -> str:
         """Source code to run in `guest_image`. It fills `folder`, and then prints a word."""
-        copier = Path(__file__).with_name("_copy_python.py").read_text(encoding="utf-8")
-        call = f"copy_python({GuestPython.folder!a})"
-        return f"{import_guest_source()}exec({copier!a})\n{call}\nprint('copied')"
+        copying = copier_program("copy_for_guest", GuestPython.folder)
+        return f"{import_guest_source()}{copying}\nprint('copied')"
 
     @staticmethod
     def hiding_program() -> str:
         """Source code that hides a Python of the backend's own from `pkill python`."""
         return f"{guest_sources()['guest.kernel']}\nrename_process()\nhide_from_commands()"
+
+
+def copier_program(function: str, folder: str) -> str:
+    """Return source code that calls a function of _copy_python.py, to fill this folder."""
+    source = Path(__file__).with_name("_copy_python.py").read_text(encoding="utf-8")
+    return f"exec({source!a})\n{function}({folder!a})"
 
 
 async def with_guest_python(
