@@ -69,8 +69,8 @@ def test_the_engines_frames_survive_any_split(rng):
     frames = [(rng.choice([1, 2]), rng.randbytes(rng.randrange(40))) for _ in range(30)]
     data = b"".join(bytes([n, 0, 0, 0, 0, 0, 0, len(body)]) + body for n, body in frames)
     stderr = bytearray()
-    splitter = Demultiplexer(stderr.extend)
-    stdout = b"".join(map(splitter.feed, pieces(rng, data)))
+    splitter = Demultiplexer()
+    stdout = b"".join(splitter.feed(piece, stderr.extend) for piece in pieces(rng, data))
     expected = [b"".join(body for n, body in frames if n == stream) for stream in (1, 2)]
     assert [stdout, stderr] == expected
     assert Demultiplexer().feed(data) == b"".join(body for _, body in frames)

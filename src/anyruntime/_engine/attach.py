@@ -13,25 +13,26 @@ _STDOUT = 1
 class Demultiplexer:
     """Split the engine's frames, each a stream number, three zeros, a length and the bytes."""
 
-    def __init__(self, on_stderr: Callable[[bytes], object] | None = None) -> None:
-        """Without `on_stderr`, stderr counts as stdout."""
-        self._on_stderr = on_stderr
+    def __init__(self) -> None:
         self._header = b""
         self._remaining = 0
         self._is_stdout = False
 
-    def feed(self, data: bytes) -> bytes:
-        """Return the part of `data` that is stdout, without waiting for whole frames."""
+    def feed(self, data: bytes, on_stderr: Callable[[bytes], object] | None = None) -> bytes:
+        """Return the part of `data` that is stdout, without waiting for whole frames.
+
+        Without `on_stderr`, stderr counts as stdout.
+        """
         stdout = []
         rest = memoryview(data)
         while rest:
             if self._remaining:
                 part, rest = rest[: self._remaining], rest[self._remaining :]
                 self._remaining -= len(part)
-                if self._is_stdout or not self._on_stderr:
+                if self._is_stdout or not on_stderr:
                     stdout.append(part)
                 else:
-                    self._on_stderr(bytes(part))
+                    on_stderr(bytes(part))
                 continue
             missing = _HEADER_SIZE - len(self._header)
             self._header, rest = self._header + rest[:missing], rest[missing:]
@@ -45,10 +46,10 @@ class Demultiplexer:
 class AttachLink(StreamLink):
     def __init__(self, streams: Streams) -> None:
         super().__init__(*streams)
-        self._frames = Demultiplexer(self._note_stderr)
+        self._frames = Demultiplexer()
 
     async def read(self) -> bytes:
         stdout = b""
         while not stdout and (data := await super().read()):
-            stdout = self._frames.feed(data)
+            stdout = self._frames.feed(data, self._note_stderr)
         return stdout
