@@ -31,7 +31,7 @@ HOOKS = {
     "ChannelRuntime": "_connect _destroy _inspect_exit _memory_is_full _set_route",
     "OwnedResource": "_delete _is_transient _was_refused",
     "MessageLink": "_send _release _note_stderr",
-    "SharedClient": "_open _close",
+    "SharedClient": "_open _close _stop_sharing",
     "Process": "_write _resize _interrupt _allows_job_control",
 }
 PROTOCOLS = {"__enter__", "__exit__", "__aenter__", "__aexit__"}

@@ -12,7 +12,9 @@ import pytest
 
 from anyruntime.backends.utils import (
     SharedClient,
+    TaskSet,
     as_tasks,
+    cancel_all,
     on_failure,
     poll,
     retrying,
@@ -93,6 +95,36 @@ async def test_a_client_that_is_dropped_unreleased_is_not_kept():
     del client
     gc.collect()
     assert dropped() is None
+
+
+async def test_a_client_that_stops_sharing_is_replaced_and_still_closed():
+    closed = []
+
+    class Client(SharedClient):
+        async def _open(self): ...
+        async def _close(self):
+            closed.append(self)
+
+    async with Client.using("key") as first:
+        first._stop_sharing()
+        async with Client.using("key") as second:
+            assert second is not first
+    assert closed == [second, first]
+
+
+@pytest.mark.parametrize("quiet", [False, True])
+async def test_a_task_set_holds_only_what_runs_and_may_keep_errors_quiet(quiet):
+    loop, logged = asyncio.get_running_loop(), []
+    usual = loop.get_exception_handler()
+    loop.set_exception_handler(lambda _, context: logged.append(type(context["exception"])))
+    tasks = TaskSet(quiet=quiet)
+    waiting = weakref.ref(tasks.start(asyncio.Event().wait()))
+    await asyncio.wait([tasks.start(playing(KeyError())[0]())])
+    gc.collect()
+    loop.set_exception_handler(usual)
+    assert (tasks, logged) == ({waiting()}, [] if quiet else [KeyError])
+    await cancel_all(tasks)
+    assert not tasks
 
 
 async def test_only_the_named_status_is_an_answer():

@@ -53,7 +53,7 @@ class Lookups(Port):
         self._answering: set[asyncio.Task[None]] = set()
         self._opening = asyncio.Lock()
         self._now = asyncio.get_running_loop().time
-        self._run(self._answer_all())
+        self._tasks.start(self._answer_all())
 
     async def _answer_all(self) -> None:
         with suppress(SandboxError, Refused):
@@ -62,7 +62,7 @@ class Lookups(Port):
                 if not isinstance(name := asked.get("name"), str):
                     raise self.channel.reject(ProtocolError("a lookup of no name"))
                 if len(self._answering) < _MAX_LOOKUPS:
-                    self._answering.add(task := self._run(self._answer(name)))
+                    self._answering.add(task := self._tasks.start(self._answer(name)))
                     task.add_done_callback(self._answering.discard)
                 else:
                     await self._reply(name, None, has_failed=True)
@@ -112,7 +112,7 @@ class Lookups(Port):
         taken = {host.address for host in self._hosts.values()}
         addresses = (str(HOST_ADDRESSES[number]) for number in self._numbers)
         host = self._hosts[name] = _Host(next(a for a in addresses if a not in taken))
-        self._run(self._hold(name, host))
+        self._tasks.start(self._hold(name, host))
         return host
 
     def _evict(self, name: str) -> None:

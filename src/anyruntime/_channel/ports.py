@@ -11,7 +11,7 @@ from typing import Any
 from .._core.errors import SandboxError
 from .._core.events import log
 from .._core.forks import keep_from_forks
-from .._core.tasks import cancel_all
+from .._core.tasks import TaskSet, cancel_all
 from .._guest.framing import ProtocolError
 from .admission import MAX_OUTBOUND, Clients
 from .call import Call, Refused
@@ -33,16 +33,10 @@ class Port:
     number = 0
 
     def __init__(self) -> None:
-        self._tasks: set[asyncio.Task[None]] = set()
-
-    def _run(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
+        self._tasks = TaskSet()
 
     async def close(self) -> None:
-        await cancel_all(list(self._tasks))
+        await cancel_all(self._tasks)
 
 
 class Exposure(Port):
@@ -87,7 +81,7 @@ class Exposure(Port):
             self._resume = self._loop.call_later(10 * _PAUSE_AFTER_FAILED_ACCEPT, self._watch)
             return
         # A callback closes it, because a task that is cancelled at once never runs its `finally`.
-        self._run(self._relay(client)).add_done_callback(lambda _: client.close())
+        self._tasks.start(self._relay(client)).add_done_callback(lambda _: client.close())
 
     async def _relay(self, client: HarnessSocket) -> None:
         with suppress(OSError, SandboxError):
@@ -142,7 +136,7 @@ class Listener(Port):
         self.number, self._channel = number, channel
         if self._closed:
             return await self.close()
-        self._accepting = self._run(self._accept_all(channel))
+        self._accepting = self._tasks.start(self._accept_all(channel))
         return None
 
     def _request(self, operation: str) -> dict[str, Any]:
@@ -167,8 +161,8 @@ class Listener(Port):
                     self._serve(client, slots)
 
     def _serve(self, client: GuestSocket, slots: asyncio.Semaphore) -> None:
-        task = self._run(self._handler(client))
-        watcher = self._run(_end_after_disconnect(client, task))
+        task = self._tasks.start(self._handler(client))
+        watcher = self._tasks.start(_end_after_disconnect(client, task))
         task.add_done_callback(lambda _: client.close())
         task.add_done_callback(lambda _: watcher.cancel())
         if self._clients:

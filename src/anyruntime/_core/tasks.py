@@ -5,15 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import sys
-from collections.abc import (
-    AsyncIterator,
-    Awaitable,
-    Callable,
-    Coroutine,
-    Hashable,
-    Iterable,
-    Sequence,
-)
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
@@ -24,7 +16,6 @@ T = TypeVar("T")
 
 _log = logging.getLogger("anyruntime")
 
-_background: set[asyncio.Task[Any]] = set()
 _turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 _LAST_MOMENTS, _STEP, _SHORTEST_STALL, _MOST_EXTENSIONS = 0.5, 0.05, 0.02, 4
 
@@ -41,11 +32,20 @@ class LastingExecutor(ThreadPoolExecutor):
             return done
 
 
-def in_background(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """A task that runs to its end even if nobody keeps it. asyncio holds tasks only weakly."""
-    _background.add(task := asyncio.create_task(work))
-    task.add_done_callback(_background.discard)
-    return task
+class TaskSet(set[asyncio.Task[Any]]):
+    """The tasks that `start` has made and that still run. With `quiet`, no error is logged."""
+
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._quiet = quiet
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Run `work` to its end even if nobody keeps its task, which asyncio holds only weakly."""
+        self.add(task := start_task(work) if self._quiet else asyncio.create_task(work))
+        task.add_done_callback(self.discard)
+        return task
+
+
+in_background = TaskSet().start
 
 
 async def uninterrupted(work: Awaitable[T], if_failed: str | None = None) -> T:
@@ -93,7 +93,7 @@ def in_turn(key: Hashable) -> asyncio.Lock:
     return _turns.setdefault((asyncio.get_running_loop(), key), asyncio.Lock())
 
 
-async def cancel_all(tasks: Sequence[asyncio.Future[Any]]) -> None:
+async def cancel_all(tasks: Iterable[asyncio.Future[Any]]) -> None:
     """Return once they have ended."""
     if running := [task for task in tasks if task.cancel()]:
         await uninterrupted(asyncio.gather(*running, return_exceptions=True))

@@ -11,6 +11,7 @@ from .._core.programs import run_program as run_program
 from .._core.retries import poll as poll
 from .._core.retries import retrying as retrying
 from .._core.retries import unless_status as unless_status
+from .._core.tasks import TaskSet as TaskSet
 from .._core.tasks import as_tasks as as_tasks
 from .._core.tasks import cancel_all as cancel_all
 from .._core.tasks import gather_all as gather_all

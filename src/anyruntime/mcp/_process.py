@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import Any
 
 from .._core.arguments import Seconds, StrPath
 from .._core.errors import SandboxError, ServerFailed, printable
 from .._core.excerpts import masked_end
 from .._core.process import Process
 from .._core.runtime import Runtime
-from .._core.tasks import cancel_all, start_task
+from .._core.tasks import TaskSet, cancel_all
 from .._install.environments import Installed, ensure
 from .._install.progress import installing
 from .._install.sources import Source
@@ -46,13 +45,9 @@ class ServerProcess:
     def __init__(self, process: Process, name: str, secrets: list[str]) -> None:
         self.process, self._name, self._secrets = process, printable(name, 100), secrets
         self._output = b""
-        self._tasks: list[asyncio.Task[None]] = []
-        self._capturing = self.start(self.capture(process.stderr))
-
-    def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Start a task that is cancelled when the server's block ends."""
-        self._tasks.append(task := start_task(work))
-        return task
+        self.tasks = TaskSet(quiet=True)
+        """These are cancelled when the server's block ends."""
+        self._capturing = self.tasks.start(self.capture(process.stderr))
 
     async def capture(self, chunks: AsyncIterator[bytes]) -> None:
         async for chunk in chunks:
@@ -90,4 +85,4 @@ async def run_server(
         try:
             yield server
         finally:
-            await cancel_all(server._tasks)
+            await cancel_all(server.tasks)

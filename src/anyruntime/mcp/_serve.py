@@ -105,7 +105,7 @@ async def serve(
         await rt.expose(port) as endpoint,
         run_server(rt, command, words[0], cwd, variables) as process,
     ):
-        process.start(process.capture(process.process.stdout))
+        process.tasks.start(process.capture(process.process.stdout))
         await _until_ready(process, endpoint, port, seconds)
         server = Server(rt, port, path, endpoint)
         try:

@@ -44,7 +44,7 @@ class Transport:
     @contextmanager
     def streams(self) -> Iterator[Streams]:
         for work in (self._receive(), self._accept(), self._send()):
-            self._server.start(work)
+            self._server.tasks.start(work)
         with self._to_client, self._read, self._write, self._from_client:
             try:
                 yield self._read, self._write
@@ -126,7 +126,7 @@ class Transport:
         self._forget(request)
         details = types.ErrorData(code=code, message=str(error))
         answer = types.JSONRPCError(jsonrpc="2.0", id=request, error=details)
-        self._server.start(self._to_client.send(SessionMessage(answer)))
+        self._server.tasks.start(self._to_client.send(SessionMessage(answer)))
 
     def _forget(self, request: types.RequestId | None) -> None:
         if request is not None and (timer := self._waiting.pop(request, None)):

@@ -69,7 +69,7 @@ class Command:
     async def abandon(self) -> None:
         """Kill it for a caller who is leaving, and who should not wait long for that."""
         if not self.sandbox.ended:
-            killing = self.sandbox.in_background(self.signal("kill_command"))
+            killing = self.sandbox.background.start(self.signal("kill_command"))
             await uninterrupted(asyncio.wait([killing], timeout=CANCEL_WAIT))
 
     def exit_code(self, word: str) -> int | None:

@@ -276,4 +276,4 @@ class Helper:
                 "subject": token,
                 "job_id": job_id,
             }
-            self.sandbox.in_background(self.ask(self.controller, "forget", arguments))
+            self.sandbox.background.start(self.ask(self.controller, "forget", arguments))

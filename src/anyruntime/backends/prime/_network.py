@@ -81,7 +81,7 @@ class PublicPorts:
         self._open[port] += 1
         host = f"{port}-{self._sandbox.id}.{self._sandbox.config.public_domain}"
         endpoint = Endpoint(host, 443, close, url=f"https://{host}")
-        async with on_failure(lambda: self._sandbox.in_background(close())):
+        async with on_failure(lambda: self._sandbox.background.start(close())):
             await uninterrupted(self._apply())
         return endpoint
 

@@ -126,7 +126,7 @@ class PrimeProcess(BuiltInProcess):
             await command.abandon()
             raise
         finally:
-            closing = self._sandbox.in_background(self._close())
+            closing = self._sandbox.background.start(self._close())
             await asyncio.sleep(0)  # A task that is cancelled unstarted would close nothing.
             if self._sandbox.ended:
                 await asyncio.wait([closing])
@@ -221,7 +221,7 @@ class PrimeProcess(BuiltInProcess):
         if self._sending and not self._sending.done():
             await asyncio.wait([self._sending, self._task], return_when=asyncio.FIRST_COMPLETED)
             await self._check_writable()
-        sending = self._sending = self._sandbox.in_background(self._write_stdin(piece))
+        sending = self._sending = self._sandbox.background.start(self._write_stdin(piece))
         await asyncio.wait([sending, self._task], return_when=asyncio.FIRST_COMPLETED)
         if not sending.done() or sending.cancelled() or sending.exception():
             # The failure of a write may come just before the news of an exit.

@@ -29,7 +29,7 @@ class _ProcessLink(MessageLink):
     def __init__(self, helper: Helper, process: AsyncSandboxProcess) -> None:
         super().__init__(STDIN_PIECE)
         self._helper, self._process = helper, process
-        self.serving = helper.sandbox.in_background(self._serve())
+        self.serving = helper.sandbox.background.start(self._serve())
 
     async def _serve(self) -> None:
         try:
@@ -129,7 +129,7 @@ class Relay:
 
     def _on_end(self, error: SandboxError, loop_closing: bool) -> None:
         if self._is_listening and not loop_closing and not self._sandbox.ended:
-            self._sandbox.in_background(self._restart())
+            self._sandbox.background.start(self._restart())
 
     async def _restart(self) -> None:
         await asyncio.sleep(_PAUSE_BEFORE_RESTART)

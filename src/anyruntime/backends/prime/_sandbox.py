@@ -5,9 +5,8 @@ from __future__ import annotations
 import asyncio
 import copy
 import math
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import Any
 
 from prime_sandboxes import (
     CommandTimeoutError,
@@ -19,7 +18,7 @@ from prime_sandboxes import Sandbox as SandboxRecord
 from ..._core.errors import GoneReason, SandboxFull
 from ..._core.tasks import shared
 from ..errors import BackendUnavailable, SandboxError, SandboxGone, SandboxUnreachable, gone
-from ..utils import cancel_all, start_task
+from ..utils import TaskSet, cancel_all
 from ._account import SDK_ERRORS, Account, silent_at_most
 from ._config import PrimeConfig
 
@@ -42,7 +41,8 @@ class Sandbox:
         self._on_end, self._now = on_end, asyncio.get_running_loop().time
         self._interrupts: set[asyncio.Timeout] = set()
         self._settled = asyncio.Event()
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self.background = TaskSet(quiet=True)
+        """This holds work that nobody awaits. Its failure is ignored, and `close` cancels it."""
         self._busy, self._last_active = 0, self._now()
 
     def last_active(self) -> float:
@@ -70,15 +70,9 @@ class Sandbox:
         while self._interrupts:
             self._settled.clear()
             await self._settled.wait()
-        while self._tasks:
-            await cancel_all(list(self._tasks))
+        while self.background:
+            await cancel_all(self.background)
             await asyncio.sleep(0)
-
-    def in_background(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        """Run work that nobody awaits. Its failure is ignored, and `close` cancels it."""
-        self._tasks.add(task := start_task(work))
-        task.add_done_callback(self._tasks.discard)
-        return task
 
     @asynccontextmanager
     async def while_running(self) -> AsyncIterator[None]:
