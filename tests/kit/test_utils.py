@@ -217,6 +217,37 @@ async def test_a_fork_waits_for_an_sdk_that_is_being_imported(harness, tmp_path)
     assert await program.wait() == 0
 
 
+async def test_a_child_can_import_although_a_thread_that_it_lacks_held_the_lock(harness):
+    """Python goes on with a fork whose hook was interrupted, here while it waited for the lock."""
+    program = harness("""
+        import threading, warnings
+        from anyruntime._core import forks
+        warnings.simplefilter("ignore", DeprecationWarning)  # Python warns of a fork with threads.
+        sys.unraisablehook = lambda _: None
+        is_held, has_forked = threading.Event(), threading.Event()
+        def hold():
+            with forks._imports:
+                is_held.set()
+                while not has_forked.wait(0.2):
+                    signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        def interrupt(_, frame):
+            if frame.f_code is forks._hold_imports.__code__:
+                raise KeyboardInterrupt
+        signal.signal(signal.SIGUSR1, interrupt)
+        threading.Thread(target=hold).start()
+        is_held.wait()
+        if not (child := os.fork()):
+            signal.alarm(20)
+            forks.import_between_forks("wave")
+            os._exit(0)
+        has_forked.set()
+        forks.import_between_forks("wave")
+        print(os.waitpid(child, 0)[1])
+    """)
+    assert await program.line() == "0"
+    assert await program.wait() == 0
+
+
 async def test_a_stuck_import_holds_up_neither_another_nor_a_fork_for_ever(harness, tmp_path):
     (tmp_path / "stuck_sdk.py").write_text("import sys; sys.began.set(); sys.may_end.wait()")
     source = """

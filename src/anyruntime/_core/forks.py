@@ -62,8 +62,9 @@ def detach_from_parent(owner: object, loop: Any) -> None:
 
 
 def _disarm_in_child() -> None:
-    global _imports, _importing_threads  # A thread that the child lacks may hold the lock.
-    _imports, _importing_threads = threading.Condition(), set()
+    _importing_threads.clear()
+    # A thread that the child lacks may hold the lock. `threading` resets its own in this way.
+    _imports._at_fork_reinit()  # type: ignore[attr-defined]
     for fd, identity in _guarded.items():
         with suppress(OSError):  # It has been closed since.
             if _identity(fd) == identity:
@@ -74,5 +75,6 @@ def _disarm_in_child() -> None:
     _guarded.clear()
 
 
-os.register_at_fork(before=_hold_imports, after_in_parent=lambda: _imports.release())
-os.register_at_fork(after_in_child=_disarm_in_child)
+os.register_at_fork(
+    before=_hold_imports, after_in_parent=_imports.release, after_in_child=_disarm_in_child
+)
