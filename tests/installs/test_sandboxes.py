@@ -1,11 +1,15 @@
 """Where an environment goes, who owns it, and which Python it takes."""
 
+import hashlib
+import json
+import os
 from pathlib import Path
 
 import pytest
 
 import anyruntime as ar
 from anyruntime._install import cache
+from anyruntime._kit.guest_python import copier_program
 
 from ..compatibility import released_copier
 from ..support.packages import make_project, make_wheel
@@ -119,15 +123,33 @@ async def test_a_python_that_the_first_release_stored_is_still_used(tool):
     image, copier = "anyruntime-test:removed", Path(released_copier.__file__).read_text()
     async with ar.create(DOCKER) as rt:
         machine = (await rt.run(["uname", "-m"])).stdout.strip()
+        key = hashlib.sha256(json.dumps([image, machine, copier]).encode()).hexdigest()[:32]
+        folder = Path(os.environ["ANYRUNTIME_CACHE_DIR"], "installs-v1", "python", key)
         await rt.run(["python3", "-I", "-c", copier, "/var/tmp/python"], check=True)
-
-        async def store(folder):
-            await rt.download("/var/tmp/python", folder / "python")
-            return {}
-
-        key = cache.digest(image, machine, copier)
-        await cache.obtain("python", key, f"{image} on {machine}", store)
+        await rt.download("/var/tmp/python", folder / "python")
+    files = (file for file in folder.rglob("*") if not file.is_dir())
+    sizes = {str(file.relative_to(folder)): file.lstat().st_size for file in files}
+    manifest = {"format": 1, "label": f"{image} on {machine}", "facts": {}, "sizes": sizes}
+    (folder / "entry.json").write_text(json.dumps(manifest))
     async with ar.create(DOCKER, guest_image=image) as rt:
         await rt.shell("rm /usr/bin/python3*", check=True)
         assert await runs(rt, await ar.mcp.install(rt, tool))
     assert [entry.path.name for entry in cache.entries("python")] == [key]
+
+
+@pytest.mark.docker
+async def test_a_copy_of_python_keeps_linked_modules_and_nested_extensions_but_no_packages():
+    lay_out = """
+        cd "$(python3 -c 'import os; print(os.path.dirname(os.__file__))')"
+        mkdir nested; cp lib-dynload/_queue.*.so nested
+        mkdir /opt/packages; : > /opt/packages/extra.py; ln -s /opt/packages dist-packages
+        ln -s colorsys.py linked.py; ln -s nowhere broken.py
+    """
+    async with ar.create(DOCKER) as rt:
+        await rt.shell(lay_out, shell="sh -e", check=True)
+        copier = copier_program("copy_for_installs", "/copy")
+        await rt.run(["python3", "-I", "-c", copier], check=True)
+        python = ["/copy/loader", "--library-path", "/copy/shared", "/copy/interpreter", "-I", "-c"]
+        shown = await rt.run([*python, "import linked, nested._queue as q; print(q.__file__)"])
+        assert shown.stdout.startswith("/copy/"), shown.stderr
+        assert (await rt.run(["find", "/copy", "-name", "extra.py"], check=True)).stdout == ""

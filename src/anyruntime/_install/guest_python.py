@@ -28,7 +28,7 @@ _AMOUNTS = {"cpus": (0.25, 1), "memory_gb": (0.5, 1), "disk_gb": (1, 10)}
 
 async def copy_guest_python(target: Target, image: str) -> Python:
     rt, label = target.installer, f"{image} on {target.machine}"
-    # Earlier releases made the key in another way, so a stored copy is found by its label.
+    # The first release put its copier's text in the key, so a stored copy is found by its label.
     stored = {entry.label: entry.path.name for entry in await in_thread(cache.entries, "python")}
     key = stored.get(label) or cache.digest(label)
     name = f"python-{key}"

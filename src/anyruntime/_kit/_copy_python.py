@@ -1,15 +1,16 @@
 """Runs in `guest_image`: copies its Python, with its loader and libraries, to run in any image.
 
-Imports wait until they are needed, as the guest's copy would hold each that came earlier.
+Most imports are inside the functions, as the guest's copy takes every module that is loaded.
 """
 
 from __future__ import annotations
 
+import fcntl
 import os
 import sys
 
 _STDLIB = os.path.dirname(os.__file__)
-_UNUSED = ("site-packages", "__pycache__", "test", "idlelib", "ensurepip", "config-*", "*tkinter*")
+_UNUSED = ("*-packages", "__pycache__", "test", "idlelib", "ensurepip", "config-*", "*tkinter*")
 # A manylinux wheel may count on these libraries.
 _EXPECTED = (
     *("libm.so.6", "libdl.so.2", "librt.so.1", "libpthread.so.0", "libutil.so.1"),
@@ -22,7 +23,11 @@ def copy_for_guest(folder: str) -> None:
     files = [getattr(module, "__file__", None) for module in list(sys.modules.values())]
     # The start-up codecs depend on the locale of the image that gets the copy.
     files += [f"{_STDLIB}/encodings/{name}.py" for name in ("ascii", "latin_1", "utf_8")]
-    _copy(folder, "bin/python3", [path for path in files if path])
+    fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
+    if not os.path.exists(f"{folder}/loader"):
+        _copy([*filter(None, files)], folder, interpreter="bin/python3", loader="loader.draft")
+        os.sync()
+        os.rename(f"{folder}/loader.draft", f"{folder}/loader")  # This marks the copy whole.
 
 
 def copy_for_installs(folder: str) -> None:
@@ -38,28 +43,21 @@ def copy_for_installs(folder: str) -> None:
     for library in (*(path for path in files if path.endswith(".so")), *_EXPECTED):
         with contextlib.suppress(OSError):
             ctypes.CDLL(library)
-    _copy(folder, "interpreter", [path for path in files if os.path.exists(path)])
+    _copy([*filter(os.path.exists, files)], folder, interpreter="interpreter", loader="loader")
 
 
-def _copy(folder: str, interpreter: str, files: list[str]) -> None:
+def _copy(files: list[str], folder: str, interpreter: str, loader: str) -> None:
     """Copy these files of the standard library, and every shared library that is loaded."""
     with open("/proc/self/maps") as maps:
         mapped = {line[line.index("/") : -1] for line in maps if " /" in line}
     libraries = {path for path in mapped if ".so" in os.path.basename(path)}
-
-    import fcntl
-    import py_compile
-    import shutil
-
-    os.umask(0o022)
-    stdlib_copy = f"{getattr(sys, 'platlibdir', 'lib')}/{os.path.basename(_STDLIB)}"
-    os.makedirs(f"{folder}/{stdlib_copy}/lib-dynload", exist_ok=True)
-    fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
-    if os.path.exists(f"{folder}/loader"):
-        return
+    libraries -= {*map(os.path.realpath, files)}
     loaders = [path for path in libraries if os.path.basename(path).startswith("ld-")]
     if not loaders:
         sys.exit("its Python has no dynamic loader")
+
+    import py_compile
+    import shutil
 
     def copy(source: str, name: str) -> str:
         target = os.path.join(folder, name)
@@ -67,16 +65,19 @@ def _copy(folder: str, interpreter: str, files: list[str]) -> None:
         shutil.copy(source, target)
         return target
 
+    os.umask(0o022)
     copy(sys.executable, interpreter)
+    copy(loaders[0], loader)
+    stdlib_copy = f"{getattr(sys, 'platlibdir', 'lib')}/{os.path.basename(_STDLIB)}"
+    os.makedirs(f"{folder}/{stdlib_copy}/lib-dynload", exist_ok=True)
     for path in files:
-        if path.endswith(".so"):
-            copy(path, f"{stdlib_copy}/lib-dynload/{os.path.basename(path)}")
-            libraries.discard(os.path.realpath(path))
-        else:
-            copied = copy(path, f"{stdlib_copy}/{os.path.relpath(path, _STDLIB)}")
-            if path.endswith(".py"):  # An upload does not keep the times that Python would check.
-                unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
-                py_compile.compile(copied, invalidation_mode=unchecked)
+        name = os.path.relpath(path, _STDLIB)
+        if name.startswith("../"):  # Some systems keep the extension modules elsewhere.
+            name = f"lib-dynload/{os.path.basename(path)}"
+        copied = copy(path, f"{stdlib_copy}/{name}")
+        if path.endswith(".py"):  # An upload does not keep the times that Python would check.
+            unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
+            py_compile.compile(copied, invalidation_mode=unchecked)
     for path in libraries:
         copy(path, f"shared/{os.path.basename(path)}")
     # A library is asked for by the name of a link to it.
@@ -85,6 +86,3 @@ def _copy(folder: str, interpreter: str, files: list[str]) -> None:
             path, link = os.path.realpath(f"{parent}/{name}"), f"{folder}/shared/{name}"
             if path in libraries and not os.path.lexists(link):
                 os.symlink(os.path.basename(path), link)
-    os.sync()
-    # The loader comes last, as it marks the copy whole.
-    os.rename(copy(loaders[0], "loader.draft"), f"{folder}/loader")
