@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import gc
 import os
 import subprocess
@@ -124,7 +125,7 @@ async def test_a_task_set_holds_only_what_runs_and_may_keep_errors_quiet(quiet):
     loop.set_exception_handler(usual)
     assert (tasks, logged) == ({waiting()}, [] if quiet else [KeyError])
     await cancel_all(tasks)
-    assert not tasks
+    assert not tasks and copy.deepcopy(tasks) == tasks
 
 
 async def test_only_the_named_status_is_an_answer():

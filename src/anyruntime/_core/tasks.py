@@ -35,7 +35,8 @@ class LastingExecutor(ThreadPoolExecutor):
 class TaskSet(set[asyncio.Task[Any]]):
     """The tasks that `start` has made and that still run. With `quiet`, no error is logged."""
 
-    def __init__(self, *, quiet: bool = False) -> None:
+    def __init__(self, tasks: Iterable[asyncio.Task[Any]] = (), *, quiet: bool = False) -> None:
+        super().__init__(tasks)
         self._quiet = quiet
 
     def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:

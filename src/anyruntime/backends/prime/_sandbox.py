@@ -42,7 +42,7 @@ class Sandbox:
         self._interrupts: set[asyncio.Timeout] = set()
         self._settled = asyncio.Event()
         self.background = TaskSet(quiet=True)
-        """This holds work that nobody awaits. Its failure is ignored, and `close` cancels it."""
+        """This holds work that may outlast its caller, until `close` cancels it."""
         self._busy, self._last_active = 0, self._now()
 
     def last_active(self) -> float:
