@@ -1,13 +1,17 @@
 """Connections to an engine are used again, but never at the risk of a request made twice."""
 
 import asyncio
+import itertools
 import logging
+import random
 import tempfile
+import weakref
 
 import pytest
 
 import anyruntime as ar
 from anyruntime._engine import transport
+from anyruntime._engine.attach import AttachLink
 from anyruntime._engine.client import Engine, EngineUnreachable
 from anyruntime._engine.endpoint import Endpoint
 
@@ -17,6 +21,9 @@ from ..support.waiting import until
 
 REPLY = b"HTTP/1.1 200 OK\r\nApi-Version: 1.47\r\nContent-Length: 2\r\n\r\n{}"
 UPGRADE = b"HTTP/1.1 101 UPGRADED\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n\r\n"
+INTERIM = b"HTTP/1.1 100 Continue\r\n\r\n"
+CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\n[\r\n2\r\n7]\r\n0\r\n\r\n"
+HANG_UP = None
 
 
 class Server:
@@ -25,6 +32,7 @@ class Server:
     def __init__(self):
         self.seen, self.accepted, self.open = [], 0, set()
         self.release = asyncio.Event()
+        self.replies = {"raw": [UPGRADE + b"early"]}
 
     async def serve(self, reader, writer):
         self.accepted = number = self.accepted + 1
@@ -41,7 +49,11 @@ class Server:
                     break
                 if path == "hold":
                     await self.release.wait()
-                writer.write(UPGRADE + b"early" if path == "raw" else REPLY)
+                for piece in self.replies.get(path, [REPLY]):
+                    if piece is HANG_UP:
+                        return
+                    writer.write(piece)
+                    await asyncio.sleep(0)
         except (asyncio.IncompleteReadError, ConnectionError):
             pass
         finally:
@@ -116,8 +128,69 @@ async def test_a_raw_stream_keeps_what_came_with_its_reply(client):
     writer.close()
 
 
+def in_pieces(rng, data):
+    cuts = sorted(rng.choices(range(len(data)), k=rng.randrange(8)))
+    return [data[start:end] for start, end in itertools.pairwise([0, *cuts, len(data)])]
+
+
+async def test_replies_are_whole_however_they_are_cut(server, client):
+    for rng in map(random.Random, range(30)):
+        interim = INTERIM * rng.randrange(3)
+        server.replies["list"] = in_pieces(rng, interim + CHUNKED)
+        assert await client.get("/list") == [7]
+        server.replies["raw"] = [*in_pieces(rng, interim + UPGRADE + b"early"), HANG_UP]
+        reader, writer = await client.upgrade("/raw")
+        assert await reader.read() == b"early"
+        writer.close()
+    assert {number for number, path in server.seen if path == "list"} == {1}
+
+
+@pytest.mark.parametrize("reply", [REPLY[:20], REPLY[:-1], CHUNKED[:-5], b"SSH-2.0\r\n\r\n"])
+async def test_a_broken_reply_is_no_answer_and_is_not_asked_for_again(server, client, reply):
+    server.replies["broken"] = [reply, HANG_UP]
+    with pytest.raises(EngineUnreachable, match="the exchange broke off"):
+        await client.get("/broken")
+    assert await client.get("/next") == {}
+    assert server.seen[1:] == [(1, "broken"), (2, "next")]
+
+
+async def test_a_connection_is_not_kept_against_the_engines_word_or_for_long(
+    server, client, monkeypatch
+):
+    server.replies["last"] = [REPLY.replace(b"OK", b"OK\r\nConnection: close")]
+    for path in ("/last", "/a", "/b"):
+        await client.get(path)
+    monkeypatch.setattr(transport, "_KEEP_ALIVE", -1)
+    await client.get("/c")
+    assert server.seen[1:] == [(1, "last"), (2, "a"), (2, "b"), (3, "c")]
+
+
+async def test_a_request_imports_nothing_that_a_fork_could_catch_half_done(server, harness):
+    program = harness(f"""
+        from anyruntime._engine import client, endpoint, transport
+        async def main():
+            before = set(sys.modules)
+            engine = await client.Engine.connect(endpoint.Endpoint({server.endpoint.host!r}), 60)
+            await engine.get("/a")
+            await engine.close()
+            print(sorted(sys.modules.keys() - before), "httpcore" in sys.modules)
+        asyncio.run(main())
+    """)
+    assert await program.line() == "[] False"
+    assert await program.wait() == 0
+
+
+async def test_an_attach_link_is_freed_without_the_cycle_collector(client):
+    link = AttachLink(await client.upgrade("/raw"))
+    link.close()
+    dropped = weakref.ref(link)
+    del link
+    assert dropped() is None
+
+
 async def test_no_query_is_logged(client, caplog):
     with caplog.at_level(logging.DEBUG):
+        logging.getLogger("httpx").debug("This shows that its records are caught.")
         await client.post("/build", timeout=60, buildargs="hunter2")
     assert caplog.records and "hunter2" not in caplog.text
 
@@ -179,7 +252,7 @@ async def test_the_first_connection_may_come_after_the_main_thread_has_returned(
 
 
 @pytest.mark.docker
-@pytest.mark.parametrize("slow", ["httpx", "anyio._core._sockets"])
+@pytest.mark.parametrize("slow", ["httpx", "h11"])
 async def test_a_child_that_is_forked_during_the_first_connection_can_connect(harness, slow):
     program = harness(f"""
         import threading, time, warnings

@@ -212,14 +212,14 @@ class Engine:
         repeatable: bool = False,
     ) -> AsyncIterator[httpx.Response]:
         """Make one request with no deadline, and yield its response before the body is read."""
-        import httpcore
+        import h11
         import httpx
 
-        from .transport import ORIGIN, Transport
+        from .transport import Transport
 
         request = httpx.Request(
             method,
-            ORIGIN,
+            "http://docker",
             headers={"Content-Type": f"application/{'x-tar' if file else 'json'}", **headers},
             content=_chunks(file) if file else b"" if body is None else json.dumps(body).encode(),
             extensions={
@@ -242,7 +242,7 @@ class Engine:
             raise self._unreachable(_cause(cause), sent=False, error=cause) from None
         except TimeoutError:
             raise
-        except (OSError, httpcore.ProtocolError, json.JSONDecodeError) as error:
+        except (OSError, h11.ProtocolError, json.JSONDecodeError) as error:
             broke_off = f"the exchange broke off ({_cause(error)})"
             raise self._unreachable(broke_off, error=error) from None
 

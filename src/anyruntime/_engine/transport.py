@@ -1,96 +1,101 @@
 """Carry httpx's requests on pooled connections to an engine, over a socket, TLS or ssh.
 
 httpx's own transport cannot go through ssh. Its pool also looks at every connection for every
-request, which is slow when a thousand sandboxes start at once.
+request, which is slow when a thousand sandboxes start at once. So this one is written on h11, the
+parser under httpx's own.
 """
 
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
-import httpcore
+import h11
 import httpx
 
-from .._channel.link import Streams
+from .._channel.link import READ_SIZE, Streams
 from .._core.forks import keep_from_forks
 from .._core.tasks import cancel_all, on_failure
 from .._kit.clients import SharedClient
 from .endpoint import Endpoint
 
-with suppress(ImportError):  # The first request would import this, where no fork waits for it.
-    import anyio._backends._asyncio  # noqa: F401
-
-ORIGIN = "http://docker"
-
 _MOST_IDLE = 16
+_LONGEST_HEAD = 100 * 1024
 # A firewall may drop an idle connection in silence, so one that is older than this is not used.
 _KEEP_ALIVE = 30.0
 
 
-class _Connection(httpcore.AsyncNetworkStream):
+class _Connection:
     def __init__(self, streams: Streams) -> None:
         self.reader, self.writer = streams
-        self.http = httpcore.AsyncHTTP11Connection(httpcore.URL(ORIGIN).origin, self, _KEEP_ALIVE)
-        self.is_answered = self._is_upgrade = False
+        self._http = h11.Connection(h11.CLIENT, _LONGEST_HEAD)
+        self._idle_since = 0.0
+        self.is_answered = False
         if (own := self.writer.get_extra_info("socket")) and not self.writer.is_closing():
             keep_from_forks(own.fileno())
 
-    async def send(self, request: httpx.Request) -> httpcore.Response:
-        self.is_answered, self._is_upgrade = False, "upgrade" in request.headers
+    async def send(self, request: httpx.Request) -> h11.Response | h11.InformationalResponse:
+        """Send a request, and return the head of its response."""
+        target, headers = request.extensions["target"], request.headers.raw
+        assert isinstance(request.stream, httpx.AsyncByteStream)
+        self.is_answered = False
         async with on_failure(self.close):
-            return await self.http.handle_async_request(
-                httpcore.Request(
-                    request.method,
-                    ORIGIN,
-                    headers=request.headers.raw,
-                    content=request.stream,
-                    extensions=request.extensions,
-                )
-            )
+            await self._write(h11.Request(method=request.method, target=target, headers=headers))
+            async for chunk in request.stream:
+                await self._write(h11.Data(chunk))
+            await self._write(h11.EndOfMessage())
+            while self._http.their_state is h11.SEND_RESPONSE:  # An interim answer leaves it so.
+                head = await self.receive(stop_at_head="upgrade" in request.headers)
+        assert isinstance(head, h11.Response | h11.InformationalResponse)
+        return head
 
-    async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
-        data = b""
-        if self._is_upgrade and not self.is_answered:  # What follows the head is the raw stream's.
-            with suppress(asyncio.IncompleteReadError, asyncio.LimitOverrunError):
-                data = await self.reader.readuntil(b"\r\n\r\n")
-        data = data or await self.reader.read(max_bytes)
-        if not data and not self.is_answered:
-            raise ConnectionResetError("it closed the connection")
-        self.is_answered = True
-        return data
-
-    async def write(self, buffer: bytes, timeout: float | None = None) -> None:
-        if buffer:
-            self.writer.write(buffer)
+    async def _write(self, event: h11.Event) -> None:
+        if data := self._http.send(event):
+            self.writer.write(data)
             await self.writer.drain()
 
-    async def aclose(self) -> None:
-        self.close()
+    async def receive(self, stop_at_head: bool = False) -> object:
+        """Return h11's next event. With `stop_at_head`, what follows a head stays in the reader."""
+        while (event := self._http.next_event()) is h11.NEED_DATA:
+            data = b""
+            if stop_at_head:
+                with suppress(asyncio.IncompleteReadError, asyncio.LimitOverrunError):
+                    data = await self.reader.readuntil(b"\r\n\r\n")
+            data = data or await self.reader.read(READ_SIZE)
+            if not data and not self.is_answered:
+                raise ConnectionResetError("it closed the connection")
+            self.is_answered = True
+            self._http.receive_data(data)
+        return event
+
+    def become_idle(self) -> bool:
+        """Get ready for another request, or return False if the last one has ruled that out."""
+        if is_done := set(self._http.states.values()) == {h11.DONE}:
+            self._http.start_next_cycle()
+            self._idle_since = time.monotonic()
+        return is_done
+
+    def has_expired(self) -> bool:
+        is_old = time.monotonic() - self._idle_since > _KEEP_ALIVE
+        return is_old or self.reader.at_eof() or self.writer.is_closing()
 
     def close(self) -> None:
         if not self.writer.is_closing():
             self.writer.transport.abort()
 
-    def get_extra_info(self, info: str) -> bool:
-        """httpcore asks this of an idle connection, to learn whether the engine has closed it."""
-        return info == "is_readable" and (self.reader.at_eof() or self.writer.is_closing())
-
 
 class _Body(httpx.AsyncByteStream):
-    def __init__(self, transport: Transport, connection: _Connection, reply: httpcore.Response):
-        self._transport, self._connection, self._reply = transport, connection, reply
+    def __init__(self, transport: Transport, connection: _Connection) -> None:
+        self._transport, self._connection = transport, connection
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        async for chunk in self._reply.aiter_stream():
-            yield chunk
+        while isinstance(event := await self._connection.receive(), h11.Data):
+            yield bytes(event.data)
 
     async def aclose(self) -> None:
-        try:
-            await self._reply.aclose()
-        finally:
-            self._transport._put_back(self._connection)
+        self._transport._put_back(self._connection)
 
 
 class Transport(SharedClient[Endpoint], httpx.AsyncBaseTransport):
@@ -136,22 +141,22 @@ class Transport(SharedClient[Endpoint], httpx.AsyncBaseTransport):
         return await self._send(connection, request)
 
     async def _send(self, connection: _Connection, request: httpx.Request) -> httpx.Response:
-        reply = await connection.send(request)
-        if reply.status == httpx.codes.SWITCHING_PROTOCOLS:
+        head = await connection.send(request)
+        if head.status_code == httpx.codes.SWITCHING_PROTOCOLS:
             streams = connection.reader, connection.writer
-            return httpx.Response(reply.status, extensions={"streams": streams})
-        body = _Body(self, connection, reply)
-        return httpx.Response(reply.status, headers=reply.headers, stream=body)
+            return httpx.Response(head.status_code, extensions={"streams": streams})
+        body = _Body(self, connection)
+        return httpx.Response(head.status_code, headers=head.headers.raw_items(), stream=body)
 
     def _take(self) -> _Connection | None:
         while self._idle:
-            if not (connection := self._idle.pop()).http.has_expired():
+            if not (connection := self._idle.pop()).has_expired():
                 return connection
             connection.close()
         return None
 
     def _put_back(self, connection: _Connection) -> None:
-        if not self._life.done() and len(self._idle) < _MOST_IDLE and connection.http.is_idle():
+        if not self._life.done() and len(self._idle) < _MOST_IDLE and connection.become_idle():
             self._idle.append(connection)
         else:
             connection.close()
