@@ -25,7 +25,8 @@ async def test_each_event_has_a_record_and_none_a_secret(spec, caplog):
         async with await rt.session() as session:
             await session.run(f"export A={SECRET}")
         await asyncio.sleep(0)
-    records = [record for record in caplog.records if hasattr(record, "event")]
+    # If other tests run on the engine, a trial of isolation may start sandboxes of its own.
+    records = [r for r in caplog.records if getattr(r, "sandbox_name", None) == rt.name]
     assert [(r.event, r.outcome, getattr(r, "exit_code", None)) for r in records] == [
         ("start", "ok", None),
         ("run", "ok", 3),
