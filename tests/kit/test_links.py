@@ -17,6 +17,8 @@ from anyruntime.backends import (
     with_guest_python,
 )
 
+from ..support.specs import DOCKER
+
 
 async def test_a_process_link_carries_both_ways_and_reaps_its_child():
     link = await ProcessLink.open(["sh", "-c", "echo warning >&2; cat; exit 3"])
@@ -102,6 +104,14 @@ async def test_the_copy_is_used_only_where_needed_and_then_at_once():
     for _ in range(2):
         assert await start(lacks_python, True) == GuestPython(is_copy=True)
     assert tried == [False, False, True, False, True, True]
+
+
+@pytest.mark.docker
+async def test_a_python_is_copied_as_the_guide_says():
+    async with ar.create(DOCKER, tmpfs=GuestPython.folder) as rt:
+        await rt.run(GuestPython().command(GuestPython.copy_program()), check=True)
+        shown = await rt.run(GuestPython(is_copy=True).command("import os; print(os.__file__)"))
+        assert shown.stdout.startswith(f"{GuestPython.folder}/"), shown.stderr
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import base64
 import re
+import zlib
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
 from functools import cache
@@ -51,9 +53,14 @@ class GuestPython:
     @staticmethod
     @cache
     def copy_program() -> str:
-        """Source code to run in `guest_image`. It fills `folder`, and then prints a word."""
+        """Source code to run in `guest_image`. It fills `folder`, and then prints a word.
+
+        It is compressed, so that it fits in one argument of `command`.
+        """
         copying = copier_program("copy_for_guest", GuestPython.folder)
-        return f"{import_guest_source()}{copying}\nprint('copied')"
+        source = f"{import_guest_source()}{copying}\nprint('copied')"
+        packed = base64.b64encode(zlib.compress(source.encode(), 9))
+        return f"import binascii, zlib; exec(zlib.decompress(binascii.a2b_base64({packed!r})))"
 
     @staticmethod
     def hiding_program() -> str:

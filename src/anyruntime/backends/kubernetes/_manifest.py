@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import base64
 import json
 import math
 import posixpath
 import re
-import zlib
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -151,7 +148,7 @@ def _spec(config: KubernetesConfig, name: str, needs: PodNeeds) -> dict[str, Any
     if needs.python.is_copy:
         mount = {"name": "anyruntime-python", "mountPath": GuestPython.folder}
         copier = _container(config, needs, _PYTHON_COPIER, config.guest_image)
-        copier["command"] = [*GuestPython().command(_copier_program())]
+        copier["command"] = [*GuestPython().command(GuestPython.copy_program())]
         copier["volumeMounts"].append(mount)
         main["volumeMounts"].append({**mount, "readOnly": True})
         spec["initContainers"] = [copier]
@@ -205,10 +202,3 @@ def _pid_1_program(sandbox: str, patience: float) -> str:
 
 def with_prelude(sandbox: str, loader: str) -> str:
     return _PRELUDE.format(address=f"\0{sandbox}") + loader
-
-
-@cache
-def _copier_program() -> str:
-    """The program is compressed, as the cluster stores it with each pod."""
-    packed = base64.b64encode(zlib.compress(GuestPython.copy_program().encode(), 9))
-    return f"import binascii, zlib; exec(zlib.decompress(binascii.a2b_base64({packed!r})))"
