@@ -102,7 +102,9 @@ async def test_a_client_that_stops_sharing_is_replaced_and_still_closed():
     closed = []
 
     class Client(SharedClient):
-        async def _open(self): ...
+        async def _open(self):
+            assert self.key == "key"
+
         async def _close(self):
             closed.append(self)
 

@@ -106,12 +106,8 @@ class Transport(SharedClient[Endpoint], httpx.AsyncBaseTransport):
     A response of status 101 has the raw connection, now the caller's, as the extension "streams".
     """
 
-    def __init__(self, endpoint: Endpoint) -> None:
-        super().__init__(endpoint)
-        self._endpoint = endpoint
-        self._idle: list[_Connection] = []
-
     async def _open(self) -> None:
+        self._idle: list[_Connection] = []
         self._life = asyncio.create_task(asyncio.Event().wait())  # A loop that ends cancels it.
         self._life.add_done_callback(self._close_idle)
 
@@ -133,7 +129,7 @@ class Transport(SharedClient[Endpoint], httpx.AsyncBaseTransport):
                 if used.is_answered:
                     raise
         try:
-            connection = _Connection(await self._endpoint.dial())
+            connection = _Connection(await self.key.dial())
         except (OSError, ValueError) as error:
             if used:
                 raise

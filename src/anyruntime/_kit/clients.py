@@ -31,7 +31,8 @@ class SharedClient(ABC, Generic[K]):
     """One client for each event loop and key, such as credentials. Its last user closes it."""
 
     def __init__(self, key: K) -> None:
-        self.__key, self.__users = (type(self), asyncio.get_running_loop(), key), 0
+        self.key = key
+        self.__entry, self.__users = (type(self), asyncio.get_running_loop(), key), 0
         self.__opening = asyncio.create_task(self._open())
 
     @abstractmethod
@@ -46,7 +47,7 @@ class SharedClient(ABC, Generic[K]):
     async def acquire(cls, key: K) -> Self:
         """Return the open client for this key. The caller must `release` it once."""
         client: Self = _clients.get((cls, asyncio.get_running_loop(), key)) or cls(key)
-        _clients[client.__key] = client
+        _clients[client.__entry] = client
         client.__users += 1
         async with on_failure(client.release):
             await uninterrupted(client.__opening)
@@ -72,5 +73,5 @@ class SharedClient(ABC, Generic[K]):
 
     def _stop_sharing(self) -> None:
         """Make the next `acquire` open a new client."""
-        if _clients.get(self.__key) is self:
-            del _clients[self.__key]
+        if _clients.get(self.__entry) is self:
+            del _clients[self.__entry]
