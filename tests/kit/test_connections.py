@@ -145,7 +145,9 @@ async def test_replies_are_whole_however_they_are_cut(server, client):
     assert {number for number, path in server.seen if path == "list"} == {1}
 
 
-@pytest.mark.parametrize("reply", [REPLY[:20], REPLY[:-1], CHUNKED[:-5], b"SSH-2.0\r\n\r\n"])
+@pytest.mark.parametrize(
+    "reply", [REPLY[:20], REPLY[:-1], CHUNKED[:-5], INTERIM, b"SSH-2.0\r\n\r\n"]
+)
 async def test_a_broken_reply_is_no_answer_and_is_not_asked_for_again(server, client, reply):
     server.replies["broken"] = [reply, HANG_UP]
     with pytest.raises(EngineUnreachable, match="the exchange broke off"):
@@ -154,10 +156,9 @@ async def test_a_broken_reply_is_no_answer_and_is_not_asked_for_again(server, cl
     assert server.seen[1:] == [(1, "broken"), (2, "next")]
 
 
-async def test_a_connection_is_not_kept_against_the_engines_word_or_for_long(
-    server, client, monkeypatch
-):
-    server.replies["last"] = [REPLY.replace(b"OK", b"OK\r\nConnection: close")]
+@pytest.mark.parametrize("last", [REPLY.replace(b"OK", b"OK\r\nConnection: close"), REPLY * 2])
+async def test_a_connection_is_not_kept_if_it_is_spoilt_or_old(server, client, monkeypatch, last):
+    server.replies["last"] = [last]
     for path in ("/last", "/a", "/b"):
         await client.get(path)
     monkeypatch.setattr(transport, "_KEEP_ALIVE", -1)

@@ -251,6 +251,29 @@ async def test_a_child_can_import_although_a_thread_that_it_lacks_held_the_lock(
     assert await program.wait() == 0
 
 
+async def test_a_signal_during_a_fork_does_not_keep_the_import_lock_held(harness):
+    """The module is loaded anew, so that its hook is the first to run after the signal."""
+    program = harness("""
+        import _thread, runpy, threading
+        from anyruntime._core import forks
+        sys.unraisablehook = lambda _: None
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        os.register_at_fork(after_in_parent=_thread.interrupt_main)
+        fresh = runpy.run_path(forks.__file__)
+        try:
+            if not os.fork():
+                os._exit(0)
+            os.wait()
+        except KeyboardInterrupt:
+            os.wait()
+        taking = threading.Thread(target=lambda: print(fresh["_imports"].acquire(blocking=False)))
+        taking.start()
+        taking.join()
+    """)
+    assert await program.line() == "True"
+    assert await program.wait() == 0
+
+
 async def test_a_stuck_import_holds_up_neither_another_nor_a_fork_for_ever(harness, tmp_path):
     (tmp_path / "stuck_sdk.py").write_text("import sys; sys.began.set(); sys.may_end.wait()")
     source = """

@@ -1,8 +1,8 @@
 """Carry httpx's requests on pooled connections to an engine, over a socket, TLS or ssh.
 
 httpx's own transport cannot go through ssh. Its pool also looks at every connection for every
-request, which is slow when a thousand sandboxes start at once. So this one is written on h11, the
-parser under httpx's own.
+request, which is slow when a thousand sandboxes start at once. So this one is written on h11,
+which httpx's transport also uses.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ class _Connection:
                 with suppress(asyncio.IncompleteReadError, asyncio.LimitOverrunError):
                     data = await self.reader.readuntil(b"\r\n\r\n")
             data = data or await self.reader.read(READ_SIZE)
-            if not data and not self.is_answered:
+            if not data and self._http.their_state is h11.SEND_RESPONSE:
                 raise ConnectionResetError("it closed the connection")
             self.is_answered = True
             self._http.receive_data(data)
@@ -72,10 +72,12 @@ class _Connection:
 
     def become_idle(self) -> bool:
         """Get ready for another request, or return False if the last one has ruled that out."""
-        if is_done := set(self._http.states.values()) == {h11.DONE}:
-            self._http.start_next_cycle()
-            self._idle_since = time.monotonic()
-        return is_done
+        has_stray_bytes = self._http.trailing_data[0]  # They would pass for the next answer.
+        if has_stray_bytes or set(self._http.states.values()) != {h11.DONE}:
+            return False
+        self._http.start_next_cycle()
+        self._idle_since = time.monotonic()
+        return True
 
     def has_expired(self) -> bool:
         is_old = time.monotonic() - self._idle_since > _KEEP_ALIVE
