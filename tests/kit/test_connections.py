@@ -150,8 +150,9 @@ async def test_replies_are_whole_however_they_are_cut(server, client):
 )
 async def test_a_broken_reply_is_no_answer_and_is_not_asked_for_again(server, client, reply):
     server.replies["broken"] = [reply, HANG_UP]
-    with pytest.raises(EngineUnreachable, match="the exchange broke off"):
+    with pytest.raises(EngineUnreachable, match="the exchange broke off") as caught:
         await client.get("/broken")
+    assert ("it closed the connection" in str(caught.value)) == (reply in (REPLY[:20], INTERIM))
     assert await client.get("/next") == {}
     assert server.seen[1:] == [(1, "broken"), (2, "next")]
 
@@ -164,6 +165,14 @@ async def test_a_connection_is_not_kept_if_it_is_spoilt_or_old(server, client, m
     monkeypatch.setattr(transport, "_KEEP_ALIVE", -1)
     await client.get("/c")
     assert server.seen[1:] == [(1, "last"), (2, "a"), (2, "b"), (3, "c")]
+
+
+async def test_bytes_that_come_on_an_idle_connection_answer_nothing(server, client):
+    (writer,), (idle,) = server.open, client._transport._idle
+    writer.write(CHUNKED)
+    await until(lambda: idle.reader._buffer)
+    assert await client.get("/a") == {}
+    assert server.seen[1:] == [(2, "a")]
 
 
 async def test_a_request_imports_nothing_that_a_fork_could_catch_half_done(server, harness):

@@ -72,16 +72,16 @@ class _Connection:
 
     def become_idle(self) -> bool:
         """Get ready for another request, or return False if the last one has ruled that out."""
-        has_stray_bytes = self._http.trailing_data[0]  # They would pass for the next answer.
-        if has_stray_bytes or set(self._http.states.values()) != {h11.DONE}:
-            return False
-        self._http.start_next_cycle()
-        self._idle_since = time.monotonic()
-        return True
+        if is_done := set(self._http.states.values()) == {h11.DONE}:
+            self._http.start_next_cycle()
+            self._idle_since = time.monotonic()
+        return is_done
 
     def has_expired(self) -> bool:
+        # Bytes that nobody asked for would pass for the next answer. A reader has no public peek.
+        has_stray_bytes = any((self._http.trailing_data[0], self.reader._buffer))  # type: ignore[attr-defined]
         is_old = time.monotonic() - self._idle_since > _KEEP_ALIVE
-        return is_old or self.reader.at_eof() or self.writer.is_closing()
+        return has_stray_bytes or is_old or self.reader.at_eof() or self.writer.is_closing()
 
     def close(self) -> None:
         if not self.writer.is_closing():

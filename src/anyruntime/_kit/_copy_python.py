@@ -20,12 +20,12 @@ _EXPECTED = (
 
 def copy_for_guest(folder: str) -> None:
     """Copy just the modules that are in use, once the guest has been imported."""
-    files = [getattr(module, "__file__", None) or "" for module in list(sys.modules.values())]
+    files = [getattr(module, "__file__", None) for module in list(sys.modules.values())]
     # The start-up codecs depend on the locale of the image that gets the copy.
     files += [f"{_STDLIB}/encodings/{name}.py" for name in ("ascii", "latin_1", "utf_8")]
     fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
     if not os.path.exists(f"{folder}/loader"):
-        _copy(files, folder, interpreter="bin/python3", loader="loader.draft")
+        _copy([*filter(None, files)], folder, interpreter="bin/python3", loader="loader.draft")
         os.sync()
         os.rename(f"{folder}/loader.draft", f"{folder}/loader")  # This marks the copy whole.
 
@@ -43,7 +43,7 @@ def copy_for_installs(folder: str) -> None:
     for library in (*(path for path in files if path.endswith(".so")), *_EXPECTED):
         with contextlib.suppress(OSError):
             ctypes.CDLL(library)
-    _copy(files, folder, interpreter="interpreter", loader="loader")
+    _copy([*filter(os.path.exists, files)], folder, interpreter="interpreter", loader="loader")
 
 
 def _copy(files: list[str], folder: str, interpreter: str, loader: str) -> None:
@@ -70,7 +70,7 @@ def _copy(files: list[str], folder: str, interpreter: str, loader: str) -> None:
     copy(loaders[0], loader)
     stdlib_copy = f"{getattr(sys, 'platlibdir', 'lib')}/{os.path.basename(_STDLIB)}"
     os.makedirs(f"{folder}/{stdlib_copy}/lib-dynload", exist_ok=True)
-    for path in filter(os.path.isfile, files):
+    for path in files:
         name = os.path.relpath(path, _STDLIB)
         if name.startswith("../"):  # Some systems keep the extension modules elsewhere.
             name = f"lib-dynload/{os.path.basename(path)}"
