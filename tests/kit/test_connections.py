@@ -157,6 +157,20 @@ async def test_a_broken_reply_is_no_answer_and_is_not_asked_for_again(server, cl
     assert server.seen[1:] == [(1, "broken"), (2, "next")]
 
 
+@pytest.mark.parametrize("method", ["get", "post"])
+@pytest.mark.parametrize("body", [b"<>", b"\xe9!"])
+async def test_a_reply_that_is_not_json_is_a_fault_of_the_engine(server, client, method, body):
+    server.replies["page"] = [REPLY.replace(b"{}", body)]
+    with pytest.raises(EngineUnreachable, match="the exchange broke off"):
+        await getattr(client, method)("/page")
+
+
+async def test_an_empty_reply_does_not_mean_that_a_thing_is_gone(server, client):
+    server.replies["empty"] = [b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"]
+    with pytest.raises(EngineUnreachable):
+        await client.get("/empty")
+
+
 @pytest.mark.parametrize("last", [REPLY.replace(b"OK", b"OK\r\nConnection: close"), REPLY * 2])
 async def test_a_connection_is_not_kept_if_it_is_spoilt_or_old(server, client, monkeypatch, last):
     server.replies["last"] = [last]

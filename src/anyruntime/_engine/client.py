@@ -130,7 +130,7 @@ class Engine:
 
     async def _greet(self) -> None:
         try:
-            headers = (await self._get("/_ping", {})).headers
+            headers = (await repeated_on_gateway_errors(self.request)("GET", "/_ping", {})).headers
             version = headers["api-version"]
             self.api_version = tuple(map(int, version.split(".")))
         except (EngineError, KeyError, ValueError) as error:
@@ -144,14 +144,12 @@ class Engine:
 
     async def get(self, path: str, *, timeout: float | None = None, **query: object) -> Any:
         """Return the reply's JSON, or None for what does not exist."""
-        response = await unless_status(404, self._get(path, query, timeout))
-        return response and response.json()
+        return await unless_status(404, self._get(path, query, timeout))
 
     @repeated_on_gateway_errors
-    async def _get(
-        self, path: str, query: Mapping[str, object], timeout: float | None = None
-    ) -> httpx.Response:
-        return await self.request("GET", path, query, timeout)
+    async def _get(self, path: str, query: Mapping[str, object], timeout: float | None) -> Any:
+        async with self.deadline(timeout), self.exchange("GET", path, query) as response:
+            return json.loads(await response.aread())
 
     async def delete(self, path: str, *, timeout: float | None = None, **query: object) -> bool:
         """Delete something, and return whether there was such a thing."""
@@ -242,7 +240,7 @@ class Engine:
             raise self._unreachable(_cause(cause), sent=False, error=cause) from None
         except TimeoutError:
             raise
-        except (OSError, h11.ProtocolError, json.JSONDecodeError) as error:
+        except (OSError, h11.ProtocolError, json.JSONDecodeError, UnicodeDecodeError) as error:
             broke_off = f"the exchange broke off ({_cause(error)})"
             raise self._unreachable(broke_off, error=error) from None
 
