@@ -161,7 +161,7 @@ async def test_a_broken_reply_is_no_answer_and_is_not_asked_for_again(server, cl
 @pytest.mark.parametrize("body", [b"<>", b"\xe9!"])
 async def test_a_reply_that_is_not_json_is_a_fault_of_the_engine(server, client, method, body):
     server.replies["page"] = [REPLY.replace(b"{}", body)]
-    with pytest.raises(EngineUnreachable, match="the exchange broke off"):
+    with pytest.raises(EngineUnreachable, match="its answer is not valid JSON"):
         await getattr(client, method)("/page")
 
 

@@ -43,7 +43,7 @@ class EngineError(Exception):
 
 
 class EngineUnreachable(BackendUnavailable):
-    """No answer came. `sent` says whether the engine may have acted on the request."""
+    """No usable answer came. `sent` says whether the engine may have acted on the request."""
 
     def __init__(self, message: str, sent: bool = True) -> None:
         super().__init__(message)
@@ -276,6 +276,8 @@ def _cause(error: BaseException) -> str:
         return _DENIED
     if isinstance(error, OSError) and error.errno == errno.EMFILE:
         return _NO_DESCRIPTORS
+    if isinstance(error, json.JSONDecodeError | UnicodeDecodeError):
+        return "its answer is not valid JSON"
     return printable(getattr(error, "strerror", None) or str(error) or type(error).__name__, 300)
 
 

@@ -282,7 +282,7 @@ async def memory_is_full(engine: Engine, container: str) -> bool:
     """
     try:
         stats = await engine.get(f"/containers/{container}/stats", stream=0, **{"one-shot": 1})
-    except (EngineError, EngineUnreachable, ValueError):  # One that has exited may have no body.
+    except (EngineError, EngineUnreachable):  # One that has exited may have no body.
         return False
     return is_used_up((stats or {}).get("memory_stats") or {})
 
