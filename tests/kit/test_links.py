@@ -3,11 +3,13 @@
 import asyncio
 import random
 import signal
+import subprocess
 import sys
 
 import pytest
 
 import anyruntime as ar
+from anyruntime._kit.guest_python import copier_program
 from anyruntime.backends import (
     GuestPython,
     MessageLink,
@@ -104,6 +106,16 @@ async def test_the_copy_is_used_only_where_needed_and_then_at_once():
     for _ in range(2):
         assert await start(lacks_python, True) == GuestPython(is_copy=True)
     assert tried == [False, False, True, False, True, True]
+
+
+def test_a_copy_that_lacks_a_module_is_not_marked_whole(tmp_path):
+    program = "import json; json.__file__ = '/zipped/json.py'\n"
+    program += copier_program("copy_for_guest", str(tmp_path))
+    copying = subprocess.run([sys.executable, "-ISc", program], capture_output=True, text=True)
+    assert copying.returncode == 1
+    assert "/zipped/json.py" in copying.stderr
+    assert (tmp_path / "loader.draft").exists()
+    assert not (tmp_path / "loader").exists()
 
 
 @pytest.mark.docker
