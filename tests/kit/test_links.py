@@ -108,6 +108,7 @@ async def test_the_copy_is_used_only_where_needed_and_then_at_once():
     assert tried == [False, False, True, False, True, True]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it takes /proc")
 def test_a_copy_that_lacks_a_module_is_not_marked_whole(tmp_path):
     program = "import json; json.__file__ = '/zipped/json.py'\n"
     program += copier_program("copy_for_guest", str(tmp_path))
