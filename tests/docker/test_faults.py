@@ -109,6 +109,21 @@ async def test_a_removal_outlasts_a_slow_kill(proxy, caplog, message):
     assert [record for record in caplog.records if record.levelname == "WARNING"] == []
 
 
+@pytest.mark.parametrize(
+    "page", ["200 OK\r\nContent-Length: 6\r\n\r\n<html>", "302 Found\r\nLocation: /login\r\n\r\n"]
+)
+async def test_a_proxys_own_answer_confirms_no_removal(proxy, page):
+    async def log_in_first(request):
+        request.send_unfinished(f"HTTP/1.1 {page}")
+
+    async with through(proxy) as rt:
+        proxy.on("DELETE .*", log_in_first, times=1)
+        with pytest.raises(ar.RemovalFailed):
+            await rt.stop()
+        assert leaks.is_watched(rt.name)
+    assert not leaks.is_watched(rt.name)
+
+
 @pytest.mark.parametrize("engine_acted", [True, False])
 async def test_one_502_on_a_create_never_makes_a_second_sandbox(proxy, engine, engine_acted):
     async def bad_gateway(request):

@@ -12,7 +12,7 @@ import pytest
 import anyruntime as ar
 from anyruntime._engine import transport
 from anyruntime._engine.attach import AttachLink
-from anyruntime._engine.client import Engine, EngineUnreachable
+from anyruntime._engine.client import Engine, EngineError, EngineUnreachable
 from anyruntime._engine.endpoint import Endpoint
 
 from ..support import leaks
@@ -157,12 +157,48 @@ async def test_a_broken_reply_is_no_answer_and_is_not_asked_for_again(server, cl
     assert server.seen[1:] == [(1, "broken"), (2, "next")]
 
 
-@pytest.mark.parametrize("method", ["get", "post"])
+@pytest.mark.parametrize("method", ["get", "post", "delete"])
 @pytest.mark.parametrize("body", [b"<>", b"\xe9!"])
 async def test_a_reply_that_is_not_json_is_a_fault_of_the_engine(server, client, method, body):
     server.replies["page"] = [REPLY.replace(b"{}", body)]
     with pytest.raises(EngineUnreachable, match="its answer is not valid JSON"):
         await getattr(client, method)("/page")
+
+
+@pytest.mark.parametrize("method", ["get", "post", "delete"])
+@pytest.mark.parametrize("status", [301, 302, 307])
+async def test_a_redirect_is_no_success(server, client, method, status):
+    head = f"HTTP/1.1 {status} Other\r\nLocation: /login\r\nContent-Length: 0\r\n\r\n"
+    server.replies["moved"] = [head.encode()]
+    with pytest.raises(EngineUnreachable, match="something on the way redirects"):
+        await getattr(client, method)("/moved")
+
+
+async def test_a_status_beyond_the_known_ones_is_an_error(server, client):
+    server.replies["odd"] = [REPLY.replace(b"200", b"600")]
+    with pytest.raises(EngineError):
+        await client.delete("/odd")
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "existed"),
+    [(204, "", True), (200, '[{"Deleted": "a"}]', True), (404, '{"message": "No"}', False)],
+)
+async def test_a_removal_says_whether_there_was_such_a_thing(server, client, status, body, existed):
+    reply = f"HTTP/1.1 {status} So\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+    server.replies["thing"] = [reply.encode()]
+    assert await client.delete("/thing") is existed
+
+
+async def test_a_start_of_what_has_started_is_no_error(server, client):
+    server.replies["start"] = [b"HTTP/1.1 304 Not Modified\r\n\r\n"]
+    assert await client.post("/start") is None
+
+
+async def test_a_reply_that_cannot_be_decompressed_is_a_fault_of_the_engine(server, client):
+    server.replies["packed"] = [REPLY.replace(b"OK", b"OK\r\nContent-Encoding: gzip")]
+    with pytest.raises(EngineUnreachable, match="the exchange broke off"):
+        await client.get("/packed")
 
 
 async def test_an_empty_reply_does_not_mean_that_a_thing_is_gone(server, client):

@@ -32,6 +32,7 @@ _OLDEST_API = (1, 41)  # This is Engine 20.10.
 _CHUNK = 256 * 1024
 _DENIED = "permission denied"
 _NO_DESCRIPTORS = "this process is out of file descriptors"
+_NOT_JSON = (json.JSONDecodeError, UnicodeDecodeError)
 
 
 class EngineError(Exception):
@@ -153,7 +154,12 @@ class Engine:
 
     async def delete(self, path: str, *, timeout: float | None = None, **query: object) -> bool:
         """Delete something, and return whether there was such a thing."""
-        return bool(await unless_status(404, self.request("DELETE", path, query, timeout)))
+        return bool(await unless_status(404, self._delete(path, query, timeout)))
+
+    async def _delete(self, path: str, query: Mapping[str, object], timeout: float | None) -> bool:
+        async with self.deadline(timeout), self.exchange("DELETE", path, query) as response:
+            self._parse(await response.aread())  # A proxy's page must not pass for a removal.
+        return True
 
     async def post(
         self,
@@ -231,7 +237,9 @@ class Engine:
                 Transport.using(self.endpoint) as transport,
                 aclosing(await transport.handle_async_request(request)) as response,
             ):
-                if response.is_error:
+                if response.has_redirect_location:
+                    raise self._unreachable("something on the way redirects its requests")
+                if response.status_code >= httpx.codes.BAD_REQUEST:
                     text = _error_text(await response.aread())
                     raise EngineError(response.status_code, text, self.endpoint.product)
                 yield response
@@ -240,7 +248,7 @@ class Engine:
             raise self._unreachable(_cause(cause), sent=False, error=cause) from None
         except TimeoutError:
             raise
-        except (OSError, h11.ProtocolError, json.JSONDecodeError, UnicodeDecodeError) as error:
+        except (OSError, h11.ProtocolError, httpx.DecodingError, *_NOT_JSON) as error:
             broke_off = f"the exchange broke off ({_cause(error)})"
             raise self._unreachable(broke_off, error=error) from None
 
@@ -276,7 +284,7 @@ def _cause(error: BaseException) -> str:
         return _DENIED
     if isinstance(error, OSError) and error.errno == errno.EMFILE:
         return _NO_DESCRIPTORS
-    if isinstance(error, json.JSONDecodeError | UnicodeDecodeError):
+    if isinstance(error, _NOT_JSON):
         return "its answer is not valid JSON"
     return printable(getattr(error, "strerror", None) or str(error) or type(error).__name__, 300)
 
