@@ -165,3 +165,15 @@ async def test_lookups_know_the_neighbours_and_the_allowed_hosts(project, intern
             await rt.set_network("open")
             assert await rt.read_text("/etc/resolv.conf") == settings
             assert "anyruntime" not in await rt.service("side").read_text("/etc/resolv.conf")
+
+
+async def test_a_service_that_was_renamed_still_loses_its_route(project, outside, engine):
+    async with project("services: {main: }") as rt:
+        main = rt.service("main")
+        engine.api.rename(main.id, f"{main.name}-renamed")
+        try:
+            assert all(await outside.reached_from_each([main]))
+            await rt.set_network("none")
+            assert not any(await outside.reached_from_each([main]))
+        finally:
+            engine.api.rename(main.id, main.name)

@@ -252,3 +252,11 @@ async def test_a_network_of_our_name_that_does_not_isolate_is_refused(proxy):
     proxy.on("GET /networks", open_network)
     with pytest.raises(ar.StartFailed, match="reach one another"):
         await through(proxy).start()
+
+
+async def test_a_container_that_was_renamed_still_loses_its_route(engine):
+    async with ar.create(DOCKER) as rt:
+        engine.api.rename(rt.id, f"{rt.name}-renamed")
+        assert engine.api.inspect_container(rt.id)["NetworkSettings"]["Networks"]
+        await rt.set_network("none")
+        assert not engine.api.inspect_container(rt.id)["NetworkSettings"]["Networks"]

@@ -94,12 +94,11 @@ class EgressNetworks:
         made = await engine.post("/networks/create", body, timeout=self._timeout)
         return EngineNetwork(engine, name, made["Id"], self._timeout)
 
-    async def set_open(self, is_open: bool) -> None:
-        plan = self._plan
+    async def set_open(self, services: dict[str, Service], is_open: bool) -> None:
         await gather_or_cancel(
-            network.set_joined(plan.container_name(name), is_open)
+            network.set_joined(services[name].id, is_open)
             for key, network in self.made.items()
-            for name, service in plan.services.items()
+            for name, service in self._plan.services.items()
             if key in service.get("networks", ())
         )
 
@@ -278,7 +277,7 @@ class Project:
     async def _move(self, is_open: bool) -> None:
         if is_open:
             await self._make(self._prepare_egress_networks)
-        await self._egress_networks.set_open(is_open)
+        await self._egress_networks.set_open(self.services, is_open)
         self._has_route = is_open
 
     async def _prepare_egress_networks(self) -> None:

@@ -68,6 +68,10 @@ class EngineResource(OwnedResource):
     def _is_transient(self, error: Exception) -> bool:
         return is_gateway_error(error)
 
+    async def remove_orphan(self) -> None:
+        self._engine.timeout = self.patience
+        await super().remove_orphan()
+
 
 class Container(EngineResource):
     kind = "container"
@@ -77,7 +81,7 @@ class Container(EngineResource):
     """This network gives it its route. Unless one is set, it is the one that all share."""
     _link: AttachLink | None = None
 
-    def __init__(self, engine: Engine, name: str, timeout: float, id: str | None = None) -> None:
+    def __init__(self, engine: Engine, name: str, timeout: float, id: str = "") -> None:
         super().__init__(engine, name, timeout)
         self.id = id
 
@@ -136,9 +140,9 @@ class Container(EngineResource):
         # A kernel of the container's own sees only the interfaces that are there at its start.
         late_network = self.network if shares_kernel else None
         if late_network:
-            await late_network.set_joined(self.name, False)
+            await late_network.set_joined(self.id, False)
         await self.start()
-        steps = [boot(link), *([late_network.set_joined(self.name, True)] if late_network else [])]
+        steps = [boot(link), *([late_network.set_joined(self.id, True)] if late_network else [])]
         await gather_all(steps)  # The guest's failure comes first, as it is the cause.
         return link
 
@@ -146,8 +150,8 @@ class Container(EngineResource):
         """Connect the container to its network, or disconnect it."""
         if self.network is None:
             self.network = await shared_network(self._engine, self.timeout)
-            await replace(self.network, name="none", id="none").set_joined(self.name, False)
-        await self.network.set_joined(self.name, is_open)
+            await replace(self.network, name="none", id="none").set_joined(self.id, False)
+        await self.network.set_joined(self.id, is_open)
         self.has_route = is_open
 
     def commit_request(
@@ -168,7 +172,7 @@ class Container(EngineResource):
             # A kill that meets gVisor's own exit can hold up the removal for minutes. gVisor leaves
             # a host process behind for each of its own that ran at one time, and during a kill,
             # containerd's shim takes a second to reap each of them past the 32nd.
-            await wait_for_exit(self._engine, self.name, _GVISORS_OWN_EXIT_WAIT)
+            await wait_for_exit(self._engine, self.id, _GVISORS_OWN_EXIT_WAIT)
         await super().remove(grace=grace or self._engine.timeout)
 
     async def _delete(self) -> bool:

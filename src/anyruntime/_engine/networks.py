@@ -29,7 +29,7 @@ class EngineNetwork:
 
     @repeated_on_gateway_errors
     async def set_joined(self, container: str, is_joined: bool) -> None:
-        """Connect a container to this network, or disconnect it."""
+        """Connect or disconnect a container by its id, as a renamed one would pass for gone."""
         action = "connect" if is_joined else "disconnect"
         path, body = f"/networks/{self.id}/{action}", {"Container": container}
         try:

@@ -210,7 +210,7 @@ class ContainerSandbox(ChannelRuntime):
         self._container = container = self._container_class(engine, self.name, config.start_timeout)
         container.has_route, container.network = config.network == "open", self._network
         check_nothing_discarded(await container.create_from(spec), engine.endpoint.product)
-        self.id = container.id or self.name
+        self.id = container.id
         await check_settings_known(engine, self.id, config.container_overlay)
         boot = partial(boot_guest, sandbox=self.name, timeout=config.start_timeout)
         try:

@@ -93,7 +93,7 @@ class PodmanContainer(Container):
         return config, {"changes": f"ENTRYPOINT []\nCMD {json.dumps(config['Cmd'])}"}
 
     async def inspect_exit(self) -> GuestExit:
-        await wait_for_exit(self._engine, self.name, EXIT_NEWS_WAIT)
+        await wait_for_exit(self._engine, self.id, EXIT_NEWS_WAIT)
         try:
             found = await _despite_a_removal(self._engine.get)(f"/containers/{self.id}/json")
         except (EngineError, EngineUnreachable):
