@@ -102,15 +102,16 @@ async def test_one_whose_reply_is_lost_is_removed(engine, proxy, status):
         assert images_of(engine, rt) == []
 
 
-async def test_one_that_is_made_after_its_request_has_failed_goes_with_the_sandbox(engine, proxy):
+async def test_those_made_after_their_requests_have_failed_go_with_the_sandbox(engine, proxy):
     proxy.fail("POST /commit", 504)
     async with ar.create(QUICK, docker_host=proxy.host) as rt:
-        with pytest.raises(ar.SandboxError, match="staged failure"):
-            await rt.snapshot()
-        (request,) = proxy.seen("POST /commit")
-        repository, tag = request.query["repo"], request.query["tag"]
-        engine.api.commit(rt.id, repository, tag, conf=json.loads(request.body))
-        assert images_of(engine, rt)
+        for _ in range(2):
+            with pytest.raises(ar.SandboxError, match="staged failure"):
+                await rt.snapshot()
+        for request in proxy.seen("POST /commit"):
+            repository, tag = request.query["repo"], request.query["tag"]
+            engine.api.commit(rt.id, repository, tag, conf=json.loads(request.body))
+        assert len(images_of(engine, rt)) == 2
     assert images_of(engine, rt) == []
 
 

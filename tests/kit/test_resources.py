@@ -7,6 +7,7 @@ import threading
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -241,3 +242,60 @@ async def test_a_deleted_working_folder_on_the_search_path_does_no_harm(tmp_path
     file = await made(tmp_path / "f")
     assert leaks.is_watched(file.name)
     await file.remove()
+
+
+async def in_doubt(path, *errors, **options):
+    with pytest.raises(EOFError):
+        await (file := File(path, errors, **options)).create(partial(fail, EOFError()))
+    return file
+
+
+async def test_one_in_doubt_is_not_retried_for_its_whole_timeout(tmp_path, monkeypatch):
+    monkeypatch.setattr(resources, "_RETRY_TIME_IN_DOUBT", 0)
+    file = await in_doubt(tmp_path / "f", ConnectionError(), ConnectionError())
+    await file.remove()
+    assert (len(file.errors), leaks.is_watched(file.name)) == (1, True)
+    file.disown()
+
+
+@pytest.mark.parametrize(("landed", "left"), [("abc", ""), ("ac", "c")])
+async def test_the_backlog_is_worked_off_until_a_try_settles_nothing(tmp_path, landed, left):
+    files = [await in_doubt(tmp_path / name) for name in "abc"]
+    for file in files:
+        await file.remove()
+    for name in landed:
+        (tmp_path / name).touch()
+    await (await made(tmp_path / "later")).remove()
+    assert [path.name for path in tmp_path.iterdir()] == [*left]
+    for file in files:
+        file.disown()
+
+
+async def test_a_long_backlog_holds_up_a_removal_only_for_a_while(tmp_path, monkeypatch):
+    async def slow():
+        clock.now += resources._LATER_TRY_TIMEOUT + 1
+        return True
+
+    monkeypatch.setattr(resources, "time", clock := SimpleNamespace(now=0))
+    clock.monotonic = lambda: clock.now
+    files = [await in_doubt(tmp_path / name) for name in "ab"]
+    for file in files:
+        await file.remove()
+        file._delete = slow
+    await (await made(tmp_path / "later")).remove()
+    assert [leaks.is_watched(file.name) for file in files] == [False, True]
+    files[1].disown()
+
+
+async def test_the_backlog_spares_a_resource_that_took_over_a_name_meanwhile(tmp_path):
+    async def make_another():
+        others.append(await made(second.path))
+        return True
+
+    first, second, others = await in_doubt(tmp_path / "a"), await in_doubt(tmp_path / "b"), []
+    await first.remove()
+    await second.remove()
+    first._delete = make_another
+    await (await made(tmp_path / "later")).remove()
+    assert second.path.exists()
+    await others[0].remove()

@@ -11,7 +11,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from prime_sandboxes import APIClient, CreateSandboxRequest, SandboxClient
+from prime_sandboxes import APIClient, AsyncSandboxClient, CreateSandboxRequest, SandboxClient
 
 import anyruntime as ar
 
@@ -199,3 +199,15 @@ async def test_a_forked_child_is_told_why_it_cannot_use_prime(cloud, harness):
     """)
     assert '"spawn"' in await program.line()
     assert (await program.line(), await program.wait()) == ("True", 0)
+
+
+async def test_a_sandbox_whose_create_gave_no_id_is_found_by_name(cloud, monkeypatch):
+    async def without_id(client, request, create=AsyncSandboxClient.create):
+        made.append(await create(client, request))
+        return made[-1].model_copy(update={"id": ""})
+
+    made = []
+    monkeypatch.setattr(AsyncSandboxClient, "create", without_id)
+    with pytest.raises(ar.SandboxError):
+        await ar.create("prime", start_timeout=allowing_for_load(2)).start()
+    assert (len(made), cloud.sandboxes()) == (1, [])

@@ -256,3 +256,23 @@ async def test_a_dead_harness_leaves_only_what_it_kept(cloud, harness):
     snapshots = await ar.list_snapshots("prime")
     assert [snapshot.id for snapshot in snapshots] == kept
     await asyncio.gather(*(snapshot.delete() for snapshot in snapshots))
+
+
+async def test_an_unclaimed_one_goes_at_the_stop_with_no_look_at_its_sandbox(cloud):
+    async with ar.create("prime") as rt:
+        cloud.inject("checkpoint", "stall_after")
+        taking = asyncio.create_task(rt.snapshot())
+        await until(cloud.checkpoints)
+        cloud.inject("get", 500, times=None)
+        await rt.stop()
+        await asyncio.gather(taking, return_exceptions=True)
+    assert stored(cloud) == []
+
+
+async def test_one_that_prime_holds_on_to_is_not_asked_for_in_a_burst(cloud):
+    cloud.configure(release_seconds=1)
+    async with ar.create("prime") as rt:
+        await (await rt.snapshot()).delete()
+        before = len(cloud.requests("delete_checkpoint"))
+    assert stored(cloud) == []
+    assert 0 < len(cloud.requests("delete_checkpoint")) - before <= 6

@@ -14,6 +14,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
 from enum import IntEnum
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 from .._core.errors import AuthError, ConfigError, RemovalFailed, lacks_descriptors, printable
@@ -28,12 +29,16 @@ T = TypeVar("T")
 # A create that was never answered may still take effect for this many seconds.
 _LATEST_CREATE = 600.0
 _LOOKS_WHEN_IN_DOUBT = 3
+# The error of a failed create waits for those looks, so each is retried only this long.
+_RETRY_TIME_IN_DOUBT = 2.0
+# Nobody waits for the watchdog, so it does not share its harness's haste.
+_WATCHDOG_TIMEOUT = 60.0
 # A later try holds up the removal of another resource, so it is short and is not made often.
 _LATER_TRY_TIMEOUT, _LATER_TRY_INTERVAL = 5.0, 60.0
 _MAIN_SCRIPT = ("__main__", "__mp_main__")
 
 # These are the removals that were not confirmed, oldest first. The watchdog acts only after the
-# harness, which may run for days, so each removal that succeeds also tries one of these again.
+# harness, which may run for days, so each removal that succeeds also tries these again.
 _backlog: dict[str, OwnedResource] = {}
 os.register_at_fork(after_in_child=_backlog.clear)
 
@@ -57,6 +62,8 @@ class OwnedResource(ABC):
     """What messages call it."""
     patience: ClassVar[float] = 60.0
     """For how many seconds the watchdog tries to remove it."""
+    pauses: ClassVar[tuple[float, float]] = (0.005, 0.5)
+    """The first and the longest pause between the tries of a removal, in seconds."""
 
     def __init__(self, name: str, *, timeout: float = 60.0, location: Hashable = None) -> None:
         """`name` is unique within the class, and `timeout` bounds the retries of a removal.
@@ -142,15 +149,17 @@ class OwnedResource(ABC):
             self.disown()
         finally:
             self.__queue()
-        for earlier in list(_backlog.values()):
-            if earlier.__location == self.__location and earlier.__next_try <= time.monotonic():
-                await earlier.__try_again()
+        give_up_at = time.monotonic() + _LATER_TRY_TIMEOUT
+        while time.monotonic() < give_up_at and (earlier := self.__next_in_backlog()):
+            await earlier.__try_again()
+            if earlier.__state is not _State.UNOWNED:
                 break
 
-    async def delete(self) -> bool:
+    async def delete(self, *, timeout: float | None = None) -> bool:
         """Remove it whoever owns it, as `gc` does, and return whether there was one.
 
-        Raises RemovalFailed once the retries are over, or AuthError if credentials are rejected.
+        `timeout` bounds the retries, in place of its own. Raises RemovalFailed once they are
+        over, or AuthError if credentials are rejected.
         """
 
         def is_transient(error: BaseException) -> bool:
@@ -159,7 +168,8 @@ class OwnedResource(ABC):
                 self._is_transient(error) or lacks_descriptors(error)
             )
 
-        retry = retrying(is_transient, seconds=self.timeout, pause=0.005, growth=1.3, longest=0.5)
+        seconds, (first, longest) = self.timeout if timeout is None else timeout, self.pauses
+        retry = retrying(is_transient, seconds=seconds, pause=first, growth=1.3, longest=longest)
         try:
             return await retry(self._delete)
         except (AuthError, ConfigError, RemovalFailed):
@@ -179,7 +189,7 @@ class OwnedResource(ABC):
                 return await self._delete() or self.__state is not _State.IN_DOUBT
             return False
 
-        seconds = self.patience
+        self.timeout, seconds = _WATCHDOG_TIMEOUT, self.patience
         if not await poll(attempt, seconds=seconds, pause=0.25, growth=1.25, longest=seconds / 12):
             raise RemovalFailed(f"The watchdog could not remove {self.kind} {self.name}.")
 
@@ -202,13 +212,18 @@ class OwnedResource(ABC):
 
     async def __delete_if_made(self) -> bool:
         self.__doubt_ends = self.__doubt_ends or time.monotonic() + _LATEST_CREATE
+        look = partial(self.delete, timeout=min(self.timeout, _RETRY_TIME_IN_DOUBT))
         with suppress(RemovalFailed, AuthError):
-            return bool(await poll(self.delete, attempts=_LOOKS_WHEN_IN_DOUBT, pause=0.5, growth=3))
+            return bool(await poll(look, attempts=_LOOKS_WHEN_IN_DOUBT, pause=0.5, growth=3))
         return False
 
     def __queue(self) -> None:
         if self.__state is not _State.UNOWNED:
             _backlog[self.__key] = self
+
+    def __next_in_backlog(self) -> OwnedResource | None:
+        near = (each for each in list(_backlog.values()) if each.__location == self.__location)
+        return next((each for each in near if each.__next_try <= time.monotonic()), None)
 
     async def __try_again(self) -> None:
         _backlog.pop(self.__key, None)

@@ -41,7 +41,6 @@ class PodResource(OwnedResource):
             return await unless_status(404, reply) is not None
 
     async def remove_orphan(self) -> None:
-        self.timeout = self.patience
         async with Client.using(self._source):  # Each new client would run the login plugin again.
             await super().remove_orphan()
 

@@ -17,7 +17,6 @@ from ._account import Account, Credentials, PlatformError, repeated_on_500
 from ._config import PrimeConfig, create_fields
 
 _PAGE_SIZE = 100
-_WATCHDOG_CALL_TIMEOUT = 60.0
 # Prime's own defaults, 1 and 5, leave no room for an engine, its images and several services.
 _COMPOSE_MEMORY_GB, _COMPOSE_DISK_GB = 4, 20
 # Every sandbox of ours has this label.
@@ -28,6 +27,7 @@ class PrimeResource(OwnedResource):
     """This is anything in an account that is paid for until it is deleted."""
 
     patience = 300.0
+    pauses = (0.2, 2.0)  # Prime limits the rate of requests.
 
     def __init__(self, credentials: Credentials, name: str, timeout: float) -> None:
         super().__init__(name, timeout=timeout, location=credentials)
@@ -41,7 +41,6 @@ class PrimeResource(OwnedResource):
         # Given no team, the SDK would use whichever one is configured.
         os.environ["PRIME_TEAM_ID"] = ""
         os.environ.pop("PRIME_CONTEXT", None)
-        self.timeout = _WATCHDOG_CALL_TIMEOUT
         async with Account.using(self._credentials):  # All of its tries share one client.
             await super().remove_orphan()
 
@@ -70,7 +69,7 @@ class SandboxResource(PrimeResource):
                         is_bad_key = type(error) is AuthError and type(later) is AuthError
                         self._look_failed = not is_bad_key
                 raise
-            self.id = created.id
+            self.id = created.id or None
             return created
 
         if config.creates_per_min:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import copy
 import re
 from contextlib import suppress
 
@@ -147,11 +146,10 @@ class _InUse(SandboxError):
 
 
 class _CheckpointResource(PrimeResource):
-    """A removal waits briefly for a checkpoint that is in use. `seconds` bounds each request."""
-
-    def __init__(self, credentials: Credentials, name: str, seconds: float) -> None:
-        super().__init__(credentials, name, min(seconds, _LONGEST_CONFLICT))
-        self._seconds = seconds
+    async def delete(self, *, timeout: float | None = None) -> bool:
+        """Wait only briefly for a checkpoint that is in use, as a copy may need it for long."""
+        seconds = self.timeout if timeout is None else timeout
+        return await super().delete(timeout=min(seconds, _LONGEST_CONFLICT))
 
     def _is_transient(self, error: Exception) -> bool:
         return isinstance(error, _InUse)
@@ -171,7 +169,7 @@ class _Checkpoint(_CheckpointResource):
         async with Account.using(self._credentials) as account:
             request = account.client.delete_checkpoint(self.name)
             try:
-                await account.call_if_exists(f"delete snapshot {self.name}", request, self._seconds)
+                await account.call_if_exists(f"delete snapshot {self.name}", request, self.timeout)
             except PlatformError as error:
                 if error.status != _CONFLICT:
                     raise
@@ -187,10 +185,8 @@ class _Checkpoint(_CheckpointResource):
 
     async def delete_unless_in_use(self, *, wait: bool) -> bool:
         """Return whether it was deleted. Without `wait`, Prime is asked only once."""
-        attempt = copy.copy(self)
-        attempt.timeout = self.timeout if wait else 0
         try:
-            await attempt.delete()
+            await self.delete(timeout=None if wait else 0)
         except BackendUnavailable as error:
             if isinstance(error.__cause__, _InUse):
                 return False
@@ -205,6 +201,7 @@ class _UnclaimedCheckpoints(_CheckpointResource):
     """The checkpoints of one sandbox whose ids no caller got, as after a lost reply."""
 
     kind = "the unclaimed snapshots of sandbox"
+    sandbox_is_deleted = False
 
     def __init__(self, credentials: Credentials, sandbox_id: str, seconds: float) -> None:
         super().__init__(credentials, sandbox_id, seconds)
@@ -212,11 +209,12 @@ class _UnclaimedCheckpoints(_CheckpointResource):
 
     async def _delete(self) -> bool:
         async with Account.using(self._credentials) as account:
-            source = await _source(account, self.name, self._seconds)
-            if source and source.status == "RUNNING":  # A request may still be on its way.
-                raise _InUse("it still runs")
-            ids = await _ids_of(account, self.name, self._seconds) - self.claimed
-            checkpoints = (_Checkpoint(self._credentials, each, self._seconds) for each in ids)
+            if not self.sandbox_is_deleted:
+                source = await _source(account, self.name, self.timeout)
+                if source and source.status == "RUNNING":  # A request may still be on its way.
+                    raise _InUse("it still runs")
+            ids = await _ids_of(account, self.name, self.timeout) - self.claimed
+            checkpoints = (_Checkpoint(self._credentials, each, self.timeout) for each in ids)
             await gather_all(checkpoint._delete() for checkpoint in checkpoints)
         return True
 
@@ -319,6 +317,7 @@ class Snapshots:
     async def close(self) -> None:
         """Remove what had to wait until the sandbox was deleted."""
         self._remove_at_close += _deferred.pop(self._sandbox.id, {}).values()
+        self._unclaimed.sandbox_is_deleted = True
         if not self._in_doubt:
             self._unclaimed.disown()
         try:
