@@ -13,6 +13,7 @@ import anyruntime as ar
 from anyruntime._engine import transport
 from anyruntime._engine.attach import AttachLink
 from anyruntime._engine.client import Engine, EngineError, EngineUnreachable
+from anyruntime._engine.container import EngineResource
 from anyruntime._engine.endpoint import Endpoint
 
 from ..support import leaks
@@ -199,6 +200,24 @@ async def test_a_reply_that_cannot_be_decompressed_is_a_fault_of_the_engine(serv
     server.replies["packed"] = [REPLY.replace(b"OK", b"OK\r\nContent-Encoding: gzip")]
     with pytest.raises(EngineUnreachable, match="the exchange broke off"):
         await client.get("/packed")
+
+
+async def test_a_proxy_may_repeat_the_header_with_the_version(server):
+    server.replies["_ping"] = [REPLY.replace(b"OK", b"OK\r\nApi-Version: 1.47")]
+    await (engine := await Engine.connect(server.endpoint, 60)).close()
+    assert engine.api_version == (1, 47)
+
+
+async def test_the_watchdog_waits_longer_for_the_engine_than_its_harness_did(server, client):
+    class Slow(EngineResource):
+        async def _delete(self):
+            asyncio.get_running_loop().call_later(0.05, server.release.set)
+            answers.append(await client.get("/hold"))
+            await client.delete("/thing", timeout=self.timeout)
+
+    client.timeout, answers = 1e-9, []
+    await asyncio.wait_for(Slow(client, "slow", timeout=1e-9).remove_orphan(), 30)
+    assert answers == [{}]
 
 
 async def test_an_empty_reply_does_not_mean_that_a_thing_is_gone(server, client):

@@ -131,7 +131,8 @@ class Engine:
 
     async def _greet(self) -> None:
         try:
-            headers = (await repeated_on_gateway_errors(self.request)("GET", "/_ping", {})).headers
+            answer = await repeated_on_gateway_errors(self.request)("GET", "/_ping", {})
+            headers = dict(answer.headers.multi_items())  # httpx would join a repeated header.
             version = headers["api-version"]
             self.api_version = tuple(map(int, version.split(".")))
         except (EngineError, KeyError, ValueError) as error:
@@ -141,7 +142,7 @@ class Engine:
             raise BackendUnavailable(
                 f"The engine at {self.endpoint.host} (API {version}) {self._how_to_upgrade}"
             )
-        self._prefix, self.greeting = f"/v{version}", dict(headers)
+        self._prefix, self.greeting = f"/v{version}", headers
 
     async def get(self, path: str, *, timeout: float | None = None, **query: object) -> Any:
         """Return the reply's JSON, or None for what does not exist."""
