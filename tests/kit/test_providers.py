@@ -37,6 +37,14 @@ async def test_listing_makes_no_runtime(monkeypatch):
         await ar.remove_sandbox("plain", found)
 
 
+@pytest.mark.parametrize(
+    ("required", "refusal"), [("snapshots", ar.Unsupported), ("nonsense", ar.ConfigError)]
+)
+async def test_listing_checks_what_is_required(required, refusal):
+    with pytest.raises(refusal, match=required):
+        await ar.list_sandboxes("subprocess", require=[required])
+
+
 async def test_the_constructor_of_a_subclass_can_choose_the_account(monkeypatch):
     class Base(PlainRuntime):
         provider_class = Account
@@ -123,6 +131,7 @@ from anyruntime._cli.main import main
 from anyruntime._core import inventory
 
 async def gc(spec, dry_run):
+    print(spec.type)
     raise ar.RemovalFailed("it is stuck")
 
 inventory.gc = gc
@@ -135,3 +144,4 @@ async def test_gc_does_not_take_a_failed_removal_for_an_absent_backend():
     command = [sys.executable, "-c", GC_OF_A_STUCK_SANDBOX, "gc"]
     done = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
     assert done.returncode and "it is stuck" in done.stderr and "Skipped" not in done.stderr
+    assert {"subprocess", "docker", "podman"} <= {*done.stdout.split()}

@@ -117,14 +117,17 @@ def _collect(
             say(f"Skipped {name}. {error}", "yellow", to_stderr=True)
     options.check_all_taken(overrides, configs)
     found: dict[str, _Found] = {}
+    failure = None
     for config in configs:
         try:
             # Two backends may share one engine.
             found = {s.id: s for s in asyncio.run(action(config))} | found
-        except RemovalFailed:
-            raise
+        except RemovalFailed as error:  # It must not shield the other backends' sandboxes.
+            failure = failure or error
         except BackendUnavailable as error:
             say(f"Skipped {config.type}. {error}", "yellow", to_stderr=True)
+    if failure:
+        raise failure
     return sorted(found.values(), key=lambda sandbox: sandbox.created)
 
 

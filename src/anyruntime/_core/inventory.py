@@ -34,7 +34,7 @@ def _provider(spec: Spec, options: dict[str, Any]) -> Provider:
     config = resolve_config(spec, options)
     runtime_class = backend_class(config.type)
     own, hooks = vars(runtime_class), ("_list", "_remove", "_list_snapshots", "_remove_snapshot")
-    if "provider_class" in own and own.keys().isdisjoint(hooks):
+    if "provider_class" in own and own.keys().isdisjoint(hooks) and not required:
         return runtime_class.provider_class(config)
     return _HookProvider(create(config, require=required))
 
