@@ -73,6 +73,18 @@ def test_a_check_empties_an_option_that_has_a_built_in_name(monkeypatch):
     assert (config.inherit_env, config.dockerfile) == ((), None)
 
 
+def test_the_installer_leaves_out_a_third_partys_options_that_have_built_in_names():
+    class Named(PlainConfig):
+        command: str | None = None
+        dockerfile: str | None = None
+        volumes: str | None = None
+        cap_add: str | None = None
+        address: str | None = None
+
+    given = Named(command="serve", dockerfile="D", volumes="data", cap_add="ALL", address="there")
+    assert given._without_task() == {"address": "there"}
+
+
 def test_an_option_that_is_not_portable_stays_unknown_on_another_backend():
     with pytest.raises(ar.ConfigError, match="no option 'namespace'"):
         ar.create("docker", namespace=None)

@@ -311,6 +311,18 @@ class RuntimeConfig(Model):
         fields = {n: cls.model_fields[n] for n in cls._options_for(*roles) if n in cls.model_fields}
         return {name: f.get_default(call_default_factory=True) for name, f in fields.items()}
 
+    @classmethod
+    def _emptied(cls, *roles: Role) -> dict[str, Any]:
+        """Return the values that leave out the optional options which have these roles."""
+        if not roles:  # This spares the import of every built-in backend.
+            return {}
+        ours = [backend.config_class for backend in registry.built_in()]
+        # A third party's option may have a built-in one's name, and a default that is not empty.
+        classes = [cls] if cls in ours else [*ours, cls]
+        empty = {k: value for each in classes for k, value in each._defaults_for(*roles).items()}
+        optional = {name for name, info in cls.model_fields.items() if not info.is_required()}
+        return {name: value for name, value in empty.items() if name in optional}
+
     def _check_compose(self) -> None:
         if not self.compose:
             return
@@ -332,12 +344,8 @@ class RuntimeConfig(Model):
 
         Any that is not known to be the task's is kept, so that an engine's address is never lost.
         """
-        fields, of_task = type(self).model_fields, self._options_for("task", "build")
-        return {
-            name: getattr(self, name)
-            for name in self.model_fields_set
-            if name not in of_task or fields[name].is_required()
-        }
+        of_task = self._emptied("task", "build")
+        return {name: getattr(self, name) for name in self.model_fields_set if name not in of_task}
 
     def _may_be_read_only(self) -> bool:
         return bool(getattr(self, "read_only", False))

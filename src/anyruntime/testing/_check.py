@@ -11,11 +11,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from .._core.capabilities import Capability
-from .._core.config import Role, RuntimeConfig
+from .._core.config import Role
 from .._core.errors import SandboxError
 from .._core.events import log
 from .._core.factory import Spec, create
-from .._core.registry import built_in
 from .._core.retries import poll
 from .._core.runtime import Runtime
 
@@ -54,24 +53,12 @@ class Subject:
         """
         config_class = type(self.rt.config)
         known = {name: options[name] for name in options if name in config_class.model_fields}
-        return create(self.rt.config, **_emptied(config_class, without) | known)
+        return create(self.rt.config, **config_class._emptied(*without) | known)
 
     def fresh_plain(self, *without: Role, **options: Any) -> Runtime:
         """Another from its image alone, though this one was built or is a Compose project."""
         plain = {"image": self.rt._image_in_use(), "compose": None}
         return self.fresh("build", *without, **plain | options)
-
-
-def _emptied(config_class: type[RuntimeConfig], roles: tuple[Role, ...]) -> dict[str, Any]:
-    """Return the values that leave out the optional options which have these roles."""
-    if not roles:  # This spares the import of every built-in backend.
-        return {}
-    ours = [backend.config_class for backend in built_in()]
-    # A third party's option may have a built-in one's name, and a default that is not empty.
-    classes = [config_class] if config_class in ours else [*ours, config_class]
-    empty = {name: value for each in classes for name, value in each._defaults_for(*roles).items()}
-    optional = {name for name, info in config_class.model_fields.items() if not info.is_required()}
-    return {name: value for name, value in empty.items() if name in optional}
 
 
 Body = Callable[[Subject], Awaitable[None]]
