@@ -258,26 +258,41 @@ async def test_one_in_doubt_is_not_retried_for_its_whole_timeout(tmp_path, monke
     file.disown()
 
 
-@pytest.mark.parametrize(("landed", "left"), [("abc", ""), ("ac", "c")])
-async def test_the_backlog_is_worked_off_until_a_try_settles_nothing(tmp_path, landed, left):
+@pytest.mark.parametrize("landed", ["abc", "ac", "c"])
+async def test_one_removal_tries_all_of_the_backlog(tmp_path, landed):
     files = [await in_doubt(tmp_path / name) for name in "abc"]
     for file in files:
         await file.remove()
     for name in landed:
         (tmp_path / name).touch()
     await (await made(tmp_path / "later")).remove()
-    assert [path.name for path in tmp_path.iterdir()] == [*left]
+    assert [*tmp_path.iterdir()] == []
+    assert [leaks.is_watched(file.name) for file in files] == [n not in landed for n in "abc"]
     for file in files:
         file.disown()
 
 
-async def test_a_long_backlog_holds_up_a_removal_only_for_a_while(tmp_path, monkeypatch):
+@pytest.fixture
+def clock(monkeypatch):
+    monkeypatch.setattr(resources, "time", own := SimpleNamespace(now=0))
+    own.monotonic = lambda: own.now
+    return own
+
+
+async def test_one_that_was_not_found_is_looked_for_again_only_after_a_while(tmp_path, clock):
+    await (file := await in_doubt(tmp_path / "f")).remove()
+    await (await made(tmp_path / "first")).remove()
+    file.path.touch()
+    for clock.now, is_left in ((1, True), (resources._LATER_TRY_INTERVAL, False)):
+        await (await made(tmp_path / "later")).remove()
+        assert file.path.exists() == is_left
+
+
+async def test_a_long_backlog_holds_up_a_removal_only_for_a_while(tmp_path, clock):
     async def slow():
         clock.now += resources._LATER_TRY_TIMEOUT + 1
         return True
 
-    monkeypatch.setattr(resources, "time", clock := SimpleNamespace(now=0))
-    clock.monotonic = lambda: clock.now
     files = [await in_doubt(tmp_path / name) for name in "ab"]
     for file in files:
         await file.remove()

@@ -152,8 +152,6 @@ class OwnedResource(ABC):
         give_up_at = time.monotonic() + _LATER_TRY_TIMEOUT
         while time.monotonic() < give_up_at and (earlier := self.__next_in_backlog()):
             await earlier.__try_again()
-            if earlier.__state is not _State.UNOWNED:
-                break
 
     async def delete(self, *, timeout: float | None = None) -> bool:
         """Remove it whoever owns it, as `gc` does, and return whether there was one.
@@ -228,10 +226,10 @@ class OwnedResource(ABC):
     async def __try_again(self) -> None:
         _backlog.pop(self.__key, None)
         is_settled = self.__state is not _State.IN_DOUBT or time.monotonic() > self.__doubt_ends
+        self.__next_try = time.monotonic() + _LATER_TRY_INTERVAL
         try:
-            if await asyncio.wait_for(self._delete(), _LATER_TRY_TIMEOUT) or is_settled:
-                self.disown()
-        except Exception:  # Its failure has been reported already.
-            self.__next_try = time.monotonic() + _LATER_TRY_INTERVAL
+            with suppress(Exception):  # Its failure has been reported already.
+                if await asyncio.wait_for(self._delete(), _LATER_TRY_TIMEOUT) or is_settled:
+                    self.disown()
         finally:
             self.__queue()
