@@ -10,6 +10,7 @@ import anyruntime as ar
 from anyruntime._core.config import Role
 from anyruntime.backends.options import ContainerOptions, Roles
 from anyruntime.testing._check import Subject
+from anyruntime.testing._checks.network import services_are_apart_and_reach_one_another
 
 from ..support.backends import PlainConfig, PlainRuntime, register
 
@@ -120,6 +121,32 @@ def test_a_subclass_of_a_built_in_config_borrows_the_roles_of_the_others(monkeyp
 
     register(monkeypatch, Theirs)
     assert Subject(ar.create("plain", pids_limit=5), "/").fresh("limit").config.pids_limit is None
+
+
+def test_a_subclass_s_own_default_does_not_count_as_empty(monkeypatch):
+    class Limited(ar.DockerConfig):
+        type: str = "plain"
+        pids_limit: int | None = 64
+        cap_drop: tuple[str, ...] = ("NET_BIND_SERVICE",)
+
+    class Theirs(PlainRuntime):
+        config_class = Limited
+
+    register(monkeypatch, Theirs)
+    assert Subject(ar.create("plain"), "/").fresh("limit").config.pids_limit is None
+    assert Limited(compose="compose.yaml").cap_drop  # Only a value that is given is refused.
+
+
+async def test_the_check_of_compose_asks_for_no_gpu_and_no_small_disk(monkeypatch):
+    async def note(rt):
+        asked.append((rt.config.gpu, rt.config.disk_gb))
+        raise ar.StartFailed("It is not started.")
+
+    asked, rt = [], ar.create("prime", gpu="H100", disk_gb=2)
+    monkeypatch.setattr(type(rt), "_start", note)
+    with pytest.raises(ar.StartFailed, match="not started"):
+        await services_are_apart_and_reach_one_another._body(Subject(rt, "/"))
+    assert asked == [(None, None)]
 
 
 def test_a_refusal_names_the_option_that_took_the_capability_away():

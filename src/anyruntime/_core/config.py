@@ -318,7 +318,8 @@ class RuntimeConfig(Model):
             return {}
         ours = [backend.config_class for backend in registry.built_in()]
         # A third party's option may have a built-in one's name, and a default that is not empty.
-        classes = [cls] if cls in ours else [*ours, cls]
+        bases = [each for each in ours if issubclass(cls, each)]
+        classes = [cls] if cls in ours else [*ours, cls, *bases]
         empty = {k: value for each in classes for k, value in each._defaults_for(*roles).items()}
         optional = {name for name, info in cls.model_fields.items() if not info.is_required()}
         return {name: value for name, value in empty.items() if name in optional}

@@ -317,7 +317,8 @@ async def services_are_apart_and_reach_one_another(s: Subject) -> None:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "compose.yaml")
         file.write_text(json.dumps({"services": {"main": service, "side": service}}))
-        async with s.fresh_plain("compose_file", image=None, compose=Compose(file)) as rt:
+        options = {"image": None, "gpu": None, "disk_gb": None, "compose": Compose(file)}
+        async with s.fresh_plain("compose_file", **options) as rt:
             same(sorted(rt.services), ["main", "side"], "the services")
             side = rt.service("side")
             await side.write_text("/dev/shm/side", "")
