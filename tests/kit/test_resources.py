@@ -314,3 +314,22 @@ async def test_the_backlog_spares_a_resource_that_took_over_a_name_meanwhile(tmp
     await (await made(tmp_path / "later")).remove()
     assert second.path.exists()
     await others[0].remove()
+
+
+def test_an_event_loop_that_ends_waits_for_a_removal_in_the_background(tmp_path):
+    async def main():
+        file = await made(tmp_path / "f", *[ConnectionError()] * 3)
+        await file.remove_in_background()
+        assert file.path.exists()
+        return file
+
+    file = asyncio.run(main())
+    assert (file.path.exists(), leaks.is_watched(file.name)) == (False, False)
+
+
+async def test_a_removal_in_the_background_that_fails_is_logged_and_stays_owned(tmp_path, caplog):
+    file = await made(tmp_path / "f", KeyError("stuck"))
+    await file.remove_in_background()
+    await until(lambda: "stuck" in caplog.text)
+    assert (file.path.exists(), leaks.is_watched(file.name)) == (True, True)
+    await file.remove()

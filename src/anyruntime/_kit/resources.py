@@ -20,7 +20,7 @@ from typing import Any, ClassVar, TypeVar
 from .._core.errors import AuthError, ConfigError, RemovalFailed, lacks_descriptors, printable
 from .._core.events import log
 from .._core.retries import poll, retrying
-from .._core.tasks import cancel_all, start_task
+from .._core.tasks import TaskSet, cancel_all, start_task, uninterrupted
 from .._core.watchdog import watchdog
 
 T = TypeVar("T")
@@ -41,6 +41,8 @@ _MAIN_SCRIPT = ("__main__", "__mp_main__")
 # harness, which may run for days, so each removal that succeeds also tries these again.
 _backlog: dict[str, OwnedResource] = {}
 os.register_at_fork(after_in_child=_backlog.clear)
+_in_background = TaskSet()
+os.register_at_fork(after_in_child=_in_background.clear)
 
 
 class _State(IntEnum):
@@ -152,6 +154,22 @@ class OwnedResource(ABC):
         give_up_at = time.monotonic() + _LATER_TRY_TIMEOUT
         while time.monotonic() < give_up_at and (earlier := self.__next_in_backlog()):
             await earlier.__try_again()
+
+    async def remove_in_background(self) -> None:
+        """Begin `remove`, and return. Call it once nothing that is left can run or cost money.
+
+        An event loop that ends waits for the removal, and a process that ends leaves it to the
+        watchdog. A failure is logged, and tried again like any other.
+        """
+
+        async def remove() -> None:
+            try:
+                await uninterrupted(self.remove())
+            except (RemovalFailed, AuthError) as error:
+                log.warning("%s", error)
+
+        _in_background.start(remove())
+        await asyncio.sleep(0)  # A task that is cancelled before it has begun would do nothing.
 
     async def delete(self, *, timeout: float | None = None) -> bool:
         """Remove it whoever owns it, as `gc` does, and return whether there was one.
