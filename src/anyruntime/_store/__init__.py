@@ -1,0 +1,1 @@
+"""Images, unpacked into layers on this machine, for backends that have no engine."""
