@@ -20,7 +20,7 @@ from typing import Any, ClassVar, TypeVar
 from .._core.errors import AuthError, ConfigError, RemovalFailed, lacks_descriptors, printable
 from .._core.events import log
 from .._core.retries import poll, retrying
-from .._core.tasks import TaskSet, cancel_all, start_task, uninterrupted
+from .._core.tasks import TaskSet, cancel_all, start_task
 from .._core.watchdog import watchdog
 
 T = TypeVar("T")
@@ -162,11 +162,18 @@ class OwnedResource(ABC):
         watchdog. A failure is logged, and tried again like any other.
         """
 
-        async def remove() -> None:
+        async def remove_or_warn() -> None:
             try:
-                await uninterrupted(self.remove())
+                await self.remove()
             except (RemovalFailed, AuthError) as error:
                 log.warning("%s", error)
+
+        async def remove() -> None:
+            try:
+                await remove_or_warn()
+            except asyncio.CancelledError:  # The loop is ending, and waits for this task.
+                await remove_or_warn()
+                raise
 
         _in_background.start(remove())
         await asyncio.sleep(0)  # A task that is cancelled before it has begun would do nothing.
