@@ -164,6 +164,7 @@ def leaves_nothing(request, scratch_root):
         request.getfixturevalue("prime")
     before = leaks.snapshot(scratch_root, engine)
     yield
+    leaks.wait_for_removals()
     assert leaks.snapshot(scratch_root, engine) - before == set()
 
 
@@ -217,6 +218,7 @@ def mark(engine):
     """A label for a Dockerfile or its base. What the library builds with it is removed."""
     label = f"built-for-test={os.urandom(6).hex()}"
     yield label
+    leaks.wait_for_removals()
     for image in engine.images.list(filters={"label": label}):
         for name in image.tags or [image.id]:
             if name.startswith(("anyruntime-build:", "sha256:")):  # A base is its maker's.

@@ -333,3 +333,72 @@ async def test_a_removal_in_the_background_that_fails_is_logged_and_stays_owned(
     await until(lambda: "stuck" in caplog.text)
     assert (file.path.exists(), leaks.is_watched(file.name)) == (True, True)
     await file.remove()
+
+
+@pytest.mark.parametrize("holder", ["task", "generator"])
+def test_a_removal_that_begins_as_its_loop_ends_is_finished(tmp_path, holder):
+    file, kept = File(tmp_path / "f", [ConnectionError()] * 3), []
+
+    async def task():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await file.remove_in_background()
+
+    async def generator():
+        try:
+            yield
+        finally:
+            await file.remove_in_background()
+
+    async def main():
+        kept.append(asyncio.create_task(task()) if holder == "task" else generator())
+        if holder == "generator":
+            await anext(kept[0])
+        await file.create(file.touch)
+
+    asyncio.run(main())
+    assert (file.path.exists(), leaks.is_watched(file.name)) == (False, False)
+
+
+async def test_a_caller_that_outruns_the_removals_is_held_back(tmp_path):
+    bound = resources._MOST_IN_BACKGROUND
+    files = [await made(tmp_path / str(n), *[ConnectionError()] * 3) for n in range(bound + 1)]
+    for file in files[:bound]:
+        await file.remove_in_background()
+    assert File.names_in_background() == {file.name for file in files[:bound]}
+    await files[bound].remove_in_background()
+    assert not files[bound].path.exists()
+    await File.finish_removals(tmp_path)
+    assert ([*tmp_path.iterdir()], File.names_in_background()) == ([], set())
+
+
+def test_the_removals_of_a_loop_that_stands_still_can_be_finished_from_another(tmp_path):
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        file = runner.run(made(tmp_path / "f", ConnectionError(), ConnectionError()))
+        runner.run(file.remove_in_background())
+        with asyncio.Runner(loop_factory=asyncio.new_event_loop) as other:
+            other.run(File.finish_removals("elsewhere"))
+            assert file.path.exists()
+            other.run(File.finish_removals(tmp_path))
+            assert not file.path.exists()
+        leaks.wait_for_removals()
+        assert not leaks.is_watched(file.name)
+
+
+async def test_a_program_on_the_blocking_loop_finishes_its_removals_as_it_exits(tmp_path, harness):
+    program = harness(
+        f"""
+        from pathlib import Path
+        from anyruntime._core.watchdog import watchdog
+        from anyruntime.sync._wrapper import call
+        from tests.kit.files import File
+        file = File(Path({str(tmp_path)!r}, "f"), [ConnectionError()] * 8)
+        call(file.create(file.touch))
+        watchdog._dismiss()
+        call(file.remove_in_background())
+        print(file.path.exists())
+        """
+    )
+    assert (await program.line(), await program.wait()) == ("True", 0)
+    assert not (tmp_path / "f").exists()

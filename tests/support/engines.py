@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from . import leaks
 from .packages import ROOT
 from .specs import DEBIAN
 
@@ -97,6 +98,7 @@ def running_engine(store="overlay2", rootless=False, daemon=None, images=(DEBIAN
     try:
         _run(_SCRIPTS / "up.sh", *options, engine.folder, *images)
         yield engine
+        leaks.wait_for_removals()
         left = engine.leftovers()
         assert not left, f"The engine still has {', '.join(left)}."
     finally:

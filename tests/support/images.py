@@ -6,6 +6,7 @@ import json
 import os
 import tarfile
 
+from . import leaks
 from .specs import DEBIAN
 
 
@@ -74,5 +75,6 @@ class DerivedImages:
         return self
 
     def __exit__(self, *exc_info):
+        leaks.wait_for_removals()
         for tag in reversed(self._tags):
             self._api.remove_image(tag)

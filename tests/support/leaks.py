@@ -1,5 +1,6 @@
 """Everything that a test could leave behind."""
 
+import asyncio
 import json
 import os
 import subprocess
@@ -75,6 +76,16 @@ def descriptors():
         except OSError:  # The listing's own.
             continue
     return found
+
+
+def wait_for_removals():
+    """Wait for what `stop()` has left to the background, on any event loop of this process."""
+    resources.wait_for_removals(timeout=120)
+
+
+async def removals():
+    """The same, in a coroutine."""
+    await asyncio.to_thread(wait_for_removals)
 
 
 def snapshot(scratch_root, engine):

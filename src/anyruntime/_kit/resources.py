@@ -7,11 +7,13 @@ once its removal is confirmed.
 from __future__ import annotations
 
 import asyncio
+import atexit
 import os
 import pickle
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from enum import IntEnum
 from functools import partial
@@ -20,7 +22,7 @@ from typing import Any, ClassVar, TypeVar
 from .._core.errors import AuthError, ConfigError, RemovalFailed, lacks_descriptors, printable
 from .._core.events import log
 from .._core.retries import poll, retrying
-from .._core.tasks import TaskSet, cancel_all, start_task
+from .._core.tasks import cancel_all, start_task
 from .._core.watchdog import watchdog
 
 T = TypeVar("T")
@@ -35,13 +37,16 @@ _RETRY_TIME_IN_DOUBT = 2.0
 _WATCHDOG_TIMEOUT = 60.0
 # A later try holds up the removal of another resource, so it is short and is not made often.
 _LATER_TRY_TIMEOUT, _LATER_TRY_INTERVAL = 5.0, 60.0
+# An event loop with this many removals in the background waits for each further one.
+_MOST_IN_BACKGROUND = 8
+_WAIT_AT_EXIT = 10.0
 _MAIN_SCRIPT = ("__main__", "__mp_main__")
 
 # These are the removals that were not confirmed, oldest first. The watchdog acts only after the
 # harness, which may run for days, so each removal that succeeds also tries these again.
 _backlog: dict[str, OwnedResource] = {}
 os.register_at_fork(after_in_child=_backlog.clear)
-_in_background = TaskSet()
+_in_background: dict[asyncio.Task[None], OwnedResource] = {}
 os.register_at_fork(after_in_child=_in_background.clear)
 
 
@@ -158,8 +163,8 @@ class OwnedResource(ABC):
     async def remove_in_background(self) -> None:
         """Begin `remove`, and return. Call it once nothing that is left can run or cost money.
 
-        An event loop that ends waits for the removal, and a process that ends leaves it to the
-        watchdog. A failure is logged, and tried again like any other.
+        It waits for the removal if many are under way. So do an event loop and a process that
+        end. A failure is logged, and tried again like any other.
         """
 
         async def remove_or_warn() -> None:
@@ -169,14 +174,41 @@ class OwnedResource(ABC):
                 log.warning("%s", error)
 
         async def remove() -> None:
+            await anext(holder := _holding_loop_open(task))
             try:
                 await remove_or_warn()
             except asyncio.CancelledError:  # The loop is ending, and waits for this task.
                 await remove_or_warn()
                 raise
+            finally:
+                if not holder.ag_running:  # type: ignore[attr-defined]
+                    await holder.aclose()
 
-        _in_background.start(remove())
+        loop = asyncio.get_running_loop()
+        ahead = sum(other.get_loop() is loop for other in list(_in_background))
+        if ahead >= _MOST_IN_BACKGROUND or getattr(loop, "_asyncgens_shutdown_called", False):
+            await remove_or_warn()
+            return
+        _in_background[task := asyncio.create_task(remove())] = self
+        task.add_done_callback(lambda _: _in_background.pop(task, None))
         await asyncio.sleep(0)  # A task that is cancelled before it has begun would do nothing.
+
+    @classmethod
+    def names_in_background(cls) -> set[str]:
+        """Return the names of this class that are being removed, for a listing to leave out."""
+        return {each.name for each in list(_in_background.values()) if isinstance(each, cls)}
+
+    @classmethod
+    async def finish_removals(cls, location: Hashable = None) -> None:
+        """Wait for this class's removals in the background there, to remove what they rest on."""
+        for task, each in _in_background.copy().items():
+            if not isinstance(each, cls) or each.__location != location:
+                continue
+            if task.get_loop() is asyncio.get_running_loop():
+                await asyncio.wait([task])
+            else:  # That loop may not be running.
+                with suppress(RemovalFailed, AuthError):
+                    await each.delete()
 
     async def delete(self, *, timeout: float | None = None) -> bool:
         """Remove it whoever owns it, as `gc` does, and return whether there was one.
@@ -258,3 +290,30 @@ class OwnedResource(ABC):
                     self.disown()
         finally:
             self.__queue()
+
+
+async def _holding_loop_open(task: asyncio.Task[None]) -> AsyncGenerator[None, None]:
+    """A loop that ends ignores a task that its last ones start, but it closes every generator."""
+    try:
+        yield
+    finally:
+        if asyncio.current_task() is not task:
+            await asyncio.wait([task])
+
+
+def wait_for_removals(timeout: float = _WAIT_AT_EXIT) -> None:
+    """Block until the removals in the background have ended. This thread must run no event loop."""
+    give_up_at = time.monotonic() + timeout
+    for task in list(_in_background):
+        if (loop := task.get_loop()).is_closed():
+            continue
+        seconds = give_up_at - time.monotonic()
+        waiting = asyncio.wait([task], timeout=seconds)
+        if loop.is_running():
+            with suppress(TimeoutError, CancelledError):
+                asyncio.run_coroutine_threadsafe(waiting, loop).result(seconds)
+        else:
+            loop.run_until_complete(waiting)
+
+
+atexit.register(wait_for_removals)  # The loop of the blocking API never ends.
