@@ -3,7 +3,7 @@
 import pytest
 
 import anyruntime as ar
-from anyruntime._engine.container import is_used_up
+from anyruntime._linux.memory import is_used_up
 
 from ..support.specs import DEBIAN, DOCKER
 from ..support.waiting import impatient

@@ -15,6 +15,7 @@ from .._channel.runtime import GuestExit
 from .._core.owner import NAME_LABEL, PROJECT_LABEL, owner_labels
 from .._core.tasks import gather_all
 from .._kit.resources import OwnedResource
+from .._linux.memory import is_used_up
 from .attach import AttachLink
 from .client import (
     Engine,
@@ -38,8 +39,6 @@ _OOM_CAUSES_EXIT_WITHIN = 2.0
 _OOM_CAUSES_GVISORS_EXIT_WITHIN = 120.0
 # A guest exits as soon as its stream ends, unless it is paused or starved. Then it is killed.
 _GVISORS_OWN_EXIT_WAIT = 5.0
-# Each kill frees a little memory, so the use of a full container hovers below its limit.
-_FULL = 0.9
 _KILLED = 137
 # Unless the engine has seen it first, the kernel calls an unmapped id an invalid argument.
 _UNMAPPED_ID = re.compile(
@@ -266,17 +265,6 @@ def project_of(listed: dict[str, Any]) -> str | None:
     """Return the Compose project of one of our containers, unless the label is its image's."""
     project = listed["Labels"].get(PROJECT_LABEL)
     return project if project and listed["Labels"][NAME_LABEL].startswith(f"{project}-") else None
-
-
-def is_used_up(memory: Mapping[str, Any]) -> bool:
-    """Judge memory statistics. Cached files fill any limit harmlessly, so they are left out."""
-    kinds, limit = memory.get("stats") or {}, memory.get("limit")
-    if not limit or "inactive_file" not in kinds:
-        return False
-    # On cgroup v1, only the totals include the groups below the container's own.
-    lists = ("active_file", "inactive_file")
-    cached = sum(kinds.get(f"total_{name}", kinds.get(name, 0)) for name in lists)
-    return bool(memory.get("usage", 0) - cached >= _FULL * limit)
 
 
 async def memory_is_full(engine: Engine, container: str) -> bool:
