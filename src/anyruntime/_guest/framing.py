@@ -7,7 +7,7 @@ receiver has granted. Stream 0 carries HELLO and GOODBYE alone.
 
 from __future__ import annotations
 
-import struct
+from _struct import Struct
 
 if __package__ == "guest":  # It has this name in a sandbox, where messages can be trusted.
     from .accelerated import dumps, loads
@@ -43,8 +43,8 @@ MAX_GUEST_MESSAGE = 64 * 1024
 # The guest exits with one of these codes. Any other means that it was killed.
 EXIT_CODES = {"crash": 1, "host_gone": 64, "lifetime": 65, "idle": 66}
 
-_HEADER = struct.Struct(">QBBI")
-_AMOUNT = struct.Struct(">I")
+_HEADER = Struct(">QBBI")
+_AMOUNT = Struct(">I")
 
 
 class ProtocolError(Exception):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import fcntl
 import os
-import struct
 import termios
+from _struct import pack
 
 from .framing import BULK_WINDOW, END, EXIT_ALLOWANCE, INITIAL_CREDIT, Window, frame
 from .kernel import widen_pipe
@@ -153,4 +153,4 @@ def open_terminal() -> tuple[int, int]:
 
 
 def _set_size(fd: int, rows: int, columns: int) -> None:
-    fcntl.ioctl(fd, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))
+    fcntl.ioctl(fd, termios.TIOCSWINSZ, pack("HHHH", rows, columns, 0, 0))

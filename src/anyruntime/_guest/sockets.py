@@ -5,7 +5,7 @@ from __future__ import annotations
 import _socket
 import errno
 import os
-import struct
+from _struct import pack
 
 from .call import Call, Refusal
 from .framing import (
@@ -23,7 +23,7 @@ from .framing import (
 from .loop import READABLE, WRITABLE
 
 _BACKLOG = 1024
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+_RESET_ON_CLOSE = pack("ii", 1, 0)
 
 
 def _stream_socket(host: str = "", fd: int | None = None) -> _socket.socket:

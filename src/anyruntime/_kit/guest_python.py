@@ -101,17 +101,26 @@ async def with_guest_python(
 
 
 async def boot_guest(
-    link: Link, *, sandbox: str, timeout: float, preamble: bytes | None = None
+    link: Link,
+    *,
+    sandbox: str,
+    timeout: float,
+    preamble: bytes | None = None,
+    cache_key: Hashable = None,
 ) -> tuple[bytes, ...]:
     """Start the guest within `_connect`, to learn whether this Python will do.
 
     Raises NoUsablePython if it will not, and StartFailed after `timeout` seconds. `preamble` is a
     pattern for what the Python prints first, up to a NUL. Its groups are returned.
+
+    With a `cache_key`, a Python of another version than ours compiles the guest only once. Later
+    sandboxes with that key run its bytecode, so the key must cover all that the first could run or
+    read: the image's content, mounts and variables. Give none if a user's code may have run.
     """
     try:
         async with asyncio.timeout(timeout):
             groups = () if preamble is None else await _read_preamble(link, preamble)
-            await boot(link)
+            await boot(link, cache_key)
     except TimeoutError:
         raise StartFailed(
             f"The Python of sandbox {sandbox} gave no answer in {timeout:g} s. "
