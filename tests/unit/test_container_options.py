@@ -7,7 +7,7 @@ import pytest
 
 import anyruntime as ar
 from anyruntime._compose.program import docker_plugins
-from anyruntime._engine.images import split_tag
+from anyruntime._images.names import split_tag
 from anyruntime._images.settings import Login, find_login, registry_of
 
 from ..support.registry import Settings

@@ -22,13 +22,14 @@ from .._core.retries import unless_status
 from .._core.tasks import in_thread, shared
 from .._images.build_context import BuildContext, read_dockerfile
 from .._images.dockerfile import Base, Dockerfile
+from .._images.names import short_name
 from .._images.settings import configured_proxies, find_login
 from .buildkit.grpc import Message
 from .buildkit.session import Folder, build_session
 from .client import Engine, EngineError, messages
 from .config import ContainerConfig
 from .endpoint import Endpoint
-from .images import Image, command_for, ensure_image, find_image, short_name, wanted_platform
+from .images import Image, command_for, ensure_image, find_image, wanted_platform
 
 _FIRST_API_WITH_HEREDOCS = (1, 42)  # This is Engine 23.
 _OLD_FEATURES = ("--mount", "--chmod", " in FROM")

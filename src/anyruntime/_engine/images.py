@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import re
-import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._core.container_options import normal_platform
-from .._core.errors import AuthError, SandboxError, StartFailed, printable
+from .._core.errors import AuthError, SandboxError, StartFailed
 from .._core.events import progress
-from .._core.retries import retrying
 from .._core.tasks import in_turn, shared
+from .._images.names import join_platform, serves, split_tag
+from .._images.pulls import ATTEMPTS, Tally, retrying_pull, too_slow, wrong_platform
 from .._images.settings import Login, default_platform, find_login, registry_of
 from .client import Engine, EngineError, is_gateway_error, messages
 from .config import ContainerConfig
@@ -20,9 +19,6 @@ from .config import ContainerConfig
 # This label marks a snapshot whose image named no workdir, and which has "/" in its place.
 NO_WORKDIR_LABEL = "anyruntime.snapshot.no-workdir"
 _INSPECTS_BY_PLATFORM = (1, 49)  # This is Engine 28.1.
-_PROGRESS_INTERVAL = 1.0
-_ATTEMPTS = 4
-_FIRST_PAUSE = 0.5
 
 # The engine has only text for these, and quotes the image's name in it. A name holds no space,
 # so each phrase holds one, and none can begin inside a name.
@@ -68,18 +64,8 @@ def wanted_platform(config: ContainerConfig) -> str | None:
     return config.platform or default_platform()
 
 
-def _serves(actual: str | None, wanted: str) -> bool:
-    """An image that names no variant, or a request that names none, goes with any."""
-    pairs = zip((actual or wanted).split("/"), wanted.split("/"), strict=False)
-    return all(ours == theirs for ours, theirs in pairs)
-
-
 def _platform_of(inspected: dict[str, Any]) -> str | None:
-    parts = (inspected.get(key) for key in ("Os", "Architecture", "Variant"))
-    try:
-        return normal_platform("/".join(filter(None, parts)))
-    except ValueError:
-        return None
+    return join_platform(*(inspected.get(key) for key in ("Os", "Architecture", "Variant")))
 
 
 async def find_image(engine: Engine, name: str, platform: str | None = None) -> Image | None:
@@ -110,7 +96,7 @@ async def ensure_image(
 
     async def find() -> Image | None:
         image = await find_image(engine, name, platform)
-        return image if image and (not platform or _serves(image.platform, platform)) else None
+        return image if image and (not platform or serves(image.platform, platform)) else None
 
     async def fetch_in_turn() -> Image:
         async with in_turn((engine.endpoint, "pull", name)):  # Each platform may take the tag.
@@ -123,10 +109,7 @@ async def ensure_image(
         if image := await find():
             return image
         if other := await find_image(engine, name):
-            raise StartFailed(
-                f"The image {name} is for {other.platform}, not {platform}. "
-                "Change `platform` or DOCKER_DEFAULT_PLATFORM."
-            )
+            raise wrong_platform(name, other.platform, platform)
         again = command_for(engine, f"pull {name}")
         raise StartFailed(f"The pull of {name} ended without an image. Try {again}.")
 
@@ -138,10 +121,7 @@ async def ensure_image(
         async with asyncio.timeout(config.pull_timeout):
             return await shared((engine.endpoint, "pull", name, platform), fetch_in_turn)
     except TimeoutError:
-        raise StartFailed(
-            f"Pulling {name} took more than {config.pull_timeout:g} s. "
-            f"Raise `pull_timeout`, or run {command_for(engine, f'pull {name}')} first."
-        ) from None
+        raise too_slow(name, config.pull_timeout, command_for(engine, f"pull {name}")) from None
 
 
 def _is_transient(error: BaseException) -> bool:
@@ -157,42 +137,20 @@ async def _pull(engine: Engine, name: str, platform: str | None, login: Login | 
     query = {"fromImage": repository, "tag": tag, **({"platform": platform} if platform else {})}
     headers = {"X-Registry-Auth": login.header()} if login else {}
 
-    def report(_: object) -> None:
-        progress.info("Pulling %s again, after a network fault", name)
-
     async def attempt() -> None:
-        tally = _Tally(name)
+        tally = Tally(name)
         async with engine.exchange("POST", "/images/create", query, None, headers) as response:
             async for message in messages(response):
-                tally.add(message)
+                detail = message.get("progressDetail") or {}
+                if message.get("status") == "Downloading" and detail.get("total"):
+                    tally.add(str(message.get("id")), detail.get("current", 0), detail["total"])
 
     progress.info("Pulling %s", name)
-    retry = retrying(
-        _is_transient,
-        attempts=_ATTEMPTS,
-        pause=_FIRST_PAUSE,
-        jitter=_FIRST_PAUSE / 2,
-        before_sleep=report,
-    )
     try:
-        await retry(attempt)
+        await retrying_pull(name, _is_transient)(attempt)
     except EngineError as error:
         raise _explain_failure(engine, name, error) from None
     progress.info("Pulled %s", name)
-
-
-def split_tag(name: str) -> tuple[str, str]:
-    """Return the repository and its digest or tag. Given neither, the engine pulls every tag."""
-    tagged, _, digest = name.partition("@")
-    repository, _, tag = tagged.rpartition(":")
-    if not repository or "/" in tag:
-        repository, tag = tagged, "latest"
-    return repository, digest or tag
-
-
-def short_name(name: str) -> str:
-    """Leave out the default registry and tag, which Podman and some users spell out."""
-    return name.removeprefix("docker.io/").removeprefix("library/").removesuffix(":latest")
 
 
 def command_for(engine: Engine, words: str) -> str:
@@ -212,7 +170,7 @@ def _explain_failure(engine: Engine, name: str, error: EngineError) -> SandboxEr
     if _is_transient(error):
         return StartFailed(
             f"{failure} That is a network fault between the engine and {registry}, and it lasted "
-            f"for {_ATTEMPTS} attempts. Check that the registry is up and the engine can reach it."
+            f"for {ATTEMPTS} attempts. Check that the registry is up and the engine can reach it."
         )
     if _RATE_LIMIT.search(reason):
         return StartFailed(f"{failure} That is its rate limit. Wait, use a mirror or run {log_in}.")
@@ -228,20 +186,3 @@ def _explain_failure(engine: Engine, name: str, error: EngineError) -> SandboxEr
     if "no space left" in reason:
         return StartFailed(f"{failure} Free some of the engine's disk.")
     return StartFailed(f"{failure} Check its name, and run {log_in} if it is private.")
-
-
-class _Tally:
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._layers: dict[str, tuple[int, int]] = {}
-        self._next_report = 0.0
-
-    def add(self, message: dict[str, Any]) -> None:
-        detail = message.get("progressDetail") or {}
-        if message.get("status") != "Downloading" or not detail.get("total"):
-            return
-        self._layers[str(message.get("id"))] = (detail.get("current", 0), detail["total"])
-        if time.monotonic() >= self._next_report:
-            self._next_report = time.monotonic() + _PROGRESS_INTERVAL
-            done, total = (sum(sizes) / 1e6 for sizes in zip(*self._layers.values(), strict=True))
-            progress.info("Pulling %s: %.0f of %.0f MB", printable(self._name), done, total)

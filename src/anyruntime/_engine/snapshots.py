@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -11,7 +10,6 @@ from typing import Any
 
 from .._channel.call import Refused
 from .._core.errors import (
-    ConfigError,
     MachineLacks,
     RemovalFailed,
     SandboxError,
@@ -23,13 +21,12 @@ from .._core.provider import Provider
 from .._core.retries import unless_status
 from .._core.snapshots import Snapshot
 from .._core.tasks import in_turn
+from .._images.names import SNAPSHOT_ID, SNAPSHOT_REPOSITORY, check_snapshot_id, short_name
 from .client import Engine, EngineError, is_gateway_error
 from .container import EngineResource
-from .images import NO_WORKDIR_LABEL, Image, find_image, short_name
+from .images import NO_WORKDIR_LABEL, Image, find_image
 from .sandbox import ContainerSandbox
 
-_REPOSITORY = "anyruntime-snapshot"
-_ID = re.compile(rf"{_REPOSITORY}:[0-9a-f]+")
 _ID_LABEL, _SOURCE_LABEL = "anyruntime.snapshot", "anyruntime.snapshot.source"
 _CONFLICT = 409
 
@@ -138,9 +135,9 @@ async def _check_engine_sees_writes(rt: ContainerSandbox) -> None:
 
 async def _commit(rt: ContainerSandbox, container: dict[str, Any], pause: bool) -> _SnapshotImage:
     tag, running, seconds = os.urandom(8).hex(), container["Config"], rt.config.build_timeout
-    image = _SnapshotImage(rt._engine, f"{_REPOSITORY}:{tag}")
+    image = _SnapshotImage(rt._engine, f"{SNAPSHOT_REPOSITORY}:{tag}")
     config, more = rt._container.commit_request(_config(rt, running, image.name), running)
-    query: dict[str, Any] = {"container": rt.id, "repo": _REPOSITORY, "tag": tag, **more}
+    query: dict[str, Any] = {"container": rt.id, "repo": SNAPSHOT_REPOSITORY, "tag": tag, **more}
     query["pause"] = int(pause)
     try:
         await image.create(lambda: rt._engine.post("/commit", config, timeout=seconds, **query))
@@ -170,7 +167,7 @@ def _config(rt: ContainerSandbox, running: dict[str, Any], name: str) -> dict[st
 
 
 async def image_of(engine: Engine, name: str, platform: str | None) -> Image:
-    image = await find_image(engine, name) if _ID.fullmatch(name) else None
+    image = await find_image(engine, name) if SNAPSHOT_ID.fullmatch(name) else None
     if image is None:
         raise StartFailed(
             f"This {engine.endpoint.product} engine has no snapshot {printable(name, 100)!r}. "
@@ -196,8 +193,7 @@ async def list_ours(engine: Engine, provider: Provider) -> list[Snapshot]:
 
 
 async def remove(engine: Engine, name: str) -> None:
-    if not _ID.fullmatch(name):
-        raise ConfigError(f"{name!r} is not a snapshot's id. See `runtime snapshots ls`.")
+    check_snapshot_id(name)
     image = _SnapshotImage(engine, name)
     try:
         await image.delete()

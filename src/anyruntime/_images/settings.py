@@ -21,7 +21,7 @@ from .._core.programs import ProgramFailed, run_program
 T = TypeVar("T", dict[str, Any], list[Any], str)
 
 _PROXY_KINDS = ("http", "https", "ftp", "all", "no")
-_HUB_NAMES = ("docker.io", "index.docker.io", "registry-1.docker.io")
+HUB_NAMES = ("docker.io", "index.docker.io", "registry-1.docker.io")
 _HUB_KEY = "https://index.docker.io/v1/"
 _NOT_FOUND = "credentials not found in native keychain"
 _TOKEN_USER = "<token>"
@@ -98,13 +98,13 @@ class Login:
 def registry_of(image: str) -> str:
     first, slash, _ = image.partition("/")
     is_host = slash and (re.search("[.:A-Z]", first) or first == "localhost")
-    return first if is_host else _HUB_NAMES[0]
+    return first if is_host else HUB_NAMES[0]
 
 
 def _key(address: str) -> str:
     """Older versions of Docker stored a whole URL for each registry, as all do for Docker Hub."""
     host = re.sub(r"^https?://", "", address.strip()).partition("/")[0]
-    return _HUB_KEY if host in _HUB_NAMES else host
+    return _HUB_KEY if host in HUB_NAMES else host
 
 
 async def find_login(registry: str, timeout: float) -> Login | None:

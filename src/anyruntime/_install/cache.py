@@ -5,23 +5,21 @@ An entry is a folder that appears by one rename. Readers take no lock.
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import json
 import os
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 import platformdirs
 
-from .._core.forks import keep_from_forks
-from .._core.retries import retrying
-from .._core.tasks import in_thread, in_turn
+from .._core.locks import locked, locked_now
+from .._core.tasks import in_thread
 
 FORMAT = 1
 VARIABLE = "ANYRUNTIME_CACHE_DIR"
@@ -67,7 +65,7 @@ async def obtain(
     path = root() / kind / key
     if not refresh and (found := await find(kind, key)):
         return found
-    async with in_turn(path), _locked(path):
+    async with locked(_lock_file(path)):
         if not refresh and (found := await find(kind, key)):
             return found
         draft = await in_thread(_begin_draft, path)
@@ -124,28 +122,10 @@ def _publish(kind: Kind, draft: Path, path: Path, label: str, facts: Facts) -> E
     return replace(entry, is_new=True)
 
 
-@contextmanager
-def _lock_file(path: Path) -> Iterator[int]:
+def _lock_file(path: Path) -> Path:
     root().mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds the user's source.
     path.parent.mkdir(exist_ok=True)
-    with path.with_suffix(".lock").open("a") as file:
-        keep_from_forks(file.fileno())
-        yield file.fileno()
-
-
-def _lock(fd: int) -> None:
-    """Raises BlockingIOError if another holds the lock. The kernel frees it if we are killed."""
-    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-
-
-@asynccontextmanager
-async def _locked(path: Path) -> AsyncIterator[None]:
-    """Lock an entry against other processes. It polls, so that the wait can be cancelled."""
-    with _lock_file(path) as fd:
-        async for attempt in retrying(BlockingIOError, pause=0.05, growth=1):
-            with attempt:
-                _lock(fd)
-        yield
+    return path.with_suffix(".lock")
 
 
 def _places(*kinds: Kind) -> Iterator[tuple[Kind, Path]]:
@@ -163,8 +143,7 @@ def prune(is_unwanted: Callable[[Entry], bool]) -> list[Entry]:
     """Remove unwanted entries and what killed builds have left. Running builds are spared."""
     removed = []
     for kind, path in _places():
-        with _lock_file(path) as fd, suppress(BlockingIOError):
-            _lock(fd)
+        with suppress(BlockingIOError), locked_now(_lock_file(path)):
             entry = _read(kind, path)
             if entry is None or is_unwanted(entry):
                 _discard(path)
