@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 # With these, a sandbox has the ids from 0 to 65536, which include `nobody`.
-_SUBORDINATE_IDS = 65536
+SUBORDINATE_IDS = 65536
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class IdMapping:
             words += ["--user", "--map-root-user"]
         if self.subordinate:
             for kind, first in zip(("users", "groups"), self.subordinate, strict=True):
-                words.append(f"--map-{kind}={first},1,{_SUBORDINATE_IDS}")
+                words.append(f"--map-{kind}={first},1,{SUBORDINATE_IDS}")
         return [*words, "--"]
 
 
@@ -71,6 +71,6 @@ def _first_subordinate(path: str, uid: int) -> int | None:
         for line in Path(path).read_text(errors="replace").splitlines():
             with suppress(ValueError):
                 name, first, count = line.strip().split(":")
-                if name in names and int(count) >= _SUBORDINATE_IDS:
+                if name in names and int(count) >= SUBORDINATE_IDS:
                     return int(first)
     return None
