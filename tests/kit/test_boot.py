@@ -14,7 +14,16 @@ from anyruntime.backends import Link, NoUsablePython, ProcessLink, boot_guest
 
 # With this, our own Python takes itself for another version.
 OTHER_VERSION = "import _frozen_importlib_external as b; b.MAGIC_NUMBER = %r\n"
-NO_COMPILER = "import builtins; del builtins.compile\n"
+# The standard library may still be compiled, as the magic number of its bytecode no longer fits.
+NO_COMPILER = """
+import builtins, sys
+def compile(source, name, *args, real=compile, **options):
+    if name == "guest":
+        sys.exit("it had to compile")
+    return real(source, name, *args, **options)
+builtins.compile = compile
+del compile
+"""
 OLDEST_PYTHON = os.environ.get("ANYRUNTIME_TEST_PYTHON37")
 
 
@@ -69,7 +78,7 @@ async def test_another_version_compiles_once_for_each_key(python):
         await start(other, key, python)
     await start(other + NO_COMPILER, "image", python)
     for key in ("another image", None):
-        with pytest.raises(NoUsablePython, match="compile"):
+        with pytest.raises(NoUsablePython, match="had to compile"):
             await start(other + NO_COMPILER, key, python)
 
 
