@@ -19,7 +19,8 @@ PARENT_VARIABLE = "ANYRUNTIME_CGROUP_PARENT"
 _LEAF = "anyruntime.harness"
 _PROC = Path("/proc/self")
 _RUN = Path("/run")
-_V1_REMEDY = f"Run as root, or name a cgroup that you own in {PARENT_VARIABLE}."
+_Mount = tuple[list[str], PurePosixPath, Path]
+_V1_REMEDY = f"Run as root on a writable /sys/fs/cgroup, or name your cgroup in {PARENT_VARIABLE}."
 _V2_REMEDY = (
     "Start the program with `systemd-run --user --scope -p Delegate=yes` (as root, without "
     f"`--user`), or name an empty cgroup that you own in {PARENT_VARIABLE}."
@@ -58,7 +59,7 @@ def find() -> Parents:
             current = PurePosixPath(own[hierarchy])
             path = current.parent if current.name == _LEAF else current
             if named:
-                path = PurePosixPath("/", named)
+                path = _named_cgroup(named, mounts)
             folder = _folder_of(path, hierarchy, mounts)
             _check_writable(folder)
             if is_v2:
@@ -99,7 +100,7 @@ def _read(path: Path) -> str:
         return ""
 
 
-def _mounts() -> Iterator[tuple[list[str], PurePosixPath, Path]]:
+def _mounts() -> Iterator[_Mount]:
     """Yield the controllers, top cgroup and folder of each cgroup mount, the latest first."""
     for line in reversed(_read(_PROC / "mountinfo").split("\n")):
         mount, _, source = line.partition(" - ")
@@ -112,9 +113,16 @@ def _mounts() -> Iterator[tuple[list[str], PurePosixPath, Path]]:
             yield options.split(",") if kind == "cgroup" else [""], PurePosixPath(top), Path(folder)
 
 
-def _folder_of(
-    path: PurePosixPath, hierarchy: str, mounts: list[tuple[list[str], PurePosixPath, Path]]
-) -> Path:
+def _named_cgroup(name: str, mounts: list[_Mount]) -> PurePosixPath:
+    """Accept a path as /proc/self/cgroup shows it, or the cgroup's folder."""
+    path = PurePosixPath("/", name)
+    for _, top, folder in mounts:
+        if path.is_relative_to(folder):
+            return top / path.relative_to(folder)
+    return path
+
+
+def _folder_of(path: PurePosixPath, hierarchy: str, mounts: list[_Mount]) -> Path:
     for controllers, top, folder in mounts:
         # A path has ".." in it if it lies outside our cgroup namespace.
         if hierarchy in controllers and path.is_relative_to(top) and ".." not in path.parts:
