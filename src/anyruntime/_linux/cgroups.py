@@ -93,7 +93,7 @@ class Cgroup:
 
     def procs_files(self) -> list[Path]:
         """Return the files to which a process with one thread writes 0 in order to join."""
-        # Moving only the writing thread spares the kernel a lock that takes milliseconds.
+        # Moving only the writing thread avoids a global lock, which can take milliseconds.
         name = "cgroup.procs" if self._is_v2 else "tasks"
         return list(dict.fromkeys(self._folder(controller) / name for controller in self._limited))
 
