@@ -63,7 +63,7 @@ def launch(
 def _locate(name: str, path: str) -> str:
     if "/" in name:
         return name
-    candidates = [os.path.join(folder or ".", name) for folder in path.split(":")]
+    candidates = [f"{folder.rstrip('/') if folder else '.'}/{name}" for folder in path.split(":")]
     for candidate in candidates:
         if os.access(candidate, os.X_OK) and not os.path.isdir(candidate):
             return candidate

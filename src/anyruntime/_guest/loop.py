@@ -68,7 +68,8 @@ class Loop:
             owner = next(iter(self._sources))
             produce = self._sources[owner] = self._sources.pop(owner)
             produce()
-        self._run_timers()
+        if self._timers:
+            self._run_timers()
 
     def _run_timers(self) -> None:
         now = time.monotonic()

@@ -81,7 +81,8 @@ class Sandbox:
             self._end_after("host_gone", self._orphan_timeout)
 
     def note_activity(self) -> None:
-        self._end_after("idle", None if self.busy_streams else self._idle_timeout)
+        if self._idle_timeout is not None:
+            self._end_after("idle", None if self.busy_streams else self._idle_timeout)
 
     def _end_after(self, reason: str, delay: float | None) -> None:
         def expire() -> None:

@@ -116,16 +116,22 @@ class Accounts:
         self._group = _Table(etc + "/group", columns=4)
         self._own = Identity(os.getuid(), os.getgid(), [], {})
         self._uids, self._gids = _mapped_ids("uid"), _mapped_ids("gid")
+        # Most calls act as the same user as the one before.
+        self._last_question: object = None
+        self._last_answer = self._own
 
     def resolve(self, spec: str | None) -> Identity:
         """Look up `user` or `user:group`, each a name or a number. None is the guest's own."""
         if spec is None:
             return self._own
-        is_images = spec == self._image_user
-        found = look_up(spec, self._passwd.rows(), self._group.rows(), is_images)
+        question = spec, self._passwd.rows(), self._group.rows()
+        if question == self._last_question:
+            return self._last_answer
+        found = look_up(*question, is_images=spec == self._image_user)
         is_mapped = _all_within([found.uid], self._uids) and _all_within(found.groups, self._gids)
         if not is_mapped and (found.uid, found.gid) != (self._own.uid, self._own.gid):
             raise UnmappedId
+        self._last_question, self._last_answer = question, found
         return found
 
 
