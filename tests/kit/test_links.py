@@ -3,6 +3,7 @@
 import asyncio
 import random
 import signal
+import socket
 import subprocess
 import sys
 
@@ -15,6 +16,7 @@ from anyruntime.backends import (
     MessageLink,
     NoUsablePython,
     ProcessLink,
+    StreamLink,
     boot_guest,
     with_guest_python,
 )
@@ -42,6 +44,58 @@ async def test_a_missing_program_is_an_error():
     with pytest.raises(FileNotFoundError):
         await ProcessLink.open(["/nonexistent"])
     await asyncio.sleep(0)
+
+
+async def stream_pairs():
+    return [await asyncio.open_unix_connection(sock=end) for end in socket.socketpair()]
+
+
+@pytest.mark.parametrize("seed", range(5))
+async def test_a_stream_link_holds_its_writer_back_and_loses_nothing(seed):
+    chance, (ours, theirs) = random.Random(seed), await stream_pairs()
+    link, peer = StreamLink(*ours), StreamLink(*theirs)
+    for end, other in ((link, peer), (peer, link)):
+        other.write(b"first")
+        assert await end.read() == b"first"
+    peer.write(data := chance.randbytes(4_000_000))
+    draining = asyncio.create_task(peer.drain())
+    for _ in range(200):
+        await asyncio.sleep(0)
+    assert not draining.done()
+    draining.add_done_callback(lambda _: theirs[1].write_eof())
+    received = b""
+    while piece := await link.read():
+        received += piece
+        for _ in range(chance.randrange(8)):
+            await asyncio.sleep(0)
+    assert received == data
+    link.close()
+    peer.close()
+    assert await peer.read() == b""
+    await asyncio.gather(ours[1].wait_closed(), theirs[1].wait_closed())
+
+
+async def test_a_stream_link_may_read_one_socket_and_write_another():
+    (down, down_peer), (up, up_peer) = await stream_pairs(), await stream_pairs()
+    link = StreamLink(down[0], up[1])
+    for word in (b"one", b"two"):
+        down_peer[1].write(word)
+        assert await link.read() == word
+    for _, writer in (down, down_peer, up, up_peer):
+        writer.close()
+        await writer.wait_closed()
+
+
+async def test_a_stream_link_sees_an_end_that_came_before_its_first_read():
+    ours, theirs = await stream_pairs()
+    theirs[1].write(b"last words")
+    theirs[1].close()
+    for _ in range(10):
+        await asyncio.sleep(0)
+    link = StreamLink(*ours)
+    assert [await link.read(), await link.read()] == [b"last words", b""]
+    link.close()
+    await ours[1].wait_closed()
 
 
 class Recorder(MessageLink):

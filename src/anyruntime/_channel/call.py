@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import copy
+import io
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -37,7 +38,7 @@ class Receiver:
     ) -> None:
         """With `can_end`, the substream may end before the call does."""
         self.sink, self.can_end, self.has_ended = sink, can_end, False
-        self.buffer = bytearray()
+        self.buffer = io.BytesIO()  # Its value takes no copy.
         default = framing.BULK_WINDOW if sink else framing.INITIAL_CREDIT
         self.window = framing.Window(window or default)
 
@@ -91,7 +92,7 @@ class Call:
                 receiver.sink(payload)
                 self._consumed(substream, len(payload))
                 return
-            receiver.buffer += payload
+            receiver.buffer.write(payload)
         elif kind == framing.RESULT:
             self.answer, self.done = framing.parse_message(payload), True
         elif kind == framing.ERROR:
@@ -133,13 +134,11 @@ class Call:
     async def read(self, substream: int) -> bytes:
         """Return the data that has arrived, or b"" once the substream or call has ended well."""
         receiver = self._receivers[substream]
-        buffer = receiver.buffer
-        while not buffer and not self.done and not receiver.has_ended:
+        while not receiver.buffer.tell() and not self.done and not receiver.has_ended:
             await self._next_change()
-        if not buffer and not receiver.has_ended:
+        if not receiver.buffer.tell() and not receiver.has_ended:
             await self.result()
-        data = bytes(buffer)
-        buffer.clear()
+        data, receiver.buffer = receiver.buffer.getvalue(), io.BytesIO()
         self._consumed(substream, len(data))
         self._sender.flush()
         return data

@@ -15,10 +15,13 @@ from typing import Any, Self
 
 from .._core.forks import keep_from_forks
 from .._core.tasks import on_failure, start_task
+from .intake import Intake
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 READ_SIZE = 512 * 1024
+# A Unix socket's buffer does not grow as TCP's does, and a small one slows bulk data.
+_SEND_BUFFER = 1024 * 1024  # Linux doubles it, up to its limit net.core.wmem_max.
 _KEPT_DIAGNOSTICS = 4096
 # A guest has this many seconds to end by itself once its stream is closed.
 _GRACE = 1.0
@@ -58,6 +61,8 @@ class Link(ABC):
 class StreamLink(Link):
     """A Link over an asyncio stream pair."""
 
+    __intake: Intake | None = None
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
         endpoint = writer.get_extra_info("socket") or writer.get_extra_info("pipe")
@@ -65,10 +70,15 @@ class StreamLink(Link):
             keep_from_forks(endpoint.fileno())
 
     async def read(self) -> bytes:
+        if self.__intake:
+            return await self.__intake.read()
         try:
-            return await self._reader.read(READ_SIZE)
+            data = await self._reader.read(READ_SIZE)
         except OSError:
             return b""
+        if len(data) < READ_SIZE:  # So the reader is empty.
+            self.__intake = Intake.taking_over(self._reader, self._writer)
+        return data
 
     def write(self, data: bytes) -> None:
         if not self._writer.is_closing():
@@ -89,6 +99,8 @@ async def start_on_socket(
     """Start a program whose stdin and stdout are one socket. `options` are those of Popen."""
     ours, theirs = socket.socketpair()
     with ours, theirs:
+        for end in (ours, theirs):
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
         reader, writer = await asyncio.open_unix_connection(sock=ours.dup(), limit=READ_SIZE)
         async with on_failure(writer.transport.abort):
             fd = theirs.fileno()

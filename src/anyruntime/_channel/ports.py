@@ -22,6 +22,8 @@ from .sockets import GuestSocket, HarnessSocket, splice
 LOOPBACK = "127.0.0.1"
 LOOPBACKS = (LOOPBACK, "::1")
 _BACKLOG = 1024
+# A wide window speeds up downloads. A sandbox cannot multiply it, as it opens no such connection.
+_EXPOSED_WINDOW = 1024 * 1024
 # How long a server gets to take what a client sent before it left.
 _GRACE_AFTER_DISCONNECT = 30.0
 _PAUSE_AFTER_FAILED_ACCEPT = 0.1
@@ -86,7 +88,7 @@ class Exposure(Port):
     async def _relay(self, client: HarnessSocket) -> None:
         with suppress(OSError, SandboxError):
             channel = await self._channel()
-            with closing(await GuestSocket.open(channel, self._request)) as server:
+            with closing(await GuestSocket.open(channel, self._request, _EXPOSED_WINDOW)) as server:
                 await splice(server, client)
 
     async def close(self) -> None:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from .._core.errors import SandboxError
 from .._core.tasks import cancel_all, in_thread, mark_retrieved, on_failure
-from .._guest.framing import CHUNK, STDIN, STDOUT
+from .._guest.framing import CHUNK, LARGEST_READ, STDIN, STDOUT
 from .call import Call, Receiver, Refused
 from .channel import Channel
 
@@ -41,9 +41,13 @@ class GuestSocket(Socket):
         self._channel, self._call, self._is_activity = channel, call, is_activity
 
     @classmethod
-    async def open(cls, channel: Channel, request: dict[str, Any]) -> GuestSocket:
+    async def open(
+        cls, channel: Channel, request: dict[str, Any], window: int | None = None
+    ) -> GuestSocket:
         """Wait for a `connect` or an `accept`. Raises OSError, or what ended the channel."""
-        call = channel.open(request, {STDOUT: Receiver(can_end=True)}, is_activity=False)
+        call = channel.open(
+            request, {STDOUT: Receiver(window=window, can_end=True)}, is_activity=False
+        )
         try:
             async with on_failure(call.cancel):
                 await call.wait_until_started()
@@ -104,8 +108,8 @@ class HarnessSocket(Socket):
         return dialling
 
     async def read(self) -> bytes:
-        data = await self._loop.sock_recv(self._socket, CHUNK)
-        if len(data) == CHUNK:  # sock_recv never yields to a peer that keeps up.
+        data = await self._loop.sock_recv(self._socket, LARGEST_READ)
+        if len(data) >= CHUNK:  # sock_recv never yields to a peer that keeps up.
             await asyncio.sleep(0)
         if not data and self._was_reset:  # The kernel reports it once, and a write was told.
             raise ConnectionResetError

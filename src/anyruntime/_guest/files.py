@@ -7,7 +7,7 @@ import time
 
 from . import tree
 from .call import Call
-from .framing import BULK_WINDOW, CHUNK, INITIAL_CREDIT, STDOUT, Message, Window
+from .framing import BULK_WINDOW, INITIAL_CREDIT, LARGEST_READ, STDOUT, Message, Window
 from .regular import create_regular, open_regular, write_all
 
 TYPE_CHECKING = False
@@ -65,7 +65,7 @@ class Read(_Sending):
         try:
             if room is not None and os.fstat(fd).st_size > room:
                 raise tree.TooLarge
-            for chunk in iter(lambda: os.read(fd, CHUNK), b""):
+            for chunk in iter(lambda: os.read(fd, LARGEST_READ), b""):
                 if room is not None:  # The file may grow, or be one that reports no size.
                     room -= len(chunk)
                     if room < 0:

@@ -29,6 +29,8 @@ STDIN, STDOUT, STDERR, SCRIPT = range(4)
 SCRIPT_FD = 9
 
 CHUNK = 128 * 1024
+# A larger read would have the C library map and unmap its buffer, however little then comes.
+LARGEST_READ = 2 * CHUNK
 # Each substream starts with this much credit, so that a small call needs one round trip.
 INITIAL_CREDIT = 256 * 1024
 # A receiver that consumes at once widens its window to this.

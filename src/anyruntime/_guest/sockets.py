@@ -9,10 +9,9 @@ from _struct import pack
 
 from .call import Call, Refusal
 from .framing import (
-    CHUNK,
-    DATA,
     END,
     INITIAL_CREDIT,
+    LARGEST_READ,
     STARTED,
     STDIN,
     STDOUT,
@@ -103,14 +102,17 @@ class _Connection(Call):
     def _read(self) -> None:
         assert self._peer
         try:
-            data = self._peer.recv(min(self._credit, CHUNK))
+            data = self._peer.recv(min(self._credit, LARGEST_READ))
         except BlockingIOError:
             return
         self._note_traffic()
         # The kernel reports a reset once, and a write may have been told.
         if not data and self._write_error and self._write_error.errno == errno.ECONNRESET:
             raise self._write_error
-        self.sandbox.wire.send(frame(self.stream, DATA if data else END, STDOUT, data))
+        if data:
+            self.sandbox.wire.send_data(self.stream, STDOUT, data)
+        else:
+            self.sandbox.wire.send(frame(self.stream, END, STDOUT))
         self._credit -= len(data)
         self._reading = bool(data)
         if not data or self._credit <= 0:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import select
 
-from .framing import CHUNK, credit_frame, data_header
+from .framing import CHUNK, LARGEST_READ, credit_frame, data_header
 from .kernel import widen_pipe
 from .loop import WRITABLE, Loop
 
@@ -40,7 +40,7 @@ class Wire:
 
     def receive(self) -> bytes:
         try:
-            data = os.read(self.input_fd, 2 * CHUNK)
+            data = os.read(self.input_fd, LARGEST_READ)
         except BlockingIOError:
             return b""
         except OSError:
