@@ -13,6 +13,13 @@ async def rt():
 
 
 @pytest.fixture
+def local(proxy):
+    """A config that leads through the proxy, which lets the socket be mounted."""
+    proxy.is_local = True
+    return ar.create(DOCKER, docker_host=proxy.host, network="none").config
+
+
+@pytest.fixture
 def settings(tmp_path_factory, monkeypatch):
     return Settings(tmp_path_factory.mktemp("docker") / "settings", monkeypatch)
 

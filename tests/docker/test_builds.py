@@ -13,6 +13,7 @@ import anyruntime as ar
 from anyruntime._engine import build as builds
 from anyruntime._images.build_context import BuildContext, read_dockerfile
 
+from ..support import leaks
 from ..support.specs import BARE_DOCKER, BUSYBOX
 from ..support.waiting import until
 
@@ -295,6 +296,7 @@ async def test_buildkit_gets_the_login_for_an_image_that_it_finds_itself(
     settings.log_in(main_engine)
     async with ar.create(BARE_DOCKER, image=None, dockerfile=tmp_path, pull="missing") as rt:
         assert await rt.read_text("/other") == f"{other}\n"
+    await leaks.removals()
     engine.api.remove_image(rt._image_in_use())
 
 

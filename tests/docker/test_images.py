@@ -6,6 +6,7 @@ import pytest
 
 import anyruntime as ar
 
+from ..support import leaks
 from ..support.specs import BARE_DOCKER, BUSYBOX, DEBIAN, DOCKER
 from ..support.waiting import allowing_for_load, until
 
@@ -107,7 +108,9 @@ async def test_a_command_may_delete_the_images_python(rt, tmp_path):
 
 async def test_an_images_anonymous_volumes_go_with_it(derive, engine):
     async with ar.create(DOCKER, image=derive("VOLUME /data")) as rt:
-        (mount,) = engine.api.inspect_container(rt.id)["Mounts"]
+        mounts = engine.api.inspect_container(rt.id)["Mounts"]
+    (mount,) = (mount for mount in mounts if mount["Type"] == "volume")
+    await leaks.removals()
     assert mount["Name"] not in {volume.name for volume in engine.volumes.list()}
 
 

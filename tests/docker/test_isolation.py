@@ -12,6 +12,7 @@ import anyruntime as ar
 from anyruntime._engine import trials
 from anyruntime.testing import CHECKS, CheckFailed
 
+from ..support import leaks
 from ..support.specs import DEBIAN, DOCKER
 from ..support.waiting import until
 
@@ -52,6 +53,7 @@ async def test_an_engine_without_iptables_gives_no_open_network_beside_another(
                     await rt.set_network("open")
                 assert rt.network_policy != "open"
                 assert not re.search(r"(?m)^\w+\t0{8}", await rt.read_text("/proc/net/route"))
+        await leaks.removals()
         assert own.leftovers() == [alone.name]
     starts = [ar.create(plain) for _ in range(3)]
     outcomes = await asyncio.gather(*(rt.start() for rt in starts), return_exceptions=True)

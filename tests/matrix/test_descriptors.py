@@ -7,6 +7,7 @@ from ..support.specs import on_channel_backends, source_of
 
 PROGRAM = """
 import contextlib, json, resource
+from anyruntime.backends import OwnedResource
 
 def limit(count):
     resource.setrlimit(resource.RLIMIT_NOFILE, (count, 64))
@@ -47,6 +48,8 @@ async def main():
     limit(3)  # For a while, as if others took each descriptor that a stop frees.
     asyncio.get_running_loop().call_later(0.1, limit, 64)
     await asyncio.gather(asyncio.sleep(0.1), *(rt.stop() for rt in running))
+    while OwnedResource.names_in_background():
+        await asyncio.sleep(0.02)
     print(json.dumps([[isinstance(e, ar.SandboxError), repr(e)] for e in errors]))
     print(len(os.listdir("/dev/fd")) - before)
     input()
@@ -64,6 +67,6 @@ async def test_running_out_is_a_clear_error_and_leaks_nothing(spec, harness, req
         assert is_ours and "out of file descriptors" in text and "ulimit -n" in text, text
     assert await program.line() == "0"
     assert leaks.descendants(program.pid) == {}
-    assert leaks.scratch_folders(scratch_root) == []
+    assert leaks.scratch_folders(scratch_root) + leaks.socket_files(scratch_root) == []
     if spec.type == "docker":
         assert leaks.containers_of(request.getfixturevalue("engine"), program.pid) == []

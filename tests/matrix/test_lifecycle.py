@@ -16,9 +16,12 @@ pytestmark = on_channel_backends()
 @pytest.fixture
 def leftovers(request, spec, scratch_root):
     engine = request.getfixturevalue("engine") if spec.type == "docker" else None
-    return lambda: {
-        item for item in leaks.snapshot(scratch_root, engine) if item[0] != "descriptor"
-    }
+
+    async def find():
+        await leaks.removals()
+        return {item for item in leaks.snapshot(scratch_root, engine) if item[0] != "descriptor"}
+
+    return find
 
 
 async def test_cancelling_at_any_moment_of_start_leaks_nothing(spec, leftovers):
@@ -26,8 +29,8 @@ async def test_cancelling_at_any_moment_of_start_leaks_nothing(spec, leftovers):
         task = await cancel_after(delay, ar.create(spec).start(), repeatedly=step % 2)
         if not task.cancelled():
             break
-        assert leftovers() == set(), delay
-    assert step and leftovers()
+        assert await leftovers() == set(), delay
+    assert step and await leftovers()
     await task.result().stop()
 
 
@@ -43,7 +46,7 @@ async def test_cancelling_on_any_turn_of_the_loop_leaks_nothing(spec, leftovers)
         assert task.cancelled() == was_running
         if not was_running:
             await rt.stop()
-        assert leftovers() == set(), turns
+        assert await leftovers() == set(), turns
 
 
 async def test_cancelling_at_any_moment_of_stop_leaks_nothing(spec, leftovers):
@@ -51,7 +54,7 @@ async def test_cancelling_at_any_moment_of_stop_leaks_nothing(spec, leftovers):
         rt = await ar.create(spec).start()
         await rt.shell("sleep 60 &", check=True)
         task = await cancel_after(delay, rt.stop(), repeatedly=step % 2)
-        assert leftovers() == set(), delay
+        assert await leftovers() == set(), delay
         if not task.cancelled():
             break
     assert (step > 0, task.result()) == (True, None)
@@ -61,7 +64,7 @@ async def test_a_failure_halfway_through_start_leaks_nothing(spec, leftovers):
     rt = ar.create(spec, workdir="/dev/null/work")
     with pytest.raises(ar.StartFailed, match="/dev/null/work could not be created"):
         await rt.start()
-    assert leftovers() == set()
+    assert await leftovers() == set()
     await rt.stop()
     assert not await rt.alive()
 
@@ -79,14 +82,18 @@ async def test_stop_during_start_ends_the_start(spec):
 async def test_many_callers_start_and_stop_one_sandbox(spec, leftovers):
     rt = ar.create(spec)
     await asyncio.gather(rt.start(), rt.start(), rt.start())
-    assert len([item for item in leftovers() if item[0] in ("container", "folder")]) == 1
+    assert len([item for item in await leftovers() if item[0] in ("container", "folder")]) == 1
     await asyncio.gather(rt.stop(), rt.stop(), rt.stop())
-    assert leftovers() == set()
+    assert await leftovers() == set()
 
 
 async def test_an_expired_sandbox_is_removed_without_a_stop(spec, leftovers):
     rt = await ar.create(spec, idle_timeout=1).start()
-    await until(lambda: not leftovers())
+
+    async def is_removed():
+        return not await leftovers()
+
+    await until(is_removed)
     with pytest.raises(ar.SandboxGone) as caught:
         await rt.run(["true"])
     assert caught.value.reason == "idle"

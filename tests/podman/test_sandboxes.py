@@ -13,8 +13,10 @@ import pytest
 
 import anyruntime as ar
 from anyruntime._engine.client import EngineError
+from anyruntime._engine.mounted_socket import MountedSocket
 from anyruntime.testing import CHECKS
 
+from ..support import leaks
 from ..support.killing_python import check_only_own_pythons_die
 from ..support.specs import BUSYBOX, DEBIAN, source_of
 from ..support.waiting import started, until
@@ -59,6 +61,7 @@ def everything():
 def leaves_nothing_in_podman():
     before = everything()
     yield
+    leaks.wait_for_removals()
     assert everything() == before
 
 
@@ -149,6 +152,7 @@ async def test_a_network_goes_when_its_containers_failed_removal_is_tried_again(
 
     before = everything()
     stuck = await ar.create(BARE).start()
+    stuck._container._init = None  # As on a Podman whose processes this one cannot see.
     with monkeypatch.context() as patch:
         patch.setattr(stuck._engine, "delete", refuse)
         with pytest.raises(ar.RemovalFailed, match="not now"):
@@ -156,6 +160,7 @@ async def test_a_network_goes_when_its_containers_failed_removal_is_tried_again(
     assert everything() - before == {("container", stuck.name), ("network", stuck.name)}
     async with ar.create(BARE):
         pass
+    await leaks.removals()
     assert everything() == before
 
 
@@ -247,3 +252,13 @@ async def test_a_snapshot_of_a_build_keeps_the_images_settings(tmp_path, lines):
         built.get(key) for key in ("Entrypoint", "Cmd")
     ]
     await second.delete()
+
+
+async def test_a_podman_that_lacks_the_sockets_file_makes_no_folder(tmp_path, monkeypatch):
+    async with ar.create(BARE) as rt:
+        assert rt._container._init
+    mount, elsewhere = MountedSocket.mount, {"Source": str(tmp_path / "folder" / "socket")}
+    monkeypatch.setattr(MountedSocket, "mount", lambda self: mount(self) | elsewhere)
+    async with ar.create(BARE) as rt:
+        assert (await rt.run(["true"])).ok
+    assert [*tmp_path.iterdir()] == []

@@ -9,6 +9,8 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from anyruntime._engine.endpoint import find_endpoint
 
+from . import leaks
+
 
 class Request:
     def __init__(self, proxy, head, reader, writer):
@@ -23,6 +25,10 @@ class Request:
 
     async def read_body(self):
         self.body = await self._reader.readexactly(int(self.headers.get("content-length", 0)))
+
+    @property
+    def mounts_socket(self):
+        return self.line == "POST /containers/create" and b'"/dev/.anyruntime"' in self.body
 
     def reply(self, status, body, headers=""):
         data = json.dumps(body).encode()
@@ -78,6 +84,8 @@ class EngineProxy:
     def __init__(self):
         self.upstream = find_endpoint()
         self.requests = []
+        self.is_local = False
+        """Let the harness's socket be mounted. Otherwise it is refused, as on another machine."""
         self.mute_streams = False
         """Drop what containers write on their attached streams."""
         self.keeps_connections = False
@@ -117,6 +125,7 @@ class EngineProxy:
         return self
 
     async def __aexit__(self, *exc_info):
+        await leaks.removals()
         for server in self._servers:
             server.close()
         tasks = list(self._serving)
@@ -133,6 +142,8 @@ class EngineProxy:
         try:
             request = Request(self, await reader.readuntil(b"\r\n\r\n"), reader, writer)
             await request.read_body()
+            if request.mounts_socket and not self.is_local:
+                return request.reply(400, {"message": "bind source path does not exist"})
             self.requests.append(request)
             self._serving[task] = request
             await self._handler_for(request)(request)

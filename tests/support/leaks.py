@@ -65,7 +65,11 @@ def engine_resources(engine, pid):
 
 
 def scratch_folders(root):
-    return [folder.name for folder in Path(root).glob("anyruntime-*")]
+    return [folder.name for folder in Path(root).glob("anyruntime-*") if not folder.is_socket()]
+
+
+def socket_files(root):
+    return [file for file in Path(root).glob("anyruntime-*") if file.is_socket()]
 
 
 def descriptors():
@@ -85,7 +89,8 @@ def wait_for_removals():
 
 async def removals():
     """The same, in a coroutine."""
-    await asyncio.to_thread(wait_for_removals)
+    if resources._in_background:
+        await asyncio.to_thread(wait_for_removals)
 
 
 def snapshot(scratch_root, engine):
@@ -97,6 +102,7 @@ def snapshot(scratch_root, engine):
         *resources,
         *(("process", *process) for process in descendants(os.getpid()).items()),
         *(("folder", folder) for folder in scratch_folders(scratch_root)),
+        *(("socket", file.name) for file in socket_files(scratch_root)),
         *(("descriptor", *descriptor) for descriptor in descriptors()),
     }
 

@@ -4,6 +4,7 @@ import base64
 import json
 import os
 
+from . import leaks
 from .specs import BUSYBOX
 
 
@@ -54,5 +55,6 @@ class PrivateImages:
         return bool(self._docker("images", "--quiet", name))
 
     def remove(self):
+        leaks.wait_for_removals()
         for name in filter(self.is_local, self._names):
             self._docker("rmi", name)

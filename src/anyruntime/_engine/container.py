@@ -12,6 +12,8 @@ from typing import Any
 
 from .._channel.link import Link
 from .._channel.runtime import GuestExit
+from .._core.errors import RemovalFailed
+from .._core.events import log
 from .._core.owner import NAME_LABEL, PROJECT_LABEL, owner_labels
 from .._core.tasks import gather_all
 from .._kit.resources import OwnedResource
@@ -26,6 +28,8 @@ from .client import (
     repeated_on_gateway_errors,
 )
 from .images import parse_env
+from .init_process import dies_within, find_init
+from .mounted_socket import MountedSocket, SocketLink
 from .networks import EngineNetwork, shared_network
 
 # The engine may take this long to report an exit that the stream has shown already.
@@ -39,6 +43,8 @@ _OOM_CAUSES_EXIT_WITHIN = 2.0
 _OOM_CAUSES_GVISORS_EXIT_WITHIN = 120.0
 # A guest exits as soon as its stream ends, unless it is paused or starved. Then it is killed.
 _GVISORS_OWN_EXIT_WAIT = 5.0
+# A guest that has not exited by then is paused, stuck or hostile, so the engine must kill it.
+_OWN_EXIT_WAIT = 0.25
 _KILLED = 137
 # Unless the engine has seen it first, the kernel calls an unmapped id an invalid argument.
 _UNMAPPED_ID = re.compile(
@@ -78,20 +84,25 @@ class Container(EngineResource):
     is_on_gvisor = has_route = False
     network: EngineNetwork | None = None
     """This network gives it its route. Unless one is set, it is the one that all share."""
-    _link: AttachLink | None = None
+    socket: MountedSocket | None = None
+    """If one is set, it is mounted, and the guest is asked to dial it."""
+    _link: Link | None = None
+    _init: int | None = None
 
     def __init__(self, engine: Engine, name: str, timeout: float, id: str = "") -> None:
         super().__init__(engine, name, timeout)
         self.id = id
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_link": None}
+        return {**super().__getstate__(), "_link": None, "socket": None}
 
     async def create_from(self, spec: dict[str, Any]) -> list[str]:
         """Create it, with a route if `has_route` is set, and return the engine's warnings."""
         if self.has_route:
             self.network = self.network or await shared_network(self._engine, self.timeout)
-        settings = {"NetworkMode": self.network.id if self.network else "none"}
+        settings: dict[str, Any] = {"NetworkMode": self.network.id if self.network else "none"}
+        if self.socket:
+            settings["Mounts"] = [*spec["HostConfig"]["Mounts"], self._socket_mount(self.socket)]
         body = {
             **spec,
             "Labels": {**spec.get("Labels", {}), **owner_labels(self.name)},
@@ -101,6 +112,9 @@ class Container(EngineResource):
         # It is safe to repeat, as the engine gives a name to one container only.
         create = repeated_on_gateway_errors(self.create)
         return await create(partial(self._post_create, body, platform))
+
+    def _socket_mount(self, socket: MountedSocket) -> dict[str, Any]:
+        return socket.mount()
 
     async def _post_create(self, body: dict[str, Any], platform: str) -> list[str]:
         query = {"name": self.name, "platform": platform}
@@ -120,10 +134,11 @@ class Container(EngineResource):
     async def _post(self, path: str, body: object = None, **query: Any) -> Any:
         return await self._engine.post(path, body, timeout=self.timeout, repeatable=True, **query)
 
-    async def attach(self) -> AttachLink:
+    async def attach(self) -> Link:
         path = f"/containers/{self.id}/attach"
         streams = await self._engine.upgrade(path, stream=1, stdin=1, stdout=1, stderr=1)
-        self._link = AttachLink(streams)
+        link = AttachLink(streams)
+        self._link = SocketLink(link, self.socket) if self.socket else link
         return self._link
 
     @repeated_on_gateway_errors
@@ -145,6 +160,17 @@ class Container(EngineResource):
         await gather_all(steps)  # The guest's failure comes first, as it is the cause.
         return link
 
+    async def settle_on_socket(self) -> bool:
+        """Return whether the guest, which is up, has dialled the socket."""
+        link = self._link
+        if not isinstance(link, SocketLink) or link.peer is None:
+            return False
+        link.close_unused()
+        with suppress(EngineError):
+            if found := await self._engine.get(f"/containers/{self.id}/json"):
+                self._init = find_init(link.peer, found["State"]["Pid"])
+        return True
+
     async def set_route(self, is_open: bool) -> None:
         """Connect the container to its network, or disconnect it."""
         if self.network is None:
@@ -164,9 +190,25 @@ class Container(EngineResource):
         added = sorted(parse_env(running["Env"]).keys() - parse_env(own).keys())
         return {**config, "Env": [*own, *added]}, {}
 
-    async def remove(self, *, grace: float | None = None) -> None:
+    async def stop(self) -> None:
+        """Like `remove`, but it returns once every process is dead, where that can be known."""
+        await self._hang_up()
+        if self._init and await dies_within(_OWN_EXIT_WAIT, self._init):
+            await self.remove_in_background()
+        else:
+            await self.remove()
+
+    async def _hang_up(self) -> None:
         if self._link:
             self._link.close()
+        if self.socket:
+            try:
+                await self.socket.remove()
+            except RemovalFailed as error:  # It must not keep the container alive.
+                log.warning("%s", error)
+
+    async def remove(self, *, grace: float | None = None) -> None:
+        await self._hang_up()
         if self.is_on_gvisor:
             # A kill that meets gVisor's own exit can hold up the removal for minutes. gVisor leaves
             # a host process behind for each of its own that ran at one time, and during a kill,

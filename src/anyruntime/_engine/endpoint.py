@@ -25,7 +25,7 @@ from .._images.settings import field_of, read_json, settings_folder
 
 _DEFAULT_HOST = "unix:///var/run/docker.sock"
 # A Unix socket's buffer does not grow as TCP's does, and a small one slows a large write.
-_SEND_BUFFER = BULK_WINDOW // 2  # Linux doubles it, up to its limit net.core.wmem_max.
+SEND_BUFFER = BULK_WINDOW // 2  # Linux doubles it, up to its limit net.core.wmem_max.
 _SETTINGS = "DOCKER_CERT_PATH or the Docker context"
 # These are verification codes of OpenSSL.
 _WRONG_NAME = (62, 64)
@@ -47,7 +47,7 @@ class Endpoint:
         if scheme == "unix":
             reader, writer = await asyncio.open_unix_connection(address, limit=READ_SIZE)
             writer.get_extra_info("socket").setsockopt(
-                socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER
+                socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER
             )
             return reader, writer
         if scheme == "ssh":

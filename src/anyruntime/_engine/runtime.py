@@ -26,6 +26,7 @@ from .config import ContainerConfig
 from .container import Container, list_ours, project_of
 from .images import Image, ensure_image, find_image, not_local, wanted_platform
 from .limits import checked_info
+from .mounted_socket import remove_stale_sockets
 from .networks import shared_network
 from .sandbox import CANNOT_EXECUTE, ContainerSandbox
 from .trials import Testbed, check_dns_closes, keeps_reaching, require_isolation, throwaways
@@ -60,7 +61,8 @@ class EngineProvider(Provider, ABC):
 
     async def list_sandboxes(self) -> list[SandboxInfo]:
         async with self._connected("list its containers") as engine:
-            return await self._list(engine)
+            stopped = Container.names_in_background()
+            return [found for found in await self._list(engine) if found.name not in stopped]
 
     async def _list(self, engine: Engine) -> list[SandboxInfo]:
         return [
@@ -74,6 +76,7 @@ class EngineProvider(Provider, ABC):
     async def remove_sandbox(self, sandbox: SandboxInfo) -> None:
         async with self._connected(f"remove {sandbox.name}") as engine:
             await self._remove(engine, sandbox)
+        remove_stale_sockets()
 
     async def _remove(self, engine: Engine, sandbox: SandboxInfo) -> None:
         await Container(engine, sandbox.name, self.config.start_timeout, sandbox.id).delete()
@@ -92,7 +95,7 @@ class ContainerRuntime(ContainerSandbox):
 
     provider_class: ClassVar[type[EngineProvider]]
     _own_provider: EngineProvider
-    _keeps_sandboxes_apart = True
+    _keeps_sandboxes_apart = _tries_socket = True
 
     @property
     def _testbed(self) -> Testbed:

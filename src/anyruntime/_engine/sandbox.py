@@ -5,7 +5,8 @@ from __future__ import annotations
 import errno
 import hashlib
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,7 +26,7 @@ from .._core.tasks import shared, uninterrupted
 from .._images.settings import configured_proxies
 from .._kit.guest_python import GuestPython, blames_program, boot_guest, with_guest_python
 from .client import Engine, EngineError, EngineUnreachable, engine_errors
-from .config import ContainerConfig
+from .config import ContainerConfig, without_task
 from .container import (
     Container,
     blames_id_mapping,
@@ -36,11 +37,15 @@ from .container import (
 )
 from .images import Image, account_variables, ensure_image
 from .limits import check_nothing_discarded, check_settings_known, checked_info
+from .mounted_socket import MOUNT_FOLDER, MountedSocket
 from .networks import EngineNetwork
-from .spec import guest_container, inherited_env, sandbox_container, workdir_of
+from .spec import guest_container, inherited_env, may_mount_over, sandbox_container, workdir_of
 
 CANNOT_EXECUTE = 126
 _VOLUME_LABEL = "anyruntime.guest-python"
+
+# This says for each engine and OCI runtime whether a guest has ever dialled the mounted socket.
+_socket_works: dict[Hashable, bool] = {}
 
 
 @dataclass(frozen=True)
@@ -121,6 +126,7 @@ class ContainerSandbox(ChannelRuntime):
     """The container starts on this network, if it is not to use the one that all share."""
     _oci_runtime: str | None = None
     _python_volume: PythonVolume | None = None
+    _tries_socket = False
 
     def __init__(self, config: ContainerConfig) -> None:
         super().__init__(config)
@@ -203,24 +209,60 @@ class ContainerSandbox(ChannelRuntime):
         return await self._launch(command, volume.mount())
 
     async def _launch(self, command: Sequence[str], *mounts: object) -> Link:
-        engine, config = self._engine, self.config
-        spec = sandbox_container(self._image, config, command, mounts)
+        """Start a container with the socket. If the engine refuses that, start one without."""
+        spec = sandbox_container(self._image, self.config, command, mounts)
         if hasattr(self, "_container"):
             await self._container.remove()
+        key = self._engine.endpoint, self._oci_runtime
+        is_worth_a_try = _socket_works.get(key, True) and self._may_mount_socket(spec)
+        if not (is_worth_a_try and (socket := await MountedSocket.listening())):
+            return await self._start_container(spec)
+        try:
+            link = await self._start_container(spec, socket)
+        except EngineError as error:
+            if not self._container._was_refused(error):
+                raise
+            await self._container.remove()
+            link = await self._start_container(spec)
+        if await self._container.settle_on_socket():
+            _socket_works[key] = True
+        else:  # Where it has worked before, the cause lies in this image or config.
+            _socket_works.setdefault(key, False)
+        return link
+
+    def _may_mount_socket(self, spec: dict[str, Any]) -> bool:
+        """In a folder of the host, the mount point would stay behind."""
+        is_near = sys.platform == "linux" and self._engine.endpoint.host.startswith("unix:")
+        return (
+            is_near and self._tries_socket and not may_mount_over(spec["HostConfig"], MOUNT_FOLDER)
+        )
+
+    async def _start_container(
+        self, spec: dict[str, Any], socket: MountedSocket | None = None
+    ) -> Link:
+        engine, config, program = self._engine, self.config, spec["Entrypoint"][0]
         self._container = container = self._container_class(engine, self.name, config.start_timeout)
         container.has_route, container.network = config.network == "open", self._network
+        container.socket = socket
         check_nothing_discarded(await container.create_from(spec), engine.endpoint.product)
         self.id = container.id
         await check_settings_known(engine, self.id, config.container_overlay)
-        boot = partial(boot_guest, sandbox=self.name, timeout=config.start_timeout)
+        key = self._bytecode_key()
+        boot = partial(boot_guest, sandbox=self.name, timeout=config.start_timeout, cache_key=key)
         try:
             return await container.start_guest(boot, self._shares_kernel)
         except EngineError as error:
-            if blames_program(str(error), command[0]):
-                raise NoUsablePython(f"{command[0]} cannot be found or run") from None
+            if blames_program(str(error), program):
+                raise NoUsablePython(f"{program} cannot be found or run") from None
             if spec["User"] and blames_id_mapping(str(error)):
                 raise unmapped_id(self.name, spec["User"]) from None
             raise
+
+    def _bytecode_key(self) -> Hashable:
+        """Sandboxes share what a Python has compiled only if it ran nothing but their images."""
+        if self.config.mounts or self.config.container_overlay:
+            return None
+        return self._image.id, self._python_volume and self._python_volume.name
 
     async def _inspect_exit(self) -> GuestExit:
         end = await self._container.inspect_exit()
@@ -233,5 +275,9 @@ class ContainerSandbox(ChannelRuntime):
         return await memory_is_full(self._engine, self.id)
 
     async def _destroy(self) -> None:
-        if hasattr(self, "_container"):
-            await self._container.remove()
+        if not hasattr(self, "_container"):
+            return
+        # An overlay may hold a port or a volume, which the caller expects to be free afterwards.
+        overlay = self.config.container_overlay
+        holds_more = without_task(overlay).get("HostConfig") != overlay.get("HostConfig")
+        await (self._container.remove() if holds_more else self._container.stop())

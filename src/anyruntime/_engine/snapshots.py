@@ -18,17 +18,19 @@ from .._core.errors import (
     printable,
 )
 from .._core.provider import Provider
-from .._core.retries import unless_status
+from .._core.retries import retrying, unless_status
 from .._core.snapshots import Snapshot
 from .._core.tasks import in_turn
 from .._images.names import SNAPSHOT_ID, SNAPSHOT_REPOSITORY, check_snapshot_id, short_name
 from .client import Engine, EngineError, is_gateway_error
-from .container import EngineResource
+from .container import Container, EngineResource
 from .images import NO_WORKDIR_LABEL, Image, find_image
 from .sandbox import ContainerSandbox
 
 _ID_LABEL, _SOURCE_LABEL = "anyruntime.snapshot", "anyruntime.snapshot.source"
 _CONFLICT = 409
+# The container of a sandbox that another process has just stopped may hold its image this long.
+_REMOVAL_TIME = 2.0
 
 
 class _SnapshotImage(EngineResource):
@@ -195,12 +197,18 @@ async def list_ours(engine: Engine, provider: Provider) -> list[Snapshot]:
 async def remove(engine: Engine, name: str) -> None:
     check_snapshot_id(name)
     image = _SnapshotImage(engine, name)
+    await Container.finish_removals(engine.endpoint)
     try:
-        await image.delete()
-    except RemovalFailed as failure:
-        if isinstance(error := failure.__cause__, EngineError) and error.status == _CONFLICT:
+        await retrying(_is_in_use, seconds=_REMOVAL_TIME, pause=0.05, longest=0.25)(image.delete)
+    except RemovalFailed as error:
+        if _is_in_use(error):
             raise SandboxError(
-                f"The snapshot {name} is in use ({error}). Stop its sandboxes, and try again."
+                f"The snapshot {name} is in use ({error.__cause__}). "
+                "Stop its sandboxes, and try again."
             ) from None
         raise
     image.disown()
+
+
+def _is_in_use(failure: BaseException) -> bool:
+    return isinstance(error := failure.__cause__, EngineError) and error.status == _CONFLICT

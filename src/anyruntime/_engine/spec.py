@@ -111,6 +111,19 @@ def host_settings(config: ContainerConfig) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if value}
 
 
+def mount_targets(settings: dict[str, Any]) -> list[str]:
+    """Return the targets of a HostConfig's Mounts and Binds. An overlay's may be malformed."""
+    mounts = (mount for mount in settings["Mounts"] if isinstance(mount, dict))
+    targets = [str(v) for mount in mounts for k, v in mount.items() if k.lower() == "target"]
+    return targets + [f"{bind}:".split(":")[1] for bind in settings.get("Binds", ())]
+
+
+def may_mount_over(settings: dict[str, Any], folder: str) -> bool:
+    """Return whether a HostConfig may put a volume or a folder of the host in place of this one."""
+    targets = (posixpath.normpath(target).strip("/") for target in mount_targets(settings))
+    return folder.strip("/") in targets or "volumesfrom" in map(str.lower, settings)
+
+
 def workdir_of(image: Image, config: ContainerConfig) -> str:
     return config.workdir or posixpath.join("/", image.workdir or config.fallback_workdir)
 

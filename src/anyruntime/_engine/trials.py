@@ -194,9 +194,10 @@ async def require_isolation(
 
 
 async def _has_other_sandboxes(engine: Engine, own: Collection[str]) -> bool:
-    filters = {"label": [NAME_LABEL]}
-    listed = await engine.get("/containers/json", all=1, limit=len(own) + 1, filters=filters)
-    return any(found["Id"] not in own for found in listed)
+    filters, stopped = {"label": [NAME_LABEL]}, Container.names_in_background()
+    limit = len(own) + len(stopped) + 1
+    listed = await engine.get("/containers/json", all=1, limit=limit, filters=filters)
+    return any(c["Id"] not in own and c["Labels"][NAME_LABEL] not in stopped for c in listed)
 
 
 async def _explained(rt: Runtime, leaks: Callable[[], Awaitable[bool]]) -> bool:

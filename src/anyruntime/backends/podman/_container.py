@@ -14,7 +14,9 @@ from typing import Any
 from ..._engine.client import Engine, EngineError, EngineUnreachable
 from ..._engine.container import EXIT_NEWS_WAIT, Container, EngineResource, exit_of, wait_for_exit
 from ..._engine.images import parse_env
+from ..._engine.mounted_socket import MountedSocket
 from ..._engine.networks import EngineNetwork
+from ..._engine.spec import mount_targets
 from .. import GuestExit, Link, owner_labels
 from ..utils import retrying
 
@@ -22,6 +24,8 @@ from ..utils import retrying
 _NEVER_COMMITTED = {"HOME", "HOSTNAME", "PATH"}
 # Podman puts a writable tmpfs on each of these in a read-only container, unless we mount one.
 _KEPT_WRITABLE = ("/run", "/tmp", "/var/tmp")
+# This leads to the root from the working folder of Podman's service.
+_UP_TO_ROOT = "../" * 32
 
 # Podman may answer with an error about a container that it is removing just then.
 _despite_a_removal = retrying(EngineError, attempts=5, pause=0.2, growth=1).wraps
@@ -65,6 +69,11 @@ class PodmanContainer(Container):
         return await super().create_from(
             {**spec, "HostConfig": settings, "UnsetEnv": ["container"]}
         )
+
+    def _socket_mount(self, socket: MountedSocket) -> dict[str, Any]:
+        """Podman makes a folder for a source that it lacks, unless its path is relative."""
+        mount = socket.mount()
+        return {**mount, "Source": _UP_TO_ROOT + mount["Source"].lstrip("/")}
 
     async def start_guest(
         self, boot: Callable[[Link], Awaitable[object]], shares_kernel: bool
@@ -119,15 +128,8 @@ def _tmpfs_as_on_docker(settings: dict[str, Any]) -> dict[str, str]:
         for path, options in settings.get("Tmpfs", {}).items()
     }
     if settings.get("ReadonlyRootfs"):
-        targets = [*mounts, *_other_targets(settings)]
+        targets = [*mounts, *mount_targets(settings)]
         for folder in _KEPT_WRITABLE:
             if not any(map(PurePosixPath(folder).is_relative_to, targets)):
                 mounts[folder] = "ro,exec,tmpcopyup"
     return mounts
-
-
-def _other_targets(settings: dict[str, Any]) -> list[str]:
-    """An overlay's entries may be malformed, which is for Podman to say."""
-    mounts = (mount for mount in settings["Mounts"] if isinstance(mount, dict))
-    targets = [str(v) for mount in mounts for k, v in mount.items() if k.lower() == "target"]
-    return targets + [f"{bind}:".split(":")[1] for bind in settings.get("Binds", ())]

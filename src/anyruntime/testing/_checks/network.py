@@ -20,6 +20,7 @@ from ..._core.capabilities import Capability
 from ..._core.config import Compose, Network
 from ..._core.errors import CommandTimeout, MachineLacks, SandboxGone
 from ..._core.runtime import Runtime
+from ..._kit.resources import OwnedResource
 from .._check import (
     CheckFailed,
     MissingProgram,
@@ -304,8 +305,13 @@ async def sandboxes_cannot_reach_one_another(s: Subject) -> None:
         began = clock()
         await is_answered(other, 20)
         patience = 0.5 + 3 * (clock() - began)
-        async with s.fresh_plain(network="open"):
+        async with s.fresh_plain(network="open") as third:
             expect(not await is_answered(one, patience), "one sandbox reached another")
+
+        async def is_removed() -> bool:
+            return third.name not in OwnedResource.names_in_background()
+
+        await eventually(is_removed, "a stopped sandbox is still being removed", seconds=60)
         failure = "one sandbox reached another after a third had stopped"
         expect(not await is_answered(one, patience), failure)
 
