@@ -12,7 +12,7 @@ from .._core.errors import ConfigError
 from .._install import cache as store
 from .._install.cache import Entry
 from . import options
-from .output import brief_age, print_json, print_table, say
+from .output import brief_age, megabytes, print_json, print_table, say
 
 cache = typer.Typer(rich_markup_mode=None)
 
@@ -63,11 +63,7 @@ def _report(entries: list[Entry], as_json: bool, verb: str) -> None:
         ]
         return print_json(path=str(store.root()), format=store.FORMAT, entries=listed)
     if rows:
-        table = [[e.kind, e.label, _megabytes(e.size), brief_age(age)] for e, age in rows]
+        table = [[e.kind, e.label, megabytes(e.size), brief_age(age)] for e, age in rows]
         print_table(["kind", "of", "size", "unused for"], table)
-    total = _megabytes(sum(entry.size for entry in entries))
+    total = megabytes(sum(entry.size for entry in entries))
     return say(f"{verb} {len(entries)} entries, {total}, in {store.root()}")
-
-
-def _megabytes(size: int) -> str:
-    return f"{size / 1e6:.1f} MB"

@@ -7,6 +7,7 @@ import typer
 
 from .._core.errors import ConfigError, SandboxError
 from .cache import cache
+from .images import images
 from .inventory import gc, ls, snapshots
 from .output import say
 from .probe import matrix, probe
@@ -26,6 +27,7 @@ app = typer.Typer(
 for _command in (probe, matrix, run, shell, ls, gc):
     app.command()(_command)
 app.add_typer(snapshots, name="snapshots")
+app.add_typer(images, name="images")
 app.add_typer(cache, name="cache")
 
 

@@ -81,3 +81,7 @@ def brief_age(seconds: int) -> str:
         if seconds >= 2 * size:
             return f"{seconds // size}{unit}"
     return f"{seconds}s"
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:.1f} MB"

@@ -74,9 +74,9 @@ class Config(Platform):
 
 
 class SavedImage(BaseModel):
-    Config: str
+    Config: Text
     RepoTags: list[str] | None = None
-    Layers: list[str] | None = None
+    Layers: list[Text] | None = None
 
 
 class SavedImages(RootModel[list[SavedImage]]):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from .._core.errors import StartFailed, printable
 from .._core.events import progress
+from .._core.forks import import_between_forks
 from .._core.programs import ProgramFailed
 from .._core.tasks import gather_or_cancel
 from .._images.names import serves
@@ -72,8 +73,7 @@ class Pull:
         reference, stamp = self.reference, self.reference.stamp() or ""
         scratch = self.layers.new_draft(self.folder.name) / "image.tar"
         if reference.kind == DAEMON:
-            from .daemon import engine_image
-
+            engine_image = import_between_forks(".daemon", __package__).engine_image
             async with engine_image(reference.place, self.platform, self.response_timeout) as found:
                 stored = read_record(self.folder)
                 is_current = stored and stored.source == found.id
@@ -89,7 +89,9 @@ class Pull:
             files = await Files.open(reference.place, scratch)
             contents = await read_layout(files, reference.version, self.preferred_platform)
             return await self._store(contents, stamp)
-        raise BadImage("registries are not supported yet")
+        module = import_between_forks(".registry", __package__)
+        async with module.open_registry(reference, self.response_timeout) as registry:
+            return await self._store(await registry.contents(self.preferred_platform), "")
 
     async def _store(self, contents: Contents, source: str) -> Record:
         config = parse(Config, contents.config, "config")
