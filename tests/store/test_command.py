@@ -31,3 +31,8 @@ def test_bad_usage_pulls_nothing(store, runtime):  # noqa: F811
     assert b"not an image name" in runtime("images", "pull", "a b", code=2).stderr
     assert b"--platform" in runtime("images", "pull", "oci:x", "--platform=a/b", code=2).stderr
     assert not store.root.exists()
+
+
+def test_another_store_can_be_named(store, runtime, tmp_path):  # noqa: F811
+    done = runtime("images", "--store", tmp_path, "--no-subordinate-ids", "ls", "--json")
+    assert json.loads(done.stdout)["path"] == f"{tmp_path}/store-v1/{store.ids.uid}-{store.ids.gid}"

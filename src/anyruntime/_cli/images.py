@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -25,19 +26,25 @@ images = typer.Typer(
 NamesArgument = Annotated[list[str], typer.Argument(metavar="NAME...")]
 
 
-def _store() -> Store:
-    return Store(IdMapping.current())
+@images.callback()
+def choose_store(
+    context: typer.Context,
+    store: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Another store.")] = None,
+    subordinate_ids: Annotated[bool, typer.Option(help="As the backend's option.")] = True,
+) -> None:
+    context.obj = Store(IdMapping.current(subordinate_ids), store and store.expanduser())
 
 
 @images.command()
-def ls(as_json: options.JsonOption = False) -> None:
+def ls(context: typer.Context, as_json: options.JsonOption = False) -> None:
     """List the stored images."""
-    store = _store()
+    store: Store = context.obj
     _report(store, asyncio.run(store.list_images()), as_json)
 
 
 @images.command()
 def pull(
+    context: typer.Context,
     names: NamesArgument,
     platform: Annotated[str | None, typer.Option(help="Such as linux/arm64.")] = None,
     timeout: Annotated[str, typer.Option(metavar="DURATION", help="For each image.")] = "30m",
@@ -50,7 +57,7 @@ def pull(
         platform = None if platform is None else normal_platform(platform)
     except ValueError as error:
         raise ConfigError(f"Invalid --platform: {error}.") from None
-    store = _store()
+    store: Store = context.obj
 
     async def pull_all() -> list[Record]:
         pulled = [
@@ -71,9 +78,9 @@ def pull(
 
 
 @images.command()
-def rm(names: NamesArgument, as_json: options.JsonOption = False) -> None:
+def rm(context: typer.Context, names: NamesArgument, as_json: options.JsonOption = False) -> None:
     """Remove images, by name or id. Sandboxes and snapshots that use them go on."""
-    store = _store()
+    store: Store = context.obj
     found = {name: asyncio.run(store.remove_image(name)) for name in dict.fromkeys(names)}
     removed = [record.image for records in found.values() for record in records]
     if as_json:
@@ -86,9 +93,9 @@ def rm(names: NamesArgument, as_json: options.JsonOption = False) -> None:
 
 
 @images.command()
-def prune(as_json: options.JsonOption = False) -> None:
+def prune(context: typer.Context, as_json: options.JsonOption = False) -> None:
     """Remove the layers that nothing uses, and what killed pulls have left."""
-    layers, size = asyncio.run(_store().prune())
+    layers, size = asyncio.run(context.obj.prune())
     if as_json:
         return print_json(layers=layers, bytes=size)
     return say(f"Removed {layers} layers, {megabytes(size)}")
