@@ -262,3 +262,15 @@ async def test_a_podman_that_lacks_the_sockets_file_makes_no_folder(tmp_path, mo
     async with ar.create(BARE) as rt:
         assert (await rt.run(["true"])).ok
     assert [*tmp_path.iterdir()] == []
+
+
+async def test_a_fork_of_a_fork_outlives_its_sources_and_leaves_no_image():
+    async with ar.create(PODMAN) as rt:
+        await rt.write_text("f", "kept")
+        (child,) = await rt.fork(1)
+    async with child:
+        (grandchild,) = await child.fork(1)
+    async with grandchild:
+        assert await grandchild.read_text("f") == "kept"
+    images = {child._image.id, grandchild._image.id}
+    assert not images & {image["Id"] for image in ask("images", all=True)}

@@ -340,13 +340,17 @@ class RuntimeConfig(Model):
             needs["network"] = Capability.NETWORK_POLICY
         return needs
 
+    def _given(self) -> dict[str, Any]:
+        """The options that were set, from which an equal config can be made."""
+        return {name: getattr(self, name) for name in self.model_fields_set}
+
     def _without_task(self) -> dict[str, Any]:
         """The options that were given, for a sandbox that runs in the same place for another job.
 
         Any that is not known to be the task's is kept, so that an engine's address is never lost.
         """
         of_task = self._emptied("task", "build")
-        return {name: getattr(self, name) for name in self.model_fields_set if name not in of_task}
+        return {name: value for name, value in self._given().items() if name not in of_task}
 
     def _may_be_read_only(self) -> bool:
         return bool(getattr(self, "read_only", False))

@@ -81,8 +81,7 @@ def resolve_config(spec: Spec, options: dict[str, Any]) -> RuntimeConfig:
         )
     if not options:
         return config
-    chosen = {key: getattr(config, key) for key in config.model_fields_set}
-    return _build(config.type, {**chosen, **options})
+    return _build(config.type, {**config._given(), **options})
 
 
 def _names_a_file(spec: str) -> bool:

@@ -24,6 +24,7 @@ from .errors import (
 )
 from .events import log
 from .forks import detach_from_parent
+from .shared_snapshots import SharedSnapshot, hold_if_shared
 from .tasks import cancel_all, in_background, log_failure, mark_retrieved, on_failure, uninterrupted
 from .twins import DropWatch
 
@@ -56,6 +57,8 @@ async def _expiry(
 
 
 class Lifecycle:
+    _shared_snapshot: SharedSnapshot | None = None
+
     def __init__(self, runtime: Managed, original: Callable[[], object]) -> None:
         """`runtime` is the twin of `original`, which is the object that the user has."""
         self._runtime, self._original = runtime, original
@@ -116,7 +119,8 @@ class Lifecycle:
             self._claims += 1
             return
         if self._starting is None:
-            self._pid = os.getpid()
+            self._pid, config = os.getpid(), self._runtime.config
+            self._shared_snapshot = hold_if_shared(config.type, config.snapshot, self)
             self._starting = in_background(self._start_or_explain())
             self._starting.add_done_callback(mark_retrieved)
         self._claims += 1
@@ -241,5 +245,14 @@ class Lifecycle:
         if starting.cancel():
             await asyncio.wait([starting])
         await cancel_all([self._deadlines] if self._deadlines else [])
-        with events.lifecycle(self._runtime, "stop"):
-            await self._runtime._stop()
+        try:
+            with events.lifecycle(self._runtime, "stop"):
+                await self._runtime._stop()
+        except Exception:  # Nobody may call stop() again, and the sandbox may be gone all the same.
+            await self._release_snapshot()
+            raise
+        await self._release_snapshot()
+
+    async def _release_snapshot(self) -> None:
+        if self._shared_snapshot:
+            await self._shared_snapshot.release(self)

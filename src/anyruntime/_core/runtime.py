@@ -9,14 +9,15 @@ import posixpath
 import re
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeVar, cast
 
 from . import arguments, events, registry, session_script
 from .arguments import MAX_OUTPUT, Data, Seconds, StrPath
-from .capabilities import Capability
+from .capabilities import Capability, parse_capabilities
+from .copies import start_copies
 from .endpoint import Endpoint
 from .errors import ConfigError, SandboxError, Unsupported, UnsupportedOption, WrongType, suggestion
 from .lifecycle import Lifecycle
@@ -570,6 +571,25 @@ class Runtime(ABC):
             if not taking.cancelled() and not taking.exception():
                 await taking.result().delete()
             raise
+
+    async def fork(self, n: int, *, require: Iterable[str] = (), **options: Any) -> list[Self]:
+        """Start `n` sandboxes, from 1 to 1,024, with this one's files, config and network policy.
+
+        `require` and `options` are those of `create`, except what chooses the backend or the
+        image. If a start fails, the others are stopped and its error is raised. Stop each copy
+        yourself: the snapshot that they share is deleted with the last of them.
+        """
+        self._require(Capability.SNAPSHOTS, "fork()")
+        return await start_copies(self, n, parse_capabilities(require), options)
+
+    def _inherit_defaults(self, source: Runtime, options: Mapping[str, object]) -> None:
+        """Take what `bind` gave the source of a fork, unless an option takes its place."""
+        own, bound = self._defaults, source._defaults
+        self._defaults = self._twin._defaults = _Defaults(
+            env=(own if "env" in options else bound).env,
+            user=self._user((own if "user" in options else bound).user),
+            cwd=(own if "workdir" in options else bound).cwd,
+        )
 
     # From arguments to requests.
 

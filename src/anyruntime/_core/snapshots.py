@@ -26,7 +26,7 @@ class Snapshot:
         self._runtime: Any = runtime
         self._class, self._config = None, runtime.config
         if twin is not None:  # A provider has no twin, and no policy in force.
-            self._runtime, self._class = twin, _rebuildable(type(twin))
+            self._runtime, self._class = twin, rebuildable(type(twin))
             if twin.network_policy != runtime.config.network:
                 self._config = runtime.config.model_copy(update={"network": twin.network_policy})
         self.type: str = runtime.config.type
@@ -59,7 +59,7 @@ class Snapshot:
         await uninterrupted(remove(self.id), f"The snapshot {self.id} could not be deleted")
 
 
-def _rebuildable(cls: type[Any]) -> type | None:
+def rebuildable(cls: type[Any]) -> type | None:
     """The class, if it takes a config alone. A subclass may know the way to its engine."""
     try:
         inspect.signature(cls.__init__).bind("self", "config")

@@ -9,6 +9,7 @@ from .._core import endpoint, factory, inventory, process, session, snapshots
 from .._core.factory import DEFAULT_SPEC, Spec
 from .._core.owner import SandboxInfo
 from .._core.runtime import Runtime as AsyncRuntime
+from .._core.shared_snapshots import stop_all
 from ._wrapper import ContextWrapper, T, Wrapper, blocking, blocking_as, call, forwarded
 
 if TYPE_CHECKING:
@@ -137,6 +138,20 @@ class Runtime(ContextWrapper[AsyncRuntime]):
         self, *, user: User | None = None, env: Env | None = None, cwd: StrPath | None = None
     ) -> Runtime:
         return Runtime(self._inner.bind(user=user, env=env, cwd=cwd))
+
+    def fork(self, n: int, *, require: Iterable[str] = (), **options: Any) -> list[Runtime]:
+        """The blocking form of `anyruntime.Runtime.fork`."""
+        copies: list[AsyncRuntime] = []
+
+        async def fork() -> None:
+            copies.extend(await self._inner.fork(n, require=require, **options))
+
+        try:
+            call(fork())
+        except KeyboardInterrupt:  # It may have come just as the fork succeeded.
+            call(stop_all(copy._lifecycle for copy in copies))
+            raise
+        return [*map(Runtime, copies)]
 
     def start(self) -> Self:
         started: list[AsyncRuntime] = []

@@ -19,6 +19,8 @@ from .._check import Check, MissingProgram, Subject, check, exists, expect, rais
 
 _NOBODY_UID = "65534"
 _OTHER_USER = "someone-else"
+# Each of these options can put the workdir outside what a snapshot holds.
+_ALL_SAVED: dict[str, Any] = {"mounts": (), "tmpfs": {}, "read_only": False}
 # Prints the share of two seconds in which it ran. A step of 20 microseconds or more was a pause.
 # A coarser measure would count the many short turns that it gets on a busy host as one long one.
 _SHARE_OF_TIME_RUNNING = """
@@ -115,9 +117,7 @@ async def commands_run_as_the_user(s: Subject) -> None:
 
 @check(needs=[Capability.SNAPSHOTS])
 async def snapshots_hold_the_files_of_their_moment(s: Subject) -> None:
-    # Each of these can put the workdir outside what a snapshot holds.
-    plain: dict[str, Any] = {"mounts": (), "tmpfs": {}, "read_only": False}
-    async with s.fresh(**plain) as source:
+    async with s.fresh(**_ALL_SAVED) as source:
         await source.write_text("state", "early")
         snapshot = await source.snapshot(keep=False)
         await source.write_text("state", "late")
@@ -125,7 +125,7 @@ async def snapshots_hold_the_files_of_their_moment(s: Subject) -> None:
         listed = [found.id for found in await list_snapshots(s.rt.config)]
         expect(snapshot.id in listed, "the snapshot is not listed")
         for _ in range(2):
-            async with s.fresh(**plain, snapshot=snapshot.id) as copy:
+            async with s.fresh(**_ALL_SAVED, snapshot=snapshot.id) as copy:
                 same(await copy.read_text("state"), "early", "a file from the snapshot")
                 await copy.write_text("state", "a copy's own")
     finally:
@@ -134,6 +134,25 @@ async def snapshots_hold_the_files_of_their_moment(s: Subject) -> None:
     async with AsyncExitStack() as stack:
         starting = stack.enter_async_context(s.fresh(snapshot=snapshot.id))
         await raises(StartFailed, starting, "starting from a deleted snapshot")
+
+
+@check(needs=[Capability.SNAPSHOTS])
+async def copies_from_a_fork_are_apart_and_leave_no_snapshot(s: Subject) -> None:
+    """It catches copies that run together on one set of files, or that need their source."""
+    async with AsyncExitStack() as stack:
+        async with s.fresh(**_ALL_SAVED) as source:
+            await source.write_text("state", "early")
+            first, second = await source.fork(2)
+            for copy in (first, second):
+                stack.push_async_exit(copy)
+            await source.write_text("state", "late")
+            same(await first.read_text("state"), "early", "a copy's file, after its source wrote")
+        await first.write_text("state", "the first's own")
+        same(await second.read_text("state"), "early", "a copy's file, after another wrote")
+        await first.stop()
+        same(await second.read_text("state"), "early", "a copy's file, after another stopped")
+    listed = [found.id for found in await list_snapshots(s.rt.config)]
+    expect(first.config.snapshot not in listed, "the snapshot is left after its copies stopped")
 
 
 @check(needs=[Capability.RESOURCE_LIMITS])
@@ -225,6 +244,7 @@ REFUSALS = (
         "snapshots_are_refused",
         Capability.SNAPSHOTS,
         lambda s: s.rt.snapshot(),
+        lambda s: s.rt.fork(1),
         lambda s: s.fresh(snapshot="some-id"),
     ),
     _refusal("terminals_are_refused", Capability.PTY, lambda s: s.rt.spawn(["true"], pty=True)),
