@@ -167,7 +167,7 @@ async def test_the_end_of_the_loop_deletes_it_while_the_harness_lives(spec, harn
 
 @pytest.mark.docker
 @pytest.mark.lengthy
-async def test_a_child_process_that_exits_leaves_the_copies_alone(harness):
+async def test_a_child_process_that_exits_leaves_the_copies_alone(harness, capfd):
     program = harness(f"""
         import warnings
         warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
@@ -181,6 +181,7 @@ async def test_a_child_process_that_exits_leaves_the_copies_alone(harness):
         asyncio.run(main())
     """)
     assert (await program.line(), await program.wait()) == ("True True", 0)
+    assert capfd.readouterr().err == ""
 
 
 async def test_prime_keeps_the_checkpoint_only_until_the_source_stops(simulated_prime, caplog):
@@ -317,11 +318,13 @@ async def test_one_failed_start_undoes_the_rest_and_is_the_error(rt, site, monke
 
 async def test_a_copy_that_ends_while_another_starts_fails_the_fork(rt, site):
     async def after_the_other():
-        await until(lambda: len(site.started) == 3 and len(site.existing) == 2)
+        (other,) = await until(lambda: [r for r in site.existing - {rt} if r._lifecycle.running])
+        other._process.kill()
+        await until(lambda: other not in site.existing)
 
     site.before_starts = [after_the_other]
     with pytest.raises(ar.SandboxGone):
-        await rt.fork(2, lifetime=0.2)
+        await rt.fork(2)
     assert (site.existing, stored(site)) == ({rt}, [])
 
 
