@@ -254,6 +254,16 @@ async def test_the_copies_of_a_view_have_its_defaults_and_can_be_stopped(rt, sit
     assert site.existing == {rt}
 
 
+async def test_copies_do_not_keep_a_dropped_source_alive(site):
+    source = await ar.create("plain").start()
+    (copy,) = await source.fork(1)
+    async with copy:
+        with pytest.warns(ResourceWarning, match=source.name):
+            del source
+            gc.collect()
+        await until(lambda: site.existing == {copy})
+
+
 async def test_a_class_that_is_not_registered_makes_its_own_copies(site):
     class Own(Saving):
         pass
@@ -314,6 +324,28 @@ async def test_one_failed_start_undoes_the_rest_and_is_the_error(rt, site, monke
     with pytest.raises(ar.StartFailed, match="first"):
         await rt.fork(9)
     assert (site.existing, stored(site), len(site.started)) == ({rt}, [], 5)
+
+
+async def test_the_first_error_wins_even_if_its_clean_up_is_the_slowest(rt, site, monkeypatch):
+    failed, stop = [], Saving._stop
+
+    async def fail():
+        await until(lambda: len(site.started) == 3)
+        failed.append(site.started[1])
+        raise ar.StartFailed("first")
+
+    async def fail_later():
+        await until(lambda: failed)
+        raise ar.StartFailed("later")
+
+    async def stop_last(self):
+        await until(lambda: self.name not in failed or len(site.existing) == 2)
+        await stop(self)
+
+    monkeypatch.setattr(Saving, "_stop", stop_last)
+    site.before_starts = [fail, fail_later]
+    with pytest.raises(ar.StartFailed, match="first"):
+        await rt.fork(2)
 
 
 async def test_a_copy_that_ends_while_another_starts_fails_the_fork(rt, site):

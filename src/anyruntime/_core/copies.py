@@ -10,7 +10,7 @@ from .errors import ConfigError, Unsupported
 from .lifecycle import Lifecycle
 from .shared_snapshots import SharedSnapshot, stop_all
 from .snapshots import Snapshot, rebuildable
-from .tasks import gather_or_cancel, on_failure, uninterrupted
+from .tasks import as_tasks, gather_or_cancel, on_failure, uninterrupted
 
 if TYPE_CHECKING:
     from .capabilities import Capability
@@ -90,12 +90,28 @@ class _Copies(Generic[R]):
         async with on_failure(lambda: uninterrupted(undo())):
             copies = [self.make(snapshot=snapshot.id) for _ in range(n)]
             self._lifecycles = [copy._lifecycle for copy in copies]
-            await gather_or_cancel(map(self._start_one, copies))
+            await self._start_all(copies)
             for copy in copies:
                 copy._lifecycle.check_running()  # It may have ended while the others started.
                 copy._inherit_defaults(self._source, self._options)
             await shared.release(self)
         return copies
+
+    async def _start_all(self, copies: list[R]) -> None:
+        """The first failure ends the other starts without waiting for its own clean-up."""
+        errors: asyncio.Queue[Exception] = asyncio.Queue()
+        for copy in copies:
+            copy._lifecycle.on_failed_start = errors.put_nowait
+
+        async def raise_first_error() -> None:
+            raise await errors.get()
+
+        async def start() -> None:
+            await gather_or_cancel(map(self._start_one, copies))
+
+        async with as_tasks(raise_first_error(), start()) as tasks:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            next(task for task in tasks if task.done()).result()
 
     async def _start_one(self, copy: R) -> None:
         await self._slots.acquire()

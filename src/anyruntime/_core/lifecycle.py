@@ -57,6 +57,8 @@ async def _expiry(
 
 
 class Lifecycle:
+    on_failed_start: Callable[[Exception], None] | None = None
+    """It hears of the error at once, whereas `start` raises it only after the clean-up."""
     _shared_snapshot: SharedSnapshot | None = None
 
     def __init__(self, runtime: Managed, original: Callable[[], object]) -> None:
@@ -132,6 +134,8 @@ class Lifecycle:
         async with on_failure(lambda: self.stop(quietly=True)):
             if self._starting.cancelled():
                 raise self.why_gone()
+            if self.on_failed_start and isinstance(error := self._starting.exception(), Exception):
+                self.on_failed_start(error)
             self._starting.result()
         if not self._gone and not self.running:
             self._running_on = asyncio.get_running_loop()
