@@ -11,7 +11,7 @@ import docker
 import anyruntime as ar
 
 from ..support.packages import ROOT
-from . import adapters, baselines, installs, peers, prime
+from . import adapters, baselines, first_start, installs, peers, prime
 from .arena import open_arena, peer_versions
 from .chart import chart
 from .measuring import describe_machine
@@ -34,6 +34,7 @@ SECTIONS = {
     "baselines": {
         baselines.ports: 21,
         baselines.imports: 21,
+        first_start.first_start: 11,
         installs.first_tool_result: 5,
         prime.prime_command: 7,
         prime.prime_polls: 1,
