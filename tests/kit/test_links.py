@@ -179,6 +179,7 @@ async def test_a_python_is_copied_as_the_guide_says():
         await rt.run(GuestPython().command(GuestPython.copy_program()), check=True)
         shown = await rt.run(GuestPython(is_copy=True).command("import os; print(os.__file__)"))
         assert shown.stdout.startswith(f"{GuestPython.folder}/"), shown.stderr
+        await rt.run(GuestPython(is_copy=True).command(GuestPython.hiding_program()), check=True)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 from .errors import ConfigError
-from .toml import parse_toml
 
 _MAX_PROFILE_BYTES = 1024 * 1024
 _MAX_PROFILE_VALUES = 20_000
@@ -21,6 +20,8 @@ base_folder: ContextVar[str] = ContextVar("base_folder", default="")
 
 def read_profile(path: Path) -> tuple[str, dict[str, Any]]:
     """Return the backend that a profile names, and its options as they are spelt there."""
+    from .toml import parse_toml  # Every config imports this module, and few come from a file.
+
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_PROFILE_BYTES + 1)
