@@ -27,8 +27,10 @@ from anyruntime.backends import owner_labels
 HOOKS = {
     "Runtime": """_start _stop _alive _spawn _run _start_job _read _write _upload _download _expose
         _expose_publicly _reach_host _set_network _services _keeps_sandboxes_apart _check_available
-        _check_tools _platform_url _list _remove _snapshot _list_snapshots _remove_snapshot""",
-    "ChannelRuntime": "_connect _destroy _inspect_exit _memory_is_full _set_route",
+        _check_tools _platform_url _list _remove _snapshot _list_snapshots _remove_snapshot
+        _narrow""",
+    "ChannelRuntime": """_connect _destroy _inspect_exit _memory_is_full _set_route
+        _taking_snapshot _changed_mount""",
     "OwnedResource": "_delete _is_transient _was_refused",
     "MessageLink": "_send _release _note_stderr",
     "SharedClient": "_open _close _stop_sharing",

@@ -120,9 +120,12 @@ class ProcessLink(StreamLink):
         *,
         env: Mapping[str, str] | None = None,
         cwd: str | Path = "/",
+        pass_fds: Sequence[int] = (),
     ) -> Self:
         """Start the program in a session of its own, which Ctrl-C spares. Raises OSError."""
-        process, streams = await start_on_socket(argv, stderr=subprocess.PIPE, env=env, cwd=cwd)
+        process, streams = await start_on_socket(
+            argv, stderr=subprocess.PIPE, env=env, cwd=cwd, pass_fds=pass_fds
+        )
         link = cls(*streams)
         link.process = process
         return link
@@ -130,10 +133,15 @@ class ProcessLink(StreamLink):
     def diagnostics(self) -> str:
         """What the process has written to stderr so far."""
         stderr = self.process.stderr
-        if not stderr or stderr.closed:
-            return ""
-        os.set_blocking(stderr.fileno(), False)
-        return (stderr.read() or b"").decode(errors="replace")
+        if stderr and not stderr.closed:
+            os.set_blocking(stderr.fileno(), False)
+            self._note_stderr(stderr.read() or b"")
+        return super().diagnostics()
+
+    def close_stderr(self) -> None:
+        """Free the descriptor that `diagnostics` reads, once the process has started well."""
+        if self.process.stderr:
+            self.process.stderr.close()
 
     async def wait(self, timeout: float) -> int | None:
         """Return the exit code, or None if the process still runs after `timeout` seconds."""
@@ -151,8 +159,7 @@ class ProcessLink(StreamLink):
         `timeout` is how many seconds it has between the two.
         """
         self.close()
-        if self.process.stderr:
-            self.process.stderr.close()
+        self.close_stderr()
         if await self.wait(_GRACE) is None:
             self.process.terminate()
             self.process.send_signal(signal.SIGCONT)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -41,7 +41,7 @@ from .channel import Channel, unreachable
 from .egress import Egress
 from .failures import translate
 from .link import Link
-from .networking import Networking
+from .networking import Networking, OwnFiles
 
 # The guest keeps the lifetime. The host steps in this much later, if the guest has not.
 _LIFETIME_GRACE = 2.0
@@ -73,6 +73,9 @@ class Connection:
     """The addresses that the caller has given to host names. The proxy then uses them too."""
     open_env: Mapping[str, str] = field(default_factory=dict, repr=False)
     """Variables that commands get only while the network is open, such as a company's proxy."""
+    mounts: Sequence[str] | None = None
+    """Where files of others are mounted. Give it if the rest of /etc is the sandbox's own: under a
+    policy, the guest then points the resolver and the package managers at the proxy."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,6 +159,9 @@ class ChannelRuntime(Runtime):
         self._link, self.workdir = connection.link, connection.workdir
         self._networking.extra_hosts = connection.extra_hosts
         self._networking.open_env = connection.open_env
+        if connection.mounts is not None:
+            own_files = OwnFiles(mounts=connection.mounts, user_variables=config.env)
+            self._networking.own_files = own_files
         try:
             async with asyncio.timeout(config.start_timeout):
                 await boot(connection.link)
@@ -264,6 +270,31 @@ class ChannelRuntime(Runtime):
             yield
         finally:
             call.cancel()
+
+    @asynccontextmanager
+    async def _taking_snapshot(self) -> AsyncIterator[None]:
+        """Keep the sandbox awake, and its files free of our proxy's settings, during the block."""
+        async with self._kept_awake(), self._networking.left_out_of_snapshot():
+            yield
+
+    async def _changed_mount(self, *, spared: Sequence[str], watched: Sequence[str]) -> str | None:
+        """Return a mount whose changes a snapshot of the root file system would lose, if any.
+
+        The `spared` ones and the system's do not count, unless they are `watched`.
+        """
+        question = {"spared": [*spared], "watched": [*watched], "workdir": self.workdir}
+        return await self._ask_for_path("changed_mount", **question)
+
+    async def _ask_for_path(self, operation: str, **arguments: object) -> str | None:
+        channel = await self._current_channel()
+        try:
+            path = (await channel.open({"op": operation, **arguments}).result()).get("path")
+        except Refused:
+            raise SandboxError(
+                f"The files of sandbox {self.name} could not be checked for a snapshot. "
+                "Let its commands finish, and try again."
+            ) from None
+        return path if isinstance(path, str) else None
 
     async def _behind_proxy(self, request: CommandRequest) -> CommandRequest:
         variables = await self._networking.variables()

@@ -95,6 +95,7 @@ class Runtime(ABC):
     billed: ClassVar[bool] = False
     """True where a sandbox costs money or cluster capacity. It is then probed only by name."""
     _required: frozenset[Capability] = frozenset()
+    _why_lacking: Mapping[Capability, str] = MappingProxyType({})
     _optional: ClassVar[bool] = False
     """True where its absence is no fault even in CI, unless the tests name it."""
     _keeps_sandboxes_apart: ClassVar[bool] = False
@@ -593,12 +594,18 @@ class Runtime(ABC):
 
     # From arguments to requests.
 
+    def _narrow(self, capability: Capability, reason: str) -> None:
+        """Take away a capability that this machine cannot give. A refusal quotes `reason`."""
+        self.capabilities -= {capability}
+        self._why_lacking = {**self._why_lacking, capability: reason}
+
     def _lacks(self, capability: Capability, feature: str) -> str:
         others = registry.backends_with(capability)
         advice = f"Backends that have it: {', '.join(others)}." if others else "No backend has it."
         if capability in type(self).capabilities:
             options = "` or `".join(self.config._options_for("narrows"))
             advice = f"The backend has it, but an option like `{options}` takes it away."
+        advice = self._why_lacking.get(capability, advice)
         return (
             f"{feature} needs the capability {capability}, which this {self.config.type} runtime "
             f"lacks. {advice} See `runtime matrix`."

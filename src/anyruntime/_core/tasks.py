@@ -89,6 +89,16 @@ async def in_thread(work: Callable[..., T], *args: object) -> T:
     return await uninterrupted(asyncio.get_running_loop().run_in_executor(None, work, *args))
 
 
+async def until_readable(fd: int) -> None:
+    """Wait until a descriptor has data or has ended. A pidfd does once its process has exited."""
+    loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(fd, is_readable.set)
+    try:
+        await is_readable.wait()
+    finally:
+        loop.remove_reader(fd)
+
+
 def in_turn(key: Hashable) -> asyncio.Lock:
     """This event loop's lock for `key`, which lasts while anyone holds it or waits for it."""
     return _turns.setdefault((asyncio.get_running_loop(), key), asyncio.Lock())

@@ -7,10 +7,10 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from typing import ClassVar
 
 from .._channel import commands
-from .._channel.networking import OwnFiles
 from .._channel.runtime import Connection, ConnectRequest, RouteRequest
 from .._core.config import DEFAULT_IMAGE
 from .._core.errors import BackendUnavailable, MachineLacks, SandboxError, StartFailed, printable
@@ -119,9 +119,7 @@ class ContainerRuntime(ContainerSandbox):
         connection = await super()._connect(request)
         if self.config.network == "open":  # Nothing of the user's runs yet.
             await self._check_isolation()
-        mounts = await self._mount_targets()
-        self._networking.own_files = OwnFiles(mounts=mounts, user_variables=self.config.env)
-        return connection
+        return replace(connection, mounts=await self._mount_targets())
 
     async def _obtain_image(self) -> Image:
         engine, config = self._engine, self.config
@@ -174,7 +172,7 @@ class ContainerRuntime(ContainerSandbox):
 
     async def _snapshot(self, request: SnapshotRequest) -> Snapshot:
         try:
-            async with self._kept_awake(), self._networking.left_out_of_snapshot():
+            async with self._taking_snapshot():
                 return await snapshots.take(self, request.keep)
         except EngineError as error:
             if not await self._alive():

@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from .._channel.call import Refused
 from .._core.errors import (
     MachineLacks,
     RemovalFailed,
@@ -79,27 +78,13 @@ async def take(rt: ContainerSandbox, keep: bool) -> Snapshot:
     return Snapshot(rt, id=image.name, created=time.time(), source=rt.name)
 
 
-async def _ask_guest(rt: ContainerSandbox, operation: str, **arguments: object) -> str | None:
-    """Return the path that the guest answers with, if any."""
-    channel = await rt._current_channel()
-    try:
-        path = (await channel.open({"op": operation, **arguments}).result()).get("path")
-    except Refused:
-        raise SandboxError(
-            f"The files of sandbox {rt.name} could not be checked for a snapshot. "
-            "Let its commands finish, and try again."
-        ) from None
-    return path if isinstance(path, str) else None
-
-
 async def _check_mounts(rt: ContainerSandbox, container: dict[str, Any]) -> None:
     """The guest is asked for the mounts, as gVisor adds a /tmp that the engine does not know."""
     mounts = container["Mounts"] or ()
     spared = [m["Destination"] for m in mounts if m["Type"] == "bind" or not m["RW"]]
     watched = [m["Destination"] for m in mounts if m["Destination"] not in spared]
     watched += container["HostConfig"].get("Tmpfs") or ()
-    question = {"spared": spared, "watched": watched, "workdir": rt.workdir}
-    if path := await _ask_guest(rt, "changed_mount", **question):
+    if path := await rt._changed_mount(spared=spared, watched=watched):
         if path in (rt._image.config.get("Volumes") or ()):
             what, remedy = "its image declares as a VOLUME", "use an image without that VOLUME"
         else:
@@ -114,7 +99,7 @@ async def _check_mounts(rt: ContainerSandbox, container: dict[str, Any]) -> None
 async def _check_engine_sees_writes(rt: ContainerSandbox) -> None:
     """A runtime with its own kernel may keep writes to itself, as gVisor does by default."""
     folders, name = ("/", rt.workdir, "/var/tmp", "/tmp"), f".anyruntime-{os.urandom(8).hex()}"
-    mark = await _ask_guest(rt, "mark", folders=folders, name=name)
+    mark = await rt._ask_for_path("mark", folders=folders, name=name)
     if mark is None or not mark.endswith(f"/{name}"):
         raise Unsupported(
             f"Sandbox {rt.name} cannot write to its root file system, so there is no way to show "
@@ -132,7 +117,7 @@ async def _check_engine_sees_writes(rt: ContainerSandbox) -> None:
             "oci_runtime",
         )
     finally:
-        await _ask_guest(rt, "unmark", path=mark)
+        await rt._ask_for_path("unmark", path=mark)
 
 
 async def _commit(rt: ContainerSandbox, container: dict[str, Any], pause: bool) -> _SnapshotImage:

@@ -10,6 +10,7 @@ from .._core.errors import SandboxError as SandboxError
 from .._core.errors import SandboxGone as SandboxGone
 from .._core.errors import SandboxUnreachable as SandboxUnreachable
 from .._core.errors import StartFailed as StartFailed
+from .._core.errors import ToolMissing as ToolMissing
 from .._core.errors import Unsupported as Unsupported
 from .._core.errors import UnsupportedOption as UnsupportedOption
 from .._core.errors import cannot_honour as cannot_honour

@@ -4,12 +4,14 @@ from .._core.config import DEFAULT_IMAGE as DEFAULT_IMAGE
 from .._core.config import GIB as GIB
 from .._core.config import Amount as Amount
 from .._core.config import Compose as Compose
+from .._core.config import Count as Count
 from .._core.config import Duration as Duration
 from .._core.config import HostPath as HostPath
 from .._core.config import Image as Image
 from .._core.config import Listed as Listed
 from .._core.config import Lowered as Lowered
 from .._core.config import Model as Model
+from .._core.config import Mount as Mount
 from .._core.config import NetworkPolicy as NetworkPolicy
 from .._core.config import OptionalDuration as OptionalDuration
 from .._core.config import Roles as Roles

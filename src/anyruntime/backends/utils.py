@@ -20,5 +20,6 @@ from .._core.tasks import in_thread as in_thread
 from .._core.tasks import on_failure as on_failure
 from .._core.tasks import start_task as start_task
 from .._core.tasks import uninterrupted as uninterrupted
+from .._core.tasks import until_readable as until_readable
 from .._kit.clients import SharedClient as SharedClient
 from .._kit.clients import import_sdk as import_sdk
