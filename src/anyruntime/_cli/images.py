@@ -48,11 +48,14 @@ def pull(
     names: NamesArgument,
     platform: Annotated[str | None, typer.Option(help="Such as linux/arm64.")] = None,
     timeout: Annotated[str, typer.Option(metavar="DURATION", help="For each image.")] = "30m",
+    tag: Annotated[str | None, typer.Option(metavar="NAME", help="Also store it so.")] = None,
     as_json: options.JsonOption = False,
 ) -> None:
     """Store images, or bring stored ones up to date."""
     if not (seconds := parse_duration(timeout, "--timeout")):
         raise ConfigError("--timeout must be a duration such as 30m.")
+    if tag is not None and len(names) > 1:
+        raise ConfigError("--tag names one image, so pull one at a time.")
     try:
         platform = None if platform is None else normal_platform(platform)
     except ValueError as error:
@@ -70,6 +73,8 @@ def pull(
             )
             for name in names
         ]
+        if tag is not None:
+            pulled.append(await store.tag(pulled[0], tag, platform))
         return [record for record in await store.list_images() if record.image in pulled]
 
     with progress("Pulling"):

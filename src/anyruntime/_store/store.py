@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from .._core.errors import SandboxError, StartFailed
+from .._core.errors import ConfigError, SandboxError, StartFailed
 from .._core.forks import import_between_forks
 from .._core.programs import ProgramFailed
 from .._core.tasks import in_thread, on_failure, shared, uninterrupted
@@ -140,6 +140,18 @@ class Store:
             raise StartFailed(
                 f"The image store cannot be used: {error}. Mend that, or set {VARIABLE}."
             ) from None
+
+    async def tag(self, image: StoredImage, name: str, platform: str | None = None) -> StoredImage:
+        """Store an image under a registry's name too, so that no start has to pull that name."""
+        if (reference := parse_reference(name)).kind != REGISTRY:
+            raise ConfigError(f"A tag is a name such as 'python:3.12-slim', and not {name!r}.")
+        folder = self._image_folder(reference, platform or default_platform())
+        tagged = replace(image, name=reference.name)
+        async with self._layers.working_on(folder.name):
+            self._layers.hold(image.layers, folder)
+            write_record(folder, Record(tagged, time.time(), ""))
+            await self._layers.release(folder, keep=image.layers)
+        return tagged
 
     def hold(self, layers: Sequence[str], folder: Path) -> None:
         """Keep layers until `release`, or until `folder`, which is inside `root`, is deleted.
