@@ -111,6 +111,8 @@ async def commands_run_as_the_user(s: Subject) -> None:
     async with await rt.bind(user=nobody).spawn(argv) as process:
         same("".join([text async for text in process.stdout_text()]), seen, "a live process")
     same((await rt.run(["id", "-u"], user="root")).stdout, "0\n", "root's uid")
+    await rt.write_text("roots", "secret", user="root", mode=0o600)
+    expect(not (await rt.shell(": < roots", user=nobody)).ok, "a command read root's private file")
     await raises(UnknownUser, rt.shell(": > ran", user="no-such-user"), "an unknown user")
     expect(not await exists(rt, "ran"), "the unknown user's command ran as someone else")
 
