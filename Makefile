@@ -8,6 +8,7 @@ FOR_TEST_IMAGE := --only-binary :all: --python-version 3.11 $(foreach glibc,2014
 	--platform manylinux$(glibc)_$(subst arm64,aarch64,$(shell uname -m)))
 
 export PATH := $(PATH):$(CURDIR)/.tools/compose/bin
+export ANYRUNTIME_STORE_DIR := $(CURDIR)/.tools/store
 
 # ENGINE says where the tests and the benchmark run: on your `own` Docker engine, on a `throwaway`
 # one, which needs root, or on `either`, which is the throwaway one where that can be started.
@@ -20,8 +21,10 @@ ON_ENGINE = $(if $(filter own throwaway either,$(ENGINE)),$(ON_$(ENGINE)),\
 .PHONY: probe test test-quick test-engines test-podman lint bench soak
 .PHONY: images compose engine wheels frameworks
 
+# Where no test image could be made, bubblewrap pulls its default one.
 probe: images compose
 	$(BIN)/runtime probe --image anyruntime-test:debian
+	@[ -e .tools/images/debian.tar ] || ! command -v bwrap >/dev/null || $(BIN)/runtime probe bubblewrap
 
 # For example: make test ARGS="-m docker"
 test: ENGINE = own
@@ -35,6 +38,15 @@ test-quick: $(INSTALLED)
 # The conformance checks on each kind of Docker engine. All but your own need root.
 test-engines: images compose engine
 	$(BIN)/pytest --numprocesses 2 --maxschedchunk 1 tests/engines/test_conformance.py $(ARGS)
+
+# The bubblewrap backend as an ordinary user: the whole matrix with subordinate ids, and its own
+# tests without. It needs root, to become that user.
+.PHONY: test-rootless
+AS_USER = tests/bubblewrap/as-user.sh $(1) sh -c '$(BIN)/python runtimes/images/store.py && "$$@"' sh
+test-rootless: images wheels
+	$(call AS_USER) $(BIN)/pytest --numprocesses 3 --maxschedchunk 1 \
+		-m 'bubblewrap and not docker' --ignore tests/project --ignore tests/adapters $(ARGS)
+	$(call AS_USER,--no-ids) $(BIN)/pytest --numprocesses 3 -m 'not docker' tests/bubblewrap $(ARGS)
 
 # On a throwaway Kubernetes, then on Podman. Both need root.
 .PHONY: test-cluster bench-cluster kubernetes
@@ -79,6 +91,7 @@ soak: images
 
 images: $(INSTALLED)
 	@$(BIN)/python runtimes/images/make.py
+	@$(BIN)/python runtimes/images/store.py
 
 compose: $(INSTALLED)
 	@$(BIN)/python runtimes/get_compose.py .tools/compose

@@ -24,7 +24,7 @@ from .support.engines import current_engine, running_engine
 from .support.harness import Harness
 from .support.images import DerivedImages
 from .support.internet import Internet
-from .support.specs import DOCKER
+from .support.specs import BUBBLEWRAP, DOCKER
 from .support.waiting import until
 
 # Where `make` installs Compose, on a machine that has none.
@@ -50,7 +50,7 @@ hypothesis.settings.load_profile("repeatable")
 @functools.cache
 def _why_not(mark):
     needs = frozenset({ar.Capability.COMPOSE}) if mark == "compose" else None
-    return _why_unavailable(ar.create(DOCKER), needs)
+    return _why_unavailable(ar.create(BUBBLEWRAP if mark == "bubblewrap" else DOCKER), needs)
 
 
 def _runs_alone(item):
@@ -87,6 +87,7 @@ def _is_slow(item):
 def _is_quick(item):
     # Even the stand-in for Prime that runs nothing takes seconds to start.
     needs_more = _marks(item) & {"docker", "compose", "prime", "prime_live", "wheels", "lengthy"}
+    needs_more |= _marks(item) & {"bubblewrap"}
     return not (needs_more or "framework" in item.fixturenames or _is_slow(item))
 
 
@@ -104,8 +105,9 @@ def pytest_collection_modifyitems(config, items):
         if _is_slow(item) and not config.getoption("slow"):
             item.add_marker(pytest.mark.skip(reason="slow: pass --slow"))
         marks = _marks(item)
-        # On subprocess, the mark `compose` is that of the check that it is refused.
-        for mark in ("docker",) if "subprocess" in marks else ("docker", "compose"):
+        # Where there is no Compose, that mark is of the check that it is refused.
+        refuses_compose = marks & {"subprocess", "bubblewrap"}
+        for mark in ("docker", "bubblewrap", *(() if refuses_compose else ("compose",))):
             if mark in marks and (reason := _why_not(mark)):
                 item.add_marker(pytest.mark.skip(reason=f"{mark}: {reason}"))
     if config.getoption("quick"):

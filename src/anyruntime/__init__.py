@@ -38,6 +38,8 @@ from ._core.snapshots import Snapshot
 __all__ = [
     "AuthError",
     "BackendUnavailable",
+    "BubblewrapConfig",
+    "BubblewrapRuntime",
     "Capability",
     "ChannelRuntime",
     "CommandFailed",
@@ -100,6 +102,7 @@ if _TYPE_CHECKING:
     from ._core.config import Compose, Mount, Network, RuntimeConfig
     from ._core.inventory import gc, list_sandboxes, list_snapshots, remove_sandbox
     from ._core.owner import SandboxInfo
+    from .backends.bubblewrap import BubblewrapConfig, BubblewrapRuntime
     from .backends.docker import DockerConfig, DockerRuntime
     from .backends.kubernetes import KubernetesConfig, KubernetesRuntime
     from .backends.podman import PodmanConfig, PodmanRuntime
@@ -113,6 +116,7 @@ else:
         "._core.config": ("Compose", "Mount", "Network", "RuntimeConfig"),
         "._core.inventory": ("gc", "list_sandboxes", "list_snapshots", "remove_sandbox"),
         "._core.owner": ("SandboxInfo",),
+        ".backends.bubblewrap": ("BubblewrapConfig", "BubblewrapRuntime"),
         ".backends.docker": ("DockerConfig", "DockerRuntime"),
         ".backends.kubernetes": ("KubernetesConfig", "KubernetesRuntime"),
         ".backends.podman": ("PodmanConfig", "PodmanRuntime"),

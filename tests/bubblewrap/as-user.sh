@@ -33,4 +33,5 @@ mount --bind "$state/own/tun" /dev/net/tun
 
 needed=("$project" "$("$project/.venv/bin/python" -c 'import sys; print(sys.base_prefix)')")
 exec "$project/tests/engines/as-user.sh" "$state/home" "${needed[@]}" -- \
-    env --chdir "$project" PYTHONDONTWRITEBYTECODE=1 PYTEST_ADDOPTS="-p no:cacheprovider" "$@"
+    env --chdir "$project" PYTHONDONTWRITEBYTECODE=1 PYTEST_ADDOPTS="-p no:cacheprovider" \
+    ANYRUNTIME_STORE_DIR="$state/home/store" "$@"

@@ -33,7 +33,7 @@ def test_every_backend_is_probed_and_the_image_goes_where_it_can(runtime):
     assert "billed" in reports.pop("prime")["reason"]
     assert "billed" in reports.pop("kubernetes")["reason"]
     assert "podman.socket" in reports.pop("podman")["reason"]
-    assert list(reports) == ["subprocess", "docker"]
+    assert list(reports) == ["subprocess", "docker", "bubblewrap"]
     for name, report in reports.items():
         declared = ar.backend_class(name).capabilities
         expected = {
@@ -101,8 +101,8 @@ def test_a_terminal_shows_progress_and_a_missing_requirement_fails():
 def test_matrix_starts_nothing(runtime, no_engine):
     assert by_type(runtime("matrix", "--json"))["docker"]["capabilities"]["task_images"] is True
     rows = [line.split() for line in runtime("matrix").stdout.decode().splitlines()]
-    assert rows[0] == ["subprocess", "docker", "prime", "podman", "kubernetes"]
-    assert rows[1] == ["task_images", "no", "yes", "yes", "yes", "yes"]
+    assert rows[0] == ["subprocess", "docker", "prime", "podman", "kubernetes", "bubblewrap"]
+    assert rows[1] == ["task_images", "no", "yes", "yes", "yes", "yes", "yes"]
 
 
 @pytest.mark.parametrize(

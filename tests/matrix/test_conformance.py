@@ -7,9 +7,10 @@ import pytest
 import anyruntime as ar
 from anyruntime.testing import CHECKS, cells, matrix
 
-from ..support.specs import BARE_DOCKER, DOCKER, PRIME, on_standin
+from ..support.specs import BARE_BUBBLEWRAP, BARE_DOCKER, BUBBLEWRAP, DOCKER, PRIME, on_standin
 
 SPECS = {"subprocess": "subprocess", "docker": DOCKER, "docker_bare": BARE_DOCKER}
+SPECS |= {"bubblewrap": BUBBLEWRAP, "bubblewrap_bare": BARE_BUBBLEWRAP}
 CELLS = [*cells(SPECS), *on_standin(cells, [PRIME])]
 RUN_ELSEWHERE = (
     # By the probe of Prime with its unknowns reversed.

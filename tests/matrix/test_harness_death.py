@@ -33,6 +33,8 @@ except KeyboardInterrupt:
 def boxes_of(request, spec, scratch_root):
     if spec.type == "docker":
         return lambda pid: leaks.containers_of(request.getfixturevalue("engine"), pid)
+    if spec.type == "bubblewrap":
+        return leaks.stored_sandboxes
     return lambda pid: leaks.scratch_folders(scratch_root)
 
 

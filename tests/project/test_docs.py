@@ -77,6 +77,7 @@ def examples(language, split=lambda block: [block]):
         blocks = re.findall(rf"^```{language}\n(.*?)^```", text_of(page), re.M | re.S)
         for number, example in enumerate(part for block in blocks for part in split(block)):
             marks = [pytest.mark.docker] if "docker" in example.lower() else []
+            marks += [pytest.mark.bubblewrap] if "bubblewrap" in example else []
             marks += [pytest.mark.compose] if "compose=" in example else []
             if example.startswith("runtime probe"):  # tests/cli runs such commands too.
                 marks += [pytest.mark.slow]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -31,13 +32,16 @@ def run(*command, cwd, **env):
     return done.stdout
 
 
+@pytest.mark.bubblewrap
 def test_make_says_what_it_skipped_and_fails_in_ci(clone):
     if (ROOT / ".venv/installed").exists():  # `make` has just shown that it can make one.
         (clone / ".venv").symlink_to(ROOT / ".venv")
         os.utime(clone / "pyproject.toml", (0, 0))
     shutil.copytree(WHEELS, clone / ".tools/wheels")
     (clone / ".tools/wheels/fetched").touch()
+    (clone / ".tools/images").symlink_to(ROOT / ".tools/images")  # They take minutes to make.
     output = run("make", "probe", f"PYTHON={sys.executable}", cwd=clone)
+    assert re.search(r"(?m)^task_images .* verified *$", output)  # The last column is bubblewrap's.
     assert "docker is unavailable" in output
     assert " passed" in output
     output = run(

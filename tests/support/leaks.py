@@ -9,6 +9,8 @@ from pathlib import Path
 
 from anyruntime._core.watchdog import watchdog
 from anyruntime._kit import resources
+from anyruntime._linux.id_mapping import IdMapping
+from anyruntime._store.store import Store
 
 
 def process_table():
@@ -72,6 +74,20 @@ def socket_files(root):
     return [file for file in Path(root).glob("anyruntime-*") if file.is_socket()]
 
 
+def stored_sandboxes(pid):
+    """The folders that a harness has in the store of the bubblewrap backend, ended ones too."""
+    found = []
+    for record in Store(IdMapping.current()).sandboxes.glob("*/*.json"):
+        with suppress(OSError, ValueError, KeyError):  # It is another worker's, and in flux.
+            owner = json.loads(json.loads(record.read_text())["labels"]["anyruntime.owner"])
+            found += [record.parent.name] * (owner["pid"] == pid)
+    return found
+
+
+def cgroups_of(name):
+    return [str(path) for path in Path("/sys/fs/cgroup").glob(f"**/*{name}*")]
+
+
 def descriptors():
     found = []
     for fd in map(int, os.listdir("/dev/fd")):
@@ -103,6 +119,7 @@ def snapshot(scratch_root, engine):
         *(("process", *process) for process in descendants(os.getpid()).items()),
         *(("folder", folder) for folder in scratch_folders(scratch_root)),
         *(("socket", file.name) for file in socket_files(scratch_root)),
+        *(("folder", name) for name in stored_sandboxes(os.getpid())),
         *(("descriptor", *descriptor) for descriptor in descriptors()),
     }
 

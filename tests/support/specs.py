@@ -17,7 +17,9 @@ BARE_DOCKER = ar.DockerConfig(image=BUSYBOX, guest_image=DEBIAN, pull="never", n
 GVISOR = ar.create(DOCKER, oci_runtime="runsc", network="none").config
 PRIME = ar.PrimeConfig(image=DEBIAN)
 BARE_PRIME = ar.PrimeConfig(image="anyruntime-test:bash")
-SPECS = [ar.SubprocessConfig(), DOCKER]
+BUBBLEWRAP = ar.BubblewrapConfig(image=DEBIAN, guest_image=DEBIAN, pull="never")
+BARE_BUBBLEWRAP = ar.create(BUBBLEWRAP, image=BUSYBOX, network="none").config
+SPECS = [ar.SubprocessConfig(), DOCKER, BUBBLEWRAP]
 
 
 def on_standin(make_params, *args, **kwargs):

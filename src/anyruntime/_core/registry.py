@@ -17,6 +17,7 @@ _BUILT_IN = {
     "prime": "anyruntime.backends.prime:PrimeRuntime",
     "podman": "anyruntime.backends.podman:PodmanRuntime",
     "kubernetes": "anyruntime.backends.kubernetes:KubernetesRuntime",
+    "bubblewrap": "anyruntime.backends.bubblewrap:BubblewrapRuntime",
 }
 _registered: dict[str, Any] = {}
 

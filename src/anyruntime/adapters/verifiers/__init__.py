@@ -11,6 +11,7 @@ from ._backend import Backend, Config, ContainerConfig
 
 __all__ = [
     "Backend",
+    "Bubblewrap",
     "Config",
     "ContainerConfig",
     "Docker",
@@ -28,6 +29,10 @@ class Docker(Backend, backend="docker"):
 
 
 class Podman(Docker, backend="podman"):
+    pass
+
+
+class Bubblewrap(Docker, backend="bubblewrap"):
     pass
 
 

@@ -1,0 +1,279 @@
+"""The provider and the runtime of the bubblewrap backend."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import posixpath
+import time
+from collections.abc import Sequence
+from functools import partial
+
+from ..._images.settings import default_platform
+from ..._linux import cgroups, seccomp
+from ..._linux.id_mapping import IdMapping
+from ..._store.store import LayerGone, Store, StoredImage
+from .. import (
+    Capability,
+    ChannelRuntime,
+    Connection,
+    ConnectRequest,
+    GuestExit,
+    GuestPython,
+    Link,
+    NoUsablePython,
+    OwnedResource,
+    Provider,
+    RouteRequest,
+    SandboxInfo,
+    Snapshot,
+    SnapshotRequest,
+    boot_guest,
+    with_guest_python,
+)
+from ..errors import (
+    AuthError,
+    BackendUnavailable,
+    ConfigError,
+    StartFailed,
+    Unsupported,
+    cannot_honour,
+    printable,
+)
+from ..options import DEFAULT_IMAGE
+from ..utils import ProgramFailed, gather_all, retrying, run_program
+from ._command import DEFAULT_PATH, Launch, guest_command, isolating
+from ._config import BubblewrapConfig
+from ._folder import SandboxFolder, is_sandbox_name, list_folders
+from ._layers import image_env, mount_points, python_copy
+from ._machine import launch_failure, program
+from ._network import find_stack
+from ._sandbox import Sandbox
+
+_NO_OTHER_USERS = (
+    "Other users take subordinate ids: install the package uidmap, give this user 65,536 ids in "
+    "/etc/subuid and /etc/subgid, and leave `subordinate_ids` on."
+)
+
+
+def _store_of(config: BubblewrapConfig) -> Store:
+    return Store(IdMapping.current(config.subordinate_ids), config.store)
+
+
+class _StoredSnapshot(OwnedResource):
+    kind = "snapshot"
+
+    def __init__(self, store: Store, snapshot_id: str) -> None:
+        super().__init__(snapshot_id, location=store.root)
+        self._store = store
+
+    async def _delete(self) -> bool:
+        return await self._store.remove_snapshot(self.name)
+
+
+class BubblewrapProvider(Provider):
+    config: BubblewrapConfig
+
+    async def check_available(self) -> None:
+        """Only a real attempt shows whether this user may make namespaces."""
+        config, store = self.config, _store_of(self.config)
+        for name in ("bwrap", "unshare", "mount"):
+            program(name)
+        seccomp.program()
+        trial = [*store.ids.as_root(), *isolating(store.ids), "--ro-bind", "/", "/"]
+        try:
+            await run_program([*trial, "--proc", "/proc", "true"], os.environ, config.start_timeout)
+        except ProgramFailed as error:
+            failure = launch_failure(str(error), store.root)
+            raise failure or BackendUnavailable(f"bwrap does not work here: {error}.") from None
+        if config.network == "open":
+            try:
+                find_stack()
+            except Unsupported as error:
+                raise BackendUnavailable(str(error)) from None
+        image = config.image or DEFAULT_IMAGE
+        if config.pull == "never" and not config.snapshot:
+            try:
+                await _obtain(store, image, config, config.platform)
+            except StartFailed as error:
+                raise BackendUnavailable(str(error)) from None
+
+    async def list_sandboxes(self) -> list[SandboxInfo]:
+        return await asyncio.to_thread(list_folders, _store_of(self.config), self.config.type)
+
+    async def remove_sandbox(self, sandbox: SandboxInfo) -> None:
+        if not is_sandbox_name(sandbox.name):
+            raise ConfigError(
+                f"{sandbox.name!r} is not a sandbox's name. Pass one from list_sandboxes()."
+            )
+        await SandboxFolder(
+            _store_of(self.config), sandbox.name, self.config.start_timeout
+        ).delete()
+
+    async def list_snapshots(self) -> list[Snapshot]:
+        stored = await _store_of(self.config).list_snapshots()
+        return [Snapshot(self, id=s.id, created=s.created, source=s.source) for s in stored]
+
+    async def remove_snapshot(self, snapshot_id: str) -> None:
+        stored = _StoredSnapshot(_store_of(self.config), snapshot_id)
+        await stored.delete()
+        stored.disown()
+
+
+async def _obtain(
+    store: Store, name: str, config: BubblewrapConfig, platform: str | None = None
+) -> StoredImage:
+    return await store.obtain(
+        name,
+        platform=platform,
+        pull=config.pull,
+        pull_timeout=config.pull_timeout,
+        response_timeout=config.response_timeout,
+    )
+
+
+class BubblewrapRuntime(ChannelRuntime):
+    """Runs commands from an image in namespaces of this machine, with no daemon and no root."""
+
+    config_class = BubblewrapConfig
+    config: BubblewrapConfig
+    provider_class = BubblewrapProvider
+    capabilities = frozenset(Capability) - {Capability.COMPOSE}
+    _keeps_sandboxes_apart = True
+    _optional = True
+    _sandbox: Sandbox | None = None
+    _image: StoredImage
+    _has_started = False
+
+    def __init__(self, config: BubblewrapConfig) -> None:
+        self._store = _store_of(config)
+        if not self._store.ids.has_other_users:
+            self._narrow(Capability.USER_SWITCHING, _NO_OTHER_USERS)
+        if reason := cgroups.why_unavailable():
+            self._narrow(Capability.RESOURCE_LIMITS, reason)
+        super().__init__(config)
+        for option in ("disk_gb", "gpu"):
+            if getattr(config, option) is not None:
+                raise cannot_honour(config.type, option, "Drop it, or use Docker")
+
+    def _is_default_user(self, user: str) -> bool:
+        return user in ("root", "0")
+
+    async def _start(self) -> None:
+        await super()._start()
+        self._has_started = True
+
+    async def _connect(self, request: ConnectRequest) -> Connection:
+        program("bwrap")  # A machine that cannot run it is refused before any pull.
+        if self.config.network == "open":
+            find_stack()
+        # Another process may prune an image between our finding it and our holding its layers.
+        return await retrying(LayerGone, attempts=3)(self._connect_once, request)
+
+    async def _connect_once(self, request: ConnectRequest) -> Connection:
+        config = self.config
+        self._image = image = await self._find_image()
+        env = image_env(image)
+        folder = image.config.get("WorkingDir") or config.fallback_workdir
+        self.workdir = config.workdir or posixpath.join("/", folder)
+        link = await with_guest_python(
+            partial(self._launch, request.python_args),
+            image=image.name,
+            guest_image=config.guest_image,
+            key=image.id,
+        )
+        can_switch = self._store.ids.has_other_users
+        return Connection(
+            link=link,
+            workdir=self.workdir,
+            image_user=(image.config.get("User") or None) if can_switch else None,
+            base_env=env,
+            image_env={name: env[name] for name in ("HOME", "USER", "LOGNAME") if name in env},
+            ulimits=config.ulimits,
+            extra_hosts=config.extra_hosts,
+            mounts=[mount.target for mount in config.mounts],
+        )
+
+    async def _find_image(self) -> StoredImage:
+        config, store = self.config, self._store
+        if not config.snapshot:
+            platform = config.platform or default_platform()
+            return await _obtain(store, config.image or DEFAULT_IMAGE, config, platform)
+        if image := await store.find_snapshot(config.snapshot):
+            return image
+        raise StartFailed(
+            f"The store has no snapshot {printable(config.snapshot, 100)!r}. "
+            "See `runtime snapshots ls`; the name of an image goes in `image`."
+        )
+
+    async def _launch(self, python_args: Sequence[str], python: GuestPython) -> Link:
+        config, store = self.config, self._store
+        if self._sandbox:
+            await self._sandbox.remove(wait=True)
+        self._sandbox = sandbox = Sandbox(store, self.name, config)
+        layers = [*self._image.layers, await mount_points(store, for_python=python.is_copy)]
+        lent = [await self._python_copy()] if python.is_copy else []
+        own_env = {"PATH": DEFAULT_PATH, "HOME": "/root", "HOSTNAME": sandbox.folder.hostname}
+        launch = Launch(
+            argv=guest_command(python, python_args),
+            env={**own_env, **image_env(self._image)},
+            workdir=self.workdir,
+            binds=[(sandbox.folder.layers / str(len(layers)), python.folder, False)] * len(lent),
+        )
+        link = await sandbox.start(layers, launch, lent)
+        content = None if config.mounts else (self._image.id, *layers, *lent)
+        try:  # The network comes up while Python starts. The guest's failure says more.
+            booting = boot_guest(
+                link, sandbox=self.name, timeout=config.start_timeout, cache_key=content
+            )
+            await gather_all([booting, sandbox.set_route(config.network == "open")])
+        except NoUsablePython as error:
+            raise sandbox.failure() or error from None
+        link.close_stderr()
+        return link
+
+    async def _python_copy(self) -> str:
+        try:
+            source = await _obtain(self._store, self.config.guest_image, self.config)
+        except (StartFailed, AuthError) as error:
+            raise NoUsablePython(str(error)) from None
+        return await python_copy(self._store, source, self.config)
+
+    async def _set_route(self, request: RouteRequest) -> None:
+        assert self._sandbox
+        await self._sandbox.set_route(request.is_open)
+
+    async def _snapshot(self, request: SnapshotRequest) -> Snapshot:
+        assert self._sandbox
+        config, store, upper = self.config, self._store, self._sandbox.folder.upper
+        stored = _StoredSnapshot(store, f"anyruntime-snapshot:{os.urandom(8).hex()}")
+        async with self._taking_snapshot():
+            spared = [mount.target for mount in config.mounts]
+            if path := await self._changed_mount(spared=spared, watched=[*config.tmpfs]):
+                raise Unsupported(
+                    f"Sandbox {self.name} has changed {printable(path)}, which is a tmpfs, and a "
+                    "snapshot leaves those out. Keep those files elsewhere, or remove them first."
+                )
+            stored.own()
+            try:
+                await store.save_snapshot(stored.name, self._image, upper, source=self.name)
+                self._lifecycle.check_running()  # A removal would have taken files meanwhile.
+            except Exception:
+                await stored.remove()
+                self._lifecycle.check_running()
+                raise
+        if request.keep:
+            stored.disown()
+        return Snapshot(self, id=stored.name, created=time.time(), source=self.name)
+
+    async def _inspect_exit(self) -> GuestExit:
+        assert self._sandbox
+        return await self._sandbox.inspect_exit()
+
+    async def _memory_is_full(self) -> bool:
+        cgroup = self._sandbox and self._sandbox.folder.cgroup
+        return bool(cgroup and cgroup.memory_is_full())
+
+    async def _destroy(self) -> None:
+        if self._sandbox:  # A start that fails has left nothing by the time that it raises.
+            await self._sandbox.remove(wait=not self._has_started)

@@ -1,0 +1,159 @@
+"""One set of namespaces on one folder: its start, its route, why it ended, and its removal."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import signal
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+
+from ..._linux import seccomp
+from ..._linux.cgroups import Cgroup, Limits
+from ..._store.store import Store
+from .. import GuestExit, ProcessLink, owner_labels
+from ..errors import SandboxError, StartFailed
+from ..options import GIB
+from ..utils import keep_from_forks, start_task
+from ._command import Launch, launcher
+from ._config import BubblewrapConfig
+from ._folder import SandboxFolder
+from ._machine import launch_failure
+from ._network import etc_files, open_route
+
+_KILLED = 128 + signal.SIGKILL
+
+
+class Sandbox:
+    link: ProcessLink | None = None
+    _route: ProcessLink | None = None
+
+    def __init__(self, store: Store, name: str, config: BubblewrapConfig) -> None:
+        self._config = config
+        self.folder = SandboxFolder(store, name, config.start_timeout)
+        memory = round(config.memory_gb * GIB) if config.memory_gb else None
+        self._limits = Limits(cpus=config.cpus, memory_bytes=memory, pids=config.pids_limit)
+        if self._limits != Limits():
+            self.folder.cgroup = Cgroup(name)
+        self._is_ending = asyncio.Event()
+
+    async def start(
+        self, layers: Sequence[str], launch: Launch, bound: Sequence[str] = ()
+    ) -> ProcessLink:
+        """Return the program's stdin and stdout. However this ends, `remove` must follow.
+
+        The `bound` layers are held after the others, for `launch` to mount by themselves.
+        """
+        folder, config = self.folder, self._config
+        labels: Mapping[str, str] = {**config.labels, **owner_labels(folder.name)}
+        self._guard = start_task(self._remove_if_loop_ends())
+        try:
+            folder.make(labels, etc_files(folder.hostname, config.extra_hosts))
+            folder.store.hold([*layers, *bound], folder.layers)
+            if folder.cgroup:
+                folder.cgroup.create(self._limits)
+            return await self._launch(replace(launch, layer_count=len(layers)))
+        except OSError as error:
+            cause = str(error) or "its mounts took too long (`start_timeout`)"
+            raise StartFailed(
+                f"Sandbox {folder.name} could not start: {cause}. Check this process's limits "
+                f"(`ulimit -a`), and the space in {folder.store.root}."
+            ) from error
+
+    async def _launch(self, launch: Launch) -> ProcessLink:
+        """Return once bwrap has set the sandbox up, as a route that came sooner would fail that."""
+        ours, theirs = socket.socketpair()
+        with ours, ExitStack() as passed:
+            passed.enter_context(theirs)
+            # bwrap describes the sandbox on the first, and closes the second when all is mounted.
+            openers: dict[str, Callable[[], int]] = {
+                "--info-fd": partial(os.dup, theirs.fileno()),
+                "--block-fd": theirs.detach,
+                "--json-status-fd": self.folder.open_status,
+                "--seccomp": _open_filter,
+            }
+            fds = {}
+            for option, opener in openers.items():
+                passed.callback(os.close, fd := opener())
+                keep_from_forks(fd)
+                fds[option] = fd
+            ours.shutdown(socket.SHUT_WR)
+            ours.setblocking(False)
+            command, env = launcher(self.folder, self._config, launch, fds)
+            self.link = link = await ProcessLink.open(
+                command, env=env, cwd=self.folder.layers, pass_fds=[*fds.values()]
+            )
+            self.folder.children.append(link)
+            passed.close()
+            told = b""
+            async with asyncio.timeout(self._config.start_timeout):
+                while data := await asyncio.get_running_loop().sock_recv(ours, 4096):
+                    told += data
+        with suppress(ValueError):
+            self._namespaces = json.loads(told)
+            return link
+        await link.wait(self._config.response_timeout)
+        raise self.failure() or StartFailed(f"Sandbox {self.folder.name} was killed. Try again.")
+
+    def failure(self) -> SandboxError | None:
+        """Return why the launcher failed, if it did not get as far as the program."""
+        assert self.link
+        return launch_failure(self.link.diagnostics(), self.folder.store.root)
+
+    async def set_route(self, is_open: bool) -> None:
+        if is_open and not self._route:
+            pid, inode = self._namespaces["child-pid"], self._namespaces["net-namespace"]
+            self._route = await open_route(self.folder, pid, inode)
+            self.folder.children.append(self._route)
+        elif self._route and not is_open:
+            await self._route.end()
+            self.folder.children.remove(self._route)
+            self._route = None
+
+    async def inspect_exit(self) -> GuestExit:
+        assert self.link
+        code, cgroup = await self.link.wait(self._config.response_timeout), self.folder.cgroup
+        if code is None:
+            return GuestExit(confirmed=False, cause="its stream was cut")
+        with suppress(OSError):  # Another process may have removed the cgroup.
+            if code == _KILLED and cgroup and cgroup.oom_kills():
+                return GuestExit(exit_code=code, out_of_memory=True)
+        cause = "was killed from outside" if code == _KILLED else f"exited with code {code}"
+        return GuestExit(exit_code=code, cause=f"its guest {cause}")
+
+    async def _remove_if_loop_ends(self) -> None:
+        """No engine would remove what a sandbox leaves when its stream closes with its loop."""
+        try:
+            await self._is_ending.wait()
+        except asyncio.CancelledError:
+            if not self._is_ending.is_set():
+                await self.remove(wait=True)
+            raise
+
+    async def remove(self, *, wait: bool) -> None:
+        """End every process. Without `wait`, the files are removed in the background."""
+        # A later removal must not trust the pid, which may be another sandbox's by then.
+        code = self.link.process.poll() if self.link and not self._is_ending.is_set() else None
+        is_orphan = code is not None and code < 0
+        self._is_ending.set()
+        for link in self.folder.children:
+            link.close()
+        is_dead = False
+        with suppress(OSError):  # A removal in the foreground tries again, and reports it.
+            await self.folder.kill(is_orphan=is_orphan)
+            is_dead = True
+        if is_dead and not wait:
+            self.folder.mark_ended()
+            await self.folder.remove_in_background()
+        else:
+            await self.folder.remove()
+
+
+def _open_filter() -> int:
+    fd = os.memfd_create("seccomp")
+    os.pwrite(fd, seccomp.program(), 0)
+    return fd

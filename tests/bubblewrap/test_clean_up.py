@@ -1,0 +1,108 @@
+"""However a sandbox or its harness ends, no process, mount, cgroup or folder is left."""
+
+import asyncio
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+import anyruntime as ar
+
+from ..support import leaks
+from ..support.specs import BUBBLEWRAP, source_of
+from ..support.waiting import started, until
+
+pytestmark = pytest.mark.bubblewrap
+
+BUSY = """
+async def main():
+    limited = "resource_limits" in ar.create({spec}).capabilities
+    async with ar.create({spec}, **({{"cpus": 1, "memory_gb": 1}} if limited else {{}})) as rt:
+        await rt.shell("mkdir -p a/b; chown -R 65534 a; chmod 0 a; setsid sleep 600 &")
+        print(rt.name, (await rt.snapshot(keep=False)).id)
+        await asyncio.sleep(600)
+asyncio.run(main())
+"""
+
+
+def pids_named(root, text):
+    return [pid for pid, command in leaks.descendants(root).items() if command.startswith(text)]
+
+
+async def busy(harness):
+    program = harness(BUSY.format(spec=source_of(BUBBLEWRAP)))
+    name, snapshot = (await program.line()).split()
+    assert pids_named(program.pid, "sleep 600")
+    assert leaks.stored_sandboxes(program.pid) == [name]
+    assert bool(leaks.cgroups_of(name)) == ("resource_limits" in ar.create(BUBBLEWRAP).capabilities)
+    assert name not in Path("/proc/self/mountinfo").read_text()
+    return program, name, snapshot, leaks.descendants(program.pid)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+async def test_a_killed_harness_leaves_nothing(harness, store, is_frozen):
+    program, name, snapshot, helpers = await busy(harness)
+    if is_frozen:  # The guest then cannot notice that its stream has ended.
+        os.kill(*pids_named(program.pid, "anyruntime"), signal.SIGSTOP)
+    await program.kill()
+    await until(lambda: not leaks.still_running(helpers))
+    assert not (store.sandboxes / name).exists() and not leaks.cgroups_of(name)
+    assert await store.find_snapshot(snapshot) is None
+
+
+@pytest.mark.alone
+async def test_gc_removes_what_a_killed_harness_and_its_watchdog_left(harness, store):
+    program, name, snapshot, helpers = await busy(harness)
+    os.kill(*pids_named(program.pid, "anyruntime"), signal.SIGSTOP)
+    os.kill(*(pid for pid, command in helpers.items() if "watchdog" in command), signal.SIGKILL)
+    await program.kill()
+    assert name in [found.name for found in await ar.gc(BUBBLEWRAP)]
+    await until(lambda: not leaks.still_running(helpers))
+    assert not (store.sandboxes / name).exists() and not leaks.cgroups_of(name)
+    assert await store.remove_snapshot(snapshot)
+
+
+async def test_when_stop_returns_every_process_is_dead_even_if_the_guest_was_frozen():
+    rt = await ar.create(BUBBLEWRAP).start()
+    await rt.shell("for n in 1 2 3; do setsid sleep 600 & done")
+    await until(lambda: len(pids_named(os.getpid(), "sleep 600")) == 3)
+    inside = [*pids_named(os.getpid(), "sleep 600"), *pids_named(os.getpid(), "anyruntime")]
+    os.kill(inside[-1], signal.SIGSTOP)
+    await rt.stop()
+    assert leaks.still_running(inside) == []
+    assert rt.name not in [found.name for found in await ar.list_sandboxes(BUBBLEWRAP)]
+
+
+async def test_a_guest_that_is_killed_from_outside_is_no_exit_code(rt):
+    running = await started(rt, "sleep 60")
+    os.kill(*pids_named(os.getpid(), "anyruntime"), signal.SIGKILL)
+    with pytest.raises(ar.SandboxGone, match="killed from outside"):
+        await running
+
+
+async def test_a_sandbox_outlives_its_bwrap_and_still_ends_at_the_stop(store):
+    async with ar.create(BUBBLEWRAP, network="none") as rt:
+        (guest,) = pids_named(os.getpid(), "anyruntime")
+        (parent,) = (
+            pid
+            for pid, row in leaks.process_table().items()
+            if row[0] == os.getpid() and "bwrap" in row[-1]
+        )
+        os.kill(parent, signal.SIGKILL)
+        await until(lambda: not leaks.still_running([parent]))
+        assert (await rt.run(["true"])).ok
+        os.kill(guest, signal.SIGSTOP)
+    assert leaks.still_running([guest]) == []
+
+
+async def test_a_name_that_is_a_path_removes_nothing(store):
+    stray = ar.SandboxInfo(type="bubblewrap", id="x", name="../layers", created=0, labels={})
+    with pytest.raises(ar.ConfigError, match="not a sandbox's name"):
+        await ar.remove_sandbox(BUBBLEWRAP, stray)
+
+
+async def test_a_loop_that_ends_takes_its_sandboxs_folder_along(store):
+    rt = await asyncio.to_thread(asyncio.run, ar.create(BUBBLEWRAP).start())
+    assert not (store.sandboxes / rt.name).exists()
+    await rt.stop()

@@ -1,0 +1,113 @@
+"""A machine that lacks something narrows the capabilities, or is told what to install."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import anyruntime as ar
+from anyruntime._linux.id_mapping import IdMapping
+from anyruntime.backends.bubblewrap import _machine, _network
+from anyruntime.testing import probe
+
+from ..support.specs import BUBBLEWRAP, DOCKER, source_of
+
+pytestmark = pytest.mark.bubblewrap
+
+TOOLS = ("bwrap", "unshare", "mount", "newuidmap", "newgidmap", "slirp4netns", "rm", "true")
+
+
+@pytest.fixture
+def without(tmp_path, monkeypatch):
+    def without(missing):
+        for tool in {*TOOLS} - {missing}:
+            if path := shutil.which(tool):
+                (tmp_path / tool).symlink_to(path)
+        monkeypatch.setenv("PATH", str(tmp_path))
+        monkeypatch.setattr(_machine, "_found", {})
+
+    return without
+
+
+async def test_with_no_bwrap_the_start_and_the_probe_name_its_package(without):
+    without("bwrap")
+    with pytest.raises(ar.BackendUnavailable, match="Install the package bubblewrap"):
+        await ar.create(BUBBLEWRAP).start()
+    assert "Install the package bubblewrap" in (await probe(BUBBLEWRAP)).reason
+
+
+async def test_with_no_network_program_only_an_open_network_is_refused(without):
+    without("slirp4netns")
+    with pytest.raises(ar.Unsupported, match=r"Install the package slirp4netns.*list of hosts"):
+        await ar.create(BUBBLEWRAP).start()
+    assert "Install the package slirp4netns" in (await probe(BUBBLEWRAP)).reason
+    async with ar.create(BUBBLEWRAP, network=ar.Network(allow=["example.com"])) as rt:
+        with pytest.raises(ar.Unsupported, match="slirp4netns"):
+            await rt.set_network("open")
+        assert "http://127.0.0.1" in (await rt.shell("echo $https_proxy")).stdout
+
+
+async def test_a_device_that_cannot_be_opened_is_named(monkeypatch):
+    monkeypatch.setattr(_network, "_TUN", "/dev/net/missing")
+    with pytest.raises(ar.Unsupported, match="chmod 666 /dev/net/missing"):
+        await ar.create(BUBBLEWRAP).start()
+
+
+def test_a_user_with_no_subordinate_ids_cannot_switch_and_is_told_why(monkeypatch):
+    monkeypatch.setattr(IdMapping, "current", lambda _: IdMapping(1000, 1000))
+    assert "user_switching" not in ar.create(BUBBLEWRAP, user="root").capabilities
+    with pytest.raises(ar.Unsupported, match="/etc/subuid"):
+        ar.create(BUBBLEWRAP, user="nobody")
+
+
+def test_with_no_cgroup_each_limit_is_refused_with_the_remedy(monkeypatch):
+    monkeypatch.setattr("anyruntime._linux.cgroups.why_unavailable", lambda: "Delegate one.")
+    for option in ("cpus", "memory_gb", "pids_limit"):
+        with pytest.raises(ar.Unsupported, match=f"{option}.*Delegate one"):
+            ar.create(BUBBLEWRAP, **{option: 1})
+
+
+REFUSED = f"""
+import asyncio, os, anyruntime as ar
+from anyruntime.testing import probe
+os.geteuid = lambda: 1000
+config = ar.create({source_of(BUBBLEWRAP)}, subordinate_ids=False).config
+print(asyncio.run(probe(config)).reason)
+"""
+
+
+def test_where_user_namespaces_are_off_the_probe_names_the_setting():
+    """The setting is changed in a user namespace of the test's own, which has its own value."""
+    script = 'echo 0 > /proc/sys/user/max_user_namespaces && exec "$@"'
+    command = ["unshare", "--user", "--map-root-user", "sh", "-c", script, "sh"]
+    said = subprocess.check_output([*command, sys.executable, "-c", REFUSED], text=True)
+    assert "sysctl -w user.max_user_namespaces=" in said
+
+
+@pytest.mark.parametrize(
+    ("said", "apparmor", "remedy"),
+    [
+        ("unshare: write failed /proc/self/uid_map: Operation not permitted", 1, "Ubuntu 24.04"),
+        ("unshare: unshare failed: Operation not permitted", 0, "seccomp=unconfined"),
+        ("bwrap: Can't mount proc on /newroot/proc: Operation not permitted", 0, "systempaths"),
+        ("mount: ../root: wrong fs type, bad option, bad superblock", 0, "local disk"),
+        ("unshare: unrecognized option '--map-users=1,1,2'", 0, "subordinate_ids=False"),
+        ("bwrap: Unknown option --size", 0, "0.7 or newer"),
+    ],
+)
+def test_each_failure_of_the_launcher_has_its_remedy(tmp_path, monkeypatch, said, apparmor, remedy):
+    (tmp_path / "kernel").mkdir()
+    (tmp_path / "kernel/apparmor_restrict_unprivileged_userns").write_text(f"{apparmor}\n")
+    monkeypatch.setattr(_machine, "_SYSCTL", tmp_path)
+    failure = _machine.launch_failure(f"{said}\n", Path("/store"))
+    assert isinstance(failure, ar.BackendUnavailable) and remedy in str(failure)
+
+
+@pytest.mark.docker
+async def test_in_a_default_container_the_error_names_the_flags():
+    async with ar.create(DOCKER, network="none", user="nobody") as container:
+        said = await container.run(["unshare", "--user", "--map-root-user", "--mount", "true"])
+    assert "seccomp=unconfined" in str(_machine.launch_failure(said.stderr, Path(os.sep)))
