@@ -283,6 +283,7 @@ async def test_private_images_are_pulled_with_the_login_and_hashed(
     async with ar.create(BARE_DOCKER, image=newer, pull="missing"):
         engine.api.tag(newer, base)
     assert await build(pull="never") == [newer, other]
+    await leaks.removals()
     for tag in tags:
         engine.api.remove_image(tag)
 

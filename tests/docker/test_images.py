@@ -1,10 +1,12 @@
 """What an image says is honoured, however little it holds."""
 
 import asyncio
+from unittest.mock import AsyncMock
 
 import pytest
 
 import anyruntime as ar
+from anyruntime._engine import sandbox
 
 from ..support import leaks
 from ..support.specs import BARE_DOCKER, BUSYBOX, DEBIAN, DOCKER
@@ -112,6 +114,18 @@ async def test_an_images_anonymous_volumes_go_with_it(derive, engine):
     (mount,) = (mount for mount in mounts if mount["Type"] == "volume")
     await leaks.removals()
     assert mount["Name"] not in {volume.name for volume in engine.volumes.list()}
+
+
+async def test_bytecode_is_shared_only_by_sandboxes_of_one_image_alone(monkeypatch, tmp_path):
+    monkeypatch.setattr(sandbox, "boot_guest", boot := AsyncMock(wraps=sandbox.boot_guest))
+
+    async def key(spec=DOCKER, **options):
+        await output("true", spec, network="none", **options)
+        return boot.call_args.kwargs["cache_key"]
+
+    assert None is not await key() == await key(env={"A": "b"}) != await key(BARE_DOCKER)
+    assert await key(mounts=f"{tmp_path}:/mnt") is None
+    assert await key(container_overlay={"Env": ["LD_PRELOAD="]}) is None
 
 
 async def test_a_wrapper_for_python_changes_no_commands_variables(derive):
