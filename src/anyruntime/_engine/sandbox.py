@@ -262,7 +262,8 @@ class ContainerSandbox(ChannelRuntime):
         """Sandboxes share what a Python has compiled only if it ran nothing but their images."""
         if self.config.mounts or self.config.container_overlay:
             return None
-        return self._image.id, self._python_volume and self._python_volume.name
+        volume = self._python_volume and self._python_volume.name
+        return self._engine.endpoint, self._image.id, volume  # An engine could claim any id.
 
     async def _inspect_exit(self) -> GuestExit:
         end = await self._container.inspect_exit()
