@@ -136,7 +136,7 @@ async def test_a_views_user_is_kept_and_no_untagged_image_stays(engine):
 
 @on_every_backend(needs={"snapshots"})
 @pytest.mark.slow("prime")
-async def test_a_killed_harness_leaves_no_snapshot(spec, harness, engine):
+async def test_a_killed_harness_leaves_no_snapshot(spec, harness, request):
     program = harness(f"""
         rt = ar.sync.create({source_of(spec)}).start()
         copies = rt.fork(2)
@@ -147,7 +147,10 @@ async def test_a_killed_harness_leaves_no_snapshot(spec, harness, engine):
     await program.kill()
     await until(lambda: not leaks.still_running(program.helpers))
     assert snapshot not in await listed(spec)
-    assert not leaks.containers_of(engine, program.pid)
+    if spec.type == "bubblewrap":
+        assert not leaks.stored_sandboxes(program.pid)
+    else:
+        assert not leaks.containers_of(request.getfixturevalue("engine"), program.pid)
 
 
 @on_every_backend(needs={"snapshots"})

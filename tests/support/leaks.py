@@ -1,6 +1,7 @@
 """Everything that a test could leave behind."""
 
 import asyncio
+import glob
 import json
 import os
 import subprocess
@@ -77,7 +78,7 @@ def socket_files(root):
 def stored_sandboxes(pid):
     """The folders that a harness has in the store of the bubblewrap backend, ended ones too."""
     found = []
-    for record in Store(IdMapping.current()).sandboxes.glob("*/*.json"):
+    for record in map(Path, glob.glob(f"{Store(IdMapping.current()).sandboxes}/*/*.json")):
         with suppress(OSError, ValueError, KeyError):  # It is another worker's, and in flux.
             owner = json.loads(json.loads(record.read_text())["labels"]["anyruntime.owner"])
             found += [record.parent.name] * (owner["pid"] == pid)
@@ -85,7 +86,7 @@ def stored_sandboxes(pid):
 
 
 def cgroups_of(name):
-    return [str(path) for path in Path("/sys/fs/cgroup").glob(f"**/*{name}*")]
+    return [folder for folder, _, _ in os.walk("/sys/fs/cgroup") if folder.endswith(name)]
 
 
 def descriptors():

@@ -7,6 +7,7 @@ import pwd
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 # With these, a sandbox has the ids from 0 to 65536, which include `nobody`.
@@ -62,12 +63,13 @@ class IdMapping:
         return [*words, "--"]
 
 
+@cache
 def _first_subordinate(path: str, uid: int) -> int | None:
     """Return the start of the user's first range that is large enough."""
     names = {str(uid)}
     with suppress(KeyError):
         names.add(pwd.getpwuid(uid).pw_name)
-    with suppress(OSError):
+    with suppress(FileNotFoundError, PermissionError):
         for line in Path(path).read_text(errors="replace").splitlines():
             with suppress(ValueError):
                 name, first, count = line.strip().split(":")

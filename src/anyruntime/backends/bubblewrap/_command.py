@@ -80,7 +80,7 @@ def launcher(
     """
     ids = folder.store.ids
     lower = ":".join(map(str, reversed(range(launch.layer_count))))
-    options = f"lowerdir={lower},upperdir=../files/upper,workdir=../files/work"
+    options = f"lowerdir={lower},upperdir=../upper,workdir=../work"
     script = _MOUNT_ROOT + (_GUARD_DEVICES if ids.is_root else "")
     # The kernel's newer interface takes only 255 bytes for the list of layers.
     env = {"PATH": DEFAULT_PATH, "LIBMOUNT_FORCE_MOUNT2": "always"}

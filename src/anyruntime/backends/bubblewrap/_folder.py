@@ -8,7 +8,6 @@ import fcntl
 import json
 import os
 import re
-import shutil
 import signal
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,9 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from ..._linux.cgroups import Cgroup
+from ..._store.layers import names_in
 from ..._store.store import Store
 from .. import NAME_LABEL, OwnedResource, ProcessLink, SandboxInfo
-from ..utils import gather_all, in_thread, until_readable
+from ..utils import gather_all, until_readable
 
 ETC_FILES = ("hostname", "hosts", "resolv.conf")
 # The record holds the labels and the cgroup. It is renamed once nothing runs.
@@ -33,7 +33,7 @@ class SandboxFolder(OwnedResource):
     def __init__(self, store: Store, name: str, timeout: float) -> None:
         super().__init__(name, timeout=timeout, location=store.root)
         self.store, self.path = store, store.sandboxes / name
-        self.layers, self.upper = self.path / "layers", self.path / "files/upper"
+        self.layers, self.upper = self.path / "layers", self.path / "upper"
         self.hostname = name.rpartition("-")[2]
         self.cgroup: Cgroup | None = None
         self.children: list[ProcessLink] = []
@@ -49,7 +49,7 @@ class SandboxFolder(OwnedResource):
         self.path.mkdir(0o700)
         record = {"labels": labels, "cgroup": self.cgroup and self.cgroup.to_json()}
         (self.path / _RECORD).write_text(json.dumps(record))
-        for name in ("root", "layers", "files", "files/work", "files/upper"):
+        for name in ("root", "layers", "work", "upper"):
             (self.path / name).mkdir()
         self.upper.chmod(0o755)  # It becomes the sandbox's root folder, whatever our umask.
         for name, text in etc.items():
@@ -95,10 +95,13 @@ class SandboxFolder(OwnedResource):
             return False
         if cgroup := self.cgroup or _recorded_cgroup(self.path):
             cgroup.remove()
-        await self.store.remove_tree(self.path / "files")
+        for name in ("upper", "work"):
+            with suppress(OSError):  # A start that found no descriptor left has nothing more.
+                (self.path / name).rmdir()
+            if os.path.lexists(self.path / name):
+                await self.store.remove_tree(self.path / name)
         await self.store.release(self.layers)
-        with suppress(FileNotFoundError):
-            await in_thread(shutil.rmtree, self.path)
+        _remove_flat(self.path)
         return True
 
     def _is_transient(self, error: Exception) -> bool:
@@ -121,6 +124,15 @@ async def _kill_namespace(pid: int, namespace: int) -> None:
         os.close(pidfd)
 
 
+def _remove_flat(folder: Path) -> None:
+    """Remove a folder of files and empty folders. The record goes last, so `gc` finds any rest."""
+    for name in sorted(names_in(folder), key=lambda name: name in (_RECORD, _ENDED_RECORD)):
+        with suppress(FileNotFoundError):  # Another process may be removing it too.
+            (os.rmdir if (folder / name).is_dir() else os.unlink)(folder / name)
+    with suppress(FileNotFoundError):
+        folder.rmdir()
+
+
 def _recorded_cgroup(folder: Path) -> Cgroup | None:
     for name in (_RECORD, _ENDED_RECORD):
         with suppress(FileNotFoundError, ValueError):
@@ -134,10 +146,12 @@ def is_sandbox_name(name: str) -> bool:
 
 
 def list_folders(store: Store, backend: str) -> list[SandboxInfo]:
-    found = []
+    found, folders = [], names_in(store.sandboxes)
     for name in (_RECORD, _ENDED_RECORD):
-        for record in store.sandboxes.glob(f"*/{name}"):
-            with suppress(FileNotFoundError, ValueError):  # It is just being made or removed.
+        for record in (store.sandboxes / folder / name for folder in folders):
+            with suppress(
+                FileNotFoundError, NotADirectoryError, ValueError
+            ):  # It is just being made or removed.
                 labels = json.loads(record.read_bytes())["labels"]
                 info = SandboxInfo.from_labels(backend, labels, record.stat().st_mtime)
                 is_shown = name == _RECORD or info.owner_state != "alive"

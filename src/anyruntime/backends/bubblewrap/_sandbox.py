@@ -127,10 +127,11 @@ class Sandbox:
 
     async def _remove_if_loop_ends(self) -> None:
         """No engine would remove what a sandbox leaves when its stream closes with its loop."""
+        owner = os.getpid()  # A forked child's loop may end too.
         try:
             await self._is_ending.wait()
         except asyncio.CancelledError:
-            if not self._is_ending.is_set():
+            if os.getpid() == owner and not self._is_ending.is_set():
                 await self.remove(wait=True)
             raise
 
