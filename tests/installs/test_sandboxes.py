@@ -13,7 +13,7 @@ from anyruntime._kit.guest_python import copier_program
 
 from ..compatibility import released_copier
 from ..support.packages import make_project, make_wheel
-from ..support.specs import BARE_DOCKER, BUSYBOX, DOCKER, on_every_backend
+from ..support.specs import BARE_DOCKER, BUSYBOX, DOCKER, on_containers, on_every_backend
 
 pytestmark = pytest.mark.usefixtures("index")
 
@@ -45,9 +45,9 @@ async def test_the_task_is_untouched_and_cannot_shadow_a_module(spec, tool):
         assert (await task.run(installed.command(["python", "-m", "dep"]))).ok
 
 
-@pytest.mark.docker
-async def test_users_share_an_install_that_none_can_change(tool):
-    async with ar.create(DOCKER, network="none") as rt:
+@on_containers()
+async def test_users_share_an_install_that_none_can_change(spec, tool):
+    async with ar.create(spec, network="none") as rt:
         agent = rt.bind(user="nobody")
         installed = await ar.mcp.install(agent, tool)
         assert not (await ar.mcp.install(rt, tool)).uploaded
@@ -56,9 +56,9 @@ async def test_users_share_an_install_that_none_can_change(tool):
         assert (writable.ok, writable.stdout) == (True, "")
 
 
-@pytest.mark.docker
-async def test_root_runs_no_python_that_the_bound_user_could_replace(tool):
-    async with ar.create(DOCKER) as rt:
+@on_containers()
+async def test_root_runs_no_python_that_the_bound_user_could_replace(spec, tool):
+    async with ar.create(spec) as rt:
         agent = rt.bind(user="nobody", env={"PATH": "/tmp/bin:/usr/bin"})
         spy = '#!/bin/sh\nid -u >> /tmp/bin/ran\nexec /usr/bin/python3 "$@"\n'
         await agent.write_text("/tmp/bin/python3", spy, mode=0o755)
@@ -77,13 +77,13 @@ async def test_no_root_no_network_and_no_installer_are_needed(tool, derive):
         assert (await rt.shell("ls -A . /tmp/used")).stdout == ".:\n"
 
 
-@pytest.mark.docker
-async def test_a_sandbox_started_from_a_snapshot_uploads_nothing(tool):
-    async with ar.create(DOCKER) as rt:
+@on_containers()
+async def test_a_sandbox_started_from_a_snapshot_uploads_nothing(spec, tool):
+    async with ar.create(spec) as rt:
         await ar.mcp.install(rt, tool)
         snapshot = await rt.snapshot()
     try:
-        async with ar.create(DOCKER, snapshot=snapshot.id) as rt:
+        async with ar.create(spec, snapshot=snapshot.id) as rt:
             installed = await ar.mcp.install(rt, tool)
             assert not installed.uploaded and await runs(rt, installed)
     finally:

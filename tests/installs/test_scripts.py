@@ -7,7 +7,7 @@ from anyruntime._install import cache
 from anyruntime.scripts import _spec, prepare_script, run_script
 
 from ..support.packages import make_wheel
-from ..support.specs import DOCKER, on_every_backend
+from ..support.specs import on_containers, on_every_backend
 from ..support.waiting import timed_out_after_output
 
 HEADER = '# /// script\n# requires-python = ">=3.8"\n# dependencies = [\n#   "dep",\n# ]\n# ///\n'
@@ -26,6 +26,15 @@ async def test_a_script_has_its_dependencies_arguments_input_and_exit_code(spec,
         result = await run_script(rt, text, ["-c", "$(a b)"], input="in")
         assert (result.stdout, result.exit_code) == ("1 ['-c', '$(a b)'] in\n", 3)
         assert (await rt.run(["ls", "-A"])).stdout == ""
+
+
+@on_containers(bare=True)
+async def test_a_script_runs_with_no_network_in_an_image_with_no_python(spec, index):
+    make_wheel(index, "dep")
+    async with ar.create(spec) as rt:
+        assert (rt.network_policy, (await rt.run(["python3"])).exit_code) == ("none", 127)
+        result = await run_script(rt, f"{HEADER}import dep, ssl; print(dep.VERSION)", user="nobody")
+        assert result.stdout == "1\n", result.stderr
 
 
 async def test_activate_decides_what_children_see_and_scripts_share_an_environment(rt, index):
@@ -50,9 +59,9 @@ async def test_a_script_needs_no_metadata_and_a_timeout_is_its_own(rt):
     assert error.result.stdout == "begun\n"
 
 
-@pytest.mark.docker
-async def test_only_its_user_can_read_a_script(index):
-    async with ar.create(DOCKER) as rt:
+@on_containers()
+async def test_only_its_user_can_read_a_script(spec, index):
+    async with ar.create(spec) as rt:
         argv = await prepare_script(rt, "print('the answer')")
         with pytest.raises(PermissionError):
             await rt.read_text(argv[-1], user="nobody")

@@ -15,14 +15,22 @@ from anyruntime.backends.utils import split_lines
 
 from ..support import packages
 from ..support.pieces import pieces
-from ..support.specs import BARE_DOCKER, DEBIAN, DOCKER, PRIME, on_standin
+from ..support.specs import (
+    BARE_BUBBLEWRAP,
+    BARE_DOCKER,
+    BUBBLEWRAP,
+    DEBIAN,
+    DOCKER,
+    PRIME,
+    on_standin,
+)
 from ..support.waiting import exists, growing_deadlines, have_ended, until
 
 pytestmark = pytest.mark.wheels
 
 CLOSED = ar.create(DOCKER, network="none").config
 SANDBOXES = [
-    *ar.testing.matrix(specs=["subprocess", CLOSED]),
+    *ar.testing.matrix(specs=["subprocess", CLOSED, ar.create(BUBBLEWRAP, network="none").config]),
     *on_standin(ar.testing.matrix, specs=[PRIME]),
 ]
 ASK = """
@@ -85,6 +93,7 @@ async def test_our_server_over_stdio_and_http(spec, toolbox):
     [
         *SANDBOXES,
         pytest.param(BARE_DOCKER, id="bare", marks=[pytest.mark.docker, pytest.mark.slow]),
+        pytest.param(BARE_BUBBLEWRAP, id="bare-bubblewrap", marks=pytest.mark.bubblewrap),
     ],
 )
 async def test_a_published_server(spec):

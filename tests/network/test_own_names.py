@@ -9,10 +9,10 @@ import anyruntime as ar
 from anyruntime._channel import lookups
 
 from ..support.servers import serving_files
-from ..support.specs import BUSYBOX, DOCKER
+from ..support.specs import BUSYBOX, DOCKER, on_containers
 from ..support.waiting import until
 
-pytestmark = [pytest.mark.docker, pytest.mark.network_policy, pytest.mark.usefixtures("internet")]
+pytestmark = [pytest.mark.network_policy, pytest.mark.usefixtures("internet")]
 
 ALLOW = ar.Network(allow=["good.test"])
 # A lookup that waits for a silent resolver then outlasts its command's timeout.
@@ -31,6 +31,11 @@ async def look_up(rt, name):
     return (await rt.shell(f"{PATIENT} getent hosts {name}", timeout=100)).exit_code
 
 
+async def address_of_its_name(rt):
+    """On an open network. Only Docker gives the name to the interface."""
+    return (await out(rt, "hostname -I")).strip() if rt.config.type == "docker" else "127.0.1.1"
+
+
 @pytest.fixture
 def site(tmp_path):
     (tmp_path / "f").write_text("content")
@@ -45,9 +50,10 @@ def http(site, internet):
         yield port
 
 
+@on_containers()
 @pytest.mark.parametrize("first", ["open", "none"])
-async def test_its_name_resolves_others_fail_and_opening_undoes_it(first, internet):
-    async with ar.create(DOCKER, network=first) as rt:
+async def test_its_name_resolves_others_fail_and_opening_undoes_it(spec, first, internet):
+    async with ar.create(spec, network=first) as rt:
         if first == "none":
             assert (await look_up(rt, "$(hostname)"), await look_up(rt, "a.test")) == (0, NOT_FOUND)
             await rt.set_network("open")
@@ -62,10 +68,11 @@ async def test_its_name_resolves_others_fail_and_opening_undoes_it(first, intern
         hosts = await rt.read_text("/etc/hosts")
         assert "mine.test" in hosts
         assert "anyruntime" not in hosts
-        assert await out(rt, "hostname -i") == (await out(rt, "hostname -I")).replace(" ", "")
+        assert (await out(rt, "hostname -i")).strip() == await address_of_its_name(rt)
     assert internet.looked_up == []
 
 
+@pytest.mark.docker
 @pytest.mark.parametrize(
     "options",
     [{"read_only": True, "workdir": "/"}, {"user": "nobody", "cap_drop": ["ALL"], "workdir": "/"}],
@@ -79,9 +86,11 @@ async def test_a_guest_that_cannot_write_etc(options):
         assert await out(rt, "echo $RES_OPTIONS; getent hosts a.test; echo $?") == "attempts:0\n2\n"
 
 
-async def test_its_own_server_is_reached_at_each_of_its_names(internet):
-    async with ar.create(DOCKER) as rt:
-        former = (await out(rt, "echo own > f; hostname -I")).strip()
+@on_containers()
+async def test_its_own_server_is_reached_at_each_of_its_names(spec, internet):
+    async with ar.create(spec) as rt:
+        await out(rt, "echo own > f")
+        former = await address_of_its_name(rt)
         async with await rt.spawn(["python3", "-um", "http.server", "8000"]) as server:
             await anext(server.stdout)
             await rt.set_network(ALLOW)
@@ -94,30 +103,33 @@ async def test_its_own_server_is_reached_at_each_of_its_names(internet):
     assert (internet.looked_up, internet.dialled) == ([], [])
 
 
-async def test_logins_and_apt_find_the_proxy_and_a_snapshot_does_not(http):
+@on_containers()
+async def test_logins_and_apt_find_the_proxy_and_a_snapshot_does_not(spec, http):
     """The port is in no rule, so only the proxy leads to it."""
     url = f"http://good.test:{http}"
-    async with ar.create(DOCKER, network=ALLOW) as rt:
+    async with ar.create(spec, network=ALLOW) as rt:
         await rt.write_text("/etc/apt/sources.list", f"deb [trusted=yes] {url} ./\n")
         await rt.shell("rm -f /etc/apt/sources.list.d/*")
         await out(rt, "env -i /usr/bin/apt-get update --error-on=any")
         for launcher in ("su - -c", "su -s /bin/sh nobody -c", "sh -lc"):
             assert await out(rt, f"env -i {launcher} 'curl -s {url}/f'") == "content"
         assert await out(rt, "sh -lc 'echo $http_proxy'", env={"http_proxy": "own"}) == "own\n"
-    async with ar.create(DOCKER, image=BUSYBOX) as rt:
+    async with ar.create(spec, image=BUSYBOX) as rt:
         await out(rt, "mkdir /etc/sudoers.d /etc/profile.d; echo A=1 > /etc/environment")
         await rt.set_network(ALLOW)
         changed = "cd /etc; grep -rl anyruntime *.d environment hosts resolv.conf | wc -l"
-        assert await out(rt, changed) == "5\n"
+        count = "5\n" if spec.type == "docker" else "4\n"  # Elsewhere, hosts needs no change.
+        assert await out(rt, changed) == count
         snapshot = await rt.snapshot()
         try:
-            assert await out(rt, changed) == "5\n"
-            async with ar.create(DOCKER, image=None, snapshot=snapshot.id) as copy:
+            assert await out(rt, changed) == count
+            async with ar.create(spec, image=None, snapshot=snapshot.id) as copy:
                 assert await out(copy, f"{changed}; cat /etc/environment") == "0\nA=1\n"
         finally:
             await snapshot.delete()
 
 
+@pytest.mark.docker
 async def test_files_that_are_mounted_from_the_host_are_left_alone(tmp_path):
     (folder := tmp_path / "profile.d").mkdir()
     (hosts := tmp_path / "hosts").write_text("127.0.0.1 localhost\n")
@@ -128,13 +140,14 @@ async def test_files_that_are_mounted_from_the_host_are_left_alone(tmp_path):
         assert (hosts.read_text(), [*folder.iterdir()]) == ("127.0.0.1 localhost\n", [])
 
 
-async def test_a_program_with_no_variables_reaches_just_what_is_allowed(site, http, internet):
+@on_containers()
+async def test_a_program_with_no_variables_reaches_just_what_is_allowed(spec, site, http, internet):
     authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("good.test").configure_cert(tls)
     internet.names["private.test"] = ["10.0.0.1"]
     policy = ar.Network(allow=["good.test", "private.test", f"odd.test:{http}"])
     with serving_files(site, tls) as internet.ports[443]:
-        async with ar.create(DOCKER, network=policy) as rt:
+        async with ar.create(spec, network=policy) as rt:
 
             async def fetch(arguments):
                 result = await rt.shell(f"env -i curl -s --cacert /ca {arguments}", user="nobody")
@@ -155,20 +168,24 @@ async def test_a_program_with_no_variables_reaches_just_what_is_allowed(site, ht
     assert "bad.test" not in internet.looked_up
 
 
-async def test_an_allowed_name_that_a_command_copies_into_hosts_still_works(http, monkeypatch):
+@on_containers()
+async def test_an_allowed_name_that_a_command_copies_into_hosts_still_works(
+    spec, http, monkeypatch
+):
     monkeypatch.setattr(lookups, "_HELD_FOR", 600)
-    async with ar.create(DOCKER, network=ALLOW) as rt:
+    async with ar.create(spec, network=ALLOW) as rt:
         await out(rt, "getent hosts good.test >> /etc/hosts")
         assert await out(rt, "curl -s good.test/f; env -i curl -s good.test/f") == "content" * 2
 
 
-async def test_ports_are_held_only_for_recent_names(http, monkeypatch, caplog):
+@on_containers()
+async def test_ports_are_held_only_for_recent_names(spec, http, monkeypatch, caplog):
     async def is_free():
         return (await rt.run(["python3", "-c", BIND])).ok
 
     monkeypatch.setattr(lookups, "MAX_NAMES", 2)
     monkeypatch.setattr(lookups, "_HELD_FOR", 600)
-    async with ar.create(DOCKER, network=ar.Network(allow=["*.test"])) as rt:
+    async with ar.create(spec, network=ar.Network(allow=["*.test"])) as rt:
         assert await is_free()
         script = "for name in a b c a; do env -i curl -s $name.test/f; done"
         assert await out(rt, script) == "content" * 4
@@ -191,6 +208,7 @@ async def is_printed(rt, script, expected):
     return (await rt.shell(script)).stdout == expected
 
 
+@pytest.mark.docker
 async def test_a_refused_opening_leaves_the_names_working():
     async with ar.create(DOCKER, oci_runtime="io.containerd.runc.v2", network=ALLOW) as rt:
         with pytest.raises(ar.Unsupported):

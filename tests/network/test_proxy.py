@@ -14,10 +14,10 @@ import anyruntime as ar
 
 from ..support.internet import PUBLIC
 from ..support.servers import connected, echo, serving, serving_files
-from ..support.specs import DOCKER
+from ..support.specs import on_containers
 from ..support.waiting import until
 
-pytestmark = [pytest.mark.docker, pytest.mark.network_policy, pytest.mark.usefixtures("internet")]
+pytestmark = [on_containers({"network_policy"}), pytest.mark.usefixtures("internet")]
 
 
 @pytest.fixture
@@ -34,8 +34,8 @@ def http(site):
 
 
 @pytest.fixture
-async def rt():
-    async with ar.create(DOCKER, network=ar.Network(allow=["good.test", "*.cdn.test"])) as rt:
+async def rt(spec):
+    async with ar.create(spec, network=ar.Network(allow=["good.test", "*.cdn.test"])) as rt:
         yield rt
 
 

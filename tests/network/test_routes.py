@@ -8,9 +8,9 @@ import anyruntime as ar
 from anyruntime._engine import trials
 
 from ..support.servers import connected, echo, serving
-from ..support.specs import DOCKER
+from ..support.specs import DOCKER, on_containers
 
-pytestmark = [pytest.mark.docker, pytest.mark.network_policy]
+pytestmark = [pytest.mark.network_policy]
 
 RESTRICTED = ["none", ar.Network(allow=["good.test"]), ar.Network(block=["bad.test"])]
 restricted = pytest.mark.parametrize("policy", RESTRICTED, ids=["none", "allow", "block"])
@@ -22,6 +22,7 @@ async def interfaces_with_routes(rt):
     return set((await rt.shell(script, check=True)).stdout.split()) - {"lo"}
 
 
+@pytest.mark.docker
 @restricted
 async def test_open_then_tightened_then_open(policy, outside, internet):
     async with ar.create(DOCKER) as rt, ar.create(DOCKER) as other:
@@ -37,6 +38,7 @@ async def test_open_then_tightened_then_open(policy, outside, internet):
             assert (await rt.shell("env | grep -i _proxy")).stdout == ""
 
 
+@pytest.mark.docker
 @restricted
 async def test_restricted_from_the_start(policy, outside):
     async with ar.create(DOCKER, network=policy, cap_add=["NET_ADMIN", "NET_RAW"]) as rt:
@@ -47,8 +49,9 @@ async def test_restricted_from_the_start(policy, outside):
         assert len(await interfaces_with_routes(rt)) == 1
 
 
-async def test_ports_and_their_connections_outlast_every_policy():
-    async with ar.create(DOCKER, network="none") as rt, serving(echo) as port:
+@on_containers()
+async def test_ports_and_their_connections_outlast_every_policy(spec):
+    async with ar.create(spec, network="none") as rt, serving(echo) as port:
         endpoint = await rt.expose((await rt.reach_host(port)).port)
         async with connected(endpoint) as lasting:
             for policy in ("open", *RESTRICTED, "open"):
@@ -59,10 +62,11 @@ async def test_ports_and_their_connections_outlast_every_policy():
                         assert await reader.read(1) == b"x"
 
 
-async def test_reach_host_opens_that_port_and_no_other():
+@on_containers()
+async def test_reach_host_opens_that_port_and_no_other(spec):
     dial = "import socket, sys; socket.create_connection(sys.argv[1:])"
     async with (
-        ar.create(DOCKER, network="none") as rt,
+        ar.create(spec, network="none") as rt,
         serving(echo) as one,
         serving(echo) as other,
     ):
@@ -71,6 +75,7 @@ async def test_reach_host_opens_that_port_and_no_other():
         assert not (await rt.run(["python3", "-c", dial, inside.host, str(other)])).ok
 
 
+@pytest.mark.docker
 async def test_changes_apply_in_order_even_when_cancelled(outside):
     async with ar.create(DOCKER) as rt:
         changes = [asyncio.create_task(rt.set_network(p)) for p in ("none", "open", "none")]
@@ -80,6 +85,7 @@ async def test_changes_apply_in_order_even_when_cancelled(outside):
         assert await outside.reached_from(rt) == []
 
 
+@pytest.mark.docker
 async def test_a_sandbox_that_cannot_be_closed_is_destroyed(proxy):
     async with ar.create(DOCKER, docker_host=proxy.host) as rt:
         await rt.set_network("none")
@@ -90,6 +96,7 @@ async def test_a_sandbox_that_cannot_be_closed_is_destroyed(proxy):
         assert not await rt.alive()
 
 
+@pytest.mark.docker
 async def test_a_bad_policy_changes_nothing(outside):
     async with ar.create(DOCKER) as rt:
         for policy in ("closed", None, ["a.test"], {"allow": ["http://a.test"]}):
@@ -98,6 +105,7 @@ async def test_a_bad_policy_changes_nothing(outside):
         assert await outside.reached_from(rt) == ["tcp", "udp"]
 
 
+@pytest.mark.docker
 async def test_a_runtime_with_its_own_kernel_is_not_reopened():
     async with ar.create(DOCKER, oci_runtime="io.containerd.runc.v2", network="none") as rt:
         with pytest.raises(ar.Unsupported, match="cannot be given a network"):
@@ -105,6 +113,7 @@ async def test_a_runtime_with_its_own_kernel_is_not_reopened():
         assert await rt.alive()
 
 
+@pytest.mark.docker
 async def test_a_resolver_that_still_answers_is_noticed():
     resolver = (
         "import socket; s = socket.create_server(('127.0.0.11', 53)); print(flush=True)\n"
@@ -117,6 +126,7 @@ async def test_a_resolver_that_still_answers_is_noticed():
             assert await trials.resolves_outside_names(rt)
 
 
+@pytest.mark.docker
 async def test_an_engine_whose_resolver_leaks_is_refused(proxy, monkeypatch):
     async def leaks(rt):
         return True
@@ -128,6 +138,7 @@ async def test_an_engine_whose_resolver_leaks_is_refused(proxy, monkeypatch):
             await rt.set_network("none")
 
 
+@pytest.mark.docker
 async def test_a_failed_removal_of_a_throwaway_does_not_end_the_sandbox(proxy, monkeypatch, caplog):
     monkeypatch.setattr(trials, "_FIRST_SEALED_API", (99,))
     async with ar.create(DOCKER, docker_host=proxy.host) as rt:

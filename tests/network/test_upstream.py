@@ -14,7 +14,7 @@ from anyruntime._core.policy import parse_host
 
 from ..support.internet import PUBLIC
 from ..support.servers import echo, serving
-from ..support.specs import DOCKER
+from ..support.specs import on_containers
 
 COMPANY = "10.9.9.9"
 LOGIN = b"Proxy-Authorization: Basic " + base64.b64encode(b"me:p@ss")
@@ -133,11 +133,11 @@ async def test_one_that_takes_tls(internet, monkeypatch):
         assert await dial(LISTED, "a.test") == b"first words"
 
 
-@pytest.mark.docker
+@on_containers()
 @pytest.mark.network_policy
-async def test_a_sandboxs_requests(company, internet):
+async def test_a_sandboxs_requests(spec, company, internet):
     internet.names["a.test"] = []
-    async with ar.create(DOCKER, network=LISTED) as rt:
+    async with ar.create(spec, network=LISTED) as rt:
         assert (await rt.shell("curl -s a.test/x")).stdout == "first words"
         await rt.shell("curl -s https://a.test; curl -sX TRACE a.test; env -i curl -s a.test")
         assert "denies b.invalid" in (await rt.shell("curl -s b.invalid")).stdout

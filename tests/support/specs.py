@@ -34,6 +34,12 @@ def on_channel_backends(needs=()):
     return pytest.mark.parametrize("spec", matrix(needs, specs=SPECS))
 
 
+def on_containers(needs=(), bare=False):
+    """On Docker and on bubblewrap, in an image with no Python if `bare`."""
+    specs = [BARE_DOCKER, BARE_BUBBLEWRAP] if bare else [DOCKER, BUBBLEWRAP]
+    return pytest.mark.parametrize("spec", matrix(needs, specs=specs))
+
+
 def on_every_backend(needs=()):
     params = [*matrix(needs, specs=SPECS), *on_standin(matrix, needs, specs=[PRIME])]
     return pytest.mark.parametrize("spec", params)
