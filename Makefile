@@ -43,9 +43,9 @@ test-engines: images compose engine
 # tests without. It needs root, to become that user.
 .PHONY: test-rootless
 AS_USER = tests/bubblewrap/as-user.sh $(1) sh -c '$(BIN)/python runtimes/images/store.py && "$$@"' sh
-test-rootless: images wheels
+test-rootless: images wheels frameworks
 	$(call AS_USER) $(BIN)/pytest --numprocesses 3 --maxschedchunk 1 \
-		-m 'bubblewrap and not docker' --ignore tests/project --ignore tests/adapters $(ARGS)
+		-m 'bubblewrap and not docker' --ignore tests/project $(ARGS)
 	$(call AS_USER,--no-ids) $(BIN)/pytest --numprocesses 3 -m 'not docker' tests/bubblewrap $(ARGS)
 
 # On a throwaway Kubernetes, then on Podman. Both need root.

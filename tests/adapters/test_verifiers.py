@@ -81,8 +81,8 @@ def test_a_validation_gets_the_tasks_image_workdir_and_limits(verifiers):
     assert json.loads(results.read_text())["valid"] is True, output
 
 
-@pytest.mark.docker
-async def test_a_rollout_reaches_the_model_from_a_closed_network(verifiers, outside):
+async def roll_out(verifiers, name, **env):
+    """Checks that the task is solved through a scripted model. Returns the output and the trace."""
     asked = []
 
     async def model(reader, writer):
@@ -97,7 +97,7 @@ async def test_a_rollout_reaches_the_model_from_a_closed_network(verifiers, outs
         writer.write(b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nConnection: close\r\n")
         writer.write(b"Content-Length: %d\r\n\r\n%s" % (len(body), body))
 
-    (verifiers.folder / "run.toml").write_text(ROLLOUT)
+    (verifiers.folder / "run.toml").write_text(ROLLOUT.replace("Docker", name))
     async with serving(model) as port:
         output = await asyncio.to_thread(
             verifiers.run,
@@ -105,13 +105,21 @@ async def test_a_rollout_reaches_the_model_from_a_closed_network(verifiers, outs
             *("--env.agent.harness.id", "one_turn", "--model", "scripted"),
             *("--client.base-url", f"http://127.0.0.1:{port}/v1", "--client.api-key-var", "DUMMY"),
             DUMMY="none",
-            OUTSIDE=f"{outside.address}:{outside.lines()[0]}",
+            **env,
         )
     [episodes] = verifiers.folder.glob("out/*/traces.jsonl")
     [trace] = json.loads(episodes.read_text())["traces"]
     assert not trace["errors"], output
     assert trace["rewards"]["answered"]["score"] == 1
     assert "Write the answer." in json.dumps(asked)
+    return output, trace
+
+
+@pytest.mark.docker
+async def test_a_rollout_reaches_the_model_from_a_closed_network(verifiers, outside):
+    _, trace = await roll_out(
+        verifiers, "Docker", OUTSIDE=f"{outside.address}:{outside.lines()[0]}"
+    )
     assert (trace["info"]["open_in_setup"], trace["info"]["open_for_agent"]) == (True, False)
     assert outside.lines()[1:] == ["tcp"]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from .packages import ROOT
 
 ENVIRONMENTS = ROOT / ".tools" / "envs"
-_KEPT_VARIABLES = ("PATH", "PYTHONPATH", "TMPDIR", "LANG", "DOCKER_")
+_KEPT_VARIABLES = ("PATH", "PYTHONPATH", "TMPDIR", "LANG", "DOCKER_", "ANYRUNTIME_STORE_DIR")
 
 
 def sealed_environment(home):

@@ -59,6 +59,25 @@ def tools():
 
 
 @task
+def ready():
+    model = scripted(
+        ("bash", {"command": "pwd; cat /note.txt /set-up; grep -o '[a-z0-9]*:' /proc/net/dev"}),
+        ("bash_session", {"action": "type_submit", "input": "cd /etc; echo $((6 * 7)) in $PWD"}),
+    )
+    sample = Sample("go", files={"note.txt": "a note\n"}, setup="echo ready > set-up")
+    steps = [use_tools(bash(timeout=60), bash_session()), generate()]
+    return Task([sample], solver=steps, model=model, sandbox=("docker", "ready/compose.yaml"))
+
+
+@task
+def one_service():
+    keys = {"user": "nobody", "working_dir": "/srv", "environment": {"N": "7"}}
+    service = ComposeService(image=DEBIAN, command="sleep infinity", **keys)
+    sample = Sample("go", sandbox=("docker", ComposeConfig(services={"default": service})))
+    return Task([sample], solver=observe(lambda: shell("echo $(id -un) $PWD $N")))
+
+
+@task
 def built():
     config = ("docker", "image/Dockerfile")
     return Task([Sample("go")], solver=observe(lambda: shell("cat /built")), sandbox=config)

@@ -188,7 +188,7 @@ async def main():
         if isolated:
             assert await sh(runtime, "pwd") == runtime.config.workdir == "/app"
             await users(runtime)
-        if NAME == "Docker":
+        if NAME in ("Docker", "Bubblewrap"):
             await network_phases(runtime)
         if NAME == "Prime":
             await runtime.backend.prepare_execution([runtime.host_url(HOST_URL)])

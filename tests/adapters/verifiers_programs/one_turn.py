@@ -1,5 +1,7 @@
 """A harness that asks the model once from the sandbox, and runs the reply as a shell command."""
 
+import os
+
 import verifiers.v1 as vf
 from sums import reaches_outside
 
@@ -18,6 +20,7 @@ subprocess.run(reply["choices"][0]["message"]["content"], shell=True, check=True
 
 class OneTurn(vf.Harness[vf.HarnessConfig]):
     async def launch(self, ctx, trace, runtime, endpoint, secret, mcp_urls, data):
-        trace.info["open_for_agent"] = await reaches_outside(runtime)
+        if "OUTSIDE" in os.environ:
+            trace.info["open_for_agent"] = await reaches_outside(runtime)
         argv = ["python3", "-c", PROGRAM, endpoint, ctx.model, data.prompt_text]
         return await runtime.run(argv, {"SECRET": secret})

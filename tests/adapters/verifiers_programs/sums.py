@@ -26,6 +26,8 @@ class Sum(vf.Task[vf.TaskData]):
             ["sh", "-c", "chmod 777 .; mkdir -m 777 ~nobody"], {}
         )  # verifiers wants a home.
         await runtime.write("question", b"6 * 7")
+        limits = (await runtime.run(["sh", "-c", LIMITS], {})).stdout.split()
+        trace.info["is_limited"] = limits[:2] == [str(2**29), "50000"]
         if "OUTSIDE" in os.environ:
             trace.info["open_in_setup"] = await reaches_outside(runtime)
         if "HANG" in os.environ:

@@ -24,10 +24,14 @@ from harbor.environments.docker import (
 from harbor.environments.docker.compose_env import ComposeInfraEnvVars, legacy_log_mount_env_vars
 from harbor.environments.options import EnvironmentOptions
 from harbor.models.task.config import NetworkMode, NetworkPolicy
+from harbor.models.trial.config import ResourceMode
+from harbor.utils.logger import logger
 from pydantic import ConfigDict, Field
 
 import anyruntime as ar
 
+from ..._core.errors import cannot_honour
+from .._limits import without_unenforceable
 from ._commands import execute
 
 _KEEP_ALIVE = ("sh", "-c", "sleep infinity")
@@ -35,6 +39,7 @@ _NOT_FOUND = 127
 _FROM_THE_TASK = ("dockerfile", "compose", "snapshot", "network")
 # A profile may have these. Harbor takes `mounts` for an argument of its own.
 _NOT_AS_KWARGS = {"image": "Set docker_image in task.toml", "mounts": "Use Harbor's --mounts"}
+_TO_CHOOSE = "Pass --cpus and --memory as `limit` to be refused instead, or as `ignore` for quiet."
 
 
 class Options(EnvironmentOptions):
@@ -95,10 +100,11 @@ class Environment(BaseEnvironment):
     def capabilities(self) -> EnvironmentCapabilities:
         flags = self._backend.capabilities
         policies = ar.Capability.NETWORK_POLICY in flags
-        # Docker's proxy is known to take IPv6 rules. Prime refuses them.
-        ipv6 = policies and self._on_docker
+        # Our own proxy is known to take IPv6 rules. Prime refuses them.
+        ipv6 = policies and self._is_local
+        on_bubblewrap = isinstance(self._backend.config, ar.BubblewrapConfig)
         return EnvironmentCapabilities(
-            gpus=ar.Capability.RESOURCE_LIMITS in flags,
+            gpus=ar.Capability.RESOURCE_LIMITS in flags and not on_bubblewrap,
             docker_compose=ar.Capability.COMPOSE in flags,
             disable_internet=policies,
             dynamic_network_policy=policies,
@@ -116,8 +122,8 @@ class Environment(BaseEnvironment):
         return _chosen_backend(self.options)
 
     @property
-    def _on_docker(self) -> bool:
-        return isinstance(self._backend.config, ar.DockerConfig)
+    def _is_local(self) -> bool:
+        return isinstance(self._backend.config, ar.DockerConfig | ar.BubblewrapConfig)
 
     def _takes(self, option: str) -> bool:
         return option in type(self._backend.config).model_fields
@@ -175,10 +181,9 @@ class Environment(BaseEnvironment):
         from_task = {
             "name": self.session_id,
             "workdir": self.task_env_config.workdir,
-            "cpus": self._effective_cpus,
-            "memory_gb": _gigabytes(self._effective_memory_mb),
+            **self._limits(),
             # Few engines can limit a disk, and Harbor's own Docker provider does not try.
-            "disk_gb": None if self._on_docker else _gigabytes(self._effective_storage_mb),
+            "disk_gb": None if self._is_local else _gigabytes(self._effective_storage_mb),
             "gpu": self._effective_gpus,
             "fallback_workdir": self._takes("fallback_workdir") and "/",
         }
@@ -189,6 +194,13 @@ class Environment(BaseEnvironment):
             "network": _policy(self.network_policy),
         }
 
+    def _limits(self) -> dict[str, Any]:
+        """Under Harbor's `auto`, a provider applies what it can. Any other mode is a demand."""
+        modes = {"cpus": self._resource_mode("cpu"), "memory_gb": self._resource_mode("memory")}
+        asked = {"cpus": self._effective_cpus, "memory_gb": _gigabytes(self._effective_memory_mb)}
+        optional = {key: asked.pop(key) for key, mode in modes.items() if mode == ResourceMode.AUTO}
+        return {**asked, **without_unenforceable(self._backend, optional, logger, _TO_CHOOSE)}
+
     def _source(self, force_build: bool, scratch: Path) -> dict[str, Any]:
         image = self.task_env_config.docker_image
         if not definition.should_use_prebuilt_docker_image(
@@ -197,6 +209,8 @@ class Environment(BaseEnvironment):
             image = None
         # A backend that builds nothing itself may still build through Compose.
         if self._uses_compose or not (image or self._takes("dockerfile")):
+            if ar.Capability.COMPOSE not in type(self._backend).capabilities:
+                raise self._needs_an_image()
             return {"image": None, "compose": self._project(image, scratch)}
         source: dict[str, Any] = {"image": image}
         if not image:
@@ -204,6 +218,18 @@ class Environment(BaseEnvironment):
         if self._takes("command") and "command" not in self._backend.config.model_fields_set:
             source["command"] = _KEEP_ALIVE
         return source
+
+    def _needs_an_image(self) -> ar.Unsupported:
+        backend, task = self._backend.config.type, self.environment_name
+        advice = "Run it with --ek backend=docker"
+        if self._uses_compose:
+            return cannot_honour(backend, "compose", advice, f"{task} has a Compose file")
+        advice += (
+            ". Or build the image elsewhere, name it as docker_image in task.toml, and leave out "
+            "--force-build"
+        )
+        cause = f"it builds no images, and {task} needs its Dockerfile built"
+        return cannot_honour(backend, "dockerfile", advice, cause)
 
     def _project(self, image: str | None, scratch: Path) -> ar.Compose:
         env, memory_mb = self._startup_env(), self._effective_memory_mb

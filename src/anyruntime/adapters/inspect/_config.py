@@ -10,6 +10,7 @@ import site
 import stat
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,15 +22,16 @@ from inspect_ai.util import ComposeConfig, is_dockerfile
 import anyruntime as ar
 
 from ..._compose.documents import Budget, check_size
+from ..._core.errors import cannot_honour
+from ._single_service import KEEP_ALIVE, NAME_AN_IMAGE, options_of
 
 LABEL = "inspect-ai.task"
 PROFILE_VARIABLE = "ANYRUNTIME_INSPECT_PROFILE"
 TRUST_VARIABLE = "ANYRUNTIME_INSPECT_TRUST"
 READABLE_VARIABLE = "ANYRUNTIME_INSPECT_READABLE"
 
-# These two are what Inspect's own provider uses.
+# This is what Inspect's own provider uses.
 _DEFAULT_IMAGE = "python:3.12-bookworm"
-_KEEP_ALIVE = ("tail", "-f", "/dev/null")
 
 _SOURCES = (
     *("image", "dockerfile", "build_context", "build_args", "build_target"),
@@ -74,7 +76,7 @@ def runtime_for(
     options = {key: getattr(base, key) for key in base.model_fields_set}
     if config is not None:
         options = {key: value for key, value in options.items() if key not in _SOURCES}
-        options |= _from_task(base, config, _Sample(metadata, scratch))
+        options |= _from_task(profile, config, _Sample(metadata, scratch))
     if "fallback_workdir" in type(base).model_fields:
         options.setdefault("fallback_workdir", "/")
     has_source = any(options.get(key) for key in _SOURCES if key != "command")
@@ -87,9 +89,14 @@ def runtime_for(
     return ar.create(base.type, **options)
 
 
-def _from_task(base: ar.RuntimeConfig, config: object, sample: _Sample) -> dict[str, Any]:
+def _from_task(profile: ar.Runtime, config: object, sample: _Sample) -> dict[str, Any]:
+    base, has = profile.config, type(profile).capabilities
+    only_images = ar.Capability.TASK_IMAGES in has and ar.Capability.COMPOSE not in has
     if isinstance(config, ComposeConfig):
         table = config.model_dump(mode="json", by_alias=True, exclude_none=True)
+        if only_images:
+            file = _written(table, sample)  # Read back, its numbers are text, as a file's are.
+            return options_of(_load(file, _read(file), trust=True), base)
         return {"compose": _generated(table, Path.cwd(), sample)}
     if not isinstance(config, str):
         raise ar.ConfigError(
@@ -98,7 +105,12 @@ def _from_task(base: ar.RuntimeConfig, config: object, sample: _Sample) -> dict[
         )
     path = _real_place(Path(config), sample)
     if is_dockerfile(config):
+        if only_images and not isinstance(base, ar.DockerConfig):
+            advice = f"Run this task on Docker. Or build {path} elsewhere, {NAME_AN_IMAGE}"
+            raise cannot_honour(base.type, "dockerfile", advice, "it builds no images")
         return _from_dockerfile(base, path, sample)
+    if only_images:
+        return options_of(_load(path, _read_compose(path), _is_trusted()), base)
     return {"compose": _project(path, path.parent, sample)}
 
 
@@ -117,10 +129,10 @@ def _from_dockerfile(base: ar.RuntimeConfig, path: Path, sample: _Sample) -> dic
     """One container starts sooner, but only Compose builds off Docker."""
     if isinstance(base, ar.DockerConfig):
         _read(path)  # So that a wrong path fails once, and not in each sample.
-        return {"dockerfile": path, "command": _KEEP_ALIVE}
+        return {"dockerfile": path, "command": KEEP_ALIVE}
     service = {
         "build": {"context": ".", "dockerfile": path.name.replace("$", "$$")},
-        "command": _KEEP_ALIVE,
+        "command": KEEP_ALIVE,
         "init": True,
         **({} if "network" in base.model_fields_set else {"network_mode": "none"}),
     }
@@ -128,16 +140,18 @@ def _from_dockerfile(base: ar.RuntimeConfig, path: Path, sample: _Sample) -> dic
 
 
 def _generated(table: Mapping[str, object], folder: Path, sample: _Sample) -> ar.Compose:
+    return _project(_written(table, sample), folder, sample)
+
+
+def _written(table: Mapping[str, object], sample: _Sample) -> Path:
     file = sample.scratch / "compose.yaml"
     file.write_text(json.dumps(table, ensure_ascii=False), encoding="utf-8")
-    return _project(file, folder, sample)
+    return file
 
 
 def _project(file: Path, folder: Path, sample: _Sample) -> ar.Compose:
     trust = _is_trusted()
-    if not trust and file.exists():
-        check_size(file)
-    text = _read(file)
+    text = _read_compose(file)
     words = set(re.findall(r"\w+", text))
     variables = {name: os.environ[name] for name in words & os.environ.keys()} if trust else {}
     for key, value in sample.metadata.items():
@@ -168,18 +182,24 @@ def _named_folders() -> list[Path]:
 
 def _default_service(file: Path, text: str, trust: bool) -> str:
     """Follow Inspect's rule, under which a service named `main` is like any other."""
+    services = _load(file, text, trust).get("services") or {}
+    marks = {name: keys.get("x-default") for name, keys in services.items() if keys}
+    return str(next((name for name, mark in marks.items() if mark and mark != "0"), "default"))
+
+
+def _load(file: Path, text: str, trust: bool) -> dict[Any, Any]:
+    """Parse a Compose file, in which each service is then a table or empty."""
     text = text.replace("\t", " ")  # Compose takes tabs between words, and this parser does not.
-    try:
+    with suppress(yaml.YAMLError, AttributeError, KeyError, RecursionError):
         if not trust:  # Loading the file expands its merge keys.
             Budget().parse_text(file, text)
-        services = yaml.load(text, _ComposeLoader).get("services") or {}
-        marks = {name: keys.get("x-default") for name, keys in services.items() if keys}
-        return str(next((name for name, mark in marks.items() if mark and mark != "0"), "default"))
-    except (yaml.YAMLError, AttributeError, KeyError, RecursionError):
-        raise ar.ConfigError(
-            f"{file} is not a Compose file of one YAML document. Mend it, or if it is a profile, "
-            "end its name in .toml."
-        ) from None
+        document: dict[Any, Any] = yaml.load(text, _ComposeLoader)
+        if all(isinstance(keys or {}, dict) for keys in (document.get("services") or {}).values()):
+            return document
+    raise ar.ConfigError(
+        f"{file} is not a Compose file of one YAML document. Mend it, or if it is a profile, "
+        "end its name in .toml."
+    )
 
 
 def _is_trusted() -> bool:
@@ -187,6 +207,12 @@ def _is_trusted() -> bool:
     if value not in ("", "0", "false", "1", "true"):
         raise ar.ConfigError(f"{TRUST_VARIABLE} is neither true nor false. Set it to 1 or 0.")
     return value in ("1", "true")
+
+
+def _read_compose(file: Path) -> str:
+    if not _is_trusted() and file.exists():
+        check_size(file)
+    return _read(file)
 
 
 def _read(path: Path) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, ClassVar, Self
@@ -23,9 +24,12 @@ import anyruntime as ar
 
 from ..._core.events import log
 from ..._core.tasks import start_task
+from .._limits import without_unenforceable
 from ._network import HostRoutes, egress_policy
 
+_verifiers_log = logging.getLogger("verifiers.v1.runtimes.anyruntime")
 _IMAGE_SOURCES = ("image", "dockerfile", "snapshot", "compose")
+_TO_INSIST = "To be refused instead, set `cpus` or `memory_gb` in `options`."
 _IN_BACKGROUND = 'exec > "$1" 2>&1; shift; "$@" &'
 
 
@@ -114,7 +118,8 @@ class Backend(RuntimeBackend):
         }
 
     def _create(self) -> ar.Runtime:
-        own = ar.create(self.config.profile or self.backend, **self.config.options).config
+        backend = ar.create(self.config.profile or self.backend, **self.config.options)
+        own = backend.config
         if own.type != self.backend:
             raise ar.ConfigError(
                 f"The profile is for {own.type}, and `import_path` for {self.backend}. Change one."
@@ -126,7 +131,9 @@ class Backend(RuntimeBackend):
             chosen = chosen | {"image"}
         defaults = {"name": self.name, **self.default_options()}
         options = {key: value for key, value in defaults.items() if key not in chosen}
-        options |= {key: value for key, value in self.task_options().items() if value is not None}
+        # verifiers only warns of a resource that a runtime does not support.
+        asked = without_unenforceable(backend, self.task_options(), _verifiers_log, _TO_INSIST)
+        options |= {key: value for key, value in asked.items() if value is not None}
         policy = egress_policy(self.config, []) if self.network_restricted else "open"
         if isinstance(policy, ar.Network):  # So a rule is refused before anything is provisioned.
             options["network"] = policy

@@ -1,0 +1,31 @@
+"""A task's limits, where its framework's rule is to go on without those that cannot be enforced."""
+
+from __future__ import annotations
+
+from functools import cache
+from logging import Logger
+from typing import Any
+
+import anyruntime as ar
+
+
+def without_unenforceable(
+    backend: ar.Runtime, options: dict[str, Any], log: Logger, advice: str
+) -> dict[str, Any]:
+    """Leave out the CPU and memory limits if `backend` has none, and warn once of each.
+
+    `log` is the framework's, as its runner shows no other.
+    """
+    if ar.Capability.RESOURCE_LIMITS in backend.capabilities:
+        return options
+    kept = dict(options)
+    for option, name in (("cpus", "CPU"), ("memory_gb", "memory")):
+        if kept.pop(option, None):
+            reason = backend._lacks(ar.Capability.RESOURCE_LIMITS, "It")
+            _warn_once(log, f"Tasks run without their {name} limit. {reason} {advice}")
+    return kept
+
+
+@cache
+def _warn_once(log: Logger, message: str) -> None:
+    log.warning("%s", message)
