@@ -167,6 +167,7 @@ def leaves_nothing(request, scratch_root):
     before = leaks.snapshot(scratch_root, engine)
     yield
     leaks.wait_for_removals()
+    leaks.wait_for_watchdogs(scratch_root, before)
     assert leaks.snapshot(scratch_root, engine) - before == set()
 
 

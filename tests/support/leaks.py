@@ -5,6 +5,7 @@ import glob
 import json
 import os
 import subprocess
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -87,6 +88,15 @@ def stored_sandboxes(pid):
 
 def cgroups_of(name):
     return [folder for folder, _, _ in os.walk("/sys/fs/cgroup") if folder.endswith(name)]
+
+
+def wait_for_watchdogs(root, before):
+    """A killed harness's container may go before its watchdog has removed the socket's file."""
+    give_up_at = time.monotonic() + 30
+    while time.monotonic() < give_up_at:
+        if {("socket", file.name) for file in socket_files(root)} <= before:
+            return
+        time.sleep(0.02)
 
 
 def descriptors():
