@@ -33,7 +33,13 @@ def describe_machine(engine):
         store = f"the containerd store ({store})"
     return (
         f"Docker Engine {info['ServerVersion']} on {store}, {info['NCPU']} CPUs"
-        f" ({info['Architecture']}), Python {platform.python_version()}."
+        f" ({info['Architecture']}), {describe_load()}"
+    )
+
+
+def describe_load():
+    return (
+        f"Python {platform.python_version()}."
         f" The load average was {os.getloadavg()[0]:.1f} at the start."
     )
 

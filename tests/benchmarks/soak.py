@@ -1,4 +1,4 @@
-"""`make soak`: many Docker sandboxes at once, then many episodes that go wrong on purpose.
+"""`make soak`: many sandboxes at once, then many episodes that go wrong on purpose.
 
 Prints Markdown tables. Exits with 1 on a wrong result, a leftover or a stall. Needs Linux.
 """
@@ -14,23 +14,24 @@ import statistics
 import sys
 import threading
 import time
-from contextlib import AsyncExitStack, closing, suppress
+from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
-
-import docker
 
 import anyruntime as ar
 
 from ..support import leaks
-from .measuring import IMAGE, describe_machine, timed
+from .measuring import timed
 from .soak_episodes import Episodes, set_up, work
+from .soak_witnesses import open_witness
 from .stalls import watching_stalls
 
 LONGEST_STALL = 0.1
 SAMPLES = 10
 # "Flat" is read as at most this many times the figure at the small count.
 FLAT = 1.5
+# For each backend, the sandboxes that are alive at once, and the episodes.
+SIZES = {"docker": (200, 1000), "bubblewrap": (1000, 10_000)}
 
 
 def private_mib(pid):
@@ -45,15 +46,16 @@ async def guest_mib(rt):
 
 
 async def each(items, action, at_once):
-    turns = asyncio.Semaphore(at_once)
+    items = iter(items)
 
-    async def in_turn(item):
-        async with turns:
+    async def worker():
+        for item in items:
             await action(item)
 
     async with asyncio.TaskGroup() as group:
-        for item in items:
-            group.create_task(in_turn(item))
+        for _ in range(at_once):
+            group.create_task(worker())
+            await asyncio.sleep(0)
 
 
 async def median_ms(actions):
@@ -63,16 +65,20 @@ async def median_ms(actions):
 async def crowd(config, args, witness):
     """Grow to each count in turn. Returns the figures at each."""
     alive, columns = [], {}
+
+    async def add_one(_):
+        alive.append(rt := ar.create(config))
+        await rt.start()
+
     async with ar.create(config) as first:  # Pays for imports and caches, and keeps the watchdog.
         await work(first, random.Random(args.seed), 20)
         memory, descriptors = private_mib("self"), len(leaks.descriptors())
         try:
             for count in (args.few, args.sandboxes):
-                more = [ar.create(config) for _ in range(count - len(alive))]
-                alive += more
-                growing, _ = await timed(partial(each, more, ar.Runtime.start, args.at_once))
-                if (seen := len(await asyncio.to_thread(witness.containers))) != count + 1:
-                    raise AssertionError(f"The engine has {seen} containers, not {count + 1}")
+                more = range(count - len(alive))
+                growing, _ = await timed(partial(each, more, add_one, args.at_once))
+                for kind, seen in (await asyncio.to_thread(witness.alive)).items():
+                    assert len(seen) == count + 1, f"There are {len(seen)} {kind}, not {count + 1}"
                 columns[count] = {
                     f"Start, {args.at_once} at a time (ms a sandbox)": 1000 * growing / len(more),
                     **await timings(config, alive),
@@ -92,50 +98,27 @@ async def timings(config, alive):
     async with AsyncExitStack() as stack:
         for rt in extra:
             stack.push_async_callback(rt.stop)
+        start = await median_ms(rt.start for rt in extra)
+        stop = await median_ms(rt.stop for rt in extra)
+        await leaks.removals()
         return {
-            "One more start (ms)": await median_ms(rt.start for rt in extra),
-            "One stop (ms)": await median_ms(rt.stop for rt in extra),
+            "One more start (ms)": start,
+            "One stop (ms)": stop,
             "`true` (ms)": await median_ms(
                 lambda rt=rt: rt.run(["true"], check=True) for rt in sample
             ),
         }
 
 
-class Witness:
-    """The Docker SDK, which shares no code with the backend. It sees only this run's things."""
-
-    def __init__(self):
-        self._api = docker.from_env(timeout=300).api
-        self.close()  # It has asked for the engine's version.
-        self.labels = {"soak": os.urandom(8).hex()}
-        self.originals = set()
-
-    def containers(self):
-        found = self._api.containers(all=True, filters={"label": f"soak={self.labels['soak']}"})
-        self.close()  # Its connection would count as a sandbox's.
-        return [container["Id"] for container in found]
-
-    def snapshots(self):
-        filters = [{"label": f"anyruntime.snapshot.source={name}"} for name in self.originals]
-        return [image["Id"] for each in filters for image in self._api.images(filters=each)]
-
-    def remove(self, container):
-        with suppress(docker.errors.NotFound):
-            self._api.remove_container(container, force=True)
-
-    def close(self):
-        self._api.close()
-
-
-async def episodes(config, args, witness):
+async def episodes(config, args, witness, originals):
     async def setup(rt):
-        witness.originals.add(rt.name)
+        originals.add(rt.name)
         await set_up(rt)
 
     size = max(args.at_once // 2, 1)
     async with ar.Pool(config, size=size, max_live=3 * size, setup=setup) as pool:
         await pool.warm()
-        ran = Episodes(config, pool, lambda id: asyncio.to_thread(witness.remove, id), args.seed)
+        ran = Episodes(witness, pool, args.seed)
         await ran.run(args.episodes, args.at_once)
     return ran
 
@@ -151,13 +134,14 @@ class Complaints(logging.Handler):
         self.lines.append(f"Logged by {record.name}: {self.format(record)}")
 
 
-async def soak(config, args, witness):
+async def soak(args, witness):
+    config, originals = witness.config, set()
     crowd_seconds, columns = await timed(lambda: crowd(config, args, witness))
-    episode_seconds, ran = await timed(lambda: episodes(config, args, witness))
+    episode_seconds, ran = await timed(lambda: episodes(config, args, witness, originals))
+    await leaks.removals()
     left = {  # Now, as the end of the event loop would clear some of them away.
         "tasks": asyncio.all_tasks() - {asyncio.current_task()},
-        "containers": await asyncio.to_thread(witness.containers),
-        "snapshots": await asyncio.to_thread(witness.snapshots),
+        **await asyncio.to_thread(witness.left, originals),
         "processes": await asyncio.to_thread(leaks.descendants, os.getpid()),
     }
     return columns, crowd_seconds, ran, episode_seconds, left
@@ -180,12 +164,15 @@ def print_scale(columns):
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sandboxes", type=int, default=200, help="alive at once")
+    parser.add_argument("backend", choices=SIZES)
+    parser.add_argument("--sandboxes", type=int, help="alive at once")
     parser.add_argument("--few", type=int, help="the count to compare with; a tenth by default")
-    parser.add_argument("--episodes", type=int, default=1000)
+    parser.add_argument("--episodes", type=int)
     parser.add_argument("--at-once", type=int, default=8, help="starts, and episodes")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--network", choices=["open", "none"], default="open")
+    sandboxes, episodes = SIZES[parser.parse_args().backend]
+    parser.set_defaults(sandboxes=sandboxes, episodes=episodes)
     args = parser.parse_args()
     args.few = max(args.sandboxes // 10, 1) if args.few is None else args.few
     if not 0 < args.few < args.sandboxes or args.episodes < 0 or args.at_once < 1:
@@ -195,19 +182,18 @@ def parse_arguments():
 
 def main():
     args = parse_arguments()
-    with closing(docker.from_env()) as engine:
-        machine = describe_machine(engine)
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # The usual 1,024 are too few.
     logging.getLogger().addHandler(complaints := Complaints())
     threads, descriptors = {*threading.enumerate()}, {*leaks.descriptors()}
-    asyncio.run(ar.list_sandboxes("docker"))  # It imports pydantic, the backend and httpx.
-    with closing(Witness()) as witness, watching_stalls() as stalls:
-        options = {"pull": "never", "labels": witness.labels, "network": args.network}
-        running = soak(ar.DockerConfig(image=IMAGE, **options), args, witness)
-        columns, crowd_seconds, ran, episode_seconds, left = asyncio.run(running)
+    with open_witness(args.backend, args.network) as witness:
+        asyncio.run(ar.list_sandboxes(witness.config))  # It imports the backend, and httpx.
+        with watching_stalls() as stalls:
+            columns, crowd_seconds, ran, episode_seconds, left = asyncio.run(soak(args, witness))
     left["threads"] = {*threading.enumerate()} - threads
     left["descriptors"] = {*leaks.descriptors()} - descriptors
 
-    print(f"{time.strftime('%F')}, seed {args.seed}. {machine}\n")
+    print(f"{time.strftime('%F')}, seed {args.seed}. {witness.machine}\n")
     print_scale(columns)
     table(
         ("Measure", "Result"),
@@ -218,6 +204,7 @@ def main():
         ("Warnings logged", len(complaints.lines)),
         *((f"Left: {name}", len(found)) for name, found in left.items()),
         ("Longest callback, less its wait for a core", f"{stalls.own * 1000:.0f} ms"),
+        ("The same, less garbage collection", f"{stalls.without_collector * 1000:.0f} ms"),
         ("Longest callback by CPU time", f"{stalls.cpu * 1000:.0f} ms"),
         ("Longest callback by the clock", f"{stalls.wall * 1000:.0f} ms"),
         ("Longest garbage collection", f"{stalls.collector * 1000:.0f} ms"),

@@ -15,7 +15,7 @@ FATES = {
     "cancelled from its stop": 1,
     "command cancelled": 2,
     "command timed out": 2,
-    "container removed": 3,
+    "ended from outside": 3,
 }
 BASE = "from setup"
 
@@ -75,10 +75,10 @@ async def _cancel_a_command(rt):
     await _until_sleepers(rt, 0, "processes after a cancellation")
 
 
-async def _lose_the_container(rt, rng, remove):
+async def _lose_the_sandbox(rt, rng, witness):
     async def remove_soon(delay):
         await asyncio.sleep(delay)
-        await remove(rt.id)
+        await asyncio.to_thread(witness.remove, rt.id)
 
     removal = asyncio.create_task(remove_soon(rng.uniform(0, 0.05)))
     try:
@@ -88,13 +88,13 @@ async def _lose_the_container(rt, rng, remove):
         return expect("why a removed sandbox is gone", error.reason, "lost")
     finally:
         await removal
-    raise WrongResult(f"a removed container gave a result: {result}")
+    raise WrongResult(f"a removed sandbox gave a result: {result}")
 
 
 class Episodes:
-    def __init__(self, config, pool, remove, seed):
-        """`remove` takes a container away behind the library's back."""
-        self._config, self._pool, self._remove, self._seed = config, pool, remove, seed
+    def __init__(self, witness, pool, seed):
+        self._witness, self._config, self._pool, self._seed = witness, witness.config, pool, seed
+        self._fates = FATES | dict(witness.fates)
         self._used = set()
         self.outcomes, self.wrong = Counter(), []
 
@@ -109,7 +109,7 @@ class Episodes:
 
     async def _judge(self, number):
         rng = random.Random(f"{self._seed} {number}")
-        [fate] = rng.choices([*FATES], [*FATES.values()])
+        [fate] = rng.choices([*self._fates], [*self._fates.values()])
         try:
             async with asyncio.timeout(None) as cancellation:
                 await self._episode(rng, fate, cancellation)
@@ -135,9 +135,11 @@ class Episodes:
             files = await rt.shell("cat base data 2> /dev/null")
             expect("a new sandbox's files", files.stdout, BASE * is_pooled)
             await work(rt, rng, 5)
-            if fate == "container removed":
-                await _lose_the_container(rt, rng, self._remove)
+            if fate == "ended from outside":
+                await _lose_the_sandbox(rt, rng, self._witness)
                 return
+            if fate == "helpers killed":
+                await asyncio.to_thread(self._witness.kill_helpers, rt.id)
             if fate == "command timed out":
                 await _time_out(rt, rng)
             if fate == "command cancelled":

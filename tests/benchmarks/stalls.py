@@ -6,7 +6,6 @@ import os
 import time
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from unittest import mock
 
 
 @dataclass
@@ -19,6 +18,8 @@ class Stalls:
     wall: float = 0
     collector: float = 0
     """CPU time of one garbage collection, which counts towards its callback too."""
+    without_collector: float = 0
+    """As `own`, less the garbage collections of any thread, which hold up all the others."""
     culprit: str = ""
 
 
@@ -43,27 +44,34 @@ def _describe(handle):
 @contextmanager
 def watching_stalls():
     """For an event loop on this thread, which must be the only one."""
-    stalls, run, collection_began = Stalls(), asyncio.Handle._run, 0
+    stalls, run = Stalls(), asyncio.Handle._run
+    collection_began = collecting = 0
 
     def timed_run(handle):
+        nonlocal collecting
+        collecting = 0
         waited, cpu, wall = queue.waited(), time.thread_time(), time.perf_counter()
         run(handle)
         wall, cpu = time.perf_counter() - wall, time.thread_time() - cpu
         own = max(cpu, wall - (queue.waited() - waited))
         if own > stalls.own:
             stalls.own, stalls.culprit = own, _describe(handle)
+        stalls.without_collector = max(stalls.without_collector, own - collecting)
         stalls.cpu, stalls.wall = max(stalls.cpu, cpu), max(stalls.wall, wall)
 
     def timed_collection(phase, _):
-        nonlocal collection_began
+        nonlocal collection_began, collecting
         if phase == "start":
             collection_began = time.thread_time()
         else:
-            stalls.collector = max(stalls.collector, time.thread_time() - collection_began)
+            seconds = time.thread_time() - collection_began
+            stalls.collector, collecting = max(stalls.collector, seconds), collecting + seconds
 
-    with closing(_RunQueue()) as queue, mock.patch.object(asyncio.Handle, "_run", timed_run):
+    with closing(_RunQueue()) as queue:
+        asyncio.Handle._run = timed_run
         gc.callbacks.append(timed_collection)
         try:
             yield stalls
         finally:
+            asyncio.Handle._run = run
             gc.callbacks.remove(timed_collection)
