@@ -6,13 +6,15 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 
 from ..support.frameworks import ENVIRONMENTS, sealed_environment
 from ..support.packages import ROOT
 from .image import image_with_swe_rex
+from .store import bubblewrap_on
 
-OURS, FLOOR = "anyruntime", "Floor"
+DOCKER, BUBBLEWRAP, FLOOR = "Our Docker", "Our bubblewrap", "Floor"
+OURS = (DOCKER, BUBBLEWRAP)
 # Each peer's module under contestants/, and its package, after which its environment is named.
 PEERS = {
     "docker SDK": ("sdk", "docker"),
@@ -37,13 +39,21 @@ def peer_versions():
 
 
 class Arena:
-    def __init__(self, engine, image, workers):
+    def __init__(self, engine, image, workers, bubblewrap):
+        """`bubblewrap` is that backend's config, or None where it cannot run."""
         self._engine, self._image, self._workers = engine, image, workers
+        self._bubblewrap = bubblewrap
         self._containers_of_others = self._containers()
+        self.names = [*workers]
+        self.ours = [name for name in OURS if name in workers]
 
     def sampler(self, name, workload, sandbox=None, **arguments):
         """`sandbox` holds options for the contestant, and `arguments` are for the workload."""
-        request = {"workload": workload, "sandbox": sandbox or {}, "arguments": arguments}
+        sandbox = sandbox or {}
+        if name == BUBBLEWRAP:
+            image, store = self._bubblewrap.image, str(self._bubblewrap.store)
+            sandbox = {"backend": "bubblewrap", "image": image, "store": store, **sandbox}
+        request = {"workload": workload, "sandbox": sandbox, "arguments": arguments}
 
         async def sample():
             await asyncio.sleep(0)  # Asking blocks, so this is where Ctrl-C takes effect.
@@ -78,6 +88,9 @@ class Arena:
         return {container["Id"][:12] for container in listed}
 
     async def _until_empty(self):
+        """Our own workers answer only once their removals in the background have ended."""
+        if self._bubblewrap and (left := [*self._bubblewrap.store.glob("*/*/sandboxes/*")]):
+            sys.exit(f"The folders of sandboxes were left: {' '.join(map(str, left))}")
         deadline = time.monotonic() + REMOVAL_SECONDS
         while left := self._containers() - self._containers_of_others:
             if time.monotonic() > deadline:
@@ -85,11 +98,18 @@ class Arena:
             await asyncio.sleep(0.05)
 
 
-@contextmanager
-def open_arena(engine):
+@asynccontextmanager
+async def open_arena(engine):
     image = image_with_swe_rex(engine)
+    async with bubblewrap_on(image) as bubblewrap:
+        with _workers(image, OURS if bubblewrap else [DOCKER]) as workers:
+            yield Arena(engine, image, workers, bubblewrap)
+
+
+@contextmanager
+def _workers(image, ours):
     programs = {
-        OURS: (sys.executable, "ours"),
+        **dict.fromkeys(ours, (sys.executable, "ours")),
         **{name: (python_of(package), module) for name, (module, package) in PEERS.items()},
         FLOOR: (sys.executable, "floor"),
     }
@@ -106,4 +126,4 @@ def open_arena(engine):
                 start_new_session=True,  # Ctrl-C must not cut its cleaning up short.
             )
             stack.callback(workers[name].communicate)
-        yield Arena(engine, image, workers)
+        yield workers

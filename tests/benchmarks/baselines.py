@@ -1,13 +1,16 @@
 """Ports and imports, each against the plain way to do it."""
 
 import asyncio
+import math
 import subprocess
 import sys
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 import anyruntime as ar
 
 from .measuring import IMAGE, Row, medians
+from .store import bubblewrap_on
 
 CONFIG = ar.DockerConfig(image=IMAGE, pull="never")
 HTTP_PEER = Path(__file__).with_name("http_peer.py")
@@ -25,25 +28,29 @@ async def ports(engine, rounds):
 
     published = engine.containers.run(IMAGE, serve, ports={8000: ("127.0.0.1", None)}, detach=True)
     try:
-        async with ar.create(CONFIG) as rt, await rt.spawn(serve) as server:
-            await anext(server.stdout)
+        async with bubblewrap_on(IMAGE) as bubblewrap, AsyncExitStack() as stack:
+            ports = [engine.api.port(published.id, 8000)[0]["HostPort"]]
+            for config in filter(None, (CONFIG, bubblewrap)):
+                rt = await stack.enter_async_context(ar.create(config))
+                await anext((await stack.enter_async_context(await rt.spawn(serve))).stdout)
+                ports.append((await rt.expose(8000)).port)
             while not published.logs():
                 await asyncio.sleep(0.05)
-            both = (await rt.expose(8000)).port, engine.api.port(published.id, 8000)[0]["HostPort"]
-            ours, theirs = await medians(rounds, *(fetch(port, 0, 200) for port in both))
-            downloads = await medians(rounds, *(fetch(port, 64, 1) for port in both))
+            request, *requests = await medians(rounds, *(fetch(port, 0, 200) for port in ports))
+            download, *downloads = await medians(rounds, *(fetch(port, 64, 1) for port in ports))
     finally:
         published.remove(force=True)
-    one_ms_more = round(1 + 0.001 / theirs, 1)
+
+    def rows(name, baseline_name, ours, theirs, target):
+        for backend, seconds in zip(("Docker", "bubblewrap"), [*ours, math.nan], strict=False):
+            yield Row(
+                f"{name} through `expose`, on {backend}", baseline_name, seconds, theirs, target
+            )
+
+    one_ms_more = round(1 + 0.001 / request, 1)
     return [
-        Row(
-            "HTTP through `expose`",
-            "A published port, plus 1 ms at most",
-            ours,
-            theirs,
-            one_ms_more,
-        ),
-        Row("64 MiB through `expose`", "A published port", *downloads, None),
+        *rows("HTTP", "A published port, plus 1 ms at most", requests, request, one_ms_more),
+        *rows("64 MiB", "A published port", downloads, download, 4),
     ]
 
 

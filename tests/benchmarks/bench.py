@@ -27,7 +27,8 @@ SECTIONS = {
         peers.small_files: 11,
         peers.start: 11,
         peers.bulk: 5,
-        peers.episode: 3,
+        peers.episode: 5,
+        peers.fork: 5,
         peers.throughput: 3,
         peers.memory: 1,
     },
@@ -96,7 +97,7 @@ async def main(options):
     RESULTS.mkdir(parents=True, exist_ok=True)
     if benchmarks := chosen("peers", options):
         setting = f"{machine} The peers are {peer_versions()}."
-        with open_arena(engine) as arena:
+        async with open_arena(engine) as arena:
             measures = await run_all(benchmarks, arena)
         publish("peers", setting, peer_tables(measures), options)
         for folder in (RESULTS, PAGE.parent) if options.write else (RESULTS,):

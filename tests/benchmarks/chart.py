@@ -2,15 +2,15 @@
 
 from html import escape
 
-from .arena import OURS, PEERS
+from .arena import DOCKER, OURS, PEERS
 from .peers import RATE
 from .tables import number
 
 # With no background, these must read on both white and black.
 INK, ACCENT, MUTED = "#737c87", "#2f81f7", "#9aa3ad"
-COLUMNS, PANEL_WIDTH, PANEL_HEIGHT, TOP = 3, 290, 118, 30
-LABEL_WIDTH, BAR_WIDTH, LINE = 86, 124, 19
-NAMES = (OURS, *PEERS)
+COLUMNS, PANEL_WIDTH, PANEL_HEIGHT, TOP = 3, 300, 137, 30
+LABEL_WIDTH, BAR_WIDTH, LINE = 100, 124, 19
+NAMES = (*OURS, *PEERS)
 
 
 def text(x, y, words, fill=INK, bold=False, size=12):
@@ -22,10 +22,11 @@ def text(x, y, words, fill=INK, bold=False, size=12):
 
 def panel(measure, left, top):
     yield text(left, top + 14, measure.name.replace("`", ""), bold=True, size=13)
-    longest = max(measure.values[name] for name in NAMES)
+    names = [name for name in NAMES if name in measure.values]
+    longest = max(measure.values[name] for name in names)
     unit = "/s" if measure.unit == RATE else f" {measure.unit}"
-    for line, name in enumerate(NAMES):
-        value, ours = measure.values[name], name == OURS
+    for line, name in enumerate(names):
+        value, ours = measure.values[name], name in OURS
         x, y = left + LABEL_WIDTH, top + 24 + line * LINE
         width = max(1.5, BAR_WIDTH * value / longest)
         ink, fill = (ACCENT, ACCENT) if ours else (INK, MUTED)
@@ -35,13 +36,13 @@ def panel(measure, left, top):
 
 
 def chart(measures):
-    shown = [measure for measure in measures if measure.values.keys() >= set(NAMES)]
+    shown = [measure for measure in measures if measure.values.keys() >= {DOCKER, *PEERS}]
     width, height = COLUMNS * PANEL_WIDTH, TOP + -(-len(shown) // COLUMNS) * PANEL_HEIGHT
-    caption = "Medians of one run on Docker. Shorter is better, except for commands a second (/s)."
+    caption = "Medians of one run. The peers use Docker. Shorter is better, except for rates (/s)."
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}"'
         f' viewBox="0 0 {width} {height}" font-family="Helvetica, Arial, sans-serif" role="img">',
-        f"<title>{OURS} beside {', '.join(PEERS)}</title>",
+        f"<title>anyruntime beside {', '.join(PEERS)}</title>",
         text(4, 14, caption),
     ]
     for index, measure in enumerate(shown):

@@ -3,7 +3,10 @@
 import math
 import re
 
+from .arena import OURS
 from .peers import EVERYONE
+
+UNAVAILABLE = "Cannot run here"
 
 
 def number(value):
@@ -21,25 +24,27 @@ def table(header, rows):
 
 
 def peer_tables(measures):
+    def figure(measure, name):
+        if name in measure.values:
+            return number(measure.values[name])
+        return UNAVAILABLE if name in OURS else ""
+
+    def judged(target):
+        bound = f"{target.bound:g} or {'less' if target.at_most else 'more'}"
+        if math.isnan(target.value):
+            return UNAVAILABLE, bound, ""
+        return f"{number(target.value)} {target.unit}", bound, verdict(target.met)
+
     figures = [
-        [
-            f"{measure.name}, {measure.unit}",
-            *(number(measure.values[name]) if name in measure.values else "" for name in EVERYONE),
-        ]
+        [f"{measure.name}, {measure.unit}", *(figure(measure, name) for name in EVERYONE)]
         for measure in measures
     ]
     targets = [
-        [
-            measure.name,
-            target.against,
-            f"{number(target.value)} {target.unit}",
-            f"{target.bound:g} or {'less' if target.at_most else 'more'}",
-            verdict(target.met),
-        ]
+        [measure.name, target.backend, target.against, *judged(target)]
         for measure in measures
         for target in measure.targets
     ]
-    header = ["Measure", "Against", "anyruntime", "Target", "Verdict"]
+    header = ["Measure", "Backend", "Against", "Result", "Target", "Verdict"]
     return f"{table(['Measure', *EVERYONE], figures)}\n\n{table(header, targets)}"
 
 
@@ -50,8 +55,9 @@ def baseline_table(rows):
         if row.target is not None:
             target = [f"{row.target:.2g} or less", verdict(not row.missed)]
         name = row.name if row.scale == 1 else f"{row.name}, ms"
-        if math.isnan(row.baseline):
-            return [name, row.baseline_name, number(values[0]), "Cannot run here", "", "", ""]
+        if math.isnan(row.ours) or math.isnan(row.baseline):
+            both = (UNAVAILABLE if math.isnan(value) else number(value) for value in values[:2])
+            return [name, row.baseline_name, *both, "", "", ""]
         return [name, row.baseline_name, *map(number, values), *target]
 
     header = ["Measure", "Baseline", "Ours", "Its", "Ratio", "Target", "Verdict"]

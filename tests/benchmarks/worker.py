@@ -20,18 +20,24 @@ async def serve(contestant, image, answers):
     # A thread for each sandbox of a blocking library, and one for stdin.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(workloads.SANDBOXES + 1))
     under_way = {}
+
+    async def answer(value):
+        if hasattr(contestant, "removals"):  # They would slow the next contestant.
+            await contestant.removals()
+        print(json.dumps(value), file=answers, flush=True)
+
     async with AsyncExitStack() as stack:
         while line := await asyncio.to_thread(sys.stdin.readline):
             if not (request := json.loads(line)):
                 await stack.aclose()
                 under_way.clear()
-                print("null", file=answers, flush=True)
+                await answer(None)
                 continue
             if line not in under_way:
-                sandbox = partial(contestant.sandbox, image=image, **request["sandbox"])
+                sandbox = partial(contestant.sandbox, **{"image": image, **request["sandbox"]})
                 samples = getattr(workloads, request["workload"])(sandbox, **request["arguments"])
                 under_way[line] = await stack.enter_async_context(aclosing(samples))
-            print(json.dumps(await anext(under_way[line])), file=answers, flush=True)
+            await answer(await anext(under_way[line]))
 
 
 if __name__ == "__main__":

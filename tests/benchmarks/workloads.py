@@ -15,6 +15,7 @@ from time import perf_counter
 from .measuring import timed
 
 SANDBOXES = 16
+COPIES, CHANGED_FILES = 8, 1000
 THROUGHPUT_SECONDS = 1
 # A quick operation is repeated for this long, and the sample is the median.
 SAMPLE_SECONDS = 0.05
@@ -143,13 +144,22 @@ async def episode(sandbox):
         yield perf_counter() - began
 
 
+async def episode_and_removal(sandbox):
+    """Ours alone. It yields the episode's time, and the time until nothing of it is left."""
+    from .contestants import ours
+
+    async for seconds in episode(sandbox):
+        removing, _ = await timed(ours.removals)
+        yield seconds, seconds + removing
+
+
 async def pooled_episode(sandbox):
     """Ours alone. It yields the episode's time, and the time until the pool is full again."""
     from .contestants import ours
 
     while True:
         # Closing it each time keeps its background work out of the next contestant's turn.
-        async with ours.pool(sandbox.keywords["image"]) as pool:
+        async with ours.pool(**sandbox.keywords) as pool:
             await pool.warm()
             began = perf_counter()
             async with pool.acquire() as rt:
@@ -158,6 +168,25 @@ async def pooled_episode(sandbox):
             await pool.warm()
             refilled = perf_counter() - began
         yield played, refilled
+
+
+async def fork(sandbox):
+    """Ours alone. Each sample has new files, as an engine could reuse a layer that it has seen."""
+    while True:
+        async with sandbox() as box:
+            paths = [f"{box.folder}/file-{number}" for number in range(CHANGED_FILES)]
+            sums = ""
+            for path in paths:
+                await box.write(path, data := random_text(1024))
+                sums += f"{hashlib.sha256(data).hexdigest()}  {path}\n"
+            began = perf_counter()
+            async with box.fork(COPIES) as copies:
+                outcomes = await asyncio.gather(*(copy.run(["true"]) for copy in copies))
+                seconds = perf_counter() - began
+                assert outcomes == [(0, b"")] * COPIES, outcomes
+                for copy in copies:
+                    expect(await copy.run(["sha256sum", *paths]), sums.encode())
+        yield seconds
 
 
 async def throughput(sandbox):

@@ -1,8 +1,13 @@
 """anyruntime, with its defaults."""
 
+import asyncio
 from contextlib import asynccontextmanager
 
 import anyruntime as ar
+
+from ...support import leaks
+
+removals = leaks.removals
 
 
 class Sandbox:
@@ -28,12 +33,20 @@ class Sandbox:
         async with await self._rt.session() as shell:
             yield run
 
+    @asynccontextmanager
+    async def fork(self, count):
+        copies = await self._rt.fork(count)
+        try:
+            yield [Sandbox(rt) for rt in copies]
+        finally:
+            await asyncio.gather(*(rt.stop() for rt in copies))
+
 
 @asynccontextmanager
-async def sandbox(image, **options):
-    async with ar.create("docker", image=image, pull="never", **options) as rt:
+async def sandbox(backend="docker", **options):
+    async with ar.create(backend, pull="never", **options) as rt:
         yield Sandbox(rt)
 
 
-def pool(image):
-    return ar.Pool(ar.DockerConfig(image=image, pull="never"), size=1)
+def pool(backend="docker", **options):
+    return ar.Pool(ar.create(backend, pull="never", **options).config, size=1)
