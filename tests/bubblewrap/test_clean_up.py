@@ -8,10 +8,12 @@ from pathlib import Path
 import pytest
 
 import anyruntime as ar
+from anyruntime._linux.id_mapping import IdMapping
+from anyruntime._store.store import Store
 
 from ..support import leaks
 from ..support.specs import BUBBLEWRAP, source_of
-from ..support.waiting import started, until
+from ..support.waiting import allowing_for_load, cancel_after, growing_delays, started, until
 
 pytestmark = pytest.mark.bubblewrap
 
@@ -106,3 +108,78 @@ async def test_a_loop_that_ends_takes_its_sandboxs_folder_along(store):
     rt = await asyncio.to_thread(asyncio.run, ar.create(BUBBLEWRAP).start())
     assert not (store.sandboxes / rt.name).exists()
     await rt.stop()
+
+
+def processes_of(name):
+    """An orphan is no descendant of ours, but its command line has the sandbox's folder."""
+    return [row[-1][:99] for row in leaks.process_table().values() if f"/{name}/" in row[-1]]
+
+
+async def test_a_start_that_is_cancelled_in_its_launch_leaves_no_orphan():
+    for delay in growing_delays(1.15):
+        rt = ar.create(BUBBLEWRAP, network="none")
+        if not (await cancel_after(delay, rt.start())).cancelled():
+            break
+        await until(lambda rt=rt: not processes_of(rt.name))
+    assert processes_of(rt.name)
+    await rt.stop()
+
+
+KILLED_AT_THE_LAUNCH = """
+from anyruntime.backends.bubblewrap._folder import SandboxFolder
+def die(folder, pid, note=SandboxFolder.note_launcher):
+    note(folder, pid)
+    print(folder.name, flush=True)
+    os.kill(os.getpid(), signal.SIGKILL)
+SandboxFolder.note_launcher = die
+ar.sync.create({spec}).start()
+"""
+
+
+@pytest.fixture
+def stalling_mount(tmp_path, monkeypatch):
+    (tmp_path / "mount").write_text(f"#!/bin/sh\n: > {tmp_path}/ran; sleep 600\n")
+    (tmp_path / "mount").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setattr("anyruntime.backends.bubblewrap._machine._found", {})
+    return tmp_path / "ran"
+
+
+@pytest.mark.parametrize("stalls", [False, True])
+async def test_a_harness_that_is_killed_at_the_launch_leaves_no_orphan(
+    harness, store, request, stalls
+):
+    if stalls:
+        request.getfixturevalue("stalling_mount")
+    name = await harness(KILLED_AT_THE_LAUNCH.format(spec=source_of(BUBBLEWRAP))).line()
+    await until(lambda: not (store.sandboxes / name).exists() and not processes_of(name))
+
+
+async def test_a_launcher_that_stalls_is_killed(stalling_mount):
+    rt = ar.create(BUBBLEWRAP, start_timeout=allowing_for_load(0.5))
+    with pytest.raises(ar.StartFailed, match="its mounts took too long"):
+        await rt.start()
+    assert stalling_mount.exists()
+    await until(lambda: not processes_of(rt.name))
+
+
+async def test_a_sandbox_that_loses_its_networks_program_says_so():
+    async with ar.create(BUBBLEWRAP) as rt:
+        running = await started(rt, "sleep 60")
+        found = leaks.descendants(os.getpid()).items()
+        os.kill(*(pid for pid, command in found if "slirp4netns" in command), signal.SIGKILL)
+        with pytest.raises(ar.SandboxGone, match="carries its network"):
+            await running
+
+
+async def test_a_folder_with_an_empty_record_is_listed_and_can_be_removed(tmp_path):
+    config = ar.create(BUBBLEWRAP, store=tmp_path).config
+    (folder := Store(IdMapping.current(), tmp_path).sandboxes / "anyruntime-cut").mkdir(
+        parents=True
+    )
+    (folder / "record.json").touch()
+    assert await ar.list_sandboxes(config) == []
+    os.utime(folder / "record.json", (0, 0))
+    (found,) = await ar.list_sandboxes(config)
+    await ar.remove_sandbox(config, found)
+    assert (found.owner, folder.exists()) == (None, False)

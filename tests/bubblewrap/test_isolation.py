@@ -3,13 +3,15 @@
 import os
 import re
 import stat
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import anyruntime as ar
 
-from ..support.specs import BUBBLEWRAP, DOCKER
+from ..support.specs import BUBBLEWRAP, DOCKER, source_of
 
 pytestmark = pytest.mark.bubblewrap
 
@@ -53,6 +55,7 @@ async def test_another_user_has_none_and_a_setuid_program_gives_none(rt, needs):
     "script", ["unshare --user true", "mount -t tmpfs x /tmp", "mknod /tmp/n c 1 3", "hostname x"]
 )
 async def test_what_could_lead_out_is_denied(rt, script):
+    """Only the filter stops the first, and the missing capabilities would stop the others too."""
     result = await rt.shell(script)
     assert result.exit_code not in (0, 127), result
 
@@ -128,3 +131,31 @@ async def test_it_has_no_capability_or_unmasked_file_that_docker_lacks(rt):
         ours, theirs = [int((await status_of(each))["CapBnd"], 16) for each in (rt, docker)]
         assert theirs ^ ours == 1 << 27
         assert await covered(rt) >= await covered(docker) > set()
+
+
+def test_no_later_mount_of_the_hosts_reaches_it(tmp_path):
+    """It would arrive writable, even below a read-only one. The host is a namespace of ours."""
+    program = f"""
+import subprocess, anyruntime as ar
+with ar.sync.create({source_of(BUBBLEWRAP)}, network="none", mounts="{tmp_path}:/data") as rt:
+    subprocess.run("mount -t tmpfs late sub && : > sub/late", shell=True, check=True)
+    print(rt.shell("echo /data/* /data/sub/*").stdout)
+"""
+    if os.geteuid():
+        pytest.skip("it takes root")
+    script = 'mount -t tmpfs own "$0" && mount --make-shared "$0" && cd "$0" && mkdir sub && "$@"'
+    command = ["unshare", "--mount", "sh", "-c", script, tmp_path, sys.executable, "-c", program]
+    assert subprocess.check_output(command, text=True).split() == ["/data/sub", "/data/sub/*"]
+
+
+def test_the_harnesss_groups_stay_out():
+    if os.geteuid():
+        pytest.skip("it takes root")
+    program = f"""
+import anyruntime as ar
+with ar.sync.create({source_of(BUBBLEWRAP)}, network="none") as rt:
+    print(rt.shell("id -G").stdout)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], extra_groups=[4]).split() == [
+        b"0"
+    ]

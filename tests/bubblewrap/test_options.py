@@ -1,10 +1,14 @@
 """Mounts, limits and the other options, on images that may be hostile."""
 
+import encodings
 import os
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 import anyruntime as ar
+from anyruntime.backends.bubblewrap import _mount
 
 from ..support import leaks
 from ..support.specs import BARE_BUBBLEWRAP, BUBBLEWRAP, DEBIAN
@@ -71,19 +75,14 @@ async def test_a_link_cannot_put_a_mount_over_etc(tmp_path, snapshot_after):
         await ar.create(OFFLINE, snapshot=snapshot, mounts=f"{tmp_path}:/data").start()
 
 
-async def test_links_at_the_systems_mount_points_lead_nowhere(store, tmp_path):
+async def test_links_at_the_systems_mount_points_lead_nowhere(image_with, tmp_path):
     """No command can replace those, so the links are written into a layer."""
     (host := tmp_path / "host").mkdir()
     (upper := tmp_path / "upper/etc").mkdir(parents=True)
     for name in ("dev", "proc", "sys", "etc/hosts", "etc/resolv.conf", ".anyruntime"):
         (upper.parent / name).symlink_to(f"/oldroot{host}/{name.replace('/', '-')}")
-    name = f"anyruntime-snapshot:{os.urandom(8).hex()}"
-    await store.save_snapshot(name, await store.find(DEBIAN), upper.parent, source="test")
-    try:
-        async with ar.create(OFFLINE, snapshot=name) as rt:
-            assert "localhost" in await rt.read_text("/etc/hosts")
-    finally:
-        await store.remove_snapshot(name)
+    async with ar.create(OFFLINE, snapshot=await image_with(upper.parent)) as rt:
+        assert "localhost" in await rt.read_text("/etc/hosts")
     assert [*host.iterdir()] == []
 
 
@@ -183,3 +182,76 @@ def test_what_it_cannot_honour_is_refused_before_the_start(options, message):
 def test_a_profiles_path_to_an_image_starts_from_its_folder(tmp_path):
     (profile := tmp_path / "p.toml").write_text('type = "bubblewrap"\nimage = " OCI:.my images:v1"')
     assert ar.create(profile).config.image == f"oci:{tmp_path}/.my images:v1"
+
+
+@pytest.fixture
+async def image_with(store):
+    """Makes an image of the Debian one, with a folder's files on top and another config."""
+    made = []
+
+    async def image_with(upper, **changes):
+        upper.mkdir(exist_ok=True)
+        made.append(f"anyruntime-snapshot:{os.urandom(8).hex()}")
+        image = replace(await store.find(DEBIAN), **changes)
+        await store.save_snapshot(made[-1], image, upper, source="test")
+        return made[-1]
+
+    yield image_with
+    for name in made:
+        await store.remove_snapshot(name)
+
+
+async def test_no_code_of_an_image_runs_while_its_mounts_are_made(tmp_path, image_with):
+    """A traceback would read our program's source in the image, and import the codec it names."""
+    upper = tmp_path / "upper"
+    codec = f"{Path(encodings.__file__).parent}/planted.py"
+    planted = {_mount.__file__: "# coding: planted\n", codec: "open('/ran', 'w')"}
+    for path, text in planted.items():
+        (file := upper / path.lstrip("/")).parent.mkdir(parents=True)
+        file.write_text(text)
+    snapshot = await image_with(upper, config={"WorkingDir": "/a" * 1500})
+    with pytest.raises(ar.StartFailed, match="nested too deeply"):
+        await ar.create(OFFLINE, snapshot=snapshot, read_only=True).start()
+
+
+async def test_an_images_variables_are_all_there_and_stay_out_of_ps(tmp_path, image_with):
+    env = [f"V{number}=hunter2" for number in range(3100)]
+    snapshot = await image_with(tmp_path / "upper", config={"Env": [*env, "UNSET"]})
+    async with ar.create(OFFLINE, snapshot=snapshot) as rt:
+        assert (await rt.shell("echo $V0 $V3099 ${UNSET-no}")).stdout == "hunter2 hunter2 no\n"
+        assert not [row for row in leaks.process_table().values() if "V0 hunter2" in row[-1]]
+
+
+async def test_a_python_that_speaks_like_the_launcher_is_only_unusable(snapshot_after):
+    script = (
+        "f=/usr/local/bin/python3; rm -f $f; printf '%s\\n' '#!/bin/sh' 'echo bwrap: no >&2' >$f"
+    )
+    snapshot = await snapshot_after(f"{script}; chmod +x $f")
+    async with ar.create(OFFLINE, snapshot=snapshot) as rt:
+        assert (await rt.shell("ls /.anyruntime/loader")).ok
+
+
+async def test_an_image_for_another_cpu_fails_the_start(tmp_path, image_with):
+    (folder := tmp_path / "upper/usr/bin").mkdir(parents=True)
+    for name in ("sh", "python3"):  # No machine has a handler for this CPU.
+        (folder / name).write_bytes(b"\x7fELF\2\1\1".ljust(16, b"\0") + b"\2\0\xff\xff" + bytes(99))
+        (folder / name).chmod(0o755)
+    snapshot = await image_with(
+        tmp_path / "upper", platform="linux/vax", config={"Env": ["PATH=/x"]}
+    )
+    with pytest.raises(ar.Unsupported, match="which is for linux/vax"):
+        await ar.create(OFFLINE, snapshot=snapshot).start()
+
+
+async def test_a_snapshot_keeps_the_mode_of_etc(snapshot_after):
+    async with ar.create(OFFLINE, snapshot=await snapshot_after("chmod 775 /etc")) as rt:
+        assert (await rt.shell("stat -c %a /etc")).stdout == "775\n"
+
+
+async def test_pids_limit_counts_only_the_sandboxs_processes(needs):
+    needs("resource_limits")
+    async with ar.create(OFFLINE, pids_limit=2) as rt:
+        assert (await rt.run(["true"])).ok
+        async with await rt.spawn(["sleep", "60"]):
+            with pytest.raises(ar.SandboxFull):
+                await rt.run(["true"])

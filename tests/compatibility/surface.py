@@ -30,7 +30,7 @@ HOOKS = {
         _check_tools _platform_url _list _remove _snapshot _list_snapshots _remove_snapshot
         _narrow""",
     "ChannelRuntime": """_connect _destroy _inspect_exit _memory_is_full _set_route
-        _taking_snapshot _changed_mount""",
+        _taking_snapshot _changed_mount _check_programs_run""",
     "OwnedResource": "_delete _is_transient _was_refused",
     "MessageLink": "_send _release _note_stderr",
     "SharedClient": "_open _close _stop_sharing",

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import errno
+import os
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -295,6 +297,21 @@ class ChannelRuntime(Runtime):
                 "Let its commands finish, and try again."
             ) from None
         return path if isinstance(path, str) else None
+
+    async def _run_while_starting(self, *argv: str) -> Result:
+        """Run a short command at once, where `run` would wait for the start to end."""
+        request = CommandRequest(argv=argv, cwd="/", env={}, user=None, timeout=60, max_output=4096)
+        return await commands.run(self._channel, request)
+
+    async def _check_programs_run(self, image: str, platform: str | None) -> None:
+        """A copy of Python starts in an image of any platform. Every command might then fail."""
+        result = await self._run_while_starting("/bin/sh", "-c", ":")
+        if not result.ok and os.strerror(errno.ENOEXEC) in result.stderr:
+            raise MachineLacks(
+                f"The sandbox's machine cannot run the programs of {image}, which is for "
+                f"{platform}. Install QEMU's binfmt handlers there, or set `platform` to its own.",
+                "platform",
+            )
 
     async def _behind_proxy(self, request: CommandRequest) -> CommandRequest:
         variables = await self._networking.variables()

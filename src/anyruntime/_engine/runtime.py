@@ -28,10 +28,11 @@ from .images import Image, ensure_image, find_image, not_local, wanted_platform
 from .limits import checked_info
 from .mounted_socket import remove_stale_sockets
 from .networks import shared_network
-from .sandbox import CANNOT_EXECUTE, ContainerSandbox
+from .sandbox import ContainerSandbox
 from .trials import Testbed, check_dns_closes, keeps_reaching, require_isolation, throwaways
 
-_NOT_FOUND = 127
+# A program that cannot be executed or found gives one of these exit codes.
+_CANNOT_RUN = (126, 127)
 
 
 class EngineProvider(Provider, ABC):
@@ -231,7 +232,7 @@ async def _start_entrypoint(rt: ContainerSandbox) -> asyncio.Task[None]:
     except OSError as error:
         raise StartFailed(f"{program} could not be started: {error}. Mend the image.") from None
     job = Job(process, request)
-    if process.returncode in (CANNOT_EXECUTE, _NOT_FOUND):
+    if process.returncode in _CANNOT_RUN:
         await job.wait()
         raise StartFailed(
             f"{program} cannot be found or run in {image.name}. Check `command` and the image."

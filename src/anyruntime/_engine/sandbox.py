@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import hashlib
 import os
 import sys
@@ -12,16 +11,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from .._channel import commands
 from .._channel.boot import LOADER, NoUsablePython, last_words, loader_input
 from .._channel.failures import unmapped_id
 from .._channel.link import Link
 from .._channel.runtime import ChannelRuntime, Connection, ConnectRequest, GuestExit
 from .._core.capabilities import Capability
-from .._core.errors import AuthError, MachineLacks, RemovalFailed, StartFailed
+from .._core.errors import AuthError, RemovalFailed, StartFailed
 from .._core.events import log, progress
-from .._core.requests import CommandRequest
-from .._core.results import Result
 from .._core.tasks import shared, uninterrupted
 from .._images.settings import configured_proxies
 from .._kit.guest_python import GuestPython, blames_program, boot_guest, with_guest_python
@@ -41,7 +37,6 @@ from .mounted_socket import MOUNT_FOLDER, MountedSocket
 from .networks import EngineNetwork
 from .spec import guest_container, inherited_env, may_mount_over, sandbox_container, workdir_of
 
-CANNOT_EXECUTE = 126
 _VOLUME_LABEL = "anyruntime.guest-python"
 
 # This says for each engine and OCI runtime whether a guest has ever dialled the mounted socket.
@@ -156,23 +151,7 @@ class ContainerSandbox(ChannelRuntime):
             raise
         self._container.is_on_gvisor = self._guest_is_on_gvisor
         if self._python_volume:
-            await self._check_programs_run()
-
-    async def _run_while_starting(self, *argv: str) -> Result:
-        """Run a short command at once, where `run` would wait for the start to end."""
-        request = CommandRequest(argv=argv, cwd="/", env={}, user=None, timeout=60, max_output=4096)
-        return await commands.run(self._channel, request)
-
-    async def _check_programs_run(self) -> None:
-        """A copy of Python starts in an image of any platform. Every command might then fail."""
-        image, result = self._image, await self._run_while_starting("/bin/sh", "-c", ":")
-        if result.exit_code == CANNOT_EXECUTE and os.strerror(errno.ENOEXEC) in result.stderr:
-            raise MachineLacks(
-                f"This engine cannot run the programs of {image.name}, which is for "
-                f"{image.platform}. Install QEMU's binfmt handlers on its machine, or set "
-                "`platform` to the engine's own.",
-                "platform",
-            )
+            await self._check_programs_run(self._image.name, self._image.platform)
 
     async def _connect(self, request: ConnectRequest) -> Connection:
         config, image = self.config, self._image

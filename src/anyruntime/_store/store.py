@@ -153,6 +153,10 @@ class Store:
             await self._layers.release(folder, keep=image.layers)
         return tagged
 
+    def files_of(self, layer: str) -> str:
+        """Return a layer's root folder. It may be pruned at any time unless it is held."""
+        return str(self._layers.files_of(layer))
+
     def hold(self, layers: Sequence[str], folder: Path) -> None:
         """Keep layers until `release`, or until `folder`, which is inside `root`, is deleted.
 

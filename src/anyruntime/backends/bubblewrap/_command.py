@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import islice
 from pathlib import Path, PurePosixPath
 
 from ..._linux.id_mapping import IdMapping
@@ -25,9 +26,13 @@ _CAPABILITIES = (
 )
 # bwrap makes those ambient, so a command of any user would keep them. As the host's root, it also
 # leaves the others in the bounding set. Option 47 of prctl is PR_CAP_AMBIENT, whose 1 asks and
-# whose 4 clears, and option 24 is PR_CAPBSET_DROP.
-_DROP_CAPABILITIES = """
-import _ctypes
+# whose 4 clears, and option 24 is PR_CAPBSET_DROP. The harness's groups go too, where they may.
+_DROP_PRIVILEGES = """
+import _ctypes, posix
+try:
+    posix.setgroups([0])
+except PermissionError:
+    pass
 prctl = _ctypes.dlsym(_ctypes.dlopen(None), "prctl")
 for number in range(64):
     if _ctypes.call_function(prctl, (47, 1, number, 0, 0)) == 0:
@@ -44,6 +49,8 @@ _MASKED = (
 _READ_ONLY = ("bus", "fs", "irq", "sys", "sysrq-trigger")
 # Programs size their thread pools and heaps by these. The rest of /sys describes the host.
 _SHOWN_OF_SYS = ("devices/system/cpu", "devices/system/node", "kernel/mm/transparent_hugepage")
+# bwrap takes 9,000 arguments. This bounds only the guest's own variables, and not commands'.
+_MOST_VARIABLES = 1000
 _DEFAULT_SHM_BYTES = 64 * 1024 * 1024
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -90,23 +97,28 @@ def launcher(
         env |= {"PYTHON": sys.executable, "PROGRAM": str(Path(__file__).with_name("_mount.py"))}
     cgroups = map(str, folder.cgroup.procs_files() if folder.cgroup else ())
     command = [
-        *ids.as_root("--propagation=slave"),
-        *("/bin/sh", "-c", f'{script}exec "$@"', "sh", program("mount")),
+        *ids.as_root(),
+        *("/bin/sh", "-c", f'{script}exec "$@"', "launcher", program("mount")),
         *(f"{options},index=off,userxattr,volatile", *cgroups, "--"),
         *isolating(ids),
-        *(word for option, fd in fds.items() for word in (option, str(fd))),
         *("--hostname", folder.hostname, "--bind", str(folder.path / "root"), "/"),
         *_file_system(folder, config, launch),
         *("--chdir", "/", "--clearenv"),
-        *(word for pair in launch.env.items() for word in ("--setenv", *pair)),
+        *(word for option, fd in fds.items() for word in (option, str(fd))),
         *("--", *launch.argv),
     ]
     return command, env
 
 
+def variables(launch: Launch) -> bytes:
+    """Return what bwrap's --args reads. Unlike arguments, that does not show in the host's `ps`."""
+    pairs = islice(launch.env.items(), _MOST_VARIABLES)
+    return b"".join(os.fsencode(f"--setenv\0{name}\0{value}\0") for name, value in pairs)
+
+
 def guest_command(python: GuestPython, python_args: Sequence[str]) -> tuple[str, ...]:
     *options, loader = python_args
-    return (*python.argv, *options, _DROP_CAPABILITIES + loader)
+    return (*python.argv, *options, _DROP_PRIVILEGES + loader)
 
 
 def isolating(ids: IdMapping) -> list[str]:
@@ -131,8 +143,9 @@ def _further_mounts(config: BubblewrapConfig, workdir: str) -> dict[str, object]
 
 
 def _file_system(folder: SandboxFolder, config: BubblewrapConfig, launch: Launch) -> Iterator[str]:
-    """bwrap follows an image's links out of it, so it gets only mount points of our own layer."""
-    yield from ("--proc", "/proc", "--dev", "/dev", *_views_of_the_kernel())
+    """bwrap follows an image's links out of it, so it gets only what `mount_points` vouches for."""
+    yield from ("--proc", "/proc", "--dev", "/dev", "--mqueue", "/dev/mqueue")
+    yield from _views_of_the_kernel()
     shm = parse_tmpfs_options(config.tmpfs.get(SHM, ""))
     size = shm.get("size") or round((config.shm_gb or 0) * GIB) or _DEFAULT_SHM_BYTES
     yield from ("--perms", shm.get("mode", "1777"), "--size", str(size), "--tmpfs", SHM)

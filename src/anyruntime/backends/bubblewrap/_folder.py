@@ -9,8 +9,10 @@ import json
 import os
 import re
 import signal
+import time
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,10 @@ ETC_FILES = ("hostname", "hosts", "resolv.conf")
 _RECORD, _ENDED_RECORD = "record.json", "ended.json"
 # bwrap writes the sandbox's first pid here, and keeps the file locked until it has reaped that.
 _STATUS = "status"
+_LAUNCHER = "launcher"
+_ELSEWHERE = "it runs in another PID namespace than this process"
+# A record that is still unreadable after this many seconds was cut short, as by a power cut.
+_TIME_TO_WRITE = 60.0
 
 
 class SandboxFolder(OwnedResource):
@@ -62,26 +68,48 @@ class SandboxFolder(OwnedResource):
         fcntl.flock(fd, fcntl.LOCK_EX)
         return fd
 
-    async def kill(self, *, is_orphan: bool = False) -> None:
-        """Return once all of the sandbox's processes are dead. Raises OSError if it is too soon.
+    def note_launcher(self, pid: int) -> None:
+        """Record the leader of the process group in which the sandbox is until it is set up."""
+        (self.path / _LAUNCHER).write_text(json.dumps([pid, _pid_namespace("self")]))
 
-        `is_orphan` says that its bwrap was killed, so that it may run although the lock is free.
+    def status(self) -> dict[str, int]:
+        """Return what bwrap has said: the pid and the namespaces, and last the exit code."""
+        said: dict[str, int] = {}
+        with suppress(FileNotFoundError, ValueError):
+            for line in (self.path / _STATUS).read_bytes().splitlines():
+                said |= json.loads(line)
+        return said
+
+    async def kill(self, *, is_orphan: bool = False) -> None:
+        """Return once all of the sandbox's processes are dead. Raises OSError if it cannot yet.
+
+        `is_orphan` says that its bwrap has just died, so that it may run although the lock is free.
         """
-        try:
-            status = (self.path / _STATUS).open()
-        except FileNotFoundError:
+        if not (is_orphan or self._is_locked()):
             return
-        with status:
-            with suppress(BlockingIOError):
-                fcntl.flock(status, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                if not is_orphan:
-                    return
-            try:
-                first = json.loads(status.readline())
-            except ValueError:
-                raise BlockingIOError(errno.EBUSY, "it is still being set up") from None
-        async with asyncio.timeout(self.timeout):
-            await _kill_namespace(first["child-pid"], first["pid-namespace"])
+        if not self.status():
+            self._kill_launcher()
+        if status := self.status():  # It may have got this far before that kill.
+            async with asyncio.timeout(self.timeout):
+                await _kill_namespace(status["child-pid"], status["pid-namespace"])
+
+    def _is_locked(self) -> bool:
+        try:
+            with (self.path / _STATUS).open() as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except (BlockingIOError, FileNotFoundError) as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    def _kill_launcher(self) -> None:
+        try:
+            pid, namespace = json.loads((self.path / _LAUNCHER).read_bytes())
+        except (FileNotFoundError, ValueError):
+            raise OSError(errno.EBUSY, "it is just being launched") from None
+        if namespace != _pid_namespace("self"):
+            raise OSError(errno.EBUSY, _ELSEWHERE)
+        with suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)
 
     def mark_ended(self) -> None:
         """It is listed from now on only if its owner does not live to remove it."""
@@ -108,6 +136,10 @@ class SandboxFolder(OwnedResource):
         return isinstance(error, OSError) and error.errno == errno.EBUSY
 
 
+def _pid_namespace(process: int | str) -> int:
+    return os.stat(f"/proc/{process}/ns/pid").st_ino
+
+
 async def _kill_namespace(pid: int, namespace: int) -> None:
     """Kill a PID namespace's first process, which the kernel lets exit only after all others."""
     try:
@@ -116,8 +148,8 @@ async def _kill_namespace(pid: int, namespace: int) -> None:
         return
     try:
         with suppress(FileNotFoundError, ProcessLookupError):  # It is on its way out.
-            if os.stat(f"/proc/{pid}/ns/pid").st_ino != namespace:
-                raise OSError(errno.EBUSY, "it runs in another PID namespace than this process")
+            if _pid_namespace(pid) != namespace:
+                raise OSError(errno.EBUSY, _ELSEWHERE)
             signal.pidfd_send_signal(pidfd, signal.SIGKILL)
         await until_readable(pidfd)
     finally:
@@ -146,14 +178,21 @@ def is_sandbox_name(name: str) -> bool:
 
 
 def list_folders(store: Store, backend: str) -> list[SandboxInfo]:
-    found, folders = [], names_in(store.sandboxes)
-    for name in (_RECORD, _ENDED_RECORD):
-        for record in (store.sandboxes / folder / name for folder in folders):
-            with suppress(
-                FileNotFoundError, NotADirectoryError, ValueError
-            ):  # It is just being made or removed.
-                labels = json.loads(record.read_bytes())["labels"]
-                info = SandboxInfo.from_labels(backend, labels, record.stat().st_mtime)
-                is_shown = name == _RECORD or info.owner_state != "alive"
-                found += [info] if is_shown and labels[NAME_LABEL] == record.parent.name else []
-    return found
+    records = product(names_in(store.sandboxes), (_RECORD, _ENDED_RECORD))
+    found = (_describe(store.sandboxes / folder / name, backend) for folder, name in records)
+    return [info for info in found if info]
+
+
+def _describe(record: Path, backend: str) -> SandboxInfo | None:
+    try:
+        made, text = record.stat().st_mtime, record.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    try:
+        labels = json.loads(text)["labels"]
+    except ValueError:
+        if time.time() < made + _TIME_TO_WRITE:
+            return None
+        labels = {}
+    info = SandboxInfo.from_labels(backend, {**labels, NAME_LABEL: record.parent.name}, made)
+    return info if record.name == _RECORD or info.owner_state != "alive" else None

@@ -45,7 +45,7 @@ def program(name: str) -> str:
 def launch_failure(said: str, store: Path) -> SandboxError | None:
     """Explain what the launcher wrote to stderr. None means that it got as far as the Python."""
     first = said.strip().partition("\n")[0]
-    is_launchers = re.match(r"(unshare|new[ug]idmap|mounts?|bwrap|sh): ", first)
+    is_launchers = re.match(r"(unshare|new[ug]idmap|mounts?|bwrap|launcher): ", first)
     if not is_launchers or first.startswith("bwrap: execvp "):
         return None
     cause = printable(first, 500).rstrip(".")

@@ -1,6 +1,7 @@
 """Runs before bwrap, as the sandbox's root: makes the config's mounts in the mounted image.
 
-It works in a chroot, where no link of the image or of an earlier mount leads to the host.
+It works in a chroot, where no link of the image or of an earlier mount leads to the host. From
+then on any file may be the image's, so it imports nothing, prints no traceback and exits at once.
 """
 
 import ctypes
@@ -60,6 +61,7 @@ def main() -> None:
     os.umask(0o022)
     try:
         sources = {source: _open_parent(source) for _, source, _ in plan["mounts"] if source}
+        sys.meta_path.clear()
         os.chroot(sys.argv[1])
         for target, source, options in plan["mounts"]:
             # A mount over one of these would give bwrap mount points that we have not made.
@@ -71,8 +73,12 @@ def main() -> None:
                 _mount_tmpfs(real, options)
         if target := plan["workdir"]:
             os.makedirs(target, exist_ok=True)
-    except OSError as error:
-        sys.exit(f"mounts: {error.filename or target}: {error.strerror}")
+    except BaseException as error:
+        path = getattr(error, "filename", None) or target
+        cause = getattr(error, "strerror", None) or "it is nested too deeply"
+        os.write(2, os.fsencode(f"mounts: {path[:300]}: {cause}\n"))
+        os._exit(1)
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,12 @@ _TUN = "/dev/net/tun"
 _WITHOUT = 'Or use network="none" or a list of hosts, which go through the proxy.'
 # pasta cannot end with its parent, so a shell kills it when the link closes. It drops the right to
 # open a root's namespace before it tries, so it gets that as its stdin.
-_RUN_PASTA = 'exec 3<&0 <"$1"; shift; (read -r _ <&3; kill -9 $$) 2>/dev/null & exec "$@"'
+_RUN_PASTA = """
+exec 3<&0; namespace=$1; shift
+"$@" <"$namespace" & pasta=$!
+(read -r _ <&3; kill -9 $pasta) &
+wait $pasta; kill -9 $!
+"""
 
 
 def find_stack() -> str:

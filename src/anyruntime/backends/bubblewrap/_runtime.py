@@ -161,6 +161,8 @@ class BubblewrapRuntime(ChannelRuntime):
 
     async def _start(self) -> None:
         await super()._start()
+        if not self._has_python:
+            await self._check_programs_run(self._image.name, self._image.platform)
         self._has_started = True
 
     async def _connect(self, request: ConnectRequest) -> Connection:
@@ -211,7 +213,8 @@ class BubblewrapRuntime(ChannelRuntime):
         if self._sandbox:
             await self._sandbox.remove(wait=True)
         self._sandbox = sandbox = Sandbox(store, self.name, config)
-        layers = [*self._image.layers, await mount_points(store, for_python=python.is_copy)]
+        top = await mount_points(store, self._image, for_python=python.is_copy)
+        layers, self._has_python = [*self._image.layers, top], not python.is_copy
         lent = [await self._python_copy()] if python.is_copy else []
         own_env = {"PATH": DEFAULT_PATH, "HOME": "/root", "HOSTNAME": sandbox.folder.hostname}
         launch = Launch(
@@ -228,7 +231,7 @@ class BubblewrapRuntime(ChannelRuntime):
             )
             await gather_all([booting, sandbox.set_route(config.network == "open")])
         except NoUsablePython as error:
-            raise sandbox.failure() or error from None
+            raise await sandbox.failure() or error from None
         link.close_stderr()
         return link
 

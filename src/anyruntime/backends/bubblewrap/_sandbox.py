@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import os
 import signal
 import socket
@@ -18,28 +17,32 @@ from ..._store.store import Store
 from .. import GuestExit, ProcessLink, owner_labels
 from ..errors import SandboxError, StartFailed
 from ..options import GIB
-from ..utils import keep_from_forks, start_task
-from ._command import Launch, launcher
+from ..utils import TaskSet, keep_from_forks, until_readable
+from ._command import Launch, launcher, variables
 from ._config import BubblewrapConfig
 from ._folder import SandboxFolder
 from ._machine import launch_failure
 from ._network import etc_files, open_route
 
 _KILLED = 128 + signal.SIGKILL
+_TIME_TO_EXIT = 5.0
 
 
 class Sandbox:
     link: ProcessLink | None = None
     _route: ProcessLink | None = None
+    _has_lost_route = False
 
     def __init__(self, store: Store, name: str, config: BubblewrapConfig) -> None:
         self._config = config
         self.folder = SandboxFolder(store, name, config.start_timeout)
         memory = round(config.memory_gb * GIB) if config.memory_gb else None
-        self._limits = Limits(cpus=config.cpus, memory_bytes=memory, pids=config.pids_limit)
+        pids = config.pids_limit and config.pids_limit + 1  # bwrap is in the cgroup too.
+        self._limits = Limits(cpus=config.cpus, memory_bytes=memory, pids=pids)
         if self._limits != Limits():
             self.folder.cgroup = Cgroup(name)
-        self._is_ending = asyncio.Event()
+        self._is_ending, self._tasks = asyncio.Event(), TaskSet(quiet=True)
+        self._status: dict[str, int] = {}
 
     async def start(
         self, layers: Sequence[str], launch: Launch, bound: Sequence[str] = ()
@@ -50,7 +53,7 @@ class Sandbox:
         """
         folder, config = self.folder, self._config
         labels: Mapping[str, str] = {**config.labels, **owner_labels(folder.name)}
-        self._guard = start_task(self._remove_if_loop_ends())
+        self._tasks.start(self._remove_if_loop_ends())
         try:
             folder.make(labels, etc_files(folder.hostname, config.extra_hosts))
             folder.store.hold([*layers, *bound], folder.layers)
@@ -67,14 +70,14 @@ class Sandbox:
     async def _launch(self, launch: Launch) -> ProcessLink:
         """Return once bwrap has set the sandbox up, as a route that came sooner would fail that."""
         ours, theirs = socket.socketpair()
-        with ours, ExitStack() as passed:
-            passed.enter_context(theirs)
-            # bwrap describes the sandbox on the first, and closes the second when all is mounted.
+        with ours, theirs, ExitStack() as passed:
+            # bwrap reads the first to its end, and closes it once all is mounted. It gets nothing
+            # that a write can fail on, as it would then die and leave its child waiting for ever.
             openers: dict[str, Callable[[], int]] = {
-                "--info-fd": partial(os.dup, theirs.fileno()),
                 "--block-fd": theirs.detach,
                 "--json-status-fd": self.folder.open_status,
-                "--seccomp": _open_filter,
+                "--seccomp": partial(_in_memory, seccomp.program()),
+                "--args": partial(_in_memory, variables(launch)),
             }
             fds = {}
             for option, opener in openers.items():
@@ -82,43 +85,55 @@ class Sandbox:
                 keep_from_forks(fd)
                 fds[option] = fd
             ours.shutdown(socket.SHUT_WR)
-            ours.setblocking(False)
             command, env = launcher(self.folder, self._config, launch, fds)
             self.link = link = await ProcessLink.open(
                 command, env=env, cwd=self.folder.layers, pass_fds=[*fds.values()]
             )
             self.folder.children.append(link)
+            self.folder.note_launcher(link.process.pid)
             passed.close()
-            told = b""
             async with asyncio.timeout(self._config.start_timeout):
-                while data := await asyncio.get_running_loop().sock_recv(ours, 4096):
-                    told += data
-        with suppress(ValueError):
-            self._namespaces = json.loads(told)
-            return link
-        await link.wait(self._config.response_timeout)
-        raise self.failure() or StartFailed(f"Sandbox {self.folder.name} was killed. Try again.")
+                await until_readable(ours.fileno())
+        self._status = self.folder.status()
+        if not self._status:
+            killed = StartFailed(f"Sandbox {self.folder.name} was killed as it began. Try again.")
+            raise await self.failure() or killed
+        return link
 
-    def failure(self) -> SandboxError | None:
+    async def failure(self) -> SandboxError | None:
         """Return why the launcher failed, if it did not get as far as the program."""
         assert self.link
-        return launch_failure(self.link.diagnostics(), self.folder.store.root)
+        failure = launch_failure(self.link.diagnostics(), self.folder.store.root)
+        # The program could print the same. bwrap gives an exit code only for one that it has run.
+        has_ended = failure and await self.link.wait(_TIME_TO_EXIT) is not None
+        return failure if has_ended and "exit-code" not in self.folder.status() else None
 
     async def set_route(self, is_open: bool) -> None:
         if is_open and not self._route:
-            pid, inode = self._namespaces["child-pid"], self._namespaces["net-namespace"]
-            self._route = await open_route(self.folder, pid, inode)
-            self.folder.children.append(self._route)
+            pid, inode = self._status["child-pid"], self._status["net-namespace"]
+            self._route = route = await open_route(self.folder, pid, inode)
+            self.folder.children.append(route)
+            self._tasks.start(self._end_without(route))
         elif self._route and not is_open:
-            await self._route.end()
-            self.folder.children.remove(self._route)
-            self._route = None
+            route, self._route = self._route, None
+            await route.end()
+            self.folder.children.remove(route)
+
+    async def _end_without(self, route: ProcessLink) -> None:
+        """If the network's program dies, commands would fail as if that were their own doing."""
+        while await route.read():
+            pass
+        if self._route is route and not self._is_ending.is_set():
+            self._has_lost_route = True
+            await self.folder.kill()
 
     async def inspect_exit(self) -> GuestExit:
         assert self.link
         code, cgroup = await self.link.wait(self._config.response_timeout), self.folder.cgroup
         if code is None:
             return GuestExit(confirmed=False, cause="its stream was cut")
+        if self._has_lost_route:
+            return GuestExit(cause="the program that carries its network has ended")
         with suppress(OSError):  # Another process may have removed the cgroup.
             if code == _KILLED and cgroup and cgroup.oom_kills():
                 return GuestExit(exit_code=code, out_of_memory=True)
@@ -139,12 +154,12 @@ class Sandbox:
         """End every process. Without `wait`, the files are removed in the background."""
         # A later removal must not trust the pid, which may be another sandbox's by then.
         code = self.link.process.poll() if self.link and not self._is_ending.is_set() else None
-        is_orphan = code is not None and code < 0
         self._is_ending.set()
         for link in self.folder.children:
             link.close()
         is_dead = False
         with suppress(OSError):  # A removal in the foreground tries again, and reports it.
+            is_orphan = code is not None and (code < 0 or not self.folder.status())
             await self.folder.kill(is_orphan=is_orphan)
             is_dead = True
         if is_dead and not wait:
@@ -154,7 +169,7 @@ class Sandbox:
             await self.folder.remove()
 
 
-def _open_filter() -> int:
-    fd = os.memfd_create("seccomp")
-    os.pwrite(fd, seccomp.program(), 0)
+def _in_memory(data: bytes) -> int:
+    fd = os.memfd_create("anyruntime")
+    os.pwrite(fd, data, 0)
     return fd
