@@ -113,11 +113,8 @@ def run_harbor(harbor, *args):
     return output, {result["task_name"]: (path, result) for path, result in results.items()}
 
 
-def test_harbor_runs_a_task_on_a_ready_image_and_refuses_the_others(framework, request):
+def test_harbor_runs_a_task_on_a_ready_image_and_refuses_the_others(framework):
     harbor = framework("harbor")
-    if "memfd_create" not in harbor.run("python", "-c", "import os; print(dir(os))"):
-        reason = "the backend needs os.memfd_create and os.pidfd_open, which this Python lacks"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     tasks = harbor.folder / "tasks"
     write_task(
         tasks / "ready",

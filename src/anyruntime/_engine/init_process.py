@@ -38,8 +38,10 @@ def find_init(member: int, engines_pid: int) -> int | None:
 async def dies_within(seconds: float, pid: int) -> bool:
     """Return whether the process is known to be dead. If its id was used again, it may not be."""
     try:
-        fd = os.pidfd_open(pid)
-    except (OSError, AttributeError) as error:  # An old kernel or Python has no such call.
+        from .._linux.descriptors import pidfd_open  # It imports ctypes, which a start is spared.
+
+        fd = pidfd_open(pid)
+    except OSError as error:  # An old kernel has no such call.
         return isinstance(error, ProcessLookupError)
     loop, died = asyncio.get_running_loop(), asyncio.Event()
     try:

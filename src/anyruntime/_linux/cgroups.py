@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .._core.errors import ConfigError, MachineLacks
-from . import cgroup_parents
+from . import cgroup_parents, descriptors
 from .memory import is_used_up
 
 _OPTIONS = {"cpu": "cpus", "memory": "memory_gb", "pids": "pids_limit"}
@@ -209,10 +209,10 @@ def _kill_processes(folder: Path) -> None:
     # A process outside our pid namespace is listed as 0.
     for pid in set(map(int, (folder / "cgroup.procs").read_text().split())) - {0}:
         with suppress(ProcessLookupError, FileNotFoundError):
-            process = os.pidfd_open(pid)
+            process = descriptors.pidfd_open(pid)
             try:
                 # The pid may have gone to another process since it was listed.
                 if os.fsencode(f"/{folder.name}\n") in Path(f"/proc/{pid}/cgroup").read_bytes():
-                    signal.pidfd_send_signal(process, signal.SIGKILL)
+                    descriptors.pidfd_send_signal(process, signal.SIGKILL)
             finally:
                 os.close(process)

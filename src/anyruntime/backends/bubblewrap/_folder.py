@@ -16,6 +16,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from ..._linux import descriptors
 from ..._linux.cgroups import Cgroup
 from ..._store.layers import names_in
 from ..._store.store import Store
@@ -143,14 +144,14 @@ def _pid_namespace(process: int | str) -> int:
 async def _kill_namespace(pid: int, namespace: int) -> None:
     """Kill a PID namespace's first process, which the kernel lets exit only after all others."""
     try:
-        pidfd = os.pidfd_open(pid)
+        pidfd = descriptors.pidfd_open(pid)
     except ProcessLookupError:
         return
     try:
         with suppress(FileNotFoundError, ProcessLookupError):  # It is on its way out.
             if _pid_namespace(pid) != namespace:
                 raise OSError(errno.EBUSY, _ELSEWHERE)
-            signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+            descriptors.pidfd_send_signal(pidfd, signal.SIGKILL)
         await until_readable(pidfd)
     finally:
         os.close(pidfd)

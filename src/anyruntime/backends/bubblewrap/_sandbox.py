@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 
-from ..._linux import seccomp
+from ..._linux import descriptors, seccomp
 from ..._linux.cgroups import Cgroup, Limits
 from ..._store.store import Store
 from .. import GuestExit, ProcessLink, owner_labels
@@ -170,6 +170,6 @@ class Sandbox:
 
 
 def _in_memory(data: bytes) -> int:
-    fd = os.memfd_create("anyruntime")
+    fd = descriptors.memfd_create("anyruntime")
     os.pwrite(fd, data, 0)
     return fd
