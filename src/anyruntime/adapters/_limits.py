@@ -12,11 +12,12 @@ import anyruntime as ar
 def without_unenforceable(
     backend: ar.Runtime, options: dict[str, Any], log: Logger, advice: str
 ) -> dict[str, Any]:
-    """Leave out the CPU and memory limits if `backend` has none, and warn once of each.
+    """Leave out the CPU and memory limits if this machine denies them to `backend`, and warn once.
 
-    `log` is the framework's, as its runner shows no other.
+    A backend that never has limits still refuses them. `log` is the framework's, as its runner
+    shows no other.
     """
-    if ar.Capability.RESOURCE_LIMITS in backend.capabilities:
+    if ar.Capability.RESOURCE_LIMITS not in type(backend).capabilities - backend.capabilities:
         return options
     kept = dict(options)
     for option, name in (("cpus", "CPU"), ("memory_gb", "memory")):

@@ -73,7 +73,7 @@ def runtime_for(
         spec, config = config, None
     profile = ar.create(spec)
     base = profile.config
-    options = {key: getattr(base, key) for key in base.model_fields_set}
+    options = base._given()
     if config is not None:
         options = {key: value for key, value in options.items() if key not in _SOURCES}
         options |= _from_task(profile, config, _Sample(metadata, scratch))
