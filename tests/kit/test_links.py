@@ -10,6 +10,7 @@ import sys
 import pytest
 
 import anyruntime as ar
+from anyruntime._channel.link import DirectLink
 from anyruntime._kit.guest_python import copier_program
 from anyruntime.backends import (
     GuestPython,
@@ -46,14 +47,18 @@ async def test_a_missing_program_is_an_error():
     await asyncio.sleep(0)
 
 
+either_link = pytest.mark.parametrize("link_class", [StreamLink, DirectLink])
+
+
 async def stream_pairs():
     return [await asyncio.open_unix_connection(sock=end) for end in socket.socketpair()]
 
 
+@either_link
 @pytest.mark.parametrize("seed", range(5))
-async def test_a_stream_link_holds_its_writer_back_and_loses_nothing(seed):
+async def test_a_stream_link_holds_its_writer_back_and_loses_nothing(link_class, seed):
     chance, (ours, theirs) = random.Random(seed), await stream_pairs()
-    link, peer = StreamLink(*ours), StreamLink(*theirs)
+    link, peer = link_class(*ours), link_class(*theirs)
     for end, other in ((link, peer), (peer, link)):
         other.write(b"first")
         assert await end.read() == b"first"
@@ -75,9 +80,10 @@ async def test_a_stream_link_holds_its_writer_back_and_loses_nothing(seed):
     await asyncio.gather(ours[1].wait_closed(), theirs[1].wait_closed())
 
 
-async def test_a_stream_link_may_read_one_socket_and_write_another():
+@either_link
+async def test_a_stream_link_may_read_one_socket_and_write_another(link_class):
     (down, down_peer), (up, up_peer) = await stream_pairs(), await stream_pairs()
-    link = StreamLink(down[0], up[1])
+    link = link_class(down[0], up[1])
     for word in (b"one", b"two"):
         down_peer[1].write(word)
         assert await link.read() == word
@@ -86,16 +92,29 @@ async def test_a_stream_link_may_read_one_socket_and_write_another():
         await writer.wait_closed()
 
 
-async def test_a_stream_link_sees_an_end_that_came_before_its_first_read():
+@either_link
+async def test_a_stream_link_sees_an_end_that_came_before_its_first_read(link_class):
     ours, theirs = await stream_pairs()
     theirs[1].write(b"last words")
     theirs[1].close()
     for _ in range(10):
         await asyncio.sleep(0)
-    link = StreamLink(*ours)
+    link = link_class(*ours)
     assert [await link.read(), await link.read()] == [b"last words", b""]
     link.close()
     await ours[1].wait_closed()
+
+
+async def test_a_stream_link_goes_on_reading_from_the_reader_that_it_was_given():
+    ours, theirs = await stream_pairs()
+    link = StreamLink(*ours)
+    theirs[1].write(b"first")
+    assert await link.read() == b"first"
+    ours[0].feed_eof()
+    assert await link.read() == b""
+    for _, writer in (ours, theirs):
+        writer.close()
+        await writer.wait_closed()
 
 
 class Recorder(MessageLink):

@@ -61,8 +61,6 @@ class Link(ABC):
 class StreamLink(Link):
     """A Link over an asyncio stream pair."""
 
-    __intake: Intake | None = None
-
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
         endpoint = writer.get_extra_info("socket") or writer.get_extra_info("pipe")
@@ -70,15 +68,10 @@ class StreamLink(Link):
             keep_from_forks(endpoint.fileno())
 
     async def read(self) -> bytes:
-        if self.__intake:
-            return await self.__intake.read()
         try:
-            data = await self._reader.read(READ_SIZE)
+            return await self._reader.read(READ_SIZE)
         except OSError:
             return b""
-        if len(data) < READ_SIZE:  # So the reader is empty.
-            self.__intake = Intake.taking_over(self._reader, self._writer)
-        return data
 
     def write(self, data: bytes) -> None:
         if not self._writer.is_closing():
@@ -91,6 +84,19 @@ class StreamLink(Link):
     def close(self) -> None:
         if not self._writer.is_closing():
             self._writer.transport.abort()
+
+
+class DirectLink(StreamLink):
+    """It reads past the reader, which saves two copies. So nothing else may use that reader."""
+
+    __intake: Intake | None = None
+
+    async def read(self) -> bytes:
+        if self.__intake:
+            return await self.__intake.read()
+        if 0 < len(data := await super().read()) < READ_SIZE:  # So the reader is empty.
+            self.__intake = Intake.taking_over(self._reader, self._writer)
+        return data
 
 
 async def start_on_socket(
@@ -108,7 +114,7 @@ async def start_on_socket(
     return process, (reader, writer)
 
 
-class ProcessLink(StreamLink):
+class ProcessLink(DirectLink):
     """The stdin and stdout of a child process, such as Python itself or `ssh`."""
 
     process: subprocess.Popen[bytes]

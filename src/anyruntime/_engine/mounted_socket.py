@@ -12,12 +12,13 @@ import os
 import socket
 import struct
 import tempfile
+import zlib
 from contextlib import suppress
 from functools import cache
 from typing import Any, Self
 
 from .._channel.boot import LOADER, loader_input
-from .._channel.link import READ_SIZE, Link, StreamLink
+from .._channel.link import READ_SIZE, DirectLink, Link
 from .._core.forks import keep_from_forks
 from .._core.tasks import on_failure
 from .._kit.resources import OwnedResource
@@ -56,9 +57,9 @@ _ANSWER = b"\0"
 
 
 def _path_prefix() -> str:
-    """A process id follows it, which means something only in this PID namespace."""
-    namespace = os.stat("/proc/self/ns/pid").st_ino
-    return os.path.join(tempfile.gettempdir(), f"anyruntime-socket-{namespace:x}-")
+    """A process id follows it, which means something only in this host's PID namespace."""
+    place = zlib.crc32(os.fsencode(f"{os.uname().nodename} {os.stat('/proc/self/ns/pid').st_ino}"))
+    return os.path.join(tempfile.gettempdir(), f"anyruntime-socket-{place:x}-")
 
 
 def remove_stale_sockets() -> None:
@@ -81,7 +82,7 @@ class MountedSocket(OwnedResource):
     kind = "socket"
 
     def __init__(self) -> None:
-        super().__init__(f"{_path_prefix()}{os.getpid()}-{os.urandom(6).hex()}")
+        super().__init__(f"{_path_prefix()}{os.getpid()}-{os.urandom(6).hex()}", location=self.kind)
         self._listener: socket.socket | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -166,7 +167,7 @@ class SocketLink(Link):
                 guest.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER)
                 peer = guest.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
                 streams = await asyncio.open_unix_connection(sock=guest, limit=READ_SIZE)
-            self._chosen, self.peer = StreamLink(*streams), _CREDENTIALS.unpack(peer)[0]
+            self._chosen, self.peer = DirectLink(*streams), _CREDENTIALS.unpack(peer)[0]
             self._chosen.write(_ANSWER)
         self._held_back = None
         self._chosen.write(b"".join(held_back))
