@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import subprocess
 import sys
 import threading
 from contextlib import suppress
@@ -15,10 +16,12 @@ import anyruntime as ar
 from anyruntime._kit import resources
 
 from ..support import leaks
+from ..support.frameworks import ENVIRONMENTS
 from ..support.waiting import until
 from .files import File, Refused
 
 ROOT = str(Path(__file__).parents[2])
+PYTHON312 = ENVIRONMENTS / "harbor/bin/python"  # It has our dependencies too.
 
 
 @pytest.fixture(autouse=True)
@@ -402,3 +405,43 @@ async def test_a_program_on_the_blocking_loop_finishes_its_removals_as_it_exits(
     )
     assert (await program.line(), await program.wait()) == ("True", 0)
     assert not (tmp_path / "f").exists()
+
+
+async def test_a_loop_that_is_closed_under_a_removal_leaves_it_to_the_next(tmp_path, harness):
+    program = harness(
+        f"""
+        from pathlib import Path
+        from tests.kit.files import File
+        for name in "abc":
+            file, loop = File(Path({str(tmp_path)!r}, name)), asyncio.new_event_loop()
+            file.errors = [ConnectionError()]
+            loop.run_until_complete(file.create(file.touch))
+            loop.run_until_complete(file.remove_in_background())
+            loop.close()
+            print([path.name for path in file.path.parent.iterdir()], File.names_in_background())
+        """
+    )
+    lines = [await program.line() for _ in "abc"]
+    assert lines == ["['a'] set()", "[] set()", "[] set()"]
+    await program.wait()
+
+
+@pytest.mark.skipif(not PYTHON312.exists(), reason="Eager tasks need Python 3.12.")
+def test_a_removal_in_the_background_is_made_with_eager_tasks(tmp_path):
+    program = f"""if True:
+        import asyncio, pathlib
+        from tests.kit.files import File
+
+        async def main():
+            asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+            file = File(pathlib.Path({str(tmp_path)!r}, "f"), [ConnectionError()])
+            await file.create(file.touch)
+            await file.remove_in_background()
+            print(file.path.exists())
+            await File.finish_removals(file.path.parent)
+            print(file.path.exists())
+
+        asyncio.run(main())
+    """
+    done = subprocess.run([PYTHON312, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert (done.stdout.split(), done.stderr) == (["True", "False"], "")

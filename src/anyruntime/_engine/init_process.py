@@ -6,10 +6,10 @@ much later, once it has taken the container's network and mounts apart.
 
 from __future__ import annotations
 
-import asyncio
 import os
+from functools import partial
 
-from .._core.tasks import within
+from .._core.tasks import until_readable, within
 
 
 def find_init(member: int, engines_pid: int) -> int | None:
@@ -41,12 +41,9 @@ async def dies_within(seconds: float, pid: int) -> bool:
         from .._linux.descriptors import pidfd_open  # It imports ctypes, which a start is spared.
 
         fd = pidfd_open(pid)
-    except OSError as error:  # An old kernel has no such call.
+    except (ImportError, OSError) as error:  # Python may lack ctypes, or the kernel this call.
         return isinstance(error, ProcessLookupError)
-    loop, died = asyncio.get_running_loop(), asyncio.Event()
     try:
-        loop.add_reader(fd, died.set)
-        return await within(seconds, died.wait)
+        return await within(seconds, partial(until_readable, fd))
     finally:
-        loop.remove_reader(fd)
         os.close(fd)

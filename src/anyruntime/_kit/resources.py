@@ -48,6 +48,9 @@ _backlog: dict[str, OwnedResource] = {}
 os.register_at_fork(after_in_child=_backlog.clear)
 _in_background: dict[asyncio.Task[None], OwnedResource] = {}
 os.register_at_fork(after_in_child=_in_background.clear)
+# The loops of these were closed under them. They are kept, as they cannot be unwound without one.
+_stranded: dict[asyncio.Task[None], OwnedResource] = {}
+os.register_at_fork(after_in_child=_stranded.clear)
 
 
 class _State(IntEnum):
@@ -156,6 +159,7 @@ class OwnedResource(ABC):
             self.disown()
         finally:
             self.__queue()
+        self.__queue_stranded()
         give_up_at = time.monotonic() + _LATER_TRY_TIMEOUT
         while time.monotonic() < give_up_at and (earlier := self.__next_in_backlog()):
             await earlier.__try_again()
@@ -163,8 +167,9 @@ class OwnedResource(ABC):
     async def remove_in_background(self) -> None:
         """Begin `remove`, and return. Call it once nothing that is left can run or cost money.
 
-        It waits for the removal if many are under way. So do an event loop and a process that
-        end. A failure is logged, and tried again like any other.
+        It waits for the removal if many are under way, or if this process has closed an event
+        loop under one. A loop that is shut down waits too, as does a process that ends. A failure
+        is logged, and tried again like any other.
         """
 
         async def remove_or_warn() -> None:
@@ -174,7 +179,7 @@ class OwnedResource(ABC):
                 log.warning("%s", error)
 
         async def remove() -> None:
-            await anext(holder := _holding_loop_open(task))
+            await anext(holder := _holding_loop_open())
             try:
                 await remove_or_warn()
             except asyncio.CancelledError:  # The loop is ending, and waits for this task.
@@ -185,8 +190,10 @@ class OwnedResource(ABC):
                     await holder.aclose()
 
         loop = asyncio.get_running_loop()
+        self.__queue_stranded()
         ahead = sum(other.get_loop() is loop for other in list(_in_background))
-        if ahead >= _MOST_IN_BACKGROUND or getattr(loop, "_asyncgens_shutdown_called", False):
+        is_ending = getattr(loop, "_asyncgens_shutdown_called", False)
+        if ahead >= _MOST_IN_BACKGROUND or is_ending or _stranded:
             await remove_or_warn()
             return
         _in_background[task := asyncio.create_task(remove())] = self
@@ -196,13 +203,16 @@ class OwnedResource(ABC):
     @classmethod
     def names_in_background(cls) -> set[str]:
         """Return the names of this class that are being removed, for a listing to leave out."""
+        cls.__queue_stranded()
         return {each.name for each in list(_in_background.values()) if isinstance(each, cls)}
 
     @classmethod
     async def finish_removals(cls, location: Hashable = None) -> None:
         """Wait for this class's removals in the background there, to remove what they rest on."""
-        for task, each in _in_background.copy().items():
+        for task, each in [*_in_background.copy().items(), *_stranded.copy().items()]:
             if not isinstance(each, cls) or each.__location != location:
+                continue
+            if each.__state is _State.UNOWNED and task in _stranded:
                 continue
             if task.get_loop() is asyncio.get_running_loop():
                 await asyncio.wait([task])
@@ -276,6 +286,14 @@ class OwnedResource(ABC):
         if self.__state is not _State.UNOWNED:
             _backlog[self.__key] = self
 
+    @staticmethod
+    def __queue_stranded() -> None:
+        for task in list(_in_background):
+            if task.get_loop().is_closed() and (resource := _in_background.pop(task, None)):
+                if not task.done():
+                    _stranded[task] = resource
+                resource.__queue()
+
     def __next_in_backlog(self) -> OwnedResource | None:
         near = (each for each in list(_backlog.values()) if each.__location == self.__location)
         return next((each for each in near if each.__next_try <= time.monotonic()), None)
@@ -292,8 +310,10 @@ class OwnedResource(ABC):
             self.__queue()
 
 
-async def _holding_loop_open(task: asyncio.Task[None]) -> AsyncGenerator[None, None]:
+async def _holding_loop_open() -> AsyncGenerator[None, None]:
     """A loop that ends ignores a task that its last ones start, but it closes every generator."""
+    task = asyncio.current_task()
+    assert task
     try:
         yield
     finally:
