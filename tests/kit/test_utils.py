@@ -298,3 +298,22 @@ async def test_a_stuck_import_holds_up_neither_another_nor_a_fork_for_ever(harne
     program = harness(source, PYTHONPATH=str(tmp_path))
     assert await program.line() == "0"
     assert await program.wait() == 0
+
+
+async def test_a_retry_frees_its_work_without_the_garbage_collector():
+    class Work:
+        async def attempt(self):
+            return "done"
+
+        def is_transient(self, error):
+            return False
+
+    work = Work()
+    held = weakref.ref(work)
+    gc.disable()
+    try:
+        assert await retrying(work.is_transient)(work.attempt) == "done"
+        del work
+        assert held() is None
+    finally:
+        gc.enable()

@@ -181,6 +181,8 @@ class Channel:
         except Exception as error:
             self.give_up(f"reading from it raised {type(error).__name__}")
         except asyncio.CancelledError:
+            if self._failure:  # A cancelled task would keep this frame, with the last data read.
+                return
             self.fail(gone(self.name, "stopped", "its event loop ended"), loop_closing=True)
             raise
 

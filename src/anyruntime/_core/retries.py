@@ -12,6 +12,16 @@ T = TypeVar("T")
 _UNLIMITED = 2**31
 
 
+class _Retrying(tenacity.AsyncRetrying):
+    """Its steps refer back to it, so it would keep the owner of `when` until a full collection."""
+
+    async def __call__(self, fn: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        try:
+            return await super().__call__(fn, *args, **kwargs)
+        finally:
+            self.iter_state.reset()
+
+
 def retrying(
     when: Callable[[BaseException], bool] | type[Exception] | tuple[type[Exception], ...],
     *,
@@ -30,7 +40,7 @@ def retrying(
     """
     # tenacity takes `longest` once a power of `growth` overflows, even if there is no pause.
     backoff = tenacity.wait_exponential(pause, longest if pause else 0, growth)
-    return tenacity.AsyncRetrying(
+    return _Retrying(
         retry=tenacity.retry_if_exception_type(when)
         if isinstance(when, type | tuple)
         else tenacity.retry_if_exception(when),

@@ -242,13 +242,16 @@ class BubblewrapRuntime(ChannelRuntime):
             raise NoUsablePython(str(error)) from None
         return await python_copy(self._store, source, self.config)
 
+    def _current_sandbox(self) -> Sandbox:
+        if not self._sandbox:
+            raise self._lifecycle.why_gone()
+        return self._sandbox
+
     async def _set_route(self, request: RouteRequest) -> None:
-        assert self._sandbox
-        await self._sandbox.set_route(request.is_open)
+        await self._current_sandbox().set_route(request.is_open)
 
     async def _snapshot(self, request: SnapshotRequest) -> Snapshot:
-        assert self._sandbox
-        config, store, upper = self.config, self._store, self._sandbox.folder.upper
+        config, store, upper = self.config, self._store, self._current_sandbox().folder.upper
         stored = _StoredSnapshot(store, f"anyruntime-snapshot:{os.urandom(8).hex()}")
         async with self._taking_snapshot():
             spared = [mount.target for mount in config.mounts]
@@ -270,8 +273,7 @@ class BubblewrapRuntime(ChannelRuntime):
         return Snapshot(self, id=stored.name, created=time.time(), source=self.name)
 
     async def _inspect_exit(self) -> GuestExit:
-        assert self._sandbox
-        return await self._sandbox.inspect_exit()
+        return await self._current_sandbox().inspect_exit()
 
     async def _memory_is_full(self) -> bool:
         cgroup = self._sandbox and self._sandbox.folder.cgroup
@@ -280,3 +282,4 @@ class BubblewrapRuntime(ChannelRuntime):
     async def _destroy(self) -> None:
         if self._sandbox:  # A start that fails has left nothing by the time that it raises.
             await self._sandbox.remove(wait=not self._has_started)
+            self._sandbox = None  # A harness may keep thousands of stopped runtimes.
