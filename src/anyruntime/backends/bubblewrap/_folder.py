@@ -21,7 +21,7 @@ from ..._linux.cgroups import Cgroup
 from ..._store.layers import names_in
 from ..._store.store import Store
 from .. import NAME_LABEL, OwnedResource, ProcessLink, SandboxInfo
-from ..utils import gather_all, until_readable
+from ..utils import gather_all, in_thread, until_readable
 
 ETC_FILES = ("hostname", "hosts", "resolv.conf")
 # The record holds the labels and the cgroup. It is renamed once nothing runs.
@@ -123,14 +123,14 @@ class SandboxFolder(OwnedResource):
         if not os.path.lexists(self.path):
             return False
         if cgroup := self.cgroup or _recorded_cgroup(self.path):
-            cgroup.remove()
+            await in_thread(cgroup.remove)  # A removal may wait long for a lock in the kernel.
         for name in ("upper", "work"):
             with suppress(OSError):  # A start that found no descriptor left has nothing more.
-                (self.path / name).rmdir()
+                await in_thread((self.path / name).rmdir)
             if os.path.lexists(self.path / name):
                 await self.store.remove_tree(self.path / name)
         await self.store.release(self.layers)
-        _remove_flat(self.path)
+        await in_thread(_remove_flat, self.path)
         return True
 
     def _is_transient(self, error: Exception) -> bool:
