@@ -9,7 +9,7 @@ from .tables import number
 # With no background, these must read on both white and black.
 INK, ACCENT, MUTED = "#737c87", "#2f81f7", "#9aa3ad"
 COLUMNS, PANEL_WIDTH, PANEL_HEIGHT, TOP = 3, 300, 137, 30
-LABEL_WIDTH, BAR_WIDTH, LINE = 100, 124, 19
+LABEL_WIDTH, BAR_WIDTH, LINE = 114, 110, 19
 NAMES = (*OURS, *PEERS)
 
 
