@@ -88,8 +88,12 @@ class SandboxFolder(OwnedResource):
         """
         if not (is_orphan or self._is_locked()):
             return
+        launcher = self._launcher_pid()
         if not self.status():
-            self._kill_launcher()
+            if launcher is None:
+                raise OSError(errno.EBUSY, "it is just being launched")
+            with suppress(ProcessLookupError):
+                os.killpg(launcher, signal.SIGKILL)
         if status := self.status():  # It may have got this far before that kill.
             async with asyncio.timeout(self.timeout):
                 await _kill_namespace(status["child-pid"], status["pid-namespace"])
@@ -102,15 +106,15 @@ class SandboxFolder(OwnedResource):
             return isinstance(error, BlockingIOError)
         return False
 
-    def _kill_launcher(self) -> None:
+    def _launcher_pid(self) -> int | None:
+        """Raises OSError if the recorded pids mean nothing here, so would pass for dead ones."""
         try:
             pid, namespace = json.loads((self.path / _LAUNCHER).read_bytes())
         except (FileNotFoundError, ValueError):
-            raise OSError(errno.EBUSY, "it is just being launched") from None
+            return None
         if namespace != _pid_namespace("self"):
             raise OSError(errno.EBUSY, _ELSEWHERE)
-        with suppress(ProcessLookupError):
-            os.killpg(pid, signal.SIGKILL)
+        return int(pid)
 
     def mark_ended(self) -> None:
         """It is listed from now on only if its owner does not live to remove it."""
