@@ -317,3 +317,17 @@ async def test_a_retry_frees_its_work_without_the_garbage_collector():
         assert held() is None
     finally:
         gc.enable()
+
+
+def test_work_for_a_thread_is_done_after_the_main_thread_has_returned():
+    program = """if True:
+        import asyncio, threading
+        from anyruntime.backends.utils import in_thread
+
+        def late():
+            threading.main_thread().join()
+            asyncio.run(in_thread(print, "done"))
+
+        threading.Thread(target=late).start()
+    """
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"done\n"

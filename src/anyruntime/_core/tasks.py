@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import sys
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
@@ -86,7 +87,14 @@ def log_failure(future: asyncio.Future[Any], text: str) -> None:
 
 async def in_thread(work: Callable[..., T], *args: object) -> T:
     """A thread cannot be cancelled, and what it works on must not be closed under it."""
-    return await uninterrupted(asyncio.get_running_loop().run_in_executor(None, work, *args))
+    loop = asyncio.get_running_loop()
+    try:
+        working = loop.run_in_executor(None, work, *args)
+    except RuntimeError:
+        if threading.main_thread().is_alive():
+            raise
+        return work(*args)  # Python shuts its pools once the main thread returns.
+    return await uninterrupted(working)
 
 
 async def until_readable(fd: int) -> None:

@@ -50,7 +50,16 @@ _in_background: dict[asyncio.Task[None], OwnedResource] = {}
 os.register_at_fork(after_in_child=_in_background.clear)
 # The loops of these were closed under them. They are kept, as they cannot be unwound without one.
 _stranded: dict[asyncio.Task[None], OwnedResource] = {}
-os.register_at_fork(after_in_child=_stranded.clear)
+_inherited: list[asyncio.Task[None]] = []
+
+
+def _set_stranded_aside() -> None:
+    """A forked child must neither finish its parent's removals nor unwind them."""
+    _inherited.extend(_stranded)
+    _stranded.clear()
+
+
+os.register_at_fork(after_in_child=_set_stranded_aside)
 
 
 class _State(IntEnum):
