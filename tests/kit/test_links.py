@@ -1,6 +1,7 @@
 """The links of the kit, and its choice of a Python."""
 
 import asyncio
+import contextlib
 import random
 import signal
 import socket
@@ -213,3 +214,48 @@ async def test_a_python_that_cannot_run_the_guest_says_why(program, words):
     with pytest.raises(NoUsablePython, match=words):
         await boot_guest(link, sandbox="it", timeout=120, preamble=rb"(\d+)")
     await link.end()
+
+
+@either_link
+@pytest.mark.parametrize("seed", range(10))
+async def test_a_channel_is_fed_every_byte_in_order_whatever_was_read_before(link_class, seed):
+    chance, (ours, theirs) = random.Random(seed), await stream_pairs()
+    link, pieces, received = link_class(*ours), [chance.randbytes(50_000) for _ in range(40)], []
+
+    async def send():
+        for piece in pieces:
+            theirs[1].write(piece)
+            await asyncio.sleep(0)
+        theirs[1].close()
+
+    sending = asyncio.create_task(send())
+    for _ in range(chance.randrange(3)):
+        received.append(await link.read())
+    for _ in range(chance.randrange(20)):
+        await asyncio.sleep(0)
+    await link._feed_channel(lambda data: received.append(data) or True)
+    assert b"".join(received) == b"".join(pieces)
+    link.close()
+    await asyncio.gather(sending, ours[1].wait_closed(), theirs[1].wait_closed())
+
+
+@either_link
+@pytest.mark.parametrize("raises", [False, True])
+async def test_a_channel_that_refuses_a_piece_gets_no_other(link_class, raises):
+    ours, theirs = await stream_pairs()
+    link, received = link_class(*ours), []
+
+    def take(data):
+        received.append(data)
+        theirs[1].write(b"%d" % len(received))
+        if len(received) == 3 and raises:
+            raise LookupError
+        return len(received) < 3
+
+    theirs[1].write(b"0")
+    with pytest.raises(LookupError) if raises else contextlib.nullcontext():
+        await link._feed_channel(take)
+    assert (await link.read(), received) == (b"3", [b"0", b"1", b"2"])
+    for _, writer in (ours, theirs):
+        writer.close()
+        await writer.wait_closed()

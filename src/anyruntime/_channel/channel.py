@@ -48,7 +48,7 @@ class Channel:
         self.abandoned: list[int] = []
         """The streams that were busy when the channel ended."""
         self._last_active = self._loop.time()
-        self._sender = Sender(link)
+        self._sender, self._decoder = Sender(link), framing.Decoder(framing.MAX_GUEST_FRAME)
         self._failure: SandboxError | None = None
         self._tick_handle: asyncio.TimerHandle | None = None
         self._beat_handle: asyncio.TimerHandle | None = None
@@ -165,14 +165,9 @@ class Channel:
             self._memory_check.cancel()
 
     async def _read(self) -> None:
-        decoder = framing.Decoder(framing.MAX_GUEST_FRAME)
         try:
-            while self._sender.is_open and (data := await self._link.read()):
-                self._silent_ticks = 0
-                for frame in decoder.feed(data):
-                    if self._sender.is_open:
-                        self._dispatch(*frame)
-                self._sender.flush()
+            if self._sender.is_open:
+                await self._link._feed_channel(self._receive)
             if self._failure is None:
                 self._stop_listening()
                 self.fail(await self._explain_end())
@@ -185,6 +180,14 @@ class Channel:
                 return
             self.fail(gone(self.name, "stopped", "its event loop ended"), loop_closing=True)
             raise
+
+    def _receive(self, data: bytes) -> bool:
+        self._silent_ticks = 0
+        for frame in self._decoder.feed(data):
+            if self._sender.is_open:
+                self._dispatch(*frame)
+        self._sender.flush()
+        return self._sender.is_open
 
     def _dispatch(self, stream: int, kind: int, substream: int, payload: memoryview) -> None:
         while self._cancelled and self._cancelled[0][0] < stream:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-from collections import deque
+from collections.abc import Callable
+
+Sink = Callable[[bytes], bool]
+"""Takes a piece of a stream, and returns whether it wants more."""
 
 # Reading pauses while this many pieces wait, of which each has up to 256 KiB.
 _MOST_WAITING = 4
@@ -14,9 +17,10 @@ class Intake(asyncio.Protocol):
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self._transport, self._of_streams = transport, transport.get_protocol()
-        self._pieces: deque[bytes] = deque()
+        self._pieces: list[bytes] = []
         self._has_ended = False
-        self._changed = asyncio.Event()
+        self._sink: Sink | None = None
+        self._waiter: asyncio.Future[None] | None = None
         transport.set_protocol(self)
 
     @classmethod
@@ -34,15 +38,42 @@ class Intake(asyncio.Protocol):
         while not self._pieces:
             if self._has_ended:
                 return b""
-            self._changed.clear()
-            await self._changed.wait()
+            await self._new_waiter()
         if len(self._pieces) == _MOST_WAITING and not self._transport.is_closing():
             self._transport.resume_reading()
-        return self._pieces.popleft()
+        return self._pieces.pop(0)
+
+    async def read_into(self, sink: Sink) -> None:
+        """Call `sink` as each piece arrives, a turn of the event loop sooner than a task could."""
+        while self._pieces:
+            if not sink(await self.read()):
+                return
+        if not self._has_ended:
+            self._sink = sink
+            try:
+                await self._new_waiter()
+            finally:
+                self._sink = None
+
+    def _new_waiter(self) -> asyncio.Future[None]:
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
+
+    def _wake(self, error: Exception | None = None) -> None:
+        waiter, self._waiter = self._waiter, None
+        if waiter and not waiter.done():
+            waiter.set_exception(error) if error else waiter.set_result(None)
 
     def data_received(self, data: bytes) -> None:
+        if self._sink and self._waiter and not self._waiter.done():
+            try:
+                if not self._sink(data):
+                    self._wake()
+            except Exception as error:
+                self._wake(error)
+            return
         self._pieces.append(data)
-        self._changed.set()
+        self._wake()
         if len(self._pieces) == _MOST_WAITING:
             self._transport.pause_reading()
 
@@ -62,4 +93,4 @@ class Intake(asyncio.Protocol):
 
     def _end(self) -> None:
         self._has_ended = True
-        self._changed.set()
+        self._wake()

@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from .._core.forks import keep_from_forks
 from .._core.tasks import on_failure, start_task
-from .intake import Intake
+from .intake import Intake, Sink
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -48,6 +48,11 @@ class Link(ABC):
     @abstractmethod
     def close(self) -> None:
         """End the stream at once, and wake whoever waits in `drain`. May be repeated."""
+
+    async def _feed_channel(self, sink: Sink) -> None:
+        """Pass all that the guest sends to `sink`, until the stream ends or that returns False."""
+        while (data := await self.read()) and sink(data):
+            pass
 
     def diagnostics(self) -> str:
         """What the guest's Python wrote to stderr, to explain a failed start."""
@@ -98,6 +103,14 @@ class DirectLink(StreamLink):
             self.__intake = Intake.taking_over(self._reader, self._writer)
         return data
 
+    async def _feed_channel(self, sink: Sink) -> None:
+        if getattr(self.read, "__func__", None) is not DirectLink.read:  # It changes the data.
+            return await super()._feed_channel(sink)
+        while not self.__intake:
+            if not ((data := await self.read()) and sink(data)):
+                return None
+        return await self.__intake.read_into(sink)
+
 
 async def start_on_socket(
     argv: Sequence[str | Path], **options: Any
@@ -138,8 +151,7 @@ class ProcessLink(DirectLink):
 
     def diagnostics(self) -> str:
         """What the process has written to stderr so far."""
-        stderr = self.process.stderr
-        if stderr and not stderr.closed:
+        if stderr := self.process.stderr:
             os.set_blocking(stderr.fileno(), False)
             self._note_stderr(stderr.read() or b"")
         return super().diagnostics()
@@ -148,6 +160,7 @@ class ProcessLink(DirectLink):
         """Free the descriptor that `diagnostics` reads, once the process has started well."""
         if self.process.stderr:
             self.process.stderr.close()
+            self.process.stderr = None
 
     async def wait(self, timeout: float) -> int | None:
         """Return the exit code, or None if the process still runs after `timeout` seconds."""

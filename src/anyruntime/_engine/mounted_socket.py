@@ -13,11 +13,13 @@ import socket
 import struct
 import tempfile
 import zlib
+from collections.abc import Coroutine
 from contextlib import suppress
 from functools import cache
 from typing import Any, Self
 
 from .._channel.boot import LOADER, loader_input
+from .._channel.intake import Sink
 from .._channel.link import READ_SIZE, DirectLink, Link
 from .._core.forks import keep_from_forks
 from .._core.tasks import on_failure
@@ -153,6 +155,9 @@ class SocketLink(Link):
         while not (data or self._booted) and await self._attached.read():
             pass  # A Python that fails says why on its stderr, which stays attached.
         return data
+
+    def _feed_channel(self, sink: Sink) -> Coroutine[Any, Any, None]:
+        return self._chosen._feed_channel(sink) if self._booted else super()._feed_channel(sink)
 
     async def _choose(self, held_back: list[bytes]) -> bytes:
         """Return whatever was printed in place of the answer."""
