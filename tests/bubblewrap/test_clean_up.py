@@ -183,3 +183,57 @@ async def test_a_folder_with_an_empty_record_is_listed_and_can_be_removed(tmp_pa
     (found,) = await ar.list_sandboxes(config)
     await ar.remove_sandbox(config, found)
     assert (found.owner, folder.exists()) == (None, False)
+
+
+async def test_a_network_program_that_is_frozen_is_killed_when_the_network_closes():
+    async with ar.create(BUBBLEWRAP) as rt:
+        found = leaks.descendants(os.getpid()).items()
+        (helper,) = (pid for pid, command in found if "slirp4netns" in command)
+        os.kill(helper, signal.SIGSTOP)
+        await rt.set_network("none")
+        assert helper not in leaks.process_table()
+        assert (await rt.run(["true"])).ok
+
+
+@pytest.fixture
+def network_program(tmp_path, monkeypatch):
+    """Puts a script in the place of slirp4netns."""
+
+    def write(script):
+        path = tmp_path / "slirp4netns"
+        path.write_text(f"#!/bin/bash\nPATH=/usr/bin:/bin\ncd {tmp_path}\n{script}\n")
+        path.chmod(0o755)
+        monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+
+    return write
+
+
+async def test_a_network_program_that_fails_is_quoted(network_program):
+    network_program("echo noise; echo 'no tap for you' >&2")
+    with pytest.raises(ar.StartFailed, match=r"could not open the network: no tap for you"):
+        await ar.create(BUBBLEWRAP).start()
+
+
+async def test_a_network_that_opens_during_the_stop_leaves_no_program(
+    rt, network_program, tmp_path
+):
+    network_program(
+        "echo $$ > pid; until [ -e go ]; do sleep 0.01; done\n"
+        'for word; do [[ $word == --ready-fd=* ]] && echo >&"${word#*=}"; done; exec cat'
+    )
+    opening = asyncio.create_task(rt.set_network("open"))
+    await until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text())
+    await rt.stop()
+    await leaks.removals()
+    (tmp_path / "go").touch()
+    await asyncio.gather(opening, return_exceptions=True)
+    assert int((tmp_path / "pid").read_text()) not in leaks.process_table()
+
+
+async def test_many_stops_at_once_take_turns_and_leave_nothing(monkeypatch):
+    monkeypatch.setattr("anyruntime.backends.bubblewrap._sandbox._MOST_REMOVING", 1)
+    monkeypatch.setattr("anyruntime._kit.resources._MOST_IN_BACKGROUND", 0)
+    runtimes = [await ar.create(BUBBLEWRAP).start() for _ in range(4)]
+    assert len(leaks.stored_sandboxes(os.getpid())) == 4
+    await asyncio.gather(*(rt.stop() for rt in runtimes))
+    assert leaks.stored_sandboxes(os.getpid()) == []

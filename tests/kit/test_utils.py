@@ -7,20 +7,26 @@ import gc
 import os
 import subprocess
 import sys
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from anyruntime.backends.utils import (
+    AtLoopEnd,
     SharedClient,
     TaskSet,
     as_tasks,
     cancel_all,
+    in_thread,
     on_failure,
     poll,
     retrying,
     unless_status,
 )
+
+from ..support.waiting import until
 
 
 class Answer(Exception):
@@ -331,3 +337,64 @@ def test_work_for_a_thread_is_done_after_the_main_thread_has_returned():
         threading.Thread(target=late).start()
     """
     assert subprocess.check_output([sys.executable, "-c", program]) == b"done\n"
+
+
+def test_in_thread_needs_no_thread_of_the_loops_executor_and_leaves_none():
+    async def main():
+        loop = asyncio.get_running_loop()
+        loop.set_default_executor(ThreadPoolExecutor(1))
+
+        def wait_for_the_loop():
+            call = in_thread(threading.current_thread)
+            return asyncio.run_coroutine_threadsafe(call, loop).result(30)
+
+        thread = await asyncio.to_thread(wait_for_the_loop)
+        await until(lambda: not thread.is_alive())
+
+    asyncio.run(main())
+
+
+def test_a_loop_that_ends_awaits_every_clean_up_that_was_not_cancelled():
+    done = []
+
+    async def clean_up(name):
+        await asyncio.sleep(0.01)
+        done.append(name)
+
+    async def fail():
+        raise OSError("it failed")
+
+    async def main():
+        asyncio.get_running_loop().set_exception_handler(lambda _, c: done.append(c["exception"]))
+        AtLoopEnd(fail)
+        hooks = [AtLoopEnd(lambda name=name: clean_up(name)) for name in "abc"]
+        hooks[1].cancel()
+        assert len(asyncio.all_tasks()) == 2
+
+    asyncio.run(main())
+    assert [*map(str, done)] == ["a", "c", "it failed"]
+
+
+@pytest.mark.parametrize("turns", range(5))
+def test_a_clean_up_counts_however_soon_it_follows_the_last_one_that_was_cancelled(turns):
+    done = []
+
+    async def clean_up():
+        done.append(True)
+
+    async def main():
+        AtLoopEnd(clean_up).cancel()
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        AtLoopEnd(clean_up)
+
+    asyncio.run(main())
+    assert done == [True]
+
+
+async def test_no_task_stands_by_once_every_clean_up_is_cancelled():
+    before = asyncio.all_tasks()
+    hook = AtLoopEnd(lambda: asyncio.sleep(0))
+    assert asyncio.all_tasks() > before
+    hook.cancel()
+    await until(lambda: asyncio.all_tasks() == before)

@@ -28,9 +28,15 @@ class LastingExecutor(ThreadPoolExecutor):
         try:
             return super().submit(work, *args, **kwargs)
         except RuntimeError:
-            done: Future[T] = Future()
-            done.set_result(work(*args, **kwargs))
-            return done
+            if threading.main_thread().is_alive():
+                raise
+        done: Future[T] = Future()
+        done.set_result(work(*args, **kwargs))
+        return done
+
+
+# A pool lasts while someone waits for it, and its threads end with it.
+_pools: WeakValueDictionary[asyncio.AbstractEventLoop, LastingExecutor] = WeakValueDictionary()
 
 
 class TaskSet(set[asyncio.Task[Any]]):
@@ -86,15 +92,13 @@ def log_failure(future: asyncio.Future[Any], text: str) -> None:
 
 
 async def in_thread(work: Callable[..., T], *args: object) -> T:
-    """A thread cannot be cancelled, and what it works on must not be closed under it."""
+    """Call `work` in a thread and wait for it, even if cancelled meanwhile.
+
+    The thread is not one of the loop's executor, whose threads may all be waiting for us.
+    """
     loop = asyncio.get_running_loop()
-    try:
-        working = loop.run_in_executor(None, work, *args)
-    except RuntimeError:
-        if threading.main_thread().is_alive():
-            raise
-        return work(*args)  # Python shuts its pools once the main thread returns.
-    return await uninterrupted(working)
+    pool = _pools.get(loop) or _pools.setdefault(loop, LastingExecutor(None, "anyruntime"))
+    return await uninterrupted(loop.run_in_executor(pool, work, *args))
 
 
 async def until_readable(fd: int) -> None:

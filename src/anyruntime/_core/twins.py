@@ -12,8 +12,10 @@ import warnings
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
+from contextvars import copy_context
 from typing import Any, TypeVar
 
+from .loop_end import AtLoopEnd
 from .tasks import in_background
 
 T = TypeVar("T")
@@ -122,37 +124,38 @@ class DropWatch:
     ) -> None:
         self._warning, self._clean_up = warning, clean_up
         self._loop, self._pid = asyncio.get_running_loop(), os.getpid()
-        self._wake = asyncio.Event()
-        self._is_dropped = False
+        self._is_dropped, self._context = False, copy_context()
         self._finalizer = weakref.finalize(original, self._on_collected)
         self._finalizer.atexit = False
-        # The task is made now, since a `main` that returns drops its locals as its loop ends.
-        # asyncio.run() then waits for the tasks that have begun, and for no others.
-        in_background(self._watch())
+        # A `main` that returns drops its locals as its loop ends, when a new task would never run.
+        self._at_loop_end = AtLoopEnd(self._on_loop_end)
 
     def cancel(self) -> None:
         self._finalizer.detach()
-        self._wake_up()
-
-    def _wake_up(self) -> None:
         if os.getpid() == self._pid:
-            with suppress(RuntimeError):  # The loop is closed.
-                self._loop.call_soon_threadsafe(self._wake.set)
+            self._at_loop_end.cancel()
 
     def _on_collected(self) -> None:
         """Runs on any thread, in the middle of any code."""
         if os.getpid() == self._pid:
             self._is_dropped = True
-            self._wake_up()
+            with suppress(RuntimeError):  # The loop is closed.
+                self._loop.call_soon_threadsafe(self._begin, context=self._context)
             warnings.warn(self._warning, ResourceWarning, stacklevel=3)  # Last, as it may raise.
 
-    async def _watch(self) -> None:
+    def _begin(self) -> None:
+        in_background(self._clean_up_after_drop())
+
+    async def _clean_up_after_drop(self) -> None:
         try:
-            await self._wake.wait()
-            if self._is_dropped:
-                await self._clean_up()
+            await self._clean_up()
         except asyncio.CancelledError:  # The loop is ending, which cancels a clean-up too.
-            self._finalizer.detach()
-            if self._is_dropped:
-                await self._clean_up()
+            await self._clean_up()
             raise
+        finally:
+            self.cancel()
+
+    async def _on_loop_end(self) -> None:
+        self._finalizer.detach()
+        if self._is_dropped:
+            await self._clean_up()

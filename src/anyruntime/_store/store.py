@@ -65,9 +65,12 @@ class Store:
     def __init__(self, ids: IdMapping, base: Path | None = None) -> None:
         self.ids = ids
         self.root = (base or _default_base()).absolute() / f"store-v{FORMAT}" / ids.key
-        self.sandboxes = self.root / "sandboxes"
-        """Each folder in it is a backend's to make and remove."""
         self._layers = Layers(ids, self.root)
+
+    @property
+    def sandboxes(self) -> Path:
+        """Each folder in it is a backend's to make and remove."""
+        return self.root / "sandboxes"
 
     def prepare(self) -> None:
         """Make `root` and `sandboxes`, as every method that writes does."""

@@ -38,8 +38,8 @@ async def run_helper(
 
 async def remove_tree(ids: IdMapping, path: Path) -> None:
     """Remove files of any mapped id, mode and depth. No link is followed."""
-    with suppress(OSError):  # Most sandboxes leave so little that a process would cost more.
-        return await in_thread(_remove_few, str(path), None, iter(range(_FEW_ENTRIES)))
+    if await in_thread(_remove_if_small, str(path)):
+        return
     try:
         if os.path.lexists(path):
             await _run_as_root(ids, "rm", "-rf", "--", path.absolute())
@@ -48,6 +48,17 @@ async def remove_tree(ids: IdMapping, path: Path) -> None:
             raise RemovalFailed(
                 f"{path} could not be removed: {error}. Mend that, and run `runtime images prune`."
             ) from None
+
+
+def _remove_if_small(path: str) -> bool:
+    """Most sandboxes leave so little that a process would cost more. An empty folder takes not
+    even a descriptor, so a start that found none left can still clean up.
+    """
+    try:
+        _remove_few(path, None, iter(range(_FEW_ENTRIES)))
+    except OSError:
+        return False
+    return True
 
 
 def _remove_few(name: str, parent: int | None, allowance: Iterator[int]) -> None:

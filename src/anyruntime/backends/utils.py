@@ -4,6 +4,7 @@ from .._channel.upstream import proxy_from_environment as proxy_from_environment
 from .._core.events import log as log
 from .._core.events import progress as progress
 from .._core.forks import keep_from_forks as keep_from_forks
+from .._core.loop_end import AtLoopEnd as AtLoopEnd
 from .._core.owner import timestamp_of as timestamp_of
 from .._core.process import split_lines as split_lines
 from .._core.programs import ProgramFailed as ProgramFailed

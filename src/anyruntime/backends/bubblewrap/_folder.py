@@ -14,13 +14,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from ..._linux import descriptors
 from ..._linux.cgroups import Cgroup
 from ..._store.layers import names_in
 from ..._store.store import Store
-from .. import NAME_LABEL, OwnedResource, ProcessLink, SandboxInfo
+from .. import NAME_LABEL, OwnedResource, SandboxInfo
 from ..utils import gather_all, in_thread, until_readable
 
 ETC_FILES = ("hostname", "hosts", "resolv.conf")
@@ -34,17 +34,29 @@ _ELSEWHERE = "it runs in another PID namespace than this process"
 _TIME_TO_WRITE = 60.0
 
 
+class _Child(Protocol):
+    def close(self) -> None: ...
+    async def end(self) -> None: ...
+
+
 class SandboxFolder(OwnedResource):
     kind = "sandbox"
 
     def __init__(self, store: Store, name: str, timeout: float) -> None:
         super().__init__(name, timeout=timeout, location=store.root)
         self.store, self.path = store, store.sandboxes / name
-        self.layers, self.upper = self.path / "layers", self.path / "upper"
         self.hostname = name.rpartition("-")[2]
         self.cgroup: Cgroup | None = None
-        self.children: list[ProcessLink] = []
+        self.children: list[_Child] = []
         """These processes of ours serve the sandbox, and are reaped when it is removed."""
+
+    @property
+    def layers(self) -> Path:
+        return self.path / "layers"
+
+    @property
+    def upper(self) -> Path:
+        return self.path / "upper"
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "children": []}
@@ -129,10 +141,7 @@ class SandboxFolder(OwnedResource):
         if cgroup := self.cgroup or _recorded_cgroup(self.path):
             await in_thread(cgroup.remove)  # A removal may wait long for a lock in the kernel.
         for name in ("upper", "work"):
-            with suppress(OSError):  # A start that found no descriptor left has nothing more.
-                await in_thread((self.path / name).rmdir)
-            if os.path.lexists(self.path / name):
-                await self.store.remove_tree(self.path / name)
+            await self.store.remove_tree(self.path / name)
         await self.store.release(self.layers)
         await in_thread(_remove_flat, self.path)
         return True

@@ -6,20 +6,24 @@ import asyncio
 import os
 import re
 import shutil
-from collections.abc import Mapping
+import signal
+import socket
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ..._linux.id_mapping import IdMapping
-from .. import ProcessLink
 from ..errors import MachineLacks, StartFailed, ToolMissing, printable
-from ..utils import as_tasks, on_failure, uninterrupted, until_readable
+from ..utils import keep_from_forks, on_failure, poll, uninterrupted
 from ._folder import SandboxFolder
 
 _ADDRESS, _GATEWAY, _RESOLVER = "10.0.2.100", "10.0.2.2", "10.0.2.3"
 _TUN = "/dev/net/tun"
 _WITHOUT = 'Or use network="none" or a list of hosts, which go through the proxy.'
-# pasta cannot end with its parent, so a shell kills it when the link closes. It drops the right to
+_KEPT_OF_STDERR = 4096
+_WAIT_FOR_EXIT = {"seconds": 2.0, "pause": 0.001, "growth": 1.5, "longest": 0.05}
+# pasta cannot end with its parent, so a shell kills it when its stdin ends. It drops the right to
 # open a root's namespace before it tries, so it gets that as its stdin.
 _RUN_PASTA = """
 exec 3<&0; namespace=$1; shift
@@ -46,31 +50,100 @@ def find_stack() -> str:
     return path
 
 
-async def open_route(folder: SandboxFolder, pid: int, inode: int) -> ProcessLink:
-    """Connect a process's network namespace, which has that inode, until the link is ended."""
-    stack, pipe = find_stack(), folder.path / "ready"
-    with ExitStack() as held:
+class Route:
+    """The program that connects a sandbox's network namespace. It ends when its stdin does.
+
+    This is no ProcessLink, whose streams would be a fifth of the objects that a sandbox holds.
+    """
+
+    def __init__(self, command: Sequence[str], ready_fd: int, on_exit: Callable[[], None]) -> None:
+        self._loop, self._on_exit, self._said = asyncio.get_running_loop(), on_exit, b""
+        self._socket, theirs = socket.socketpair()
+        with theirs, ExitStack() as undo:
+            undo.callback(self._socket.close)
+            keep_from_forks(self._socket.fileno())
+            self._process = subprocess.Popen(
+                command,
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=theirs.fileno(),
+                env={},
+                cwd="/",
+                pass_fds=[ready_fd],
+                start_new_session=True,
+            )
+            undo.pop_all()
+        self._socket.setblocking(False)
+        self._loop.add_reader(self._socket.fileno(), self._read_stderr)
+
+    @classmethod
+    async def open(
+        cls, folder: SandboxFolder, pid: int, inode: int, on_exit: Callable[[], None]
+    ) -> Route:
+        """Connect the namespace of a process, which has that inode.
+
+        `on_exit` is called if the program ends later, unless `close` has ended it.
+        """
+        stack, pipe, woken = find_stack(), folder.path / "ready", asyncio.Event()
+        with ExitStack() as held:
+            try:
+                if os.stat(f"/proc/{pid}/ns/net").st_ino != inode:  # Its pid is another's by now.
+                    raise ProcessLookupError("the sandbox has ended")
+                with suppress(FileExistsError):
+                    os.mkfifo(pipe)
+                held.callback(os.close, fd := os.open(pipe, os.O_RDWR))
+                route = cls(_command(stack, pid, folder.store.ids, pipe, fd), fd, woken.set)
+            except OSError as error:
+                raise StartFailed(f"{stack} could not be started: {error}. {_WITHOUT}") from error
+            route._loop.add_reader(fd, woken.set)
+            held.callback(route._loop.remove_reader, fd)
+            async with on_failure(lambda: uninterrupted(route.end())):
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(folder.timeout):
+                        await woken.wait()
+                if route._is_closed or not woken.is_set():
+                    said = printable(route._said.decode(errors="replace"), 300)
+                    cause = said or "it gave no answer"
+                    raise StartFailed(f"{stack} could not open the network: {cause}. {_WITHOUT}")
+                os.read(fd, 64)  # The next program must not seem ready at once.
+        route._on_exit = on_exit
+        return route
+
+    @property
+    def _is_closed(self) -> bool:
+        return self._socket.fileno() < 0
+
+    def _read_stderr(self) -> None:
         try:
-            if os.stat(f"/proc/{pid}/ns/net").st_ino != inode:  # Its pid is another's by now.
-                raise ProcessLookupError("the sandbox has ended")
-            with suppress(FileExistsError):
-                os.mkfifo(pipe)
-            held.callback(os.close, fd := os.open(pipe, os.O_RDWR))
-            command = _command(stack, pid, folder.store.ids, pipe, fd)
-            link = await ProcessLink.open(command, env={}, pass_fds=[fd])
-        except OSError as error:
-            raise StartFailed(f"{stack} could not be started: {error}. {_WITHOUT}") from error
-        async with on_failure(lambda: uninterrupted(link.end())):
-            async with as_tasks(until_readable(fd), link.wait(folder.timeout)) as (ready, ending):
-                await asyncio.wait([ready, ending], return_when=asyncio.FIRST_COMPLETED)
-                is_ready = ready.done()
-            if is_ready:
-                os.read(fd, 64)
-            else:
-                said = printable(link.diagnostics(), 300) or "it gave no answer"
-                raise StartFailed(f"{stack} could not open the network: {said}. {_WITHOUT}")
-    link.close_stderr()
-    return link
+            data = self._socket.recv(_KEPT_OF_STDERR)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        self._said = (self._said + data)[-_KEPT_OF_STDERR:]
+        if not data:
+            on_exit = self._on_exit
+            self.close()
+            on_exit()
+
+    def close(self) -> None:
+        """Tell the program to end. Safe to repeat."""
+        if not self._is_closed:
+            self._loop.remove_reader(self._socket.fileno())
+            self._socket.close()
+            del self._on_exit  # Its owner can then be freed without a garbage collection.
+
+    async def end(self) -> None:
+        """Return once the program has gone, by force if need be."""
+
+        async def has_exited() -> bool:
+            return self._process.poll() is not None
+
+        self.close()
+        if not await has_exited() and not await poll(has_exited, **_WAIT_FOR_EXIT):
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            await poll(has_exited, **_WAIT_FOR_EXIT)
 
 
 def _command(stack: str, pid: int, ids: IdMapping, ready: Path, ready_fd: int) -> list[str]:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
+from weakref import WeakValueDictionary
 
 from ..._linux import descriptors, seccomp
 from ..._linux.cgroups import Cgroup, Limits
@@ -17,21 +18,26 @@ from ..._store.store import Store
 from .. import GuestExit, ProcessLink, owner_labels
 from ..errors import SandboxError, StartFailed
 from ..options import GIB
-from ..utils import TaskSet, keep_from_forks, until_readable
+from ..utils import AtLoopEnd, TaskSet, keep_from_forks, until_readable
 from ._command import Launch, launcher, variables
 from ._config import BubblewrapConfig
 from ._folder import SandboxFolder
 from ._machine import launch_failure
-from ._network import etc_files, open_route
+from ._network import Route, etc_files
 
 _KILLED = 128 + signal.SIGKILL
 _TIME_TO_EXIT = 5.0
+_kills = TaskSet(quiet=True)
+# A removal holds as many objects as a live sandbox, and the garbage collector visits each.
+_MOST_REMOVING = 64
+_removals: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakValueDictionary()
 
 
 class Sandbox:
     link: ProcessLink | None = None
-    _route: ProcessLink | None = None
-    _has_lost_route = False
+    _route: Route | None = None
+    _at_loop_end: AtLoopEnd | None = None
+    _has_lost_route = _is_ending = False
 
     def __init__(self, store: Store, name: str, config: BubblewrapConfig) -> None:
         self._config = config
@@ -41,7 +47,6 @@ class Sandbox:
         self._limits = Limits(cpus=config.cpus, memory_bytes=memory, pids=pids)
         if self._limits != Limits():
             self.folder.cgroup = Cgroup(name)
-        self._is_ending, self._tasks = asyncio.Event(), TaskSet(quiet=True)
         self._status: dict[str, int] = {}
 
     async def start(
@@ -53,7 +58,8 @@ class Sandbox:
         """
         folder, config = self.folder, self._config
         labels: Mapping[str, str] = {**config.labels, **owner_labels(folder.name)}
-        self._tasks.start(self._remove_if_loop_ends())
+        # No engine would remove what a sandbox leaves when its stream closes with its loop.
+        self._at_loop_end = AtLoopEnd(self._remove_now)
         try:
             folder.make(labels, etc_files(folder.hostname, config.extra_hosts))
             folder.store.hold([*layers, *bound], folder.layers)
@@ -111,21 +117,20 @@ class Sandbox:
     async def set_route(self, is_open: bool) -> None:
         if is_open and not self._route:
             pid, inode = self._status["child-pid"], self._status["net-namespace"]
-            self._route = route = await open_route(self.folder, pid, inode)
+            self._route = route = await Route.open(self.folder, pid, inode, self._end_without_route)
             self.folder.children.append(route)
-            self._tasks.start(self._end_without(route))
+            if self._is_ending:  # The removal has begun meanwhile, and may be past the children.
+                await route.end()
         elif self._route and not is_open:
             route, self._route = self._route, None
             await route.end()
             self.folder.children.remove(route)
 
-    async def _end_without(self, route: ProcessLink) -> None:
+    def _end_without_route(self) -> None:
         """If the network's program dies, commands would fail as if that were their own doing."""
-        while await route.read():
-            pass
-        if self._route is route and not self._is_ending.is_set():
+        if not self._is_ending:
             self._has_lost_route = True
-            await self.folder.kill()
+            _kills.start(self.folder.kill())
 
     async def inspect_exit(self) -> GuestExit:
         assert self.link
@@ -140,33 +145,31 @@ class Sandbox:
         cause = "was killed from outside" if code == _KILLED else f"exited with code {code}"
         return GuestExit(exit_code=code, cause=f"its guest {cause}")
 
-    async def _remove_if_loop_ends(self) -> None:
-        """No engine would remove what a sandbox leaves when its stream closes with its loop."""
-        owner = os.getpid()  # A forked child's loop may end too.
-        try:
-            await self._is_ending.wait()
-        except asyncio.CancelledError:
-            if os.getpid() == owner and not self._is_ending.is_set():
-                await self.remove(wait=True)
-            raise
+    async def _remove_now(self) -> None:
+        await self.remove(wait=True)
 
     async def remove(self, *, wait: bool) -> None:
         """End every process. Without `wait`, the files are removed in the background."""
         # A later removal must not trust the pid, which may be another sandbox's by then.
-        code = self.link.process.poll() if self.link and not self._is_ending.is_set() else None
-        self._is_ending.set()
-        for link in self.folder.children:
-            link.close()
+        code = self.link.process.poll() if self.link and not self._is_ending else None
+        self._is_ending = True
+        if self._at_loop_end:
+            self._at_loop_end.cancel()
+        for child in self.folder.children:
+            child.close()
         is_dead = False
         with suppress(OSError):  # A removal in the foreground tries again, and reports it.
             is_orphan = code is not None and (code < 0 or not self.folder.status())
             await self.folder.kill(is_orphan=is_orphan)
             is_dead = True
-        if is_dead and not wait:
-            self.folder.mark_ended()
-            await self.folder.remove_in_background()
-        else:
+        if not is_dead:
             await self.folder.remove()
+            return
+        if not wait:
+            self.folder.mark_ended()
+        loop = asyncio.get_running_loop()
+        async with _removals.setdefault(loop, asyncio.Semaphore(_MOST_REMOVING)):
+            await (self.folder.remove() if wait else self.folder.remove_in_background())
 
 
 def _in_memory(data: bytes) -> int:

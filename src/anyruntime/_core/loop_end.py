@@ -1,0 +1,72 @@
+"""Cleaning up when an event loop ends under sandboxes that are still running.
+
+`asyncio.run` cancels the tasks that are left, and waits for them. One task stands by for all of a
+loop's sandboxes, since a task for each would lengthen every garbage collection.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from contextvars import Context
+
+from .tasks import gather_all
+
+
+class AtLoopEnd:
+    """Awaits `clean_up()` if the running event loop ends before `cancel` is called.
+
+    It counts from the loop's next turn, and never in a forked child.
+    """
+
+    def __init__(self, clean_up: Callable[[], Awaitable[object]]) -> None:
+        loop = asyncio.get_running_loop()
+        standby = _standbys.get(loop)
+        if not standby or standby.is_over:
+            standby = _standbys[loop] = _Standby(loop)
+        self._standby, self._pid = standby, os.getpid()
+        standby.clean_ups[self] = clean_up
+
+    def cancel(self) -> None:
+        """Withdraw the clean-up, unless it has begun. Safe to repeat."""
+        self._standby.withdraw(self)
+
+
+class _Standby:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.clean_ups: dict[AtLoopEnd, Callable[[], Awaitable[object]]] = {}
+        self._loop, self._dismissed = loop, loop.create_future()
+        # It may outlast the first sandbox by far, so it must not keep that one's context.
+        self._task = loop.create_task(self._stand_by(), context=Context())
+        self._task.add_done_callback(self._forget, context=Context())
+
+    @property
+    def is_over(self) -> bool:
+        return self._dismissed.done() or bool(self._task.cancelling())
+
+    def withdraw(self, entry: AtLoopEnd) -> None:
+        if self.clean_ups.pop(entry, None) and not self.clean_ups:
+            with suppress(RuntimeError):  # The loop is closed.
+                self._loop.call_soon_threadsafe(self._dismiss)
+
+    def _dismiss(self) -> None:
+        if not self.clean_ups and not self._dismissed.done():
+            self._dismissed.set_result(None)
+
+    async def _stand_by(self) -> None:
+        try:
+            await self._dismissed
+        except asyncio.CancelledError:
+            due = [call for each, call in self.clean_ups.items() if each._pid == os.getpid()]
+            await gather_all(call() for call in due)
+            raise
+
+    def _forget(self, _: object) -> None:
+        self.clean_ups.clear()
+        if _standbys.get(self._loop) is self:
+            del _standbys[self._loop]
+
+
+_standbys: dict[asyncio.AbstractEventLoop, _Standby] = {}
