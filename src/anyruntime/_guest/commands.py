@@ -50,14 +50,15 @@ class Command(Call):
             env.setdefault("TERM", "xterm")
         sandbox.process_trees.tag_next_child(self.stream, env)
         child_ends: dict[int, int] = {}
+        outputs: dict[int, int] = {}
         try:
             # The pipes are made as the user, who could otherwise not reopen /dev/stdout.
             with sandbox.high_oom_score, identity:
                 os.chdir(request["cwd"])
                 if request["pty"]:
-                    self._open_terminal(child_ends)
+                    self._open_terminal(child_ends, outputs)
                 else:
-                    self._open_pipes(request["inputs"], child_ends)
+                    self._open_pipes(request["inputs"], child_ends, outputs)
                 if request.get("is_session"):
                     notes, child_ends[SCRIPT_FD] = os.pipe()
                     sandbox.shells[self.stream] = Shell(sandbox.loop, sandbox.process_trees, notes)
@@ -74,18 +75,22 @@ class Command(Call):
             os.chdir("/")
             for fd in {*child_ends.values()}:
                 os.close(fd)
+            loop, wire = sandbox.loop, sandbox.wire
+            for substream, fd in outputs.items():  # This need not delay the program's start.
+                self._outputs[substream] = OutputPipe(loop, wire, self.stream, substream, fd)
 
-    def _open_pipes(self, inputs: list[int], child_ends: dict[int, int]) -> None:
+    def _open_pipes(
+        self, inputs: list[int], child_ends: dict[int, int], outputs: dict[int, int]
+    ) -> None:
         """A command with no input inherits our own descriptor 0, which is /dev/null."""
         loop, wire = self.sandbox.loop, self.sandbox.wire
         for substream in inputs:
             child_ends[_CHILD_FDS[substream]], ours = os.pipe()
             self._inputs[substream] = InputPipe(loop, wire, self.stream, substream, ours)
         for substream in (STDOUT, STDERR):
-            ours, child_ends[_CHILD_FDS[substream]] = os.pipe()
-            self._outputs[substream] = OutputPipe(loop, wire, self.stream, substream, ours)
+            outputs[substream], child_ends[_CHILD_FDS[substream]] = os.pipe()
 
-    def _open_terminal(self, child_ends: dict[int, int]) -> None:
+    def _open_terminal(self, child_ends: dict[int, int], outputs: dict[int, int]) -> None:
         try:
             ours, its = open_terminal()
         except OSError as error:
@@ -94,7 +99,7 @@ class Command(Call):
         loop, wire = self.sandbox.loop, self.sandbox.wire
         terminal = TerminalInput(loop, wire, self.stream, STDIN, ours)
         self._inputs[STDIN] = self.sandbox.terminals[self.stream] = terminal
-        self._outputs[STDOUT] = OutputPipe(loop, wire, self.stream, STDOUT, os.dup(ours))
+        outputs[STDOUT] = os.dup(ours)
 
     def _report_as_shell_would(self, program: str, code: int, substream: int) -> None:
         missing = code in (errno.ENOENT, errno.ENOTDIR)

@@ -18,6 +18,12 @@ DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _CATCHABLE = {*range(1, 32)} - {signal.SIGKILL, signal.SIGSTOP}
 # Handlers are reset by exec, but an ignored signal would stay ignored.
 _IGNORED = [number for number in _CATCHABLE if signal.getsignal(number) == signal.SIG_IGN]
+# glibc's posix_spawn makes two system calls for a signal that is not listed, and one for others.
+try:
+    os.confstr("CS_GNU_LIBC_VERSION")
+    _TO_RESET = [*_CATCHABLE, *range(signal.SIGRTMIN, signal.SIGRTMAX + 1)]
+except (OSError, ValueError):
+    _TO_RESET = _IGNORED
 
 
 class CannotLimit(Exception):
@@ -53,7 +59,7 @@ def launch(
                 file_actions=[(os.POSIX_SPAWN_DUP2, ours, its) for its, ours in fds.items()],
                 setsid=True,
                 setsigmask=(),
-                setsigdef=_IGNORED,
+                setsigdef=_TO_RESET,
             )
         except NotImplementedError:  # A Python built for glibc before 2.26 has no setsid here.
             pass
