@@ -331,7 +331,7 @@ async def test_the_first_connection_may_come_after_the_main_thread_has_returned(
 
 
 @pytest.mark.docker
-@pytest.mark.parametrize("slow", ["httpx", "h11"])
+@pytest.mark.parametrize("slow", ["httpx._api", "h11"])
 async def test_a_child_that_is_forked_during_the_first_connection_can_connect(harness, slow):
     program = harness(f"""
         import threading, time, warnings
@@ -352,4 +352,18 @@ async def test_a_child_that_is_forked_during_the_first_connection_can_connect(ha
         print(os.waitpid(child, 0)[1])
     """)
     assert await program.line() == "0"
+    assert await program.wait() == 0
+
+
+@pytest.mark.docker
+async def test_the_command_line_of_httpx_is_loaded_only_when_it_is_called(harness):
+    program = harness(f"""
+        import sys
+        asyncio.run(ar.list_sandboxes({source_of(DOCKER)}))
+        print(sorted({{"httpx", "httpx._main", "click", "rich"}} & sys.modules.keys()))
+        import httpx
+        httpx.main(["--help"])
+    """)
+    assert await program.line() == "['httpx']"
+    assert "HTTPX" in await program.line()
     assert await program.wait() == 0

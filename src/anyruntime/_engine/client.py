@@ -21,6 +21,7 @@ from .._core.forks import import_between_forks
 from .._core.process import split_lines
 from .._core.retries import retrying, unless_status
 from .._core.tasks import on_failure
+from .._kit.clients import import_httpx
 from .endpoint import Endpoint, advice_on_tls
 
 if TYPE_CHECKING:
@@ -117,6 +118,7 @@ class Engine:
     @classmethod
     async def connect(cls, endpoint: Endpoint, timeout: float) -> Self:
         """Return a client that keeps the event loop's connections open, until it is closed."""
+        import_httpx()
         module = import_between_forks(".transport", __package__)
         engine = cls(endpoint, timeout)
         engine._transport = await module.Transport.acquire(endpoint)

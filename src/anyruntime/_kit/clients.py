@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Hashable
 from contextlib import asynccontextmanager
+from importlib import import_module
+from types import ModuleType
 from typing import Any, Generic, Self, TypeVar
 from weakref import WeakValueDictionary
 
@@ -15,6 +18,7 @@ from .._core.tasks import in_thread, on_failure, uninterrupted
 
 K = TypeVar("K", bound=Hashable)
 
+_HTTPX_COMMAND_LINE = "httpx._main"
 _clients: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 
 
@@ -25,6 +29,29 @@ async def import_sdk(module: str, *, name: str, advice: str) -> None:
     except ImportError as error:
         cause = printable(str(error), 500).rstrip(".")
         raise BackendUnavailable(f"{name} cannot be imported: {cause}. {advice}.") from None
+
+
+def import_httpx() -> None:
+    """Import httpx, but leave its command line until someone calls `httpx.main`.
+
+    That loads click, rich and pygments, which take twice as long as all the rest of httpx.
+    """
+
+    def main(*args: object, **options: object) -> object:
+        withdraw()  # A child that was forked during the import still has the stand-in.
+        return import_module(_HTTPX_COMMAND_LINE).main(*args, **options)
+
+    def withdraw() -> None:
+        if sys.modules.get(_HTTPX_COMMAND_LINE) is stand_in:
+            sys.modules.pop(_HTTPX_COMMAND_LINE, None)
+
+    if "httpx" not in sys.modules:
+        vars(stand_in := ModuleType(_HTTPX_COMMAND_LINE))["main"] = main
+        sys.modules[_HTTPX_COMMAND_LINE] = stand_in
+        try:
+            import_between_forks("httpx")
+        finally:
+            withdraw()
 
 
 class SharedClient(ABC, Generic[K]):
