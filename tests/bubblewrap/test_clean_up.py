@@ -232,7 +232,7 @@ async def test_a_network_that_opens_during_the_stop_leaves_no_program(
 
 async def test_many_stops_at_once_take_turns_and_leave_nothing(monkeypatch):
     monkeypatch.setattr("anyruntime.backends.bubblewrap._sandbox._MOST_REMOVING", 1)
-    monkeypatch.setattr("anyruntime._kit.resources._MOST_IN_BACKGROUND", 0)
+    monkeypatch.setattr("anyruntime._kit.background._MOST_RUNNING", 0)
     runtimes = [await ar.create(BUBBLEWRAP).start() for _ in range(4)]
     assert len(leaks.stored_sandboxes(os.getpid())) == 4
     await asyncio.gather(*(rt.stop() for rt in runtimes))

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 import anyruntime as ar
-from anyruntime._kit import resources
+from anyruntime._kit import background, resources
 
 from ..support import leaks
 from ..support.frameworks import ENVIRONMENTS
@@ -365,7 +365,7 @@ def test_a_removal_that_begins_as_its_loop_ends_is_finished(tmp_path, holder):
 
 
 async def test_a_caller_that_outruns_the_removals_is_held_back(tmp_path):
-    bound = resources._MOST_IN_BACKGROUND
+    bound = background._MOST_RUNNING
     files = [await made(tmp_path / str(n), *[ConnectionError()] * 3) for n in range(bound + 1)]
     for file in files[:bound]:
         await file.remove_in_background()

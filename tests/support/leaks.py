@@ -111,12 +111,12 @@ def descriptors():
 
 def wait_for_removals():
     """Wait for what `stop()` has left to the background, on any event loop of this process."""
-    resources.wait_for_removals(timeout=120)
+    resources._background.wait(timeout=120)
 
 
 async def removals():
     """The same, in a coroutine."""
-    if resources._in_background:
+    if resources._background.running:
         await asyncio.to_thread(wait_for_removals)
 
 

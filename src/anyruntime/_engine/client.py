@@ -1,7 +1,6 @@
 """Call the Engine API, and say what its failures mean.
 
-httpx is slow to import, so that waits for the first connection. A thread would spare the event
-loop, but the start would then queue behind whatever fills the loop's executor.
+httpx is slow to import, so that waits for the first connection. It holds the event loop once.
 """
 
 from __future__ import annotations

@@ -12,8 +12,7 @@ import os
 import pickle
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable
-from concurrent.futures import CancelledError
+from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
 from enum import IntEnum
 from functools import partial
@@ -24,6 +23,7 @@ from .._core.events import log
 from .._core.retries import poll, retrying
 from .._core.tasks import cancel_all, start_task
 from .._core.watchdog import watchdog
+from .background import BackgroundRemovals
 
 T = TypeVar("T")
 
@@ -37,29 +37,14 @@ _RETRY_TIME_IN_DOUBT = 2.0
 _WATCHDOG_TIMEOUT = 60.0
 # A later try holds up the removal of another resource, so it is short and is not made often.
 _LATER_TRY_TIMEOUT, _LATER_TRY_INTERVAL = 5.0, 60.0
-# An event loop with this many removals in the background waits for each further one.
-_MOST_IN_BACKGROUND = 8
-_WAIT_AT_EXIT = 10.0
 _MAIN_SCRIPT = ("__main__", "__mp_main__")
 
 # These are the removals that were not confirmed, oldest first. The watchdog acts only after the
 # harness, which may run for days, so each removal that succeeds also tries these again.
 _backlog: dict[str, OwnedResource] = {}
 os.register_at_fork(after_in_child=_backlog.clear)
-_in_background: dict[asyncio.Task[None], OwnedResource] = {}
-os.register_at_fork(after_in_child=_in_background.clear)
-# The loops of these were closed under them. They are kept, as they cannot be unwound without one.
-_stranded: dict[asyncio.Task[None], OwnedResource] = {}
-_inherited: list[asyncio.Task[None]] = []
-
-
-def _set_stranded_aside() -> None:
-    """A forked child must neither finish its parent's removals nor unwind them."""
-    _inherited.extend(_stranded)
-    _stranded.clear()
-
-
-os.register_at_fork(after_in_child=_set_stranded_aside)
+_background: BackgroundRemovals[OwnedResource] = BackgroundRemovals()
+atexit.register(_background.wait)  # The loop of the blocking API never ends.
 
 
 class _State(IntEnum):
@@ -187,41 +172,22 @@ class OwnedResource(ABC):
             except (RemovalFailed, AuthError) as error:
                 log.warning("%s", error)
 
-        async def remove() -> None:
-            await anext(holder := _holding_loop_open())
-            try:
-                await remove_or_warn()
-            except asyncio.CancelledError:  # The loop is ending, and waits for this task.
-                await remove_or_warn()
-                raise
-            finally:
-                if not holder.ag_running:  # type: ignore[attr-defined]
-                    await holder.aclose()
-
-        loop = asyncio.get_running_loop()
         self.__queue_stranded()
-        ahead = sum(other.get_loop() is loop for other in list(_in_background))
-        is_ending = getattr(loop, "_asyncgens_shutdown_called", False)
-        if ahead >= _MOST_IN_BACKGROUND or is_ending or _stranded:
-            await remove_or_warn()
-            return
-        _in_background[task := asyncio.create_task(remove())] = self
-        task.add_done_callback(lambda _: _in_background.pop(task, None))
-        await asyncio.sleep(0)  # A task that is cancelled before it has begun would do nothing.
+        await _background.begin(self, remove_or_warn)
 
     @classmethod
     def names_in_background(cls) -> set[str]:
         """Return the names of this class that are being removed, for a listing to leave out."""
         cls.__queue_stranded()
-        return {each.name for each in list(_in_background.values()) if isinstance(each, cls)}
+        return {each.name for each in list(_background.running.values()) if isinstance(each, cls)}
 
     @classmethod
     async def finish_removals(cls, location: Hashable = None) -> None:
         """Wait for this class's removals in the background there, to remove what they rest on."""
-        for task, each in [*_in_background.copy().items(), *_stranded.copy().items()]:
+        for task, each in (_background.running | _background.stranded).items():
             if not isinstance(each, cls) or each.__location != location:
                 continue
-            if each.__state is _State.UNOWNED and task in _stranded:
+            if each.__state is _State.UNOWNED and task in _background.stranded:
                 continue
             if task.get_loop() is asyncio.get_running_loop():
                 await asyncio.wait([task])
@@ -297,11 +263,8 @@ class OwnedResource(ABC):
 
     @staticmethod
     def __queue_stranded() -> None:
-        for task in list(_in_background):
-            if task.get_loop().is_closed() and (resource := _in_background.pop(task, None)):
-                if not task.done():
-                    _stranded[task] = resource
-                resource.__queue()
+        for resource in _background.take_from_closed_loops():
+            resource.__queue()
 
     def __next_in_backlog(self) -> OwnedResource | None:
         near = (each for each in list(_backlog.values()) if each.__location == self.__location)
@@ -317,32 +280,3 @@ class OwnedResource(ABC):
                     self.disown()
         finally:
             self.__queue()
-
-
-async def _holding_loop_open() -> AsyncGenerator[None, None]:
-    """A loop that ends ignores a task that its last ones start, but it closes every generator."""
-    task = asyncio.current_task()
-    assert task
-    try:
-        yield
-    finally:
-        if asyncio.current_task() is not task:
-            await asyncio.wait([task])
-
-
-def wait_for_removals(timeout: float = _WAIT_AT_EXIT) -> None:
-    """Block until the removals in the background have ended. This thread must run no event loop."""
-    give_up_at = time.monotonic() + timeout
-    for task in list(_in_background):
-        if (loop := task.get_loop()).is_closed():
-            continue
-        seconds = give_up_at - time.monotonic()
-        waiting = asyncio.wait([task], timeout=seconds)
-        if loop.is_running():
-            with suppress(TimeoutError, CancelledError):
-                asyncio.run_coroutine_threadsafe(waiting, loop).result(seconds)
-        else:
-            loop.run_until_complete(waiting)
-
-
-atexit.register(wait_for_removals)  # The loop of the blocking API never ends.
