@@ -1,28 +1,82 @@
 """One small process per harness, which removes what the harness leaves when it dies.
 
-It runs only while something is being watched.
+It runs only while something is being watched. On Linux it begins as a shell, and its orders wait in
+a pipe. The shell becomes Python once the harness has died or the orders are many. So a harness that
+runs one sandbox at a time does not start a Python for each.
 """
 
 from __future__ import annotations
 
+import fcntl
 import marshal
 import os
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from .forks import keep_from_forks
 
 _PROGRAM = Path(__file__).with_name("watchdog_main.py")
+_SHELL = "/bin/sh"
+# Its stdout is the reading end of a second pipe. A line there wakes it, as does the pipe's end.
+_SLEEP = 'read -r _ <&1; exec "$@" >&2'
+
+
+class _Process:
+    def __init__(self) -> None:
+        command = [sys.executable, "-I", "-S", "-B", str(_PROGRAM)]
+        # A Python that is missing must fail now, and not when the harness has died.
+        sleeps = sys.platform == "linux" and all(
+            os.access(p, os.X_OK) for p in (_SHELL, command[0])
+        )
+        theirs, ours = os.pipe()
+        with open(theirs, "rb", 0), ExitStack() as undo:
+            self._alarm = undo.enter_context(open(ours, "wb", 0))
+            keep_from_forks(ours)
+            self._popen = subprocess.Popen(
+                [_SHELL, "-c", _SLEEP, "sh", *command] if sleeps else command,
+                stdin=subprocess.PIPE,
+                stdout=theirs if sleeps else subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd="/",
+                start_new_session=True,
+            )
+            undo.pop_all()
+        assert self._popen.stdin
+        self._orders = self._popen.stdin
+        keep_from_forks(fd := self._orders.fileno())
+        # Small writes may leave half of a pipe unused, and Python needs time to start reading.
+        self._room = fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ) // 4 if sleeps else 0
+        if not sleeps:
+            self._alarm.close()
+
+    def send(self, data: bytes) -> None:
+        self._room -= len(data)
+        if self._room < 0 and not self._alarm.closed:
+            with self._alarm:  # A closing alone would go unseen if a C library's fork had a copy.
+                self._alarm.write(b"\n")
+        self._orders.write(data)
+        self._orders.flush()
+
+    def kill(self) -> None:
+        self._popen.kill()
+        self._alarm.close()
+        with suppress(BrokenPipeError), self._popen:
+            pass
+
+    def leave_to_parent(self) -> None:
+        self._popen.returncode = 0  # It is the parent's child, not ours to wait for.
+        self._orders.close()
+        self._alarm.close()
 
 
 class _Watchdog:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._orders: dict[str, bytes] = {}
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: _Process | None = None
 
     def watch(self, key: str, pickled: bytes) -> None:
         """If we die before `forget(key)`, the watchdog awaits that object's `remove_orphan()`."""
@@ -50,38 +104,20 @@ class _Watchdog:
     def _tell(self, order: bytes) -> None:
         if self._process:
             with suppress(BrokenPipeError):  # Someone killed it, so start another.
-                return _send(self._process, order)
+                return self._process.send(order)
         self._dismiss()
-        self._process = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-B", _PROGRAM],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            cwd="/",
-            start_new_session=True,
-        )
-        assert self._process.stdin
-        keep_from_forks(self._process.stdin.fileno())
-        return _send(self._process, b"".join(self._orders.values()))
+        self._process = _Process()
+        return self._process.send(b"".join(self._orders.values()))
 
     def _dismiss(self) -> None:
         process, self._process = self._process, None
         if process:
             process.kill()
-            with suppress(BrokenPipeError), process:
-                pass
 
     def _reset_after_fork(self) -> None:
-        if self._process and self._process.stdin:
-            self._process.returncode = 0  # It is the parent's child, not ours to wait for.
-            self._process.stdin.close()
+        if self._process:
+            self._process.leave_to_parent()
         self._lock, self._orders, self._process = threading.Lock(), {}, None
-
-
-def _send(process: subprocess.Popen[bytes], data: bytes) -> None:
-    assert process.stdin
-    process.stdin.write(data)
-    process.stdin.flush()
 
 
 watchdog = _Watchdog()
