@@ -111,3 +111,33 @@ async def test_in_a_default_container_the_error_names_the_flags():
     async with ar.create(DOCKER, network="none", user="nobody") as container:
         said = await container.run(["unshare", "--user", "--map-root-user", "--mount", "true"])
     assert "seccomp=unconfined" in str(_machine.launch_failure(said.stderr, Path(os.sep)))
+
+
+UNDER_DEV = f"""
+import os, stat, anyruntime as ar
+for _ in range(5):
+    with ar.sync.create({source_of(BUBBLEWRAP)}, store="/dev/shm", network="none") as rt:
+        print(rt.shell(f"chmod {{stat.S_IMODE(os.stat('/dev/full').st_mode):o}} /dev/full").ok)
+"""
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root's sandboxes cover /dev")
+def test_a_store_under_dev_works_and_the_devices_stay_guarded(store):
+    """The store is mounted there in a namespace of the test's own."""
+    script = 'mount --bind "$1" /dev/shm && shift && exec "$@"'
+    command = ["unshare", "--mount", "sh", "-c", script, "sh", store.root.parents[1]]
+    said = subprocess.check_output([*command, sys.executable, "-c", UNDER_DEV], text=True)
+    assert said.split() == ["False"] * 5
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root's sandboxes cover /dev")
+@pytest.mark.parametrize("failing", ["--rbind", "overlay"])
+async def test_no_sandbox_starts_if_either_first_mount_fails(tmp_path, monkeypatch, failing):
+    (mount := tmp_path / "mount").write_text(
+        f'#!/bin/sh\ncase "$*" in *{failing}*) echo "mount: staged" >&2; exit 32;; esac\n'
+        f'sleep 0.1; exec {shutil.which("mount")} "$@"\n'
+    )
+    mount.chmod(0o755)
+    monkeypatch.setitem(_machine._found, "mount", str(mount))
+    with pytest.raises(ar.BackendUnavailable, match="mount: staged"):
+        await ar.create(BUBBLEWRAP).start()

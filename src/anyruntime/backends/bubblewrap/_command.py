@@ -57,12 +57,12 @@ DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # bwrap's own overlay cannot be `volatile`, and so would sync the host's whole disk at each exit.
 # The arguments are `mount`, the overlay's options, then any cgroups to join, "--" and the command.
 _MOUNT_ROOT = """
-mount=$1 options=$2; shift 2
+options=$1; shift
 until [ "$1" = -- ]; do echo 0 >"$1" || exit; shift; done; shift
 "$mount" -n -i -c -t overlay -o "$options" overlay ../root || exit
 """
 # bwrap lends the host's own device files, whose modes the host's root could otherwise change.
-_GUARD_DEVICES = '"$mount" -n -i -c --rbind -o ro /dev /dev || exit\n'
+_GUARD_DEVICES = '"$mount" -n -i -c --rbind -o ro /dev /dev'
 _MOUNT_MORE = '"$PYTHON" -I -S "$PROGRAM" ../root <../mounts.json || exit\n'
 
 
@@ -88,7 +88,7 @@ def launcher(
     ids = folder.store.ids
     lower = ":".join(map(str, reversed(range(launch.layer_count))))
     options = f"lowerdir={lower},upperdir=../upper,workdir=../work"
-    script = _MOUNT_ROOT + (_GUARD_DEVICES if ids.is_root else "")
+    script = f"mount=$1; shift\n{_first_mounts(folder)}"
     # The kernel's newer interface takes only 255 bytes for the list of layers.
     env = {"PATH": DEFAULT_PATH, "LIBMOUNT_FORCE_MOUNT2": "always"}
     if further := _further_mounts(config, launch.workdir):
@@ -108,6 +108,15 @@ def launcher(
         *("--", *launch.argv),
     ]
     return command, env
+
+
+def _first_mounts(folder: SandboxFolder) -> str:
+    if not folder.store.ids.is_root:
+        return _MOUNT_ROOT
+    # The guard covers /dev with a copy, which has only what has been mounted there by then.
+    if os.path.realpath(folder.path).startswith("/dev/"):
+        return f"{_MOUNT_ROOT}{_GUARD_DEVICES} || exit\n"
+    return f"trap wait EXIT; {_GUARD_DEVICES} &{_MOUNT_ROOT}wait $! || exit\n"
 
 
 def variables(launch: Launch) -> bytes:
