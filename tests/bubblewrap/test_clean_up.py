@@ -10,6 +10,7 @@ import pytest
 import anyruntime as ar
 from anyruntime._linux.id_mapping import IdMapping
 from anyruntime._store.store import Store
+from anyruntime.backends.bubblewrap._folder import SandboxFolder
 
 from ..support import leaks
 from ..support.specs import BUBBLEWRAP, source_of
@@ -235,5 +236,16 @@ async def test_many_stops_at_once_take_turns_and_leave_nothing(monkeypatch):
     monkeypatch.setattr("anyruntime._kit.background._MOST_RUNNING", 0)
     runtimes = [await ar.create(BUBBLEWRAP).start() for _ in range(4)]
     assert len(leaks.stored_sandboxes(os.getpid())) == 4
+    delete, steps = SandboxFolder._delete, []
+
+    async def noted(folder):
+        steps.append("begun")
+        await asyncio.sleep(0.05)
+        existed = await delete(folder)
+        steps.append("ended")
+        return existed
+
+    monkeypatch.setattr(SandboxFolder, "_delete", noted)
     await asyncio.gather(*(rt.stop() for rt in runtimes))
+    assert steps == ["begun", "ended"] * 4
     assert leaks.stored_sandboxes(os.getpid()) == []

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import copy
 import gc
 import os
@@ -325,16 +326,23 @@ async def test_a_retry_frees_its_work_without_the_garbage_collector():
         gc.enable()
 
 
-def test_work_for_a_thread_is_done_after_the_main_thread_has_returned():
-    program = """if True:
-        import asyncio, threading
+@pytest.mark.parametrize("start", ["Thread(target=late).start()", "pool.submit(late)"])
+def test_work_for_a_thread_is_done_after_the_main_thread_has_returned(start):
+    program = f"""if True:
+        import asyncio, time
+        from concurrent.futures import ThreadPoolExecutor
+        from contextlib import suppress
+        from threading import Thread
         from anyruntime.backends.utils import in_thread
 
         def late():
-            threading.main_thread().join()
+            with suppress(RuntimeError):  # Python has shut its pools.
+                while pool.submit(int):
+                    time.sleep(0.01)
             asyncio.run(in_thread(print, "done"))
 
-        threading.Thread(target=late).start()
+        pool = ThreadPoolExecutor()
+        {start}
     """
     assert subprocess.check_output([sys.executable, "-c", program]) == b"done\n"
 
@@ -348,10 +356,30 @@ def test_in_thread_needs_no_thread_of_the_loops_executor_and_leaves_none():
             call = in_thread(threading.current_thread)
             return asyncio.run_coroutine_threadsafe(call, loop).result(30)
 
-        thread = await asyncio.to_thread(wait_for_the_loop)
-        await until(lambda: not thread.is_alive())
+        return await asyncio.to_thread(wait_for_the_loop)
+
+    thread = asyncio.run(main())
+    thread.join(30)
+    assert not thread.is_alive()
+
+
+async def test_calls_of_in_thread_that_follow_one_another_share_threads():
+    assert len({await in_thread(threading.current_thread) for _ in range(100)}) < 50
+
+
+def test_a_clean_up_sees_the_context_in_which_it_was_arranged():
+    sample, seen = contextvars.ContextVar("sample"), []
+
+    async def clean_up():
+        seen.append(sample.get())
+
+    async def main():
+        for name in "ab":
+            sample.set(name)
+            AtLoopEnd(clean_up)
 
     asyncio.run(main())
+    assert seen == ["a", "b"]
 
 
 def test_a_loop_that_ends_awaits_every_clean_up_that_was_not_cancelled():

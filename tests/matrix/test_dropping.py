@@ -398,6 +398,45 @@ async def test_one_that_main_drops_as_it_returns_is_removed_before_the_loop_ends
     assert (await program.line(), await program.wait()) == ("1 []", 0)
 
 
+@on_every_backend()
+@pytest.mark.parametrize("ending", ["dropped", "in_a_task"])
+async def test_a_loop_that_ends_finishes_each_stop_in_silence(spec, ending, harness, capfd):
+    """A loop cancels its last tasks in any order, so this is repeated."""
+    program = harness(f"""
+        import logging, warnings
+        from anyruntime._core.watchdog import watchdog
+        warnings.filterwarnings("ignore", ".* was dropped")
+        logging.basicConfig()
+        kind = type(ar.create({source_of(spec)}))
+        stop, stopped = kind._stop, []
+
+        async def counted(self):
+            await stop(self)
+            stopped.append(self.name)
+
+        async def dropped():
+            rt = await ar.create({source_of(spec)}).start()
+
+        async def hold(started):
+            async with ar.create({source_of(spec)}):
+                started.set()
+                await asyncio.sleep(600)
+
+        async def in_a_task():
+            task = asyncio.create_task(hold(started := asyncio.Event()))
+            task.add_done_callback(lambda _: started.set())
+            await started.wait()
+
+        kind._stop = counted
+        for _ in range(8):
+            asyncio.run({ending}())
+            assert not watchdog._orders, [*watchdog._orders]
+        print(len(stopped))
+    """)
+    assert (await program.line(), await program.wait()) == ("8", 0)
+    assert capfd.readouterr().err == ""
+
+
 async def test_one_that_is_held_until_the_program_ends_is_not_reported(harness, capfd):
     program = harness(
         "rt = ar.sync.create().start(); job = rt.start_job(['cat']); print(rt.workdir)"

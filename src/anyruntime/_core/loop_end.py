@@ -10,7 +10,8 @@ import asyncio
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from contextvars import Context
+from contextvars import Context, copy_context
+from weakref import WeakSet
 
 from .tasks import gather_all
 
@@ -26,7 +27,7 @@ class AtLoopEnd:
         standby = _standbys.get(loop)
         if not standby or standby.is_over:
             standby = _standbys[loop] = _Standby(loop)
-        self._standby, self._pid = standby, os.getpid()
+        self._standby, self._pid, self._context = standby, os.getpid(), copy_context()
         standby.clean_ups[self] = clean_up
 
     def cancel(self) -> None:
@@ -34,8 +35,14 @@ class AtLoopEnd:
         self._standby.withdraw(self)
 
 
+def is_ending(loop: asyncio.AbstractEventLoop) -> bool:
+    """Whether the loop is known to be shutting down, so that it would not wait for a new task."""
+    return loop in _cancelled or getattr(loop, "_asyncgens_shutdown_called", False)
+
+
 class _Standby:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        _cancelled.discard(loop)  # A program may cancel all of its tasks, and then go on.
         self.clean_ups: dict[AtLoopEnd, Callable[[], Awaitable[object]]] = {}
         self._loop, self._dismissed = loop, loop.create_future()
         # It may outlast the first sandbox by far, so it must not keep that one's context.
@@ -59,8 +66,12 @@ class _Standby:
         try:
             await self._dismissed
         except asyncio.CancelledError:
-            due = [call for each, call in self.clean_ups.items() if each._pid == os.getpid()]
-            await gather_all(call() for call in due)
+            _cancelled.add(self._loop)
+            await gather_all(
+                asyncio.create_task(_call(clean_up), context=each._context)
+                for each, clean_up in list(self.clean_ups.items())
+                if each._pid == os.getpid()
+            )
             raise
 
     def _forget(self, _: object) -> None:
@@ -69,4 +80,9 @@ class _Standby:
             del _standbys[self._loop]
 
 
+async def _call(clean_up: Callable[[], Awaitable[object]]) -> None:
+    await clean_up()
+
+
 _standbys: dict[asyncio.AbstractEventLoop, _Standby] = {}
+_cancelled: WeakSet[asyncio.AbstractEventLoop] = WeakSet()

@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 import logging
 import sys
-import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from contextvars import Context
 from dataclasses import dataclass
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -27,15 +27,17 @@ class LastingExecutor(ThreadPoolExecutor):
     def submit(self, work: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         try:
             return super().submit(work, *args, **kwargs)
-        except RuntimeError:
-            if threading.main_thread().is_alive():
+        except RuntimeError as error:
+            # The main thread counts as alive until the workers of every pool have ended.
+            if "interpreter shutdown" not in str(error):
                 raise
         done: Future[T] = Future()
         done.set_result(work(*args, **kwargs))
         return done
 
 
-# A pool lasts while someone waits for it, and its threads end with it.
+# A pool's threads end with it. A timer keeps it this long, unless its loop is closed sooner.
+_POOL_SECONDS = 60.0
 _pools: WeakValueDictionary[asyncio.AbstractEventLoop, LastingExecutor] = WeakValueDictionary()
 
 
@@ -97,7 +99,9 @@ async def in_thread(work: Callable[..., T], *args: object) -> T:
     The thread is not one of the loop's executor, whose threads may all be waiting for us.
     """
     loop = asyncio.get_running_loop()
-    pool = _pools.get(loop) or _pools.setdefault(loop, LastingExecutor(None, "anyruntime"))
+    if not (pool := _pools.get(loop)):
+        pool = _pools[loop] = LastingExecutor(None, "anyruntime")
+        loop.call_later(_POOL_SECONDS, id, pool, context=Context())
     return await uninterrupted(loop.run_in_executor(pool, work, *args))
 
 

@@ -132,7 +132,8 @@ class DropWatch:
 
     def cancel(self) -> None:
         self._finalizer.detach()
-        if os.getpid() == self._pid:
+        # After a drop, the loop's end may cancel the clean-up's task before that has begun.
+        if os.getpid() == self._pid and not self._is_dropped:
             self._at_loop_end.cancel()
 
     def _on_collected(self) -> None:
@@ -153,7 +154,7 @@ class DropWatch:
             await self._clean_up()
             raise
         finally:
-            self.cancel()
+            self._at_loop_end.cancel()
 
     async def _on_loop_end(self) -> None:
         self._finalizer.detach()

@@ -10,6 +10,8 @@ from concurrent.futures import CancelledError
 from contextlib import suppress
 from typing import Generic, TypeVar
 
+from .._core.loop_end import is_ending
+
 R = TypeVar("R")
 
 # An event loop with this many removals in the background waits for each further one.
@@ -43,8 +45,7 @@ class BackgroundRemovals(Generic[R]):
 
         loop = asyncio.get_running_loop()
         ahead = sum(other.get_loop() is loop for other in list(self.running))
-        is_ending = getattr(loop, "_asyncgens_shutdown_called", False)
-        if ahead >= _MOST_RUNNING or is_ending or self.stranded:
+        if ahead >= _MOST_RUNNING or is_ending(loop) or self.stranded:
             await remove()
             return
         self.running[task := asyncio.create_task(remove_to_the_end())] = resource
