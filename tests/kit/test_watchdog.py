@@ -1,6 +1,7 @@
 """The watchdog costs little while its harness lives, and misses no order when that dies."""
 
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -14,10 +15,13 @@ from ..support.waiting import until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it sleeps only on Linux")
 
+BASH = shutil.which("bash")
 OWNING = """
 from pathlib import Path
 from anyruntime._core import watchdog
 from tests.kit.files import File
+for name in [name for name in os.environ if not name.isidentifier()]:
+    del os.environ[name]
 {before}
 for line in sys.stdin:
     for number in range(*map(int, line.split())):
@@ -76,8 +80,16 @@ async def test_one_that_is_killed_in_its_sleep_is_replaced(owner, tmp_path, coun
     await kill_and_expect_removed(program, tmp_path, count)
 
 
-async def test_with_no_shell_it_is_python_from_the_start(owner, tmp_path):
-    pid = await own(program := owner("watchdog._SHELL = '/missing'"), 0, 3)
+async def test_a_bash_that_is_told_to_exit_on_errors_still_wakes(owner, tmp_path):
+    before = f"watchdog._SHELL = {BASH!r}; os.environ['SHELLOPTS'] = 'errexit'"
+    pid = await own(program := owner(before), 0, 3)
+    assert runs(pid, BASH)
+    await kill_and_expect_removed(program, tmp_path, 3)
+
+
+@pytest.mark.parametrize("before", ["watchdog._SHELL = '/missing'", "os.environ['a-b.c'] = ''"])
+async def test_where_no_shell_will_do_it_is_python_from_the_start(owner, tmp_path, before):
+    pid = await own(program := owner(before), 0, 3)
     assert runs(pid, sys.executable)
     await kill_and_expect_removed(program, tmp_path, 3)
 

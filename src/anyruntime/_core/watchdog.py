@@ -21,16 +21,22 @@ from .forks import keep_from_forks
 _PROGRAM = Path(__file__).with_name("watchdog_main.py")
 _SHELL = "/bin/sh"
 # Its stdout is the reading end of a second pipe. A line there wakes it, as does the pipe's end.
-_SLEEP = 'read -r _ <&1; exec "$@" >&2'
+_SLEEP = 'read -r _ <&1 || :; exec "$@" >&2'
+
+
+def _can_sleep() -> bool:
+    """A missing Python must fail at once, and a shell may drop variables with unusual names."""
+    return (
+        sys.platform == "linux"
+        and all(os.access(path, os.X_OK) for path in (_SHELL, sys.executable))
+        and all(name.isascii() and name.isidentifier() for name in os.environ)
+    )
 
 
 class _Process:
     def __init__(self) -> None:
         command = [sys.executable, "-I", "-S", "-B", str(_PROGRAM)]
-        # A Python that is missing must fail now, and not when the harness has died.
-        sleeps = sys.platform == "linux" and all(
-            os.access(p, os.X_OK) for p in (_SHELL, command[0])
-        )
+        sleeps = _can_sleep()
         theirs, ours = os.pipe()
         with open(theirs, "rb", 0), ExitStack() as undo:
             self._alarm = undo.enter_context(open(ours, "wb", 0))
