@@ -48,7 +48,11 @@ mount --bind "$SCRATCH/resolv.conf" /etc/resolv.conf
 mkfifo "$SCRATCH/ready"
 "$PYTHON" -c "$RESOLVER" > "$SCRATCH/ready" &
 read -r _ < "$SCRATCH/ready"
+# Under systemd every mount is shared. These are shared only with namespaces made from this one.
+mount --make-rshared /
+mounts=$(cat /proc/self/mountinfo)
 "$@"
+[ "$mounts" = "$(cat /proc/self/mountinfo)" ] || (echo "Mounts have changed." >&2; exit 1)
 """
 AS_USER = [HERE / "as-user.sh"]
 
