@@ -49,21 +49,21 @@ async def stop(rt, count):
 async def kill_the_guest(rt, count):
     if type(rt) is ar.DockerRuntime:  # As PID 1 it can be killed only from outside.
         await rt._engine.post(f"/containers/{rt.id}/kill", timeout=120)
+    elif type(rt) is ar.BubblewrapRuntime:
+        await rt._sandbox.folder.kill()
     else:
         await rt.shell("kill -9 $PPID; sleep 600")
 
 
 async def cut_what_comes(rt, count):
-    link, read = rt._link, rt._link.read
+    link, decoder, feed = rt._link, rt._channel._decoder, rt._channel._decoder.feed
 
-    async def read_a_part():
-        link.read = read_nothing
-        return (await read())[:count]
+    def feed_a_part(data):
+        decoder.feed = lambda _: []
+        link.close()
+        return feed(data[:count])
 
-    async def read_nothing():
-        return b""
-
-    link.read = read_a_part
+    decoder.feed = feed_a_part
 
 
 async def cut_what_goes(rt, count):
