@@ -399,7 +399,7 @@ async def test_one_that_main_drops_as_it_returns_is_removed_before_the_loop_ends
 
 
 @on_every_backend()
-@pytest.mark.parametrize("ending", ["dropped", "in_a_task"])
+@pytest.mark.parametrize("ending", ["dropped", "in_a_task", "stopping"])
 async def test_a_loop_that_ends_finishes_each_stop_in_silence(spec, ending, harness, capfd):
     """A loop cancels its last tasks in any order, so this is repeated."""
     program = harness(f"""
@@ -408,11 +408,17 @@ async def test_a_loop_that_ends_finishes_each_stop_in_silence(spec, ending, harn
         warnings.filterwarnings("ignore", ".* was dropped")
         logging.basicConfig()
         kind = type(ar.create({source_of(spec)}))
-        stop, stopped = kind._stop, []
+        stop, stopped = kind._stop, set()
 
         async def counted(self):
             await stop(self)
-            stopped.append(self.name)
+            stopped.add(self.name)
+
+        async def stopping():
+            rt = await ar.create({source_of(spec)}).start()
+            asyncio.create_task(rt.stop())
+            for _ in range(1 + len(stopped) ** 2):
+                await asyncio.sleep(0)
 
         async def dropped():
             rt = await ar.create({source_of(spec)}).start()

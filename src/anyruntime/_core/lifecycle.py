@@ -24,6 +24,7 @@ from .errors import (
 )
 from .events import log
 from .forks import detach_from_parent
+from .loop_end import AtLoopEnd, is_ending
 from .shared_snapshots import SharedSnapshot, hold_if_shared
 from .tasks import cancel_all, in_background, log_failure, mark_retrieved, on_failure, uninterrupted
 from .twins import DropWatch
@@ -60,6 +61,7 @@ class Lifecycle:
     on_failed_start: Callable[[Exception], None] | None = None
     """It hears of the error at once, whereas `start` raises it only after the clean-up."""
     _shared_snapshot: SharedSnapshot | None = None
+    _at_loop_end: AtLoopEnd | None = None
 
     def __init__(self, runtime: Managed, original: Callable[[], object]) -> None:
         """`runtime` is the twin of `original`, which is the object that the user has."""
@@ -197,9 +199,21 @@ class Lifecycle:
         if self._starting and not self._stopping and not self._is_inherited:
             self._stopping = in_background(self._tear_down(self._starting))
             self._stopping.add_done_callback(self._after_tear_down)
+            if not is_ending(self._stopping.get_loop()):
+                self._at_loop_end = AtLoopEnd(self._finish_stop)
+
+    async def _finish_stop(self) -> None:
+        """A loop that ends cancels a tear-down too, and nobody else would begin it again."""
+        if stopping := self._stopping:
+            await asyncio.wait([stopping])
+            if stopping.cancelled():
+                await self.stop(quietly=True)
 
     def _after_tear_down(self, stopping: asyncio.Task[None]) -> None:
         mark_retrieved(stopping)
+        if self._at_loop_end and not stopping.cancelled():
+            self._at_loop_end.cancel()
+            self._at_loop_end = None
         if not self._waiting_stops:
             log_failure(stopping, self._not_removed)
 

@@ -37,6 +37,8 @@ class AtLoopEnd:
 
 def is_ending(loop: asyncio.AbstractEventLoop) -> bool:
     """Whether the loop is known to be shutting down, so that it would not wait for a new task."""
+    if (standby := _standbys.get(loop)) and standby.is_cancelled:
+        return True
     return loop in _cancelled or getattr(loop, "_asyncgens_shutdown_called", False)
 
 
@@ -50,8 +52,12 @@ class _Standby:
         self._task.add_done_callback(self._forget, context=Context())
 
     @property
+    def is_cancelled(self) -> bool:
+        return bool(self._task.cancelling())
+
+    @property
     def is_over(self) -> bool:
-        return self._dismissed.done() or bool(self._task.cancelling())
+        return self._dismissed.done() or self.is_cancelled
 
     def withdraw(self, entry: AtLoopEnd) -> None:
         if self.clean_ups.pop(entry, None) and not self.clean_ups:

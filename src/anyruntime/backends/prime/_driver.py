@@ -118,9 +118,11 @@ class Driver:
             if hasattr(self, "sandbox"):
                 await self.snapshots.close()
         finally:
-            await disconnecting
-            if account:
-                await account.release()
+            try:
+                await disconnecting  # A loop that ends cancels this too.
+            finally:
+                if account:
+                    await account.release()
 
     async def _disconnect(self, why: SandboxGone) -> None:
         if hasattr(self, "sandbox"):
