@@ -367,6 +367,32 @@ async def test_calls_of_in_thread_that_follow_one_another_share_threads():
     assert len({await in_thread(threading.current_thread) for _ in range(100)}) < 50
 
 
+def test_a_loop_that_is_dropped_unclosed_takes_its_threads_along():
+    loop = asyncio.new_event_loop()
+    thread = loop.run_until_complete(in_thread(threading.current_thread))
+    with pytest.warns(ResourceWarning, match="unclosed"):
+        del loop
+        gc.collect()
+    thread.join(30)
+    assert not thread.is_alive()
+
+
+def test_in_thread_works_in_a_fork_that_goes_on_with_its_parents_loop():
+    program = """if True:
+        import asyncio, os, signal, time
+        from anyruntime.backends.utils import in_thread
+        loop = asyncio.new_event_loop()
+        loop.run_until_complete(in_thread(int))
+        time.sleep(0.1)
+        if os.fork():
+            os.wait()
+        else:
+            signal.alarm(30)
+            loop.run_until_complete(in_thread(print, "done"))
+    """
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"done\n"
+
+
 def test_a_clean_up_sees_the_context_in_which_it_was_arranged():
     sample, seen = contextvars.ContextVar("sample"), []
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -38,7 +39,9 @@ class LastingExecutor(ThreadPoolExecutor):
 
 # A pool's threads end with it. A timer keeps it this long, unless its loop is closed sooner.
 _POOL_SECONDS = 60.0
-_pools: WeakValueDictionary[asyncio.AbstractEventLoop, LastingExecutor] = WeakValueDictionary()
+# The key is a loop's id, as the loop itself would be kept for good, and the pool by its timer.
+_pools: WeakValueDictionary[int, LastingExecutor] = WeakValueDictionary()
+os.register_at_fork(after_in_child=_pools.clear)
 
 
 class TaskSet(set[asyncio.Task[Any]]):
@@ -99,8 +102,8 @@ async def in_thread(work: Callable[..., T], *args: object) -> T:
     The thread is not one of the loop's executor, whose threads may all be waiting for us.
     """
     loop = asyncio.get_running_loop()
-    if not (pool := _pools.get(loop)):
-        pool = _pools[loop] = LastingExecutor(None, "anyruntime")
+    if not (pool := _pools.get(id(loop))):
+        pool = _pools[id(loop)] = LastingExecutor(None, "anyruntime")
         loop.call_later(_POOL_SECONDS, id, pool, context=Context())
     return await uninterrupted(loop.run_in_executor(pool, work, *args))
 
