@@ -46,6 +46,11 @@ def runs(pid, program):
     return Path(f"/proc/{pid}/exe").samefile(program)
 
 
+def ignores(pid, number):
+    mask = Path(f"/proc/{pid}/status").read_text().partition("SigIgn:")[2].split()[0]
+    return bool(int(mask, 16) >> (number - 1) & 1)
+
+
 async def kill_and_expect_removed(program, folder, count):
     assert len([*folder.iterdir()]) == count
     await program.kill()
@@ -87,7 +92,18 @@ async def test_a_bash_that_is_told_to_exit_on_errors_still_wakes(owner, tmp_path
     await kill_and_expect_removed(program, tmp_path, 3)
 
 
-@pytest.mark.parametrize("before", ["watchdog._SHELL = '/missing'", "os.environ['a-b.c'] = ''"])
+@pytest.mark.parametrize("count", [3, 500])
+async def test_it_outlives_a_sigterm_to_all_of_a_service(owner, tmp_path, count):
+    pid = await own(program := owner(), 0, count)
+    await until(lambda: ignores(pid, signal.SIGTERM))
+    os.kill(pid, signal.SIGTERM)
+    await kill_and_expect_removed(program, tmp_path, count)
+
+
+@pytest.mark.parametrize(
+    "before",
+    ["watchdog._SHELL = '/missing'", "os.environ['a-b.c'] = ''", "os.environ['OPTIND'] = ''"],
+)
 async def test_where_no_shell_will_do_it_is_python_from_the_start(owner, tmp_path, before):
     pid = await own(program := owner(before), 0, 3)
     assert runs(pid, sys.executable)

@@ -21,7 +21,7 @@ from .forks import keep_from_forks
 _PROGRAM = Path(__file__).with_name("watchdog_main.py")
 _SHELL = "/bin/sh"
 # Its stdout is the reading end of a second pipe. A line there wakes it, as does the pipe's end.
-_SLEEP = 'read -r _ <&1 || :; exec "$@" >&2'
+_SLEEP = 'trap "" TERM; read -r _ <&1 || :; exec "$@" >&2'
 
 
 def _can_sleep() -> bool:
@@ -29,6 +29,7 @@ def _can_sleep() -> bool:
     return (
         sys.platform == "linux"
         and all(os.access(path, os.X_OK) for path in (_SHELL, sys.executable))
+        and "OPTIND" not in os.environ  # dash exits if this is not a number.
         and all(name.isascii() and name.isidentifier() for name in os.environ)
     )
 

@@ -1,10 +1,13 @@
 """The watchdog process. It imports nothing until the harness is gone, to stay small."""
 
+import _signal  # type: ignore[import-not-found]
 import marshal
 import sys
 
 
 def main() -> None:
+    # A service manager sends this to the harness and to all of its children at once.
+    _signal.signal(_signal.SIGTERM, _signal.SIG_IGN)
     orders: dict[str, bytes] = {}
     search_path: dict[str, None] = {}
     try:
