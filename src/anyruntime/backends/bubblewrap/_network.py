@@ -152,8 +152,8 @@ def _command(stack: str, pid: int, ids: IdMapping, ready: Path, ready_fd: int) -
     if os.path.basename(stack) == "slirp4netns":
         return [
             # Its own sandbox detaches a copy of the mounts. As root, that would also unmount all
-            # that lies under the host's shared mounts, unless it starts from a private copy.
-            *(ids.as_root() if ids.is_root else ()),
+            # that lies under the host's shared mounts, unless its own are only their slaves.
+            *(ids.as_root("--propagation=slave") if ids.is_root else ()),
             *(stack, "--configure", "--mtu=65520", "--disable-host-loopback"),
             *("--enable-sandbox", "--enable-seccomp", "--exit-fd=0", f"--ready-fd={ready_fd}"),
             *(("--netns-type=path", netns) if ids.is_root else (str(pid),)),
