@@ -34,15 +34,18 @@ FLAT = 1.5
 SIZES = {"docker": (200, 1000), "bubblewrap": (1000, 10_000)}
 
 
-def private_mib(pid):
-    text = Path(f"/proc/{pid}/smaps_rollup").read_text()
-    return sum(map(int, re.findall(r"^Private_(?:Clean|Dirty): +(\d+)", text, re.M))) / 1024
+def anonymous_mib(status):
+    """Pages of files are left out, as their share changes when another Python starts."""
+    return int(re.search(r"RssAnon:\s+(\d+)", status)[1]) / 1024
+
+
+def harness_mib():
+    return anonymous_mib(Path("/proc/self/status").read_text())
 
 
 async def guest_mib(rt):
     """From /proc/1/status, as the guest closes its smaps to the sandbox."""
-    status = (await rt.run(["cat", "/proc/1/status"], check=True)).stdout
-    return int(re.search(r"RssAnon:\s+(\d+)", status)[1]) / 1024
+    return anonymous_mib((await rt.run(["cat", "/proc/1/status"], check=True)).stdout)
 
 
 async def each(items, action, at_once):
@@ -72,7 +75,7 @@ async def crowd(config, args, witness):
 
     async with ar.create(config) as first:  # Pays for imports and caches, and keeps the watchdog.
         await work(first, random.Random(args.seed), 20)
-        memory, descriptors = private_mib("self"), len(leaks.descriptors())
+        memory, descriptors = harness_mib(), len(leaks.descriptors())
         try:
             for count in (args.few, args.sandboxes):
                 more = range(count - len(alive))
@@ -82,7 +85,7 @@ async def crowd(config, args, witness):
                 columns[count] = {
                     f"Start, {args.at_once} at a time (ms a sandbox)": 1000 * growing / len(more),
                     **await timings(config, alive),
-                    "Harness memory (KiB a sandbox)": 1024 * (private_mib("self") - memory) / count,
+                    "Harness memory (KiB a sandbox)": 1024 * (harness_mib() - memory) / count,
                     "Guest memory (MiB)": statistics.median([await guest_mib(rt) for rt in alive]),
                     "Descriptors a sandbox": (len(leaks.descriptors()) - descriptors) / count,
                 }

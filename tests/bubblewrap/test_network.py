@@ -49,10 +49,13 @@ mkfifo "$SCRATCH/ready"
 "$PYTHON" -c "$RESOLVER" > "$SCRATCH/ready" &
 read -r _ < "$SCRATCH/ready"
 # Under systemd every mount is shared. These are shared only with namespaces made from this one.
+for folder in outer outer/inner; do
+    mkdir "$SCRATCH/$folder"
+    mount -t tmpfs witness "$SCRATCH/$folder"
+done
 mount --make-rshared /
-mounts=$(cat /proc/self/mountinfo)
 "$@"
-[ "$mounts" = "$(cat /proc/self/mountinfo)" ] || (echo "Mounts have changed." >&2; exit 1)
+mountpoint "$SCRATCH/outer/inner" >&2
 """
 AS_USER = [HERE / "as-user.sh"]
 
