@@ -1,6 +1,7 @@
 """Who keeps a layer, and what happens when processes meet or die."""
 
 import asyncio
+import gc
 import os
 import pickle
 import subprocess
@@ -180,3 +181,25 @@ def test_an_ordinary_user_gets_the_same(store, options):
     command += [f"tests/store/test_{name}.py" for name in ("layers", "sharing", "snapshots")]
     done = subprocess.run([*command, "-k", chosen], capture_output=True, text=True)
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.lengthy
+async def test_a_pull_that_is_cancelled_at_any_turn_leaves_no_socket(store, registry):
+    """A collection would close a lost socket, and so hide it."""
+    name = registry.push(Image(tar("a"), tar("b")))
+    gc.disable()
+    try:
+        for turns in [*range(60)] * 2:
+            task = asyncio.create_task(obtain(store, name))
+            for _ in range(turns):
+                await asyncio.sleep(0.00001)
+            while task.cancel():
+                await asyncio.sleep(0)
+            await asyncio.sleep(0.002)
+            transports = asyncio.get_running_loop()._transports.values()
+            assert all(each.is_closing() for each in transports), turns
+            if not task.cancelled():
+                await store.remove_image(name)
+            await store.prune()
+    finally:
+        gc.enable()

@@ -6,22 +6,24 @@ registry redirects to are signed. It would also show one host's client certifica
 
 from __future__ import annotations
 
+import asyncio
 import ipaddress
 import os
 import ssl
 import urllib.request
 from collections.abc import AsyncIterator, Mapping
-from contextlib import aclosing, asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import httpx
 
-from .._core.tasks import in_thread, in_turn
+from .._core.tasks import as_tasks, gather_all, in_thread, in_turn, on_failure, uninterrupted
 from .._images.settings import settings_folder
 from .documents import BadImage, check_document_size
 from .layers import names_in
 
 _REDIRECTS = 10
+_TIME_TO_CONNECT = 1.0
 _HEADERS = {"User-Agent": "anyruntime", "Accept-Encoding": "identity"}
 
 
@@ -97,8 +99,8 @@ class Web:
         self._transports: dict[tuple[str, bytes], httpx.AsyncHTTPTransport] = {}
 
     async def aclose(self) -> None:
-        for transport in self._transports.values():
-            await transport.aclose()
+        """httpx would forget a connection whose closing is cancelled, and leave it open."""
+        await uninterrupted(gather_all(each.aclose() for each in self._transports.values()))
 
     async def _transport(self, url: httpx.URL) -> httpx.AsyncHTTPTransport:
         async with in_turn(self):
@@ -140,13 +142,36 @@ class Web:
             request = httpx.Request("POST" if form else "GET", url, headers=sent, data=form)
             request.extensions["timeout"] = httpx.Timeout(self._timeout).as_dict()
             transport = await self._transport(url)
-            async with aclosing(await transport.handle_async_request(request)) as response:
+            response = await _send(transport, request)
+            try:
                 response.request = request
                 if form or not response.has_redirect_location:
                     yield response
                     return
+            finally:
+                await uninterrupted(response.aclose())
             url = join_url(url, response.headers["Location"])
         raise BadImage("its registry redirects without end", "Check the registry.")
+
+
+async def _send(transport: httpx.AsyncHTTPTransport, request: httpx.Request) -> httpx.Response:
+    """httpx loses a socket if it is cancelled just as that connects, so a cancellation waits."""
+    is_connected = asyncio.Event()
+
+    async def trace(event: str, _: object) -> None:
+        if event.endswith(".send_request_headers.started"):
+            is_connected.set()
+
+    async def let_it_connect() -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(is_connected.wait(), _TIME_TO_CONNECT)
+
+    request.extensions["trace"] = trace
+    async with as_tasks(transport.handle_async_request(request)) as (sending,):
+        sending.add_done_callback(lambda _: is_connected.set())
+        async with on_failure(lambda: uninterrupted(let_it_connect())):
+            await asyncio.wait([sending])
+    return sending.result()
 
 
 def join_url(base: httpx.URL, text: str) -> httpx.URL:
