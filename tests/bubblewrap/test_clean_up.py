@@ -249,3 +249,16 @@ async def test_many_stops_at_once_take_turns_and_leave_nothing(monkeypatch):
     await asyncio.gather(*(rt.stop() for rt in runtimes))
     assert steps == ["begun", "ended"] * 4
     assert leaks.stored_sandboxes(os.getpid()) == []
+
+
+async def test_a_removal_gets_over_a_record_that_is_renamed_under_it(store, monkeypatch):
+    (folder := SandboxFolder(store, f"anyruntime-{os.urandom(6).hex()}", 30)).make({}, {})
+
+    def list_then_rename(path):
+        names = os.listdir(path)
+        folder.mark_ended()
+        return names
+
+    monkeypatch.setattr("anyruntime.backends.bubblewrap._folder.names_in", list_then_rename)
+    await folder.remove()
+    assert not folder.path.exists()

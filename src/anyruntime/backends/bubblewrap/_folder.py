@@ -147,7 +147,8 @@ class SandboxFolder(OwnedResource):
         return True
 
     def _is_transient(self, error: Exception) -> bool:
-        return isinstance(error, OSError) and error.errno == errno.EBUSY
+        """A folder is not empty if its owner has renamed the record since we listed it."""
+        return isinstance(error, OSError) and error.errno in (errno.EBUSY, errno.ENOTEMPTY)
 
 
 def _pid_namespace(process: int | str) -> int:
