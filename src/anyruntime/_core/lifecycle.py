@@ -133,7 +133,7 @@ class Lifecycle:
         except asyncio.CancelledError:
             await self.withdraw()
             raise
-        async with on_failure(lambda: self.stop(quietly=True)):
+        async with on_failure(self._stop_quietly):
             if self._starting.cancelled():
                 raise self.why_gone()
             if self.on_failed_start and isinstance(error := self._starting.exception(), Exception):
@@ -150,13 +150,16 @@ class Lifecycle:
         if not self._claims:
             await self.stop(quietly=True)
 
+    async def _stop_quietly(self) -> None:
+        await self.stop(quietly=True)
+
     def _watch_for_drop(self) -> None:
         if (original := self._original()) is not None:
             self._drop_watch = DropWatch(
                 original,
                 f"Sandbox {self._name} was dropped while it ran, so it is being stopped. "
                 "Use a `with` block, or call stop().",
-                lambda: self.stop(quietly=True),
+                self._stop_quietly,
             )
 
     async def _start_or_explain(self) -> None:

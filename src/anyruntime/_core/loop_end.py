@@ -28,11 +28,15 @@ class AtLoopEnd:
         if not standby or standby.is_over:
             standby = _standbys[loop] = _Standby(loop)
         self._standby, self._pid, self._context = standby, os.getpid(), copy_context()
-        standby.clean_ups[self] = clean_up
+        self._clean_up = clean_up
+        standby.entries[self] = True
 
     def cancel(self) -> None:
         """Withdraw the clean-up, unless it has begun. Safe to repeat."""
         self._standby.withdraw(self)
+
+    async def _on_loop_end(self) -> None:
+        await self._clean_up()
 
 
 def is_ending(loop: asyncio.AbstractEventLoop) -> bool:
@@ -45,8 +49,8 @@ def is_ending(loop: asyncio.AbstractEventLoop) -> bool:
 class _Standby:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         _cancelled.discard(loop)  # A program may cancel all of its tasks, and then go on.
-        self.clean_ups: dict[AtLoopEnd, Callable[[], Awaitable[object]]] = {}
-        self._loop, self._dismissed = loop, loop.create_future()
+        self.entries: dict[AtLoopEnd, bool] = {}
+        self.loop, self._dismissed = loop, loop.create_future()
         # It may outlast the first sandbox by far, so it must not keep that one's context.
         self._task = loop.create_task(self._stand_by(), context=Context())
         self._task.add_done_callback(self._forget, context=Context())
@@ -60,34 +64,30 @@ class _Standby:
         return self._dismissed.done() or self.is_cancelled
 
     def withdraw(self, entry: AtLoopEnd) -> None:
-        if self.clean_ups.pop(entry, None) and not self.clean_ups:
+        if self.entries.pop(entry, False) and not self.entries:
             with suppress(RuntimeError):  # The loop is closed.
-                self._loop.call_soon_threadsafe(self._dismiss)
+                self.loop.call_soon_threadsafe(self._dismiss)
 
     def _dismiss(self) -> None:
-        if not self.clean_ups and not self._dismissed.done():
+        if not self.entries and not self._dismissed.done():
             self._dismissed.set_result(None)
 
     async def _stand_by(self) -> None:
         try:
             await self._dismissed
         except asyncio.CancelledError:
-            _cancelled.add(self._loop)
+            _cancelled.add(self.loop)
             await gather_all(
-                asyncio.create_task(_call(clean_up), context=each._context)
-                for each, clean_up in list(self.clean_ups.items())
+                asyncio.create_task(each._on_loop_end(), context=each._context)
+                for each in list(self.entries)
                 if each._pid == os.getpid()
             )
             raise
 
     def _forget(self, _: object) -> None:
-        self.clean_ups.clear()
-        if _standbys.get(self._loop) is self:
-            del _standbys[self._loop]
-
-
-async def _call(clean_up: Callable[[], Awaitable[object]]) -> None:
-    await clean_up()
+        self.entries.clear()
+        if _standbys.get(self.loop) is self:
+            del _standbys[self.loop]
 
 
 _standbys: dict[asyncio.AbstractEventLoop, _Standby] = {}

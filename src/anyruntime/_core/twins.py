@@ -12,7 +12,6 @@ import warnings
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
-from contextvars import copy_context
 from typing import Any, TypeVar
 
 from .loop_end import AtLoopEnd
@@ -116,32 +115,30 @@ class _Stream(AsyncIterator[bytes]):
         return getattr(self.__stream, name)
 
 
-class DropWatch:
+class DropWatch(AtLoopEnd):
     """Once `original` is collected, warns and awaits `clean_up` on the running event loop."""
 
     def __init__(
         self, original: object, warning: str, clean_up: Callable[[], Awaitable[None]]
     ) -> None:
-        self._warning, self._clean_up = warning, clean_up
-        self._loop, self._pid = asyncio.get_running_loop(), os.getpid()
-        self._is_dropped, self._context = False, copy_context()
+        # A `main` that returns drops its locals as its loop ends, when a new task would never run.
+        super().__init__(clean_up)
+        self._warning, self._is_dropped = warning, False
         self._finalizer = weakref.finalize(original, self._on_collected)
         self._finalizer.atexit = False
-        # A `main` that returns drops its locals as its loop ends, when a new task would never run.
-        self._at_loop_end = AtLoopEnd(self._on_loop_end)
 
     def cancel(self) -> None:
         self._finalizer.detach()
         # After a drop, the loop's end may cancel the clean-up's task before that has begun.
         if os.getpid() == self._pid and not self._is_dropped:
-            self._at_loop_end.cancel()
+            super().cancel()
 
     def _on_collected(self) -> None:
         """Runs on any thread, in the middle of any code."""
         if os.getpid() == self._pid:
             self._is_dropped = True
             with suppress(RuntimeError):  # The loop is closed.
-                self._loop.call_soon_threadsafe(self._begin, context=self._context)
+                self._standby.loop.call_soon_threadsafe(self._begin, context=self._context)
             warnings.warn(self._warning, ResourceWarning, stacklevel=3)  # Last, as it may raise.
 
     def _begin(self) -> None:
@@ -154,7 +151,7 @@ class DropWatch:
             await self._clean_up()
             raise
         finally:
-            self._at_loop_end.cancel()
+            super().cancel()
 
     async def _on_loop_end(self) -> None:
         self._finalizer.detach()

@@ -155,6 +155,7 @@ class Sandbox:
         self._is_ending = True
         if self._at_loop_end:
             self._at_loop_end.cancel()
+            self._at_loop_end = None
         for child in self.folder.children:
             child.close()
         is_dead = False
