@@ -5,11 +5,12 @@ from __future__ import annotations
 import asyncio
 import copy
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from .._core.errors import GoneReason, SandboxError, SandboxUnreachable, gone, printable
+from .._core.tasks import until_done
 from .._guest import framing
 from .._guest.framing import ProtocolError
 from .call import Call, Receiver, Sender
@@ -45,7 +46,7 @@ class Channel:
         # Each pair is the newest stream at the time of a cancellation, and the cancelled stream.
         self._cancelled: deque[tuple[int, int]] = deque()
         self._busy_streams: set[int] = set()
-        self.abandoned: list[int] = []
+        self.abandoned: Sequence[int] = ()
         """The streams that were busy when the channel ended."""
         self._last_active = self._loop.time()
         self._sender, self._decoder = Sender(link), framing.Decoder(framing.MAX_GUEST_FRAME)
@@ -152,9 +153,10 @@ class Channel:
         await self.finished()
 
     async def finished(self) -> None:
-        tasks = filter(None, (self._reader, self._memory_check))
-        if running := [task for task in tasks if not task.done()]:
-            await asyncio.wait(running)
+        if not self._reader.done():
+            await until_done(self._reader)
+        if self._memory_check and not self._memory_check.done():
+            await until_done(self._memory_check)
 
     def _stop_listening(self) -> None:
         self._sender.is_open = False

@@ -9,7 +9,7 @@ import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from ipaddress import ip_address
 from typing import NamedTuple
 
@@ -28,6 +28,8 @@ _DIAL_TIMEOUT = 10.0
 _LOOKUPS_AT_ONCE = 32
 _WEB_PORTS = {80, 443}
 _MAX_LOGGED_DENIALS = 1000
+_NOTHING = Policy(allow=())
+_PUBLIC = _NOTHING.opened()
 
 
 class Denied(Exception):
@@ -68,25 +70,34 @@ async def resolve(name: str) -> list[Address]:
 
 
 class Egress:
+    """Most sandboxes never dial through it, so it makes what that takes on first use."""
+
     def __init__(self, sandbox: str, network: NetworkPolicy) -> None:
         self._sandbox = sandbox
-        self._lookup_slots, self._slots = asyncio.Semaphore(_LOOKUPS_AT_ONCE), OutboundSlots()
         self._lookups: dict[str, asyncio.Task[list[Address]]] = {}
         self._connections: dict[
             asyncio.Task[object], tuple[str | Address, int, Address | None]
         ] = {}
-        self.policy = Policy(allow=())
+        self.policy = _NOTHING
         self._adopt(network)
+
+    @cached_property
+    def _lookup_slots(self) -> asyncio.Semaphore:
+        return asyncio.Semaphore(_LOOKUPS_AT_ONCE)
+
+    @cached_property
+    def _slots(self) -> OutboundSlots:
+        return OutboundSlots()
 
     def _adopt(self, network: NetworkPolicy) -> None:
         self.network = network
-        self._logged: set[str] = set()
+        self._logged: dict[str, None] = {}
         if isinstance(network, Network):
             self.policy = Policy(network.allow, network.block or ())
         elif network == "open":  # A process that began under a list goes on using the proxy.
-            self.policy = self.policy.opened()
+            self.policy = _PUBLIC if self.policy is _NOTHING else self.policy.opened()
         else:
-            self.policy = Policy(allow=())
+            self.policy = _NOTHING
 
     def allows(self, host: str | Address, port: int, address: Address | None) -> bool:
         """With no address, the harness's own proxy would choose one that we cannot check."""
@@ -237,7 +248,7 @@ class Egress:
     def warn(self, message: str) -> None:
         """Once under each policy, as the sandbox decides how often it happens."""
         if message not in self._logged and len(self._logged) < _MAX_LOGGED_DENIALS:
-            self._logged.add(message)
+            self._logged[message] = None
             _log.warning("Sandbox %s: %s", self._sandbox, message)
 
 

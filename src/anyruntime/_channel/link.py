@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from .._core.forks import keep_from_forks
+from .._core.programs import wait_for_exit
 from .._core.tasks import on_failure, start_task
 from .intake import Intake, Sink
 
@@ -164,13 +165,7 @@ class ProcessLink(DirectLink):
 
     async def wait(self, timeout: float) -> int | None:
         """Return the exit code, or None if the process still runs after `timeout` seconds."""
-        # It is polled, because asyncio's subprocesses cost a thread each on Python 3.11.
-        delay = 0.0005
-        while self.process.poll() is None and timeout > 0:
-            await asyncio.sleep(delay)
-            timeout -= delay
-            delay = min(delay * 1.3, 0.05)
-        return self.process.returncode
+        return await wait_for_exit(self.process, timeout)
 
     async def end(self, timeout: float = 10.0) -> None:
         """Close the link and reap the process. If it stays, it gets SIGTERM, then SIGKILL.

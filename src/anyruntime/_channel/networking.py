@@ -7,7 +7,7 @@ import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from ipaddress import ip_address
 from typing import Any
 
@@ -18,7 +18,7 @@ from .._core.errors import SandboxError
 from .._core.events import log
 from .._core.policy import Address
 from .._core.retries import retrying
-from .._core.tasks import uninterrupted
+from .._core.tasks import in_turn, uninterrupted
 from .admission import Clients
 from .call import Refused
 from .channel import Channel
@@ -68,12 +68,14 @@ class Networking:
         """Whether the sandbox's files may hold changes of ours."""
         self._ports: list[Port] = []
         self._proxy_variables: dict[str, str] = {}
-        self._opening_proxy, self._adapting = asyncio.Lock(), asyncio.Lock()
-        self._clients = Clients()
         self._lookups: Lookups | None = None
-        self._former_addresses: set[Address] = set()
+        self._former_addresses: Collection[Address] = ()
         self._lacks_resolver = self._is_opening = False
         self._snapshots = 0
+
+    @cached_property
+    def _clients(self) -> Clients:
+        return Clients()
 
     async def expose(self, port: int) -> Endpoint:
         await self._channel()
@@ -98,7 +100,7 @@ class Networking:
         return variables | (_WITHOUT_LOOKUPS if self._lacks_resolver else {})
 
     async def _open_proxy(self, channel: Channel) -> dict[str, str]:
-        async with self._opening_proxy:
+        async with in_turn((self, "proxy")):
             if not self._proxy_variables:
                 from . import proxy
 
@@ -116,7 +118,7 @@ class Networking:
         if not egress or not files or (egress.network == "open" and not self.is_adapted):
             return
         channel = channel or await self._channel()
-        async with self._adapting:
+        async with in_turn((self, "files")):
             network = "open" if self._is_opening else egress.network
             is_list = isinstance(network, Network)
             variables = await self._open_proxy(channel) if is_list else {}

@@ -173,7 +173,7 @@ class ChannelRuntime(Runtime):
                 f"The guest of sandbox {self.name} did not start: {cause}. "
                 "Check that the sandbox can run Python 3.7 or newer."
             ) from error
-        abandoned = self._channel.abandoned if self._guest_tag else []
+        abandoned = self._channel.abandoned if self._guest_tag else ()
         self._channel = Channel(
             connection.link,
             name=self.name,
@@ -186,7 +186,7 @@ class ChannelRuntime(Runtime):
             self._channel.beat(connection.orphan_timeout / _BEATS_PER_TIMEOUT)
         await self._set_up(connection, abandoned)
 
-    async def _set_up(self, connection: Connection, abandoned: list[int]) -> None:
+    async def _set_up(self, connection: Connection, abandoned: Sequence[int]) -> None:
         config = self.config
         user = None if config.user is None else self._user(config.user)
         setup = {

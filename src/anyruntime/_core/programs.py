@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import signal
+import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -72,6 +73,17 @@ async def run_program(
         last_lines = "\n".join((stdout + stderr).strip().splitlines()[-20:])
         raise ProgramFailed(printable(last_lines, 4000).rstrip("."), process.returncode)
     return stdout, stderr
+
+
+async def wait_for_exit(process: subprocess.Popen[bytes], timeout: float) -> int | None:
+    """Return the exit code, or None if the process still runs after `timeout` seconds."""
+    # It is polled, because asyncio's subprocesses cost a thread each on Python 3.11.
+    delay = 0.0005
+    while process.poll() is None and timeout > 0:
+        await asyncio.sleep(delay)
+        timeout -= delay
+        delay = min(delay * 1.3, 0.05)
+    return process.returncode
 
 
 def _resident_bytes(pid: int) -> int:

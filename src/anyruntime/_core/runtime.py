@@ -35,7 +35,7 @@ from .requests import (
 from .results import Result
 from .session import Session
 from .snapshots import Snapshot
-from .tasks import uninterrupted
+from .tasks import in_turn, uninterrupted
 from .twins import Holds, WeakLink, twin_of
 
 if TYPE_CHECKING:
@@ -122,7 +122,6 @@ class Runtime(ABC):
         """The egress policy in force: the config's, until `set_network` changes it."""
         self._defaults = _Defaults(env=dict(config.env))
         self._lifecycle = Lifecycle(self, self._users_object)
-        self._changing_network = asyncio.Lock()
         for option, capability in config._needs().items():
             if capability not in self.capabilities:
                 raise UnsupportedOption(self._lacks(capability, f"The option {option!r}"), option)
@@ -510,14 +509,14 @@ class Runtime(ABC):
         request = NetworkRequest(policy=parse_network(policy))
         self._lifecycle.check_running()
 
-        async def in_turn() -> None:
-            async with self._changing_network:
+        async def change() -> None:
+            async with in_turn((self._lifecycle, "network")):
                 self._lifecycle.check_running()
                 with events.lifecycle(self, "set_network"):
                     await self._twin._set_network(request)
                 self.network_policy = request.policy
 
-        await uninterrupted(in_turn(), f"The network of sandbox {self.name} could not be changed")
+        await uninterrupted(change(), f"The network of sandbox {self.name} could not be changed")
 
     # Compose.
 

@@ -8,9 +8,10 @@ import os
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, nullcontext
 from contextvars import Context
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -61,6 +62,21 @@ class TaskSet(set[asyncio.Task[Any]]):
 in_background = TaskSet().start
 
 
+async def until_done(future: asyncio.Future[Any]) -> None:
+    """Like `asyncio.wait([future])`, with half the objects. Thousands may be waiting at once."""
+    waiter = asyncio.get_running_loop().create_future()
+    future.add_done_callback(wake := MethodType(_wake, waiter))
+    try:
+        await waiter
+    finally:
+        future.remove_done_callback(wake)
+
+
+def _wake(waiter: asyncio.Future[None], _: object) -> None:
+    if not waiter.done():
+        waiter.set_result(None)
+
+
 async def uninterrupted(work: Awaitable[T], if_failed: str | None = None) -> T:
     """Wait for `work` however often we are cancelled, then pass the cancellation on.
 
@@ -70,8 +86,7 @@ async def uninterrupted(work: Awaitable[T], if_failed: str | None = None) -> T:
     cancellation = None
     while not future.done():
         try:
-            with _anyio_shield() if cancellation else nullcontext():
-                await asyncio.wait([future])
+            await (_until_done_again(future) if cancellation else until_done(future))
         except asyncio.CancelledError as error:
             cancellation = error
     if cancellation:
@@ -82,12 +97,11 @@ async def uninterrupted(work: Awaitable[T], if_failed: str | None = None) -> T:
     return future.result()
 
 
-def _anyio_shield() -> AbstractContextManager[object]:
+async def _until_done_again(future: asyncio.Future[Any]) -> None:
     """A cancelled anyio scope cancels its tasks again on every turn of the loop, which spins it."""
-    if "anyio._backends._asyncio" not in sys.modules:  # Then no scope exists.
-        return nullcontext()
-    shield: AbstractContextManager[object] = sys.modules["anyio"].CancelScope(shield=True)
-    return shield
+    has_scopes = "anyio._backends._asyncio" in sys.modules
+    with sys.modules["anyio"].CancelScope(shield=True) if has_scopes else nullcontext():
+        await until_done(future)
 
 
 def log_failure(future: asyncio.Future[Any], text: str) -> None:

@@ -47,8 +47,8 @@ class Cgroup:
         parents = cgroup_parents.find()
         self._name = _folder_name(name)
         self._is_v2 = parents.is_v2
-        self._parents = dict(parents.folders)
-        self._limited: list[str] = []
+        self._parents: Mapping[str, Path] = parents.folders
+        self._limited: tuple[str, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
         """Return a value for `json.dumps`. It serves for removal even if taken before `create`."""
@@ -66,7 +66,7 @@ class Cgroup:
         cgroup._name = _folder_name(value["name"])
         cgroup._is_v2 = value["v2"]
         cgroup._parents = {controller: Path(path) for controller, path in value["parents"].items()}
-        cgroup._limited = list(value["limited"])
+        cgroup._limited = tuple(value["limited"])
         return cgroup
 
     @property
@@ -89,7 +89,7 @@ class Cgroup:
                 with suppress(OSError):
                     self.remove()
                 raise self._refusal(controller, error) from error
-        self._limited = list(settings)
+        self._limited = tuple(settings)
 
     def procs_files(self) -> list[Path]:
         """Return the files to which a process with one thread writes 0 in order to join."""

@@ -17,6 +17,7 @@ from .._core.programs import ProgramFailed
 from .._core.tasks import gather_or_cancel
 from .._images.names import serves
 from .._images.pulls import wrong_platform
+from .._kit.clients import import_httpx
 from .._linux.id_mapping import SUBORDINATE_IDS
 from . import limits
 from .archives import Files, read_layout, read_saved
@@ -89,6 +90,7 @@ class Pull:
             files = await Files.open(reference.place, scratch)
             contents = await read_layout(files, reference.version, self.preferred_platform)
             return await self._store(contents, stamp)
+        import_httpx()
         module = import_between_forks(".registry", __package__)
         async with module.open_registry(reference, self.response_timeout) as registry:
             return await self._store(await registry.contents(self.preferred_platform), "")

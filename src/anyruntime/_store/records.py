@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ class StoredImage:
     name: str
     layers: tuple[str, ...]
     """These are keys of layers, the bottom one first. None comes twice."""
-    config: dict[str, Any] = field(repr=False)
+    config: Mapping[str, Any] = field(repr=False)
     """It has those of Env, User, WorkingDir, Entrypoint and Cmd that the image sets."""
     platform: str | None
 
@@ -35,10 +37,17 @@ def read_record(folder: Path) -> Record | None:
     """Return None if it is missing or incomplete, as after a power cut."""
     with suppress(FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
         with open(f"{folder}/{_FILE}", "rb") as file:
-            table = json.loads(file.read())
-        image = StoredImage(**{**table["image"], "layers": tuple(table["image"]["layers"])})
-        return Record(image, table["created"], table["source"])
+            data = file.read()
+        return _parse(data)
     return None
+
+
+@lru_cache(maxsize=16)
+def _parse(data: bytes) -> Record:
+    """The sandboxes of one image share the result, so nobody may change it."""
+    table = json.loads(data)
+    image = StoredImage(**{**table["image"], "layers": tuple(table["image"]["layers"])})
+    return Record(image, table["created"], table["source"])
 
 
 def write_record(folder: Path, record: Record) -> None:

@@ -9,6 +9,7 @@ from .._core.owner import timestamp_of as timestamp_of
 from .._core.process import split_lines as split_lines
 from .._core.programs import ProgramFailed as ProgramFailed
 from .._core.programs import run_program as run_program
+from .._core.programs import wait_for_exit as wait_for_exit
 from .._core.retries import poll as poll
 from .._core.retries import retrying as retrying
 from .._core.retries import unless_status as unless_status

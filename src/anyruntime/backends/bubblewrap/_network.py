@@ -15,14 +15,14 @@ from pathlib import Path
 
 from ..._linux.id_mapping import IdMapping
 from ..errors import MachineLacks, StartFailed, ToolMissing, printable
-from ..utils import keep_from_forks, on_failure, poll, uninterrupted
+from ..utils import keep_from_forks, on_failure, uninterrupted, wait_for_exit
 from ._folder import SandboxFolder
 
 _ADDRESS, _GATEWAY, _RESOLVER = "10.0.2.100", "10.0.2.2", "10.0.2.3"
 _TUN = "/dev/net/tun"
 _WITHOUT = 'Or use network="none" or a list of hosts, which go through the proxy.'
 _KEPT_OF_STDERR = 4096
-_WAIT_FOR_EXIT = {"seconds": 2.0, "pause": 0.001, "growth": 1.5, "longest": 0.05}
+_TIME_TO_EXIT = 2.0
 # pasta cannot end with its parent, so a shell kills it when its stdin ends. It drops the right to
 # open a root's namespace before it tries, so it gets that as its stdin.
 _RUN_PASTA = """
@@ -73,6 +73,7 @@ class Route:
                 start_new_session=True,
             )
             undo.pop_all()
+        self._process.args = command[0]  # Each word would be kept, and visited by the collector.
         self._socket.setblocking(False)
         self._loop.add_reader(self._socket.fileno(), self._read_stderr)
 
@@ -135,15 +136,11 @@ class Route:
 
     async def end(self) -> None:
         """Return once the program has gone, by force if need be."""
-
-        async def has_exited() -> bool:
-            return self._process.poll() is not None
-
         self.close()
-        if not await has_exited() and not await poll(has_exited, **_WAIT_FOR_EXIT):
+        if await wait_for_exit(self._process, _TIME_TO_EXIT) is None:
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
-            await poll(has_exited, **_WAIT_FOR_EXIT)
+            await wait_for_exit(self._process, _TIME_TO_EXIT)
 
 
 def _command(stack: str, pid: int, ids: IdMapping, ready: Path, ready_fd: int) -> list[str]:

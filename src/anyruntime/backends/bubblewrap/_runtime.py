@@ -8,6 +8,8 @@ import posixpath
 import time
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
+from weakref import WeakValueDictionary
 
 from ..._images.settings import default_platform
 from ..._linux import cgroups, seccomp
@@ -54,10 +56,13 @@ _NO_OTHER_USERS = (
     "Other users take subordinate ids: install the package uidmap, give this user 65,536 ids in "
     "/etc/subuid and /etc/subgid, and leave `subordinate_ids` on."
 )
+# Sandboxes share these, as the garbage collector visits every object that each of them holds.
+_stores: WeakValueDictionary[Path, Store] = WeakValueDictionary()
 
 
 def _store_of(config: BubblewrapConfig) -> Store:
-    return Store(IdMapping.current(config.subordinate_ids), config.store)
+    store = Store(IdMapping.current(config.subordinate_ids), config.store)
+    return _stores.setdefault(store.root, store)
 
 
 class _StoredSnapshot(OwnedResource):
@@ -193,7 +198,7 @@ class BubblewrapRuntime(ChannelRuntime):
             image_env={name: env[name] for name in ("HOME", "USER", "LOGNAME") if name in env},
             ulimits=config.ulimits,
             extra_hosts=config.extra_hosts,
-            mounts=[mount.target for mount in config.mounts],
+            mounts=tuple(mount.target for mount in config.mounts),
         )
 
     async def _find_image(self) -> StoredImage:

@@ -95,6 +95,7 @@ class Sandbox:
             self.link = link = await ProcessLink.open(
                 command, env=env, cwd=self.folder.layers, pass_fds=[*fds.values()]
             )
+            link.process.args = command[0]  # Its 200 words would be a fifth of a sandbox's memory.
             self.folder.children.append(link)
             self.folder.note_launcher(link.process.pid)
             passed.close()
