@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -252,7 +253,8 @@ async def test_many_stops_at_once_take_turns_and_leave_nothing(monkeypatch):
 
 
 async def test_a_removal_gets_over_a_record_that_is_renamed_under_it(store, monkeypatch):
-    (folder := SandboxFolder(store, f"anyruntime-{os.urandom(6).hex()}", 30)).make({}, {})
+    (folder := SandboxFolder(store, f"anyruntime-{os.urandom(6).hex()}", 30)).own()
+    folder.make({}, {})
 
     def list_then_rename(path):
         names = os.listdir(path)
@@ -262,3 +264,45 @@ async def test_a_removal_gets_over_a_record_that_is_renamed_under_it(store, monk
     monkeypatch.setattr("anyruntime.backends.bubblewrap._folder.names_in", list_then_rename)
     await folder.remove()
     assert not folder.path.exists()
+
+
+def test_a_loop_that_ends_while_the_folder_is_being_made_leaves_none(store, monkeypatch):
+    make, made = SandboxFolder.make, []
+
+    def make_slowly(folder, *args):
+        made.append(folder.path)
+        time.sleep(0.3)
+        make(folder, *args)
+
+    async def main():
+        starting = asyncio.create_task(ar.create(BUBBLEWRAP, network="none").start())
+        await until(lambda: made or starting.done())
+
+    monkeypatch.setattr(SandboxFolder, "make", make_slowly)
+    asyncio.run(main())
+    assert [path.exists() for path in made] == [False]
+
+
+WRITES = """
+import os, sys, threading
+CHANGES = {{"os.mkdir", "os.rmdir", "os.remove", "os.rename", "os.link", "os.symlink", "os.chmod"}}
+on_the_loop = []
+
+def note(event, args):
+    if event in CHANGES or (event == "open" and args[2] & os.O_CREAT and type(args[0]) is not int):
+        on_the_loop.append(threading.current_thread() is threading.main_thread() and str(args))
+
+async def main():
+    limited = "resource_limits" in ar.create({spec}).capabilities
+    async with ar.create({spec}, tmpfs={{"/x": ""}}, cpus=1 if limited else None) as rt:
+        await rt.run(["touch", "file"], check=True)
+
+asyncio.run(main())  # It imports modules, and may make layers.
+sys.addaudithook(note)
+asyncio.run(main())
+print(len(on_the_loop) > 20, [*filter(None, on_the_loop)])
+"""
+
+
+async def test_a_busy_disk_cannot_hold_the_event_loop_in_a_start_or_a_stop(harness):
+    assert await harness(WRITES.format(spec=source_of(BUBBLEWRAP))).line() == "True []"

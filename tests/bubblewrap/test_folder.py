@@ -18,6 +18,7 @@ NO_SUCH_PID = 2**22 + 1
 async def test_one_that_runs_in_another_pid_namespace_is_not_taken_for_dead(tmp_path, monkeypatch):
     monkeypatch.setenv("ANYRUNTIME_STORE_DIR", str(tmp_path))
     folder = SandboxFolder(Store(IdMapping.current()), "anyruntime-elsewhere", timeout=0)
+    folder.own()
     folder.make({}, {})
     (folder.path / "launcher").write_text(json.dumps([NO_SUCH_PID, 1]))
     with os.fdopen(folder.open_status(), "w") as status:

@@ -363,6 +363,18 @@ def test_in_thread_needs_no_thread_of_the_loops_executor_and_leaves_none():
     assert not thread.is_alive()
 
 
+async def test_work_is_done_once_if_no_thread_can_be_started(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    calls = []
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        await in_thread(calls.append, "first")
+    await in_thread(calls.append, "second")  # Its thread finds the first call in the queue.
+    assert calls == ["first", "second"]
+
+
 async def test_calls_of_in_thread_that_follow_one_another_share_threads():
     assert len({await in_thread(threading.current_thread) for _ in range(100)}) < 50
 

@@ -7,7 +7,8 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing
 
 from .._core.requests import ReadRequest, TransferRequest, WriteRequest
-from .._core.tasks import in_thread, uninterrupted
+from .._core.tasks import uninterrupted
+from .._core.threads import in_thread
 from .._guest import tree
 from .._guest.framing import BULK_WINDOW, CHUNK, STDIN, STDOUT, ProtocolError
 from .call import Call, Receiver, Refused

@@ -11,7 +11,8 @@ from functools import cache
 from typing import Any, Protocol
 
 from .._core.errors import SandboxError
-from .._core.tasks import cancel_all, in_thread, mark_retrieved, on_failure
+from .._core.tasks import cancel_all, mark_retrieved, on_failure
+from .._core.threads import in_thread
 from .._guest.framing import CHUNK, LARGEST_READ, STDIN, STDOUT
 from .call import Call, Receiver, Refused
 from .channel import Channel

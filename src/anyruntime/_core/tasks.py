@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import os
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager, nullcontext
-from contextvars import Context
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any, TypeVar
@@ -21,28 +18,6 @@ _log = logging.getLogger("anyruntime")
 
 _turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 _LAST_MOMENTS, _STEP, _SHORTEST_STALL, _MOST_EXTENSIONS = 0.5, 0.05, 0.02, 4
-
-
-class LastingExecutor(ThreadPoolExecutor):
-    """Python shuts its pools once the main thread returns. This one then works in the caller."""
-
-    def submit(self, work: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        try:
-            return super().submit(work, *args, **kwargs)
-        except RuntimeError as error:
-            # The main thread counts as alive until the workers of every pool have ended.
-            if "interpreter shutdown" not in str(error):
-                raise
-        done: Future[T] = Future()
-        done.set_result(work(*args, **kwargs))
-        return done
-
-
-# A pool's threads end with it. A timer keeps it this long, unless its loop is closed sooner.
-_POOL_SECONDS = 60.0
-# The key is a loop's id, as the loop itself would be kept for good, and the pool by its timer.
-_pools: WeakValueDictionary[int, LastingExecutor] = WeakValueDictionary()
-os.register_at_fork(after_in_child=_pools.clear)
 
 
 class TaskSet(set[asyncio.Task[Any]]):
@@ -108,18 +83,6 @@ def log_failure(future: asyncio.Future[Any], text: str) -> None:
     """Warn of the error of finished work, if it has one, where no caller will be told of it."""
     if not future.cancelled() and (error := future.exception()):
         _log.warning("%s: %s", text, error, exc_info=error)
-
-
-async def in_thread(work: Callable[..., T], *args: object) -> T:
-    """Call `work` in a thread and wait for it, even if cancelled meanwhile.
-
-    The thread is not one of the loop's executor, whose threads may all be waiting for us.
-    """
-    loop = asyncio.get_running_loop()
-    if not (pool := _pools.get(id(loop))):
-        pool = _pools[id(loop)] = LastingExecutor(None, "anyruntime")
-        loop.call_later(_POOL_SECONDS, id, pool, context=Context())
-    return await uninterrupted(loop.run_in_executor(pool, work, *args))
 
 
 async def until_readable(fd: int) -> None:

@@ -19,7 +19,8 @@ from .._core.container_options import normal_platform
 from .._core.errors import AuthError, StartFailed, printable
 from .._core.events import log, progress
 from .._core.retries import unless_status
-from .._core.tasks import in_thread, shared
+from .._core.tasks import shared
+from .._core.threads import in_thread
 from .._images.build_context import BuildContext, read_dockerfile
 from .._images.dockerfile import Base, Dockerfile
 from .._images.names import short_name

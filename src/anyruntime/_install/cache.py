@@ -19,7 +19,7 @@ from typing import Any, Literal, get_args
 import platformdirs
 
 from .._core.locks import locked, locked_now
-from .._core.tasks import in_thread
+from .._core.threads import in_thread
 
 FORMAT = 1
 VARIABLE = "ANYRUNTIME_CACHE_DIR"

@@ -20,7 +20,8 @@ from .._core.arguments import StrPath, check_argv
 from .._core.errors import CommandFailed, InstallFailed, printable
 from .._core.programs import ProgramFailed, run_program
 from .._core.runtime import Runtime
-from .._core.tasks import in_thread, in_turn
+from .._core.tasks import in_turn
+from .._core.threads import in_thread
 from . import cache
 from .guest_python import copy_guest_python
 from .pins import WrongPython, pins_for

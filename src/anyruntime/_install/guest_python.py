@@ -13,7 +13,8 @@ from .._core.config import RuntimeConfig
 from .._core.errors import InstallFailed, SandboxError, printable
 from .._core.factory import backend_class
 from .._core.runtime import Runtime
-from .._core.tasks import in_thread, in_turn
+from .._core.tasks import in_turn
+from .._core.threads import in_thread
 from .._kit.guest_python import copier_program
 from . import cache
 from .progress import step

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from .._core.errors import ConfigError
-from .._core.tasks import in_thread
+from .._core.threads import in_thread
 from . import cache
 from .progress import step
 from .sources import InstallSpec, Project, read_text, read_toml

@@ -16,7 +16,7 @@ from packaging.utils import canonicalize_name
 
 from .._core.arguments import StrPath, check_path
 from .._core.errors import ConfigError, InstallFailed, printable, suggestion, without_login
-from .._core.tasks import in_thread
+from .._core.threads import in_thread
 from .._core.toml import parse_toml
 from .wheels import Wheel, wheel_of
 

@@ -20,7 +20,7 @@ from pathspec import GitIgnoreSpec
 
 from .._core.errors import InstallFailed
 from .._core.programs import ProgramFailed, run_program
-from .._core.tasks import in_thread
+from .._core.threads import in_thread
 from . import cache
 from .cache import digest
 from .progress import step

@@ -14,7 +14,8 @@ from weakref import WeakValueDictionary
 
 from .._core.errors import BackendUnavailable, printable
 from .._core.forks import import_between_forks
-from .._core.tasks import in_thread, on_failure, uninterrupted
+from .._core.tasks import on_failure, uninterrupted
+from .._core.threads import in_thread
 
 K = TypeVar("K", bound=Hashable)
 

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from .._core.tasks import in_thread
+from .._core.threads import in_thread
 from .._images.names import short_name
 from . import limits
 from .documents import (

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from .._core.tasks import in_thread
+from .._core.threads import in_thread
 from .._engine.client import Engine, EngineError
 from .._engine.endpoint import find_endpoint
 from .._engine.images import find_image

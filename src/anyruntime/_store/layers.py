@@ -15,6 +15,7 @@ from pathlib import Path
 from .._core.errors import StartFailed
 from .._core.locks import locked, locked_now
 from .._core.tasks import uninterrupted
+from .._core.threads import in_thread
 from .._linux.id_mapping import IdMapping
 from .trees import remove_tree
 
@@ -87,11 +88,16 @@ class Layers:
 
     async def release(self, holder: Path, keep: Sequence[str] = ()) -> dict[str, int]:
         """Drop a folder's holds, remove what nothing else holds, and return their sizes."""
-        held = {name.removesuffix(_REF) for name in names_in(holder) if name.endswith(_REF)}
-        for layer in (dropped := held.difference(keep)):
-            with suppress(FileNotFoundError):
-                os.unlink(f"{holder}/{layer}{_REF}")
-        return await self.remove_unused(key for key in dropped if not key.startswith(DERIVED))
+
+        def drop_each() -> Iterator[str]:
+            held = {name.removesuffix(_REF) for name in names_in(holder) if name.endswith(_REF)}
+            for layer in held.difference(keep):
+                with suppress(FileNotFoundError):
+                    os.unlink(f"{holder}/{layer}{_REF}")
+                if not layer.startswith(DERIVED):
+                    yield layer
+
+        return await self.remove_unused(drop_each())
 
     def _is_unused(self, layer: str) -> bool:
         try:
@@ -100,15 +106,21 @@ class Layers:
             return False
 
     async def remove_unused(self, layers: Iterable[str]) -> dict[str, int]:
-        """Remove those that nothing holds, and return their sizes."""
+        """Remove those that nothing holds, and return their sizes. A thread reads `layers`."""
         sizes, discarded = {}, []
-        for layer in filter(self._is_unused, layers):
-            with self._counting(fcntl.LOCK_EX):
-                if self._is_unused(layer):
-                    sizes[layer] = self.size_of(layer)
-                    discarded.append(self.root / "trash" / os.urandom(8).hex())
-                    os.rename(f"{self._folder}/{layer}", discarded[-1])
-        await self._remove(discarded)
+
+        def discard() -> None:
+            for layer in filter(self._is_unused, layers):
+                with self._counting(fcntl.LOCK_EX):
+                    if self._is_unused(layer):
+                        sizes[layer] = self.size_of(layer)
+                        discarded.append(self.root / "trash" / os.urandom(8).hex())
+                        os.rename(f"{self._folder}/{layer}", discarded[-1])
+
+        try:
+            await in_thread(discard)
+        finally:
+            await self._remove(discarded)
         return sizes
 
     async def _remove(self, paths: list[Path]) -> None:

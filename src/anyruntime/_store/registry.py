@@ -13,7 +13,8 @@ from typing import IO, TypeVar
 import httpx
 
 from .._core.errors import AuthError, StartFailed, printable
-from .._core.tasks import in_thread, in_turn
+from .._core.tasks import in_turn
+from .._core.threads import in_thread
 from .._images.pulls import ATTEMPTS, Tally, retrying_pull
 from .._images.settings import HUB_NAMES, Login, find_login
 from .authorization import Refusal, basic, bearer, parse_challenges

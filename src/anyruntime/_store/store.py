@@ -18,7 +18,8 @@ from typing import Literal
 from .._core.errors import ConfigError, SandboxError, StartFailed
 from .._core.forks import import_between_forks
 from .._core.programs import ProgramFailed
-from .._core.tasks import in_thread, on_failure, shared, uninterrupted
+from .._core.tasks import on_failure, shared, uninterrupted
+from .._core.threads import in_thread
 from .._images.names import SNAPSHOT_ID, check_snapshot_id, join_platform, serves
 from .._images.pulls import too_slow
 from .._images.settings import default_platform
@@ -173,9 +174,13 @@ class Store:
 
     async def release(self, folder: Path) -> None:
         """Drop a folder's holds, and remove the layers that only they kept. Safe to repeat."""
-        for name in filter(str.isdecimal, names_in(folder)):
-            with suppress(FileNotFoundError):
-                os.unlink(f"{folder}/{name}")
+
+        def remove_links() -> None:
+            for name in filter(str.isdecimal, names_in(folder)):
+                with suppress(FileNotFoundError):
+                    os.unlink(f"{folder}/{name}")
+
+        await in_thread(remove_links)
         await self._layers.release(folder)
 
     async def make_layer(self, key: str, fill: Callable[[Path], Awaitable[None]]) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from .._core.errors import RemovalFailed
 from .._core.programs import ProgramFailed, run_program
-from .._core.tasks import in_thread
+from .._core.threads import in_thread
 from .._linux.id_mapping import IdMapping
 
 _HELPER = "import sys; sys.path.append(sys.argv.pop(1)); from helper.main import main; main()"

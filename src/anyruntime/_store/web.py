@@ -17,7 +17,8 @@ from pathlib import Path
 
 import httpx
 
-from .._core.tasks import as_tasks, gather_all, in_thread, in_turn, on_failure, uninterrupted
+from .._core.tasks import as_tasks, gather_all, in_turn, on_failure, uninterrupted
+from .._core.threads import in_thread
 from .._images.settings import settings_folder
 from .documents import BadImage, check_document_size
 from .layers import names_in

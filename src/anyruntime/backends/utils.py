@@ -18,10 +18,10 @@ from .._core.tasks import as_tasks as as_tasks
 from .._core.tasks import cancel_all as cancel_all
 from .._core.tasks import gather_all as gather_all
 from .._core.tasks import gather_or_cancel as gather_or_cancel
-from .._core.tasks import in_thread as in_thread
 from .._core.tasks import on_failure as on_failure
 from .._core.tasks import start_task as start_task
 from .._core.tasks import uninterrupted as uninterrupted
 from .._core.tasks import until_readable as until_readable
+from .._core.threads import in_thread as in_thread
 from .._kit.clients import SharedClient as SharedClient
 from .._kit.clients import import_sdk as import_sdk

@@ -20,7 +20,8 @@ from .._core.errors import (
 )
 from .._core.forks import import_between_forks
 from .._core.runtime import Runtime
-from .._core.tasks import as_tasks, in_thread, in_turn
+from .._core.tasks import as_tasks, in_turn
+from .._core.threads import in_thread
 from .._install.environments import Installed
 from ._process import ServerProcess, installed, run_server
 

@@ -11,7 +11,8 @@ from operator import attrgetter
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from .._core.errors import SandboxError
-from .._core.tasks import LastingExecutor, start_task
+from .._core.tasks import start_task
+from .._core.threads import LastingExecutor
 
 T = TypeVar("T")
 P = ParamSpec("P")

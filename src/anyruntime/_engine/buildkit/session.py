@@ -14,7 +14,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import IO
 
-from ..._core.tasks import cancel_all, gather_or_cancel, in_thread, start_task
+from ..._core.tasks import cancel_all, gather_or_cancel, start_task
+from ..._core.threads import in_thread
 from ..._images.settings import Login
 from ..client import Engine
 from .grpc import Call, Server, encode

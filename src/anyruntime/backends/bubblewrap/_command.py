@@ -91,8 +91,7 @@ def launcher(
     script = f"mount=$1; shift\n{_first_mounts(folder)}"
     # The kernel's newer interface takes only 255 bytes for the list of layers.
     env = {"PATH": DEFAULT_PATH, "LIBMOUNT_FORCE_MOUNT2": "always"}
-    if further := _further_mounts(config, launch.workdir):
-        (folder.path / "mounts.json").write_text(json.dumps(further))
+    if launcher_files(config, launch):
         script += _MOUNT_MORE
         env |= {"PYTHON": sys.executable, "PROGRAM": str(Path(__file__).with_name("_mount.py"))}
     cgroups = map(str, folder.cgroup.procs_files() if folder.cgroup else ())
@@ -139,16 +138,17 @@ def isolating(ids: IdMapping) -> list[str]:
     ]
 
 
-def _further_mounts(config: BubblewrapConfig, workdir: str) -> dict[str, object]:
-    """Describe the work of _mount.py, or return nothing if there is none."""
-    binds = config._mounts_by_target().items()
+def launcher_files(config: BubblewrapConfig, launch: Launch) -> dict[str, str]:
+    """Return the file that describes the work of _mount.py, or nothing if there is none."""
+    binds, workdir = config._mounts_by_target().items(), launch.workdir
     mounts = [(path, str(mount.source), "ro" if mount.read_only else "") for path, mount in binds]
     mounts += [(path, "", options) for path, options in config.tmpfs.items() if path != SHM]
     if not (mounts or config.read_only):
         return {}
     # The guest could not make its workdir on a read-only root.
     is_on_root = not any(PurePosixPath(workdir).is_relative_to(path) for path, _, _ in mounts)
-    return {"mounts": sorted(mounts), "workdir": config.read_only and is_on_root and workdir}
+    plan = {"mounts": sorted(mounts), "workdir": config.read_only and is_on_root and workdir}
+    return {"mounts.json": json.dumps(plan)}
 
 
 def _file_system(folder: SandboxFolder, config: BubblewrapConfig, launch: Launch) -> Iterator[str]:

@@ -58,12 +58,16 @@ class SandboxFolder(OwnedResource):
     def upper(self) -> Path:
         return self.path / "upper"
 
+    @property
+    def ready_pipe(self) -> Path:
+        """The network's program writes to this once it is ready."""
+        return self.path / "ready"
+
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "children": []}
 
-    def make(self, labels: Mapping[str, str], etc: Mapping[str, str]) -> None:
-        """Own the folder and make it. `etc` holds the text of each of ETC_FILES."""
-        self.own()
+    def make(self, labels: Mapping[str, str], files: Mapping[str, str]) -> None:
+        """Make the folder, once it is owned. `files` holds the texts of ETC_FILES and others."""
         self.store.prepare()
         self.path.mkdir(0o700)
         record = {"labels": labels, "cgroup": self.cgroup and self.cgroup.to_json()}
@@ -71,13 +75,15 @@ class SandboxFolder(OwnedResource):
         for name in ("root", "layers", "work", "upper"):
             (self.path / name).mkdir()
         self.upper.chmod(0o755)  # It becomes the sandbox's root folder, whatever our umask.
-        for name, text in etc.items():
+        for name, text in files.items():
             (self.path / name).write_text(text, "utf-8")
             (self.path / name).chmod(0o644)
+        os.mknod(self.path / _STATUS)
+        os.mkfifo(self.ready_pipe)
 
     def open_status(self) -> int:
         """Return a descriptor for bwrap's --json-status-fd. The caller closes its own copy."""
-        fd = os.open(self.path / _STATUS, os.O_WRONLY | os.O_CREAT, 0o600)
+        fd = os.open(self.path / _STATUS, os.O_WRONLY)
         fcntl.flock(fd, fcntl.LOCK_EX)
         return fd
 

@@ -85,13 +85,11 @@ class Route:
 
         `on_exit` is called if the program ends later, unless `close` has ended it.
         """
-        stack, pipe, woken = find_stack(), folder.path / "ready", asyncio.Event()
+        stack, pipe, woken = find_stack(), folder.ready_pipe, asyncio.Event()
         with ExitStack() as held:
             try:
                 if os.stat(f"/proc/{pid}/ns/net").st_ino != inode:  # Its pid is another's by now.
                     raise ProcessLookupError("the sandbox has ended")
-                with suppress(FileExistsError):
-                    os.mkfifo(pipe)
                 held.callback(os.close, fd := os.open(pipe, os.O_RDWR))
                 route = cls(_command(stack, pid, folder.store.ids, pipe, fd), fd, woken.set)
             except OSError as error:

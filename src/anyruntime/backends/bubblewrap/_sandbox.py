@@ -1,4 +1,7 @@
-"""One set of namespaces on one folder: its start, its route, why it ended, and its removal."""
+"""One set of namespaces on one folder: its start, its route, why it ended, and its removal.
+
+Only threads write to the folder, as a busy disk can hold up any write for a long time.
+"""
 
 from __future__ import annotations
 
@@ -18,8 +21,8 @@ from ..._store.store import Store
 from .. import GuestExit, ProcessLink, owner_labels
 from ..errors import SandboxError, StartFailed
 from ..options import GIB
-from ..utils import AtLoopEnd, TaskSet, keep_from_forks, until_readable
-from ._command import Launch, launcher, variables
+from ..utils import AtLoopEnd, TaskSet, in_thread, keep_from_forks, until_readable
+from ._command import Launch, launcher, launcher_files, variables
 from ._config import BubblewrapConfig
 from ._folder import SandboxFolder
 from ._machine import launch_failure
@@ -48,6 +51,7 @@ class Sandbox:
         if self._limits != Limits():
             self.folder.cgroup = Cgroup(name)
         self._status: dict[str, int] = {}
+        self._starting = asyncio.Lock()
 
     async def start(
         self, layers: Sequence[str], launch: Launch, bound: Sequence[str] = ()
@@ -58,14 +62,21 @@ class Sandbox:
         """
         folder, config = self.folder, self._config
         labels: Mapping[str, str] = {**config.labels, **owner_labels(folder.name)}
-        # No engine would remove what a sandbox leaves when its stream closes with its loop.
-        self._at_loop_end = AtLoopEnd(self._remove_now)
-        try:
-            folder.make(labels, etc_files(folder.hostname, config.extra_hosts))
+
+        def prepare() -> None:
+            etc = etc_files(folder.hostname, config.extra_hosts)
+            folder.make(labels, etc | launcher_files(config, launch))
             folder.store.hold([*layers, *bound], folder.layers)
             if folder.cgroup:
                 folder.cgroup.create(self._limits)
-            return await self._launch(replace(launch, layer_count=len(layers)))
+
+        # No engine would remove what a sandbox leaves when its stream closes with its loop.
+        self._at_loop_end = AtLoopEnd(self._remove_now)
+        try:
+            async with self._starting:
+                folder.own()
+                await in_thread(prepare)
+                return await self._launch(replace(launch, layer_count=len(layers)))
         except OSError as error:
             cause = str(error) or "its mounts took too long (`start_timeout`)"
             raise StartFailed(
@@ -97,8 +108,8 @@ class Sandbox:
             )
             link.process.args = command[0]  # Its 200 words would be a fifth of a sandbox's memory.
             self.folder.children.append(link)
-            self.folder.note_launcher(link.process.pid)
             passed.close()
+            await in_thread(self.folder.note_launcher, link.process.pid)
             async with asyncio.timeout(self._config.start_timeout):
                 await until_readable(ours.fileno())
         self._status = self.folder.status()
@@ -147,7 +158,8 @@ class Sandbox:
         return GuestExit(exit_code=code, cause=f"its guest {cause}")
 
     async def _remove_now(self) -> None:
-        await self.remove(wait=True)
+        async with self._starting:  # A cancelled start still waits for its thread.
+            await self.remove(wait=True)
 
     async def remove(self, *, wait: bool) -> None:
         """End every process. Without `wait`, the files are removed in the background."""
@@ -167,11 +179,13 @@ class Sandbox:
         if not is_dead:
             await self.folder.remove()
             return
-        if not wait:
-            self.folder.mark_ended()
         loop = asyncio.get_running_loop()
         async with _removals.setdefault(loop, asyncio.Semaphore(_MOST_REMOVING)):
-            await (self.folder.remove() if wait else self.folder.remove_in_background())
+            if wait:
+                await self.folder.remove()
+            else:
+                await in_thread(self.folder.mark_ended)
+                await self.folder.remove_in_background()
 
 
 def _in_memory(data: bytes) -> int:

@@ -1,0 +1,64 @@
+"""Blocking work for an event loop, on threads that are the library's own."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import Context
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+from .tasks import uninterrupted
+
+T = TypeVar("T")
+
+# A pool's threads end with it. A timer keeps it this long, unless its loop is closed sooner.
+_POOL_SECONDS = 60.0
+# The key is a loop's id, as the loop itself would be kept for good, and the pool by its timer.
+_pools: WeakValueDictionary[int, ThreadPoolExecutor] = WeakValueDictionary()
+os.register_at_fork(after_in_child=_pools.clear)
+
+
+class LastingExecutor(ThreadPoolExecutor):
+    """Python shuts its pools once the main thread returns. This one then works in the caller."""
+
+    def submit(self, work: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        try:
+            return super().submit(work, *args, **kwargs)
+        except RuntimeError as error:
+            # The main thread counts as alive until the workers of every pool have ended.
+            if "interpreter shutdown" not in str(error):
+                raise
+        done: Future[T] = Future()
+        done.set_result(work(*args, **kwargs))
+        return done
+
+
+async def in_thread(work: Callable[..., T], *args: object) -> T:
+    """Call `work` in a thread and wait for it, even if cancelled meanwhile.
+
+    The thread is not one of the loop's executor, whose threads may all be waiting for us. If none
+    can be started, as at a limit on processes or once the main thread has returned, this blocks.
+    """
+    loop = asyncio.get_running_loop()
+    if not (pool := _pools.get(id(loop))):
+        pool = _pools[id(loop)] = ThreadPoolExecutor(None, "anyruntime")
+        loop.call_later(_POOL_SECONDS, id, pool, context=Context())
+    done: Future[T] = Future()
+    claim = threading.Lock()
+
+    def call_once() -> None:
+        if claim.acquire(blocking=False):
+            try:
+                done.set_result(work(*args))
+            except BaseException as error:
+                done.set_exception(error)
+
+    try:
+        pool.submit(call_once)
+    except RuntimeError:  # The pool may have queued the call all the same.
+        call_once()
+    return await uninterrupted(asyncio.wrap_future(done))
