@@ -27,7 +27,8 @@ from .soak_witnesses import open_witness
 from .stalls import watching_stalls
 
 LONGEST_STALL = 0.1
-SAMPLES = 10
+# One round takes under a second on bubblewrap, so any passing load would decide its result.
+ROUNDS, SAMPLES = 5, 10
 # "Flat" is read as at most this many times the figure at the small count.
 FLAT = 1.5
 # For each backend, the sandboxes that are alive at once, and the episodes.
@@ -96,21 +97,21 @@ async def crowd(config, args, witness):
 
 
 async def timings(config, alive):
-    extra = [ar.create(config) for _ in range(SAMPLES)]
-    sample = (alive * 200)[:200]
-    async with AsyncExitStack() as stack:
-        for rt in extra:
-            stack.push_async_callback(rt.stop)
-        start = await median_ms(rt.start for rt in extra)
-        stop = await median_ms(rt.stop for rt in extra)
+    starts, stops = [], []
+    for _ in range(ROUNDS):
+        extra = [ar.create(config) for _ in range(SAMPLES)]
+        async with AsyncExitStack() as stack:
+            for rt in extra:
+                stack.push_async_callback(rt.stop)
+            starts.append(await median_ms(rt.start for rt in extra))
+            stops.append(await median_ms(rt.stop for rt in extra))
         await leaks.removals()
-        return {
-            "One more start (ms)": start,
-            "One stop (ms)": stop,
-            "`true` (ms)": await median_ms(
-                lambda rt=rt: rt.run(["true"], check=True) for rt in sample
-            ),
-        }
+    sample = (alive * 200)[:200]
+    return {
+        "One more start (ms)": statistics.median(starts),
+        "One stop (ms)": statistics.median(stops),
+        "`true` (ms)": await median_ms(lambda rt=rt: rt.run(["true"], check=True) for rt in sample),
+    }
 
 
 async def episodes(config, args, witness, originals):
