@@ -105,8 +105,8 @@ class BubblewrapWitness:
         guest = self._guest(name)
         bwrap = _parent_of(guest)
         assert _parent_of(bwrap) == os.getpid()
-        children = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
-        routes = [int(pid) for pid in children if _is_route_of(pid, guest)]
+        everyone = filter(str.isdigit, os.listdir("/proc"))
+        routes = [int(pid) for pid in everyone if _is_route_of(pid, guest)]
         for pid in bwrap, *routes:
             os.kill(pid, signal.SIGKILL)
 

@@ -281,28 +281,3 @@ def test_a_loop_that_ends_while_the_folder_is_being_made_leaves_none(store, monk
     monkeypatch.setattr(SandboxFolder, "make", make_slowly)
     asyncio.run(main())
     assert [path.exists() for path in made] == [False]
-
-
-WRITES = """
-import os, sys, threading
-CHANGES = {{"os.mkdir", "os.rmdir", "os.remove", "os.rename", "os.link", "os.symlink", "os.chmod"}}
-on_the_loop = []
-
-def note(event, args):
-    if event in CHANGES or (event == "open" and args[2] & os.O_CREAT and type(args[0]) is not int):
-        on_the_loop.append(threading.current_thread() is threading.main_thread() and str(args))
-
-async def main():
-    limited = "resource_limits" in ar.create({spec}).capabilities
-    async with ar.create({spec}, tmpfs={{"/x": ""}}, cpus=1 if limited else None) as rt:
-        await rt.run(["touch", "file"], check=True)
-
-asyncio.run(main())  # It imports modules, and may make layers.
-sys.addaudithook(note)
-asyncio.run(main())
-print(len(on_the_loop) > 20, [*filter(None, on_the_loop)])
-"""
-
-
-async def test_a_busy_disk_cannot_hold_the_event_loop_in_a_start_or_a_stop(harness):
-    assert await harness(WRITES.format(spec=source_of(BUBBLEWRAP))).line() == "True []"

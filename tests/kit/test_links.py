@@ -42,10 +42,60 @@ async def test_a_child_that_ignores_its_end_is_killed():
     assert await link.wait(60) == -signal.SIGKILL
 
 
-async def test_a_missing_program_is_an_error():
+@pytest.mark.parametrize("on_start", [None, pytest.fail])
+async def test_a_missing_program_is_an_error(on_start):
     with pytest.raises(FileNotFoundError):
-        await ProcessLink.open(["/nonexistent"])
+        await ProcessLink.open(["/nonexistent"], on_start=on_start)
     await asyncio.sleep(0)
+
+
+async def test_a_child_that_a_thread_starts_is_handed_over_despite_a_cancellation(monkeypatch):
+    loop, links, popen = asyncio.get_running_loop(), [], subprocess.Popen
+
+    def cancel_then_start(*args, **options):
+        asyncio.run_coroutine_threadsafe(cancel(), loop).result(30)
+        return popen(*args, **options)
+
+    async def cancel():
+        opening.cancel()
+
+    monkeypatch.setattr(subprocess, "Popen", cancel_then_start)
+    opening = asyncio.create_task(ProcessLink.open(["cat"], on_start=links.append))
+    await asyncio.wait([opening])
+    (link,) = links
+    await link.end()
+    assert (opening.cancelled(), link.process.returncode) == (True, 0)
+
+
+def test_a_fork_waits_while_a_thread_starts_a_child():
+    """It would otherwise hold the pipe through which Popen learns that the child has begun."""
+    program = """if True:
+        import asyncio, os, subprocess, threading, time
+        from anyruntime.backends import ProcessLink
+        fork_exec, has_pipe = subprocess._fork_exec, threading.Event()
+
+        def slowly(*args):
+            has_pipe.set()
+            time.sleep(0.3)
+            return fork_exec(*args)
+
+        async def main():
+            opening = asyncio.create_task(ProcessLink.open(["cat"], on_start=id))
+            while not has_pipe.is_set():
+                await asyncio.sleep(0.001)
+            reader, writer = os.pipe()
+            if not (child := os.fork()):
+                os.close(writer)
+                os._exit(len(os.read(reader, 1)))
+            print(bool((await asyncio.wait([opening], timeout=20))[0]))
+            os.close(writer)
+            os.waitpid(child, 0)
+            await (await opening).end()
+
+        subprocess._fork_exec = slowly
+        asyncio.run(main())
+    """
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"True\n"
 
 
 either_link = pytest.mark.parametrize("link_class", [StreamLink, DirectLink])

@@ -236,12 +236,12 @@ async def test_a_child_can_import_although_a_thread_that_it_lacks_held_the_lock(
         sys.unraisablehook = lambda _: None
         is_held, has_forked = threading.Event(), threading.Event()
         def hold():
-            with forks._imports:
+            with forks._sections:
                 is_held.set()
                 while not has_forked.wait(0.2):
                     signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
         def interrupt(_, frame):
-            if frame.f_code is forks._hold_imports.__code__:
+            if frame.f_code is forks._hold_sections.__code__:
                 raise KeyboardInterrupt
         signal.signal(signal.SIGUSR1, interrupt)
         threading.Thread(target=hold).start()
@@ -273,7 +273,7 @@ async def test_a_signal_during_a_fork_does_not_keep_the_import_lock_held(harness
             os.wait()
         except KeyboardInterrupt:
             os.wait()
-        taking = threading.Thread(target=lambda: print(fresh["_imports"].acquire(blocking=False)))
+        taking = threading.Thread(target=lambda: print(fresh["_sections"].acquire(blocking=False)))
         taking.start()
         taking.join()
     """)

@@ -8,14 +8,15 @@ import signal
 import socket
 import subprocess
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from .._core.forks import keep_from_forks
+from .._core.forks import between_forks, keep_from_forks
 from .._core.programs import wait_for_exit
 from .._core.tasks import on_failure, start_task
+from .._core.threads import in_thread
 from .intake import Intake, Sink
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
@@ -113,19 +114,29 @@ class DirectLink(StreamLink):
         return await self.__intake.read_into(sink)
 
 
+async def _socket_pair() -> tuple[Streams, socket.socket]:
+    """Return our end, and the end for a child process."""
+    ours, theirs = socket.socketpair()
+    async with on_failure(theirs.close):
+        with ours:
+            for end in (ours, theirs):
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
+                keep_from_forks(end.fileno())
+            return await asyncio.open_unix_connection(sock=ours.dup(), limit=READ_SIZE), theirs
+
+
+def _start(argv: Sequence[str | Path], fd: int, **options: Any) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(argv, stdin=fd, stdout=fd, start_new_session=True, **options)
+
+
 async def start_on_socket(
     argv: Sequence[str | Path], **options: Any
 ) -> tuple[subprocess.Popen[bytes], Streams]:
     """Start a program whose stdin and stdout are one socket. `options` are those of Popen."""
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        for end in (ours, theirs):
-            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
-        reader, writer = await asyncio.open_unix_connection(sock=ours.dup(), limit=READ_SIZE)
+    (reader, writer), theirs = await _socket_pair()
+    with theirs:
         async with on_failure(writer.transport.abort):
-            fd = theirs.fileno()
-            process = subprocess.Popen(argv, stdin=fd, stdout=fd, start_new_session=True, **options)
-    return process, (reader, writer)
+            return _start(argv, theirs.fileno(), **options), (reader, writer)
 
 
 class ProcessLink(DirectLink):
@@ -141,13 +152,33 @@ class ProcessLink(DirectLink):
         env: Mapping[str, str] | None = None,
         cwd: str | Path = "/",
         pass_fds: Sequence[int] = (),
+        on_start: Callable[[Self], object] | None = None,
     ) -> Self:
-        """Start the program in a session of its own, which Ctrl-C spares. Raises OSError."""
-        process, streams = await start_on_socket(
-            argv, stderr=subprocess.PIPE, env=env, cwd=cwd, pass_fds=pass_fds
-        )
-        link = cls(*streams)
-        link.process = process
+        """Start the program in a session of its own, which Ctrl-C spares. Raises OSError.
+
+        With `on_start`, a thread starts it, so that a busy machine does not hold the event loop.
+        That thread then passes it the link, which you must `end` even if this call is cancelled.
+        Linux kills a program that asks to die with its parent as soon as that thread ends.
+        """
+
+        def start() -> None:
+            link.process = _start(
+                argv, theirs.fileno(), stderr=subprocess.PIPE, env=env, cwd=cwd, pass_fds=pass_fds
+            )
+
+        def start_and_tell(tell: Callable[[Self], object]) -> None:
+            with between_forks():  # Popen would wait for a fork that held its pipe.
+                start()
+            tell(link)
+
+        (reader, writer), theirs = await _socket_pair()
+        with theirs:
+            async with on_failure(writer.close):
+                link = cls(reader, writer)
+                if on_start:
+                    await in_thread(start_and_tell, on_start)
+                else:
+                    start()
         return link
 
     def diagnostics(self) -> str:

@@ -8,15 +8,16 @@ from __future__ import annotations
 import os
 import selectors
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import import_module
 from typing import Any
 
 _guarded: dict[int, tuple[int, int]] = {}
 _inherited: list[object] = []
-_importing_threads: set[int] = set()
-_imports = threading.Condition()
+_busy_threads: list[int] = []
+_sections = threading.Condition()
 
 
 def _identity(fd: int) -> tuple[int, int]:
@@ -28,23 +29,31 @@ def keep_from_forks(fd: int) -> None:
     _guarded[fd] = _identity(fd)
 
 
+@contextmanager
+def between_forks() -> Iterator[None]:
+    """Make a fork in any other thread wait for the end of the block."""
+    with _sections:
+        _busy_threads.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        with _sections:
+            with suppress(ValueError):  # This is a child, which was forked in the block.
+                _busy_threads.remove(threading.get_ident())
+            _sections.notify_all()
+
+
 @cache
 def import_between_forks(name: str, package: str | None = None) -> Any:
     """Import a module while any fork waits. A child could never import one that was half done."""
-    with _imports:
-        _importing_threads.add(threading.get_ident())
-    try:
+    with between_forks():
         return import_module(name, package)
-    finally:
-        with _imports:
-            _importing_threads.discard(threading.get_ident())
-            _imports.notify_all()
 
 
-def _hold_imports() -> None:
+def _hold_sections() -> None:
     """The wait is bounded, as an import may need a lock that another library's fork hook holds."""
-    _imports.acquire()
-    _imports.wait_for(lambda: _importing_threads <= {threading.get_ident()}, timeout=5)
+    _sections.acquire()
+    _sections.wait_for(lambda: {*_busy_threads} <= {threading.get_ident()}, timeout=5)
 
 
 def detach_from_parent(owner: object, loop: Any) -> None:
@@ -62,9 +71,9 @@ def detach_from_parent(owner: object, loop: Any) -> None:
 
 
 def _disarm_in_child() -> None:
-    _importing_threads.clear()
+    _busy_threads.clear()
     # A thread that the child lacks may hold the lock. `threading` resets its own in this way.
-    _imports._at_fork_reinit()  # type: ignore[attr-defined]
+    _sections._at_fork_reinit()  # type: ignore[attr-defined]
     for fd, identity in _guarded.items():
         with suppress(OSError):  # It has been closed since.
             if _identity(fd) == identity:
@@ -76,5 +85,5 @@ def _disarm_in_child() -> None:
 
 
 os.register_at_fork(
-    before=_hold_imports, after_in_parent=_imports.release, after_in_child=_disarm_in_child
+    before=_hold_sections, after_in_parent=_sections.release, after_in_child=_disarm_in_child
 )

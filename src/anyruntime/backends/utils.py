@@ -3,6 +3,7 @@
 from .._channel.upstream import proxy_from_environment as proxy_from_environment
 from .._core.events import log as log
 from .._core.events import progress as progress
+from .._core.forks import between_forks as between_forks
 from .._core.forks import keep_from_forks as keep_from_forks
 from .._core.loop_end import AtLoopEnd as AtLoopEnd
 from .._core.owner import timestamp_of as timestamp_of

@@ -10,12 +10,19 @@ import signal
 import socket
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 from ..._linux.id_mapping import IdMapping
 from ..errors import MachineLacks, StartFailed, ToolMissing, printable
-from ..utils import keep_from_forks, on_failure, uninterrupted, wait_for_exit
+from ..utils import (
+    between_forks,
+    in_thread,
+    keep_from_forks,
+    on_failure,
+    uninterrupted,
+    wait_for_exit,
+)
 from ._folder import SandboxFolder
 
 _ADDRESS, _GATEWAY, _RESOLVER = "10.0.2.100", "10.0.2.2", "10.0.2.3"
@@ -56,26 +63,33 @@ class Route:
     This is no ProcessLink, whose streams would be a fifth of the objects that a sandbox holds.
     """
 
-    def __init__(self, command: Sequence[str], ready_fd: int, on_exit: Callable[[], None]) -> None:
+    _process: subprocess.Popen[bytes] | None = None
+
+    def __init__(self, ours: socket.socket, on_exit: Callable[[], None]) -> None:
         self._loop, self._on_exit, self._said = asyncio.get_running_loop(), on_exit, b""
-        self._socket, theirs = socket.socketpair()
-        with theirs, ExitStack() as undo:
-            undo.callback(self._socket.close)
+        self._socket = ours
+        ours.setblocking(False)
+        self._loop.add_reader(ours.fileno(), self._read_stderr)
+
+    async def _start(self, command: Sequence[str], theirs: socket.socket, ready_fd: int) -> None:
+        def start() -> None:
+            with between_forks():  # Popen would wait for a fork that held its pipe.
+                self._process = subprocess.Popen(
+                    command,
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    stderr=theirs.fileno(),
+                    env={},
+                    cwd="/",
+                    pass_fds=[ready_fd],
+                    start_new_session=True,
+                )
+            self._process.args = command[0]  # The garbage collector would visit each word.
+
+        with theirs:
             keep_from_forks(self._socket.fileno())
-            self._process = subprocess.Popen(
-                command,
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=theirs.fileno(),
-                env={},
-                cwd="/",
-                pass_fds=[ready_fd],
-                start_new_session=True,
-            )
-            undo.pop_all()
-        self._process.args = command[0]  # Each word would be kept, and visited by the collector.
-        self._socket.setblocking(False)
-        self._loop.add_reader(self._socket.fileno(), self._read_stderr)
+            keep_from_forks(theirs.fileno())
+            await in_thread(start)
 
     @classmethod
     async def open(
@@ -86,25 +100,28 @@ class Route:
         `on_exit` is called if the program ends later, unless `close` has ended it.
         """
         stack, pipe, woken = find_stack(), folder.ready_pipe, asyncio.Event()
-        with ExitStack() as held:
+        async with AsyncExitStack() as held:
             try:
                 if os.stat(f"/proc/{pid}/ns/net").st_ino != inode:  # Its pid is another's by now.
                     raise ProcessLookupError("the sandbox has ended")
                 held.callback(os.close, fd := os.open(pipe, os.O_RDWR))
-                route = cls(_command(stack, pid, folder.store.ids, pipe, fd), fd, woken.set)
+                command = _command(stack, pid, folder.store.ids, pipe, fd)
+                ours, theirs = socket.socketpair()
+                route = cls(ours, woken.set)
+                await held.enter_async_context(on_failure(lambda: uninterrupted(route.end())))
+                await route._start(command, theirs, fd)
             except OSError as error:
                 raise StartFailed(f"{stack} could not be started: {error}. {_WITHOUT}") from error
             route._loop.add_reader(fd, woken.set)
             held.callback(route._loop.remove_reader, fd)
-            async with on_failure(lambda: uninterrupted(route.end())):
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(folder.timeout):
-                        await woken.wait()
-                if route._is_closed or not woken.is_set():
-                    said = printable(route._said.decode(errors="replace"), 300)
-                    cause = said or "it gave no answer"
-                    raise StartFailed(f"{stack} could not open the network: {cause}. {_WITHOUT}")
-                os.read(fd, 64)  # The next program must not seem ready at once.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(folder.timeout):
+                    await woken.wait()
+            if route._is_closed or not woken.is_set():
+                said = printable(route._said.decode(errors="replace"), 300)
+                cause = said or "it gave no answer"
+                raise StartFailed(f"{stack} could not open the network: {cause}. {_WITHOUT}")
+            os.read(fd, 64)  # The next program must not seem ready at once.
         route._on_exit = on_exit
         return route
 
@@ -135,7 +152,7 @@ class Route:
     async def end(self) -> None:
         """Return once the program has gone, by force if need be."""
         self.close()
-        if await wait_for_exit(self._process, _TIME_TO_EXIT) is None:
+        if self._process and await wait_for_exit(self._process, _TIME_TO_EXIT) is None:
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             await wait_for_exit(self._process, _TIME_TO_EXIT)

@@ -1,6 +1,6 @@
 """One set of namespaces on one folder: its start, its route, why it ended, and its removal.
 
-Only threads write to the folder, as a busy disk can hold up any write for a long time.
+Threads write to the folder and start the programs, as either can take long on a busy machine.
 """
 
 from __future__ import annotations
@@ -103,13 +103,14 @@ class Sandbox:
                 fds[option] = fd
             ours.shutdown(socket.SHUT_WR)
             command, env = launcher(self.folder, self._config, launch, fds)
-            self.link = link = await ProcessLink.open(
-                command, env=env, cwd=self.folder.layers, pass_fds=[*fds.values()]
+            link = await ProcessLink.open(
+                command,
+                env=env,
+                cwd=self.folder.layers,
+                pass_fds=[*fds.values()],
+                on_start=self._note_launch,
             )
-            link.process.args = command[0]  # Its 200 words would be a fifth of a sandbox's memory.
-            self.folder.children.append(link)
             passed.close()
-            await in_thread(self.folder.note_launcher, link.process.pid)
             async with asyncio.timeout(self._config.start_timeout):
                 await until_readable(ours.fileno())
         self._status = self.folder.status()
@@ -117,6 +118,12 @@ class Sandbox:
             killed = StartFailed(f"Sandbox {self.folder.name} was killed as it began. Try again.")
             raise await self.failure() or killed
         return link
+
+    def _note_launch(self, link: ProcessLink) -> None:
+        self.link = link
+        self.folder.children.append(link)
+        self.folder.note_launcher(link.process.pid)
+        link.process.args = "bwrap"  # The whole command would be a fifth of a sandbox's memory.
 
     async def failure(self) -> SandboxError | None:
         """Return why the launcher failed, if it did not get as far as the program."""
