@@ -427,6 +427,32 @@ async def test_a_loop_that_is_closed_under_a_removal_leaves_it_to_the_next(tmp_p
 
 
 @pytest.mark.skipif(not PYTHON312.exists(), reason="Eager tasks need Python 3.12.")
+def test_with_eager_tasks_a_sandbox_is_stopped_once_and_leaves_no_task():
+    program = """if True:
+        import asyncio, anyruntime as ar
+
+        class Counted(type(ar.create("subprocess"))):
+            async def _stop(self):
+                print("stop")
+                await super()._stop()
+
+        async def main():
+            asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+            async with Counted(ar.create("subprocess").config):
+                pass
+            await asyncio.wait_for(no_other_task(), 20)
+
+        async def no_other_task():
+            while asyncio.all_tasks() - {asyncio.current_task()}:
+                await asyncio.sleep(0.01)
+
+        asyncio.run(main())
+    """
+    done = subprocess.run([PYTHON312, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("stop\n", "")
+
+
+@pytest.mark.skipif(not PYTHON312.exists(), reason="Eager tasks need Python 3.12.")
 def test_a_removal_in_the_background_is_made_with_eager_tasks(tmp_path):
     program = f"""if True:
         import asyncio, pathlib

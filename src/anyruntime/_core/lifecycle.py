@@ -62,6 +62,7 @@ class Lifecycle:
     """It hears of the error at once, whereas `start` raises it only after the clean-up."""
     _shared_snapshot: SharedSnapshot | None = None
     _at_loop_end: AtLoopEnd | None = None
+    _is_making_task = False
 
     def __init__(self, runtime: Managed, original: Callable[[], object]) -> None:
         """`runtime` is the twin of `original`, which is the object that the user has."""
@@ -199,8 +200,12 @@ class Lifecycle:
     def end(self, why: SandboxGone) -> None:
         """Record why the sandbox is over, and begin to remove what is left of it."""
         self.note_end(why)
-        if self._starting and not self._stopping and not self._is_inherited:
-            self._stopping = in_background(self._tear_down(self._starting))
+        if self._starting and not (self._stopping or self._is_making_task or self._is_inherited):
+            self._is_making_task = True  # An eager task comes back here before it is returned.
+            try:
+                self._stopping = in_background(self._tear_down(self._starting))
+            finally:
+                self._is_making_task = False
             self._stopping.add_done_callback(self._after_tear_down)
             if not is_ending(self._stopping.get_loop()):
                 self._at_loop_end = AtLoopEnd(self._finish_stop)
