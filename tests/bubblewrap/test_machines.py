@@ -11,9 +11,12 @@ import pytest
 import anyruntime as ar
 from anyruntime._linux.id_mapping import IdMapping
 from anyruntime.backends.bubblewrap import _machine, _network
-from anyruntime.testing import probe
+from anyruntime.testing import CHECKS, probe
 
+from ..support import leaks
+from ..support.packages import ROOT
 from ..support.specs import BUBBLEWRAP, DOCKER, source_of
+from ..support.waiting import until
 
 pytestmark = pytest.mark.bubblewrap
 
@@ -58,7 +61,8 @@ async def test_a_device_that_cannot_be_opened_is_named(monkeypatch):
 
 def test_a_user_with_no_subordinate_ids_cannot_switch_and_is_told_why(monkeypatch):
     monkeypatch.setattr(IdMapping, "current", lambda _: IdMapping(1000, 1000))
-    assert "user_switching" not in ar.create(BUBBLEWRAP, user="root").capabilities
+    for user in ("root", "0:0"):
+        assert "user_switching" not in ar.create(BUBBLEWRAP, user=user).capabilities
     with pytest.raises(ar.Unsupported, match="/etc/subuid"):
         ar.create(BUBBLEWRAP, user="nobody")
 
@@ -68,6 +72,44 @@ def test_with_no_cgroup_each_limit_is_refused_with_the_remedy(monkeypatch):
     for option in ("cpus", "memory_gb", "pids_limit"):
         with pytest.raises(ar.Unsupported, match=f"{option}.*Delegate one"):
             ar.create(BUBBLEWRAP, **{option: 1})
+
+
+async def test_the_probe_gives_the_remedy_for_a_capability_that_the_machine_lacks(monkeypatch):
+    monkeypatch.setattr("anyruntime._linux.cgroups.why_unavailable", lambda: "Delegate one.")
+    limited = [check for check in CHECKS if "resource_limits" in check.needs]
+    monkeypatch.setattr("anyruntime.testing._probe.CHECKS", limited)
+    report = await probe(BUBBLEWRAP)
+    assert report.ok and report.capabilities["resource_limits"] == "unavailable"
+    assert report.capabilities["compose"] == "unsupported"
+    assert "Delegate one." in report.checks[1].detail
+
+
+FAILING_UNSHARE = f"""#!/bin/sh
+echo "unshare: unshare failed: No space left on device" >&2
+sleep 600.{os.getpid()} &
+exit 1
+"""
+
+
+@pytest.mark.parametrize("step", ["start", "probe", "pull"])
+async def test_an_unshare_that_fails_and_leaves_a_child_is_explained(tmp_path, monkeypatch, step):
+    """With subordinate ids, that of util-linux 2.38 leaves one that waits for ever."""
+    async with ar.create(BUBBLEWRAP, network="none"):  # It makes the layers that a start needs.
+        pass
+    await leaks.removals()
+    (tmp_path / "unshare").write_text(FAILING_UNSHARE)
+    (tmp_path / "unshare").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    options = {"image": f"docker-archive:{ROOT}/.tools/images/busybox.tar", "store": tmp_path}
+    rt = ar.create(BUBBLEWRAP, **options if step == "pull" else {})
+    with pytest.raises(ar.BackendUnavailable, match=r"unshare failed.*namespaces"):
+        await (rt._check_available() if step == "probe" else rt.start())
+    await until(lambda: not leaks.still_running(sleepers()))
+
+
+def sleepers():
+    table = leaks.process_table().items()
+    return [pid for pid, row in table if f"sleep 600.{os.getpid()}" in row[-1]]
 
 
 REFUSED = f"""
@@ -101,7 +143,7 @@ def test_where_user_namespaces_are_off_the_probe_names_the_setting():
 def test_each_failure_of_the_launcher_has_its_remedy(tmp_path, monkeypatch, said, apparmor, remedy):
     (tmp_path / "kernel").mkdir()
     (tmp_path / "kernel/apparmor_restrict_unprivileged_userns").write_text(f"{apparmor}\n")
-    monkeypatch.setattr(_machine, "_SYSCTL", tmp_path)
+    monkeypatch.setattr("anyruntime._linux.user_namespaces._SYSCTL", tmp_path)
     failure = _machine.launch_failure(f"{said}\n", Path("/store"))
     assert isinstance(failure, ar.BackendUnavailable) and remedy in str(failure)
 

@@ -42,7 +42,7 @@ async def test_a_start_and_a_stop_leave_writes_and_new_processes_to_threads(harn
 
 
 async def test_a_sandbox_and_its_network_outlive_the_threads_that_started_them():
-    key = id(asyncio.get_running_loop())
+    key = id(asyncio.get_running_loop()), True
     threads._pools[key] = pool = ThreadPoolExecutor()
     async with ar.create(BUBBLEWRAP) as rt:
         processes = leaks.descendants(os.getpid())
@@ -50,3 +50,34 @@ async def test_a_sandbox_and_its_network_outlive_the_threads_that_started_them()
         threads._pools.pop(key).shutdown()
         await rt.run(["sleep", "0.2"], check=True)
         assert {*leaks.still_running(processes)} == {*processes}
+
+
+FORKS = """
+import warnings
+warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+
+async def main():
+    async with ar.create({spec}, network="none"):
+        for turns in range(1000):
+            starting = asyncio.create_task((rt := ar.create({spec})).start())
+            for _ in range(turns):
+                await asyncio.sleep(0.001)
+            if is_over := starting.done():
+                print(turns > 3)
+            elif child := os.fork():
+                assert os.waitpid(child, 0)[1] == 0
+            else:
+                signal.alarm(30)
+                return
+            await starting
+            await rt.run(["true"], check=True)
+            await rt.stop()
+            if is_over:
+                return
+asyncio.run(main())
+"""
+
+
+async def test_a_child_that_is_forked_during_a_start_exits_and_leaves_it_alone(harness):
+    program = harness(FORKS.format(spec=source_of(BUBBLEWRAP)))
+    assert (await program.line(), await program.wait()) == ("True", 0)

@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -373,6 +374,40 @@ async def test_work_is_done_once_if_no_thread_can_be_started(monkeypatch):
         await in_thread(calls.append, "first")
     await in_thread(calls.append, "second")  # Its thread finds the first call in the queue.
     assert calls == ["first", "second"]
+
+
+async def test_brief_work_does_not_queue_behind_other_work():
+    may_end = threading.Event()
+    others = [asyncio.create_task(in_thread(may_end.wait, 30)) for _ in range(40)]
+    await asyncio.sleep(0)
+    await in_thread(may_end.set, is_brief=True)
+    assert all(await asyncio.gather(*others))
+
+
+@pytest.mark.parametrize("has_begun", [False, True])
+async def test_no_work_outlasts_an_error_from_a_signal_s_handler(monkeypatch, has_begun):
+    steps, queued, began = [], [], threading.Event()
+
+    def work():
+        began.set()
+        time.sleep(0.05)
+        steps.append("work")
+
+    def interrupted(_, call):
+        queued.append(thread := threading.Thread(target=call))
+        if has_begun:
+            thread.start()
+            began.wait(30)
+        raise SystemExit
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(ThreadPoolExecutor, "submit", interrupted)
+        await in_thread(work)
+    steps.append("clean-up")
+    if not has_begun:
+        queued[0].start()
+    queued[0].join()
+    assert steps == ["work"] * has_begun + ["clean-up"]
 
 
 async def test_calls_of_in_thread_that_follow_one_another_share_threads():

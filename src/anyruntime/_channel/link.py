@@ -176,7 +176,7 @@ class ProcessLink(DirectLink):
             async with on_failure(writer.close):
                 link = cls(reader, writer)
                 if on_start:
-                    await in_thread(start_and_tell, on_start)
+                    await in_thread(start_and_tell, on_start, is_brief=True)
                 else:
                     start()
         return link

@@ -13,7 +13,7 @@ from pathlib import Path
 from .errors import printable
 from .tasks import uninterrupted
 
-_MEMORY_POLL = 0.02
+_POLL = 0.02
 
 
 class ProgramFailed(Exception):
@@ -36,7 +36,7 @@ async def run_program(
     """Run a program to its end, and return its stdout and stderr. Raises ProgramFailed.
 
     If the harness dies, the program dies at its next write. On Linux, it is also killed once it is
-    seen to hold more than `max_memory` bytes.
+    seen to hold more than `max_memory` bytes. If it fails, children that hold its pipes are killed.
     """
     pipe = asyncio.subprocess.PIPE
     try:
@@ -54,17 +54,19 @@ async def run_program(
     output = asyncio.ensure_future(process.communicate(input.encode()))
     try:
         async with asyncio.timeout(timeout):
-            while not output.done():
+            while not (output.done() or process.returncode):
                 if max_memory and _resident_bytes(process.pid) > max_memory:
                     raise ProgramFailed(f"it took more than {max_memory // 2**20} MiB of memory")
-                await asyncio.wait([output], timeout=_MEMORY_POLL if max_memory else None)
+                await asyncio.wait([output], timeout=_POLL)
+            if not output.done():  # A child may hold the pipes for good, as that of unshare does.
+                _kill_group(process.pid)
+                await asyncio.wait([output])
     except TimeoutError:
         if not output.done():
             raise ProgramFailed(f"it took more than {timeout:g} s") from None
     finally:
         if not output.done():
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            _kill_group(process.pid)
             # A child that has left the group could keep the pipes open, and us waiting.
             process._transport.close()  # type: ignore[attr-defined]
             await uninterrupted(output)
@@ -73,6 +75,11 @@ async def run_program(
         last_lines = "\n".join((stdout + stderr).strip().splitlines()[-20:])
         raise ProgramFailed(printable(last_lines, 4000).rstrip("."), process.returncode)
     return stdout, stderr
+
+
+def _kill_group(leader: int) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(leader, signal.SIGKILL)
 
 
 async def wait_for_exit(process: subprocess.Popen[bytes], timeout: float) -> int | None:

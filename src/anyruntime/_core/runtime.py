@@ -604,10 +604,10 @@ class Runtime(ABC):
         if capability in type(self).capabilities:
             options = "` or `".join(self.config._options_for("narrows"))
             advice = f"The backend has it, but an option like `{options}` takes it away."
-        advice = self._why_lacking.get(capability, advice)
+        advice = self._why_lacking.get(capability, f"{advice} See `runtime matrix`.")
         return (
             f"{feature} needs the capability {capability}, which this {self.config.type} runtime "
-            f"lacks. {advice} See `runtime matrix`."
+            f"lacks. {advice}"
         )
 
     def _refuse(self, capability: Capability, feature: str) -> NoReturn:

@@ -6,10 +6,11 @@ import asyncio
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from contextvars import Context
 from typing import Any, TypeVar
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from .tasks import uninterrupted
 
@@ -17,9 +18,9 @@ T = TypeVar("T")
 
 # A pool's threads end with it. A timer keeps it this long, unless its loop is closed sooner.
 _POOL_SECONDS = 60.0
-# The key is a loop's id, as the loop itself would be kept for good, and the pool by its timer.
-_pools: WeakValueDictionary[int, ThreadPoolExecutor] = WeakValueDictionary()
-os.register_at_fork(after_in_child=_pools.clear)
+# The key has a loop's id, as the loop itself would be kept for good, and the pool by its timer.
+_pools: WeakValueDictionary[tuple[int, bool], ThreadPoolExecutor] = WeakValueDictionary()
+_awaited: WeakSet[asyncio.Future[Any]] = WeakSet()
 
 
 class LastingExecutor(ThreadPoolExecutor):
@@ -37,15 +38,16 @@ class LastingExecutor(ThreadPoolExecutor):
         return done
 
 
-async def in_thread(work: Callable[..., T], *args: object) -> T:
+async def in_thread(work: Callable[..., T], *args: object, is_brief: bool = False) -> T:
     """Call `work` in a thread and wait for it, even if cancelled meanwhile.
 
     The thread is not one of the loop's executor, whose threads may all be waiting for us. If none
     can be started, as at a limit on processes or once the main thread has returned, this blocks.
+    Work that `is_brief`, such as a few system calls, does not queue behind other work.
     """
     loop = asyncio.get_running_loop()
-    if not (pool := _pools.get(id(loop))):
-        pool = _pools[id(loop)] = ThreadPoolExecutor(None, "anyruntime")
+    if not (pool := _pools.get(key := (id(loop), is_brief))):
+        pool = _pools[key] = ThreadPoolExecutor(None, "anyruntime")
         loop.call_later(_POOL_SECONDS, id, pool, context=Context())
     done: Future[T] = Future()
     claim = threading.Lock()
@@ -61,4 +63,20 @@ async def in_thread(work: Callable[..., T], *args: object) -> T:
         pool.submit(call_once)
     except RuntimeError:  # The pool may have queued the call all the same.
         call_once()
-    return await uninterrupted(asyncio.wrap_future(done))
+    except BaseException:  # A signal's handler raised. The work must not outlast our clean-up.
+        if not claim.acquire(blocking=False):
+            wait([done])
+        raise
+    _awaited.add(outcome := asyncio.wrap_future(done))
+    return await uninterrupted(outcome)
+
+
+def _leave_to_parent() -> None:
+    """A forked child has none of the threads, so its `asyncio.run` would wait for them for ever."""
+    _pools.clear()
+    for outcome in list(_awaited):
+        with suppress(RuntimeError):  # Its loop is closed.
+            outcome.cancel()
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)

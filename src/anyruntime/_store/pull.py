@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from .._core.errors import StartFailed, printable
+from .._core.errors import BackendUnavailable, StartFailed, printable
 from .._core.events import progress
 from .._core.forks import import_between_forks
 from .._core.programs import ProgramFailed
@@ -19,6 +19,7 @@ from .._images.names import serves
 from .._images.pulls import wrong_platform
 from .._kit.clients import import_httpx
 from .._linux.id_mapping import SUBORDINATE_IDS
+from .._linux.user_namespaces import remedy_for
 from . import limits
 from .archives import Files, read_layout, read_saved
 from .documents import BadImage, Config, digest_of, parse
@@ -155,7 +156,9 @@ class Pull:
         except ProgramFailed as error:
             problem = f"layer {len(lower) + 1} cannot be unpacked: {error}"
             if str(error).startswith(("unshare:", "newuidmap:", "newgidmap:")):
-                raise BadImage(problem, "Run `runtime probe bubblewrap` for the remedy.") from None
+                raise BackendUnavailable(
+                    f"No image can be unpacked here ({error}). {remedy_for(str(error))}"
+                ) from None
             if "Operation not" in str(error):
                 advice = "Point ANYRUNTIME_STORE_DIR at a local disk, such as ext4 or XFS."
                 raise BadImage(problem, advice) from None

@@ -104,7 +104,7 @@ class Store:
         """Find an image or pull it. "never" forbids only registries.
 
         Raises StartFailed, AuthError, ConfigError for a malformed name, and BackendUnavailable
-        if an engine or Docker's settings are needed and cannot be used.
+        if an engine, Docker's settings or user namespaces are needed and cannot be used.
         """
         reference, platform = parse_reference(name), platform or default_platform()
         if pull != "always" and (image := self._find(reference, platform)):
@@ -139,7 +139,7 @@ class Store:
             async with asyncio.timeout(pull_timeout):
                 return await shared((folder, platform, pull == "always"), fetch)
         except TimeoutError:
-            raise too_slow(name, pull_timeout, command) from None
+            raise too_slow(name, pull_timeout, f"{command} with a longer `--timeout`") from None
         except OSError as error:
             raise StartFailed(
                 f"The image store cannot be used: {error}. Mend that, or set {VARIABLE}."

@@ -132,7 +132,8 @@ async def _run_checks(
 
 async def _run_check(check: Check, rt: Runtime) -> CheckResult:
     if reason := check._skip_reason_for(rt):
-        return CheckResult(check.name, "skipped", reason, 0.0)
+        remedies = (why for flag, why in rt._why_lacking.items() if flag in check.needs)
+        return CheckResult(check.name, "skipped", next(remedies, reason), 0.0)
     began = time.monotonic()
     try:
         reason = await check._run_in(rt)
@@ -162,7 +163,7 @@ def _status(flag: Capability, rt: Runtime, results: dict[Check, CheckResult]) ->
     if "failed" in seen:
         return "failed"
     if flag not in rt.capabilities:
-        return "unsupported"
+        return "unavailable" if flag in rt._why_lacking else "unsupported"
     return "verified" if "passed" in seen else "unavailable"
 
 

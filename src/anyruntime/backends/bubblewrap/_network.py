@@ -71,25 +71,19 @@ class Route:
         ours.setblocking(False)
         self._loop.add_reader(ours.fileno(), self._read_stderr)
 
-    async def _start(self, command: Sequence[str], theirs: socket.socket, ready_fd: int) -> None:
-        def start() -> None:
-            with between_forks():  # Popen would wait for a fork that held its pipe.
-                self._process = subprocess.Popen(
-                    command,
-                    stdin=theirs.fileno(),
-                    stdout=subprocess.DEVNULL,
-                    stderr=theirs.fileno(),
-                    env={},
-                    cwd="/",
-                    pass_fds=[ready_fd],
-                    start_new_session=True,
-                )
-            self._process.args = command[0]  # The garbage collector would visit each word.
-
-        with theirs:
-            keep_from_forks(self._socket.fileno())
-            keep_from_forks(theirs.fileno())
-            await in_thread(start)
+    def _start(self, command: Sequence[str], stream: int, ready_fd: int) -> None:
+        with between_forks():  # Popen would wait for a fork that held its pipe.
+            self._process = subprocess.Popen(
+                command,
+                stdin=stream,
+                stdout=subprocess.DEVNULL,
+                stderr=stream,
+                env={},
+                cwd="/",
+                pass_fds=[ready_fd],
+                start_new_session=True,
+            )
+        self._process.args = command[0]  # The garbage collector would visit each word.
 
     @classmethod
     async def open(
@@ -100,16 +94,23 @@ class Route:
         `on_exit` is called if the program ends later, unless `close` has ended it.
         """
         stack, pipe, woken = find_stack(), folder.ready_pipe, asyncio.Event()
+
+        def start() -> None:
+            if os.stat(f"/proc/{pid}/ns/net").st_ino != inode:  # Its pid is another's by now.
+                raise ProcessLookupError("the sandbox has ended")
+            route._start(command, theirs.fileno(), fd)
+
         async with AsyncExitStack() as held:
             try:
-                if os.stat(f"/proc/{pid}/ns/net").st_ino != inode:  # Its pid is another's by now.
-                    raise ProcessLookupError("the sandbox has ended")
                 held.callback(os.close, fd := os.open(pipe, os.O_RDWR))
                 command = _command(stack, pid, folder.store.ids, pipe, fd)
                 ours, theirs = socket.socketpair()
                 route = cls(ours, woken.set)
                 await held.enter_async_context(on_failure(lambda: uninterrupted(route.end())))
-                await route._start(command, theirs, fd)
+                with theirs:
+                    for each in (fd, ours.fileno(), theirs.fileno()):
+                        keep_from_forks(each)
+                    await in_thread(start, is_brief=True)
             except OSError as error:
                 raise StartFailed(f"{stack} could not be started: {error}. {_WITHOUT}") from error
             route._loop.add_reader(fd, woken.set)

@@ -155,14 +155,14 @@ class BubblewrapRuntime(ChannelRuntime):
         if not self._store.ids.has_other_users:
             self._narrow(Capability.USER_SWITCHING, _NO_OTHER_USERS)
         if reason := cgroups.why_unavailable():
-            self._narrow(Capability.RESOURCE_LIMITS, reason)
+            self._narrow(Capability.RESOURCE_LIMITS, f"It offers all limits or none. {reason}")
         super().__init__(config)
         for option in ("disk_gb", "gpu"):
             if getattr(config, option) is not None:
                 raise cannot_honour(config.type, option, "Drop it, or use Docker")
 
     def _is_default_user(self, user: str) -> bool:
-        return user in ("root", "0")
+        return all(name in ("root", "0") for name in user.split(":"))
 
     async def _start(self) -> None:
         await super()._start()

@@ -75,7 +75,7 @@ class Sandbox:
         try:
             async with self._starting:
                 folder.own()
-                await in_thread(prepare)
+                await in_thread(prepare, is_brief=True)
                 return await self._launch(replace(launch, layer_count=len(layers)))
         except OSError as error:
             cause = str(error) or "its mounts took too long (`start_timeout`)"
@@ -101,6 +101,7 @@ class Sandbox:
                 passed.callback(os.close, fd := opener())
                 keep_from_forks(fd)
                 fds[option] = fd
+            keep_from_forks(ours.fileno())
             ours.shutdown(socket.SHUT_WR)
             command, env = launcher(self.folder, self._config, launch, fds)
             link = await ProcessLink.open(
@@ -111,8 +112,11 @@ class Sandbox:
                 on_start=self._note_launch,
             )
             passed.close()
+            # An unshare that fails may leave a child, which holds the other end of `ours`.
+            passed.callback(os.close, exit_fd := descriptors.pidfd_open(link.process.pid))
+            keep_from_forks(exit_fd)
             async with asyncio.timeout(self._config.start_timeout):
-                await until_readable(ours.fileno())
+                await until_readable(ours.fileno(), exit_fd)
         self._status = self.folder.status()
         if not self._status:
             killed = StartFailed(f"Sandbox {self.folder.name} was killed as it began. Try again.")
@@ -191,7 +195,7 @@ class Sandbox:
             if wait:
                 await self.folder.remove()
             else:
-                await in_thread(self.folder.mark_ended)
+                await in_thread(self.folder.mark_ended, is_brief=True)
                 await self.folder.remove_in_background()
 
 
