@@ -40,6 +40,7 @@ async def test_it_has_namespaces_of_its_own(rt):
 async def test_root_has_dockers_capabilities_and_can_gain_no_more(rt):
     status = await status_of(rt)
     assert {int(status[key], 16) for key in ("CapEff", "CapPrm", "CapBnd")} == {CAPABILITIES}
+    assert {int(status[key], 16) for key in ("CapInh", "CapAmb")} == {0}
     assert (status["NoNewPrivs"], status["Seccomp"]) == ("1", "2")
 
 

@@ -255,3 +255,9 @@ async def test_pids_limit_counts_only_the_sandboxs_processes(needs):
         async with await rt.spawn(["sleep", "60"]):
             with pytest.raises(ar.SandboxFull):
                 await rt.run(["true"])
+
+
+@pytest.mark.parametrize("option", ["ro", "noexec", "suid", "uid=5", "nr_inodes=9"])
+def test_an_option_that_dev_shm_would_not_get_is_refused(option):
+    with pytest.raises(ar.Unsupported, match=f"/dev/shm cannot have '{option.partition('=')[0]}'"):
+        ar.create(BUBBLEWRAP, tmpfs=[f"/dev/shm:size=1m,nosuid,{option}"])

@@ -57,8 +57,8 @@ def cannot_switch(sandbox: str, user: str | None, advice: str) -> Unsupported:
 def unmapped_id(sandbox: str, user: str | None) -> Unsupported:
     return Unsupported(
         f"Sandbox {sandbox} cannot act as {_who(user)}: its uid or one of its gids is not mapped "
-        "in the sandbox's user namespace. A rootless engine usually maps the ids up to 65536. Use "
-        "one of those, or widen the engine's ranges in /etc/subuid and /etc/subgid."
+        "in the sandbox's user namespace. Without root, the ids up to 65536 are usually mapped. "
+        "Use one of those, or widen an engine's ranges in /etc/subuid and /etc/subgid."
     )
 
 

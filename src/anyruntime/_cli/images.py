@@ -94,7 +94,10 @@ def rm(context: typer.Context, names: NamesArgument, as_json: options.JsonOption
         for image in removed:
             say(f"Removed {image.name}")
     if unknown := [printable(name) for name, records in found.items() if not records]:
-        raise SandboxError(f"The store has no image {', '.join(unknown)}. See `runtime images ls`.")
+        raise SandboxError(
+            f"The store has no image {', '.join(unknown)}. "
+            "Give a name, or an id with all the digits that `runtime images ls` shows."
+        )
 
 
 @images.command()

@@ -121,7 +121,7 @@ class Model(BaseModel):
                 for problem in error.errors()
             )
             text = "; ".join(problems).replace("Value error, ", "").rstrip(".")
-            invalid = ConfigError(f"Invalid {type(self).__name__}: {text}.")
+            invalid = ConfigError(f"Invalid {type(self).__name__}: {text}{'.' * (text[-1] != '?')}")
             for problem in error.errors():
                 if isinstance(cause := problem.get("ctx", {}).get("error"), ConfigError):
                     invalid.has_nul_byte |= cause.has_nul_byte

@@ -86,6 +86,8 @@ def _in_registry(text: str) -> Reference:
     if not (is_valid and _VERSION.fullmatch(version) and ("@" in text) == (":" in version)):
         raise ConfigError(
             f"{text!r} is not an image name such as 'python:3.12-slim', 'docker-daemon:NAME', "
-            "'docker-archive:PATH' or 'oci:PATH'. A repository's name is in lower case."
+            "'docker-archive:PATH' or 'oci:PATH'."
+            + " A repository's name is in lower case."
+            * (repository != repository.lower())
         )
     return Reference(REGISTRY, host, repository, version)

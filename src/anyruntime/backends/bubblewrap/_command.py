@@ -25,19 +25,25 @@ _CAPABILITIES = (
     *("SETPCAP", "NET_BIND_SERVICE", "SYS_CHROOT", "AUDIT_WRITE"),
 )
 # bwrap makes those ambient, so a command of any user would keep them. As the host's root, it also
-# leaves the others in the bounding set. Option 47 of prctl is PR_CAP_AMBIENT, whose 1 asks and
-# whose 4 clears, and option 24 is PR_CAPBSET_DROP. The harness's groups go too, where they may.
+# leaves the others in the bounding set. Option 47 of prctl is PR_CAP_AMBIENT, whose 1 asks, and
+# option 24 is PR_CAPBSET_DROP. capset takes its version, then the effective, permitted and
+# inheritable sets, and no capability is ambient unless it is inheritable. The harness's groups go
+# too, where they may.
 _DROP_PRIVILEGES = """
 import _ctypes, posix
 try:
     posix.setgroups([0])
 except PermissionError:
     pass
-prctl = _ctypes.dlsym(_ctypes.dlopen(None), "prctl")
+libc, kept = _ctypes.dlopen(None), 0
+prctl = _ctypes.dlsym(libc, "prctl")
 for number in range(64):
-    if _ctypes.call_function(prctl, (47, 1, number, 0, 0)) == 0:
+    is_ambient = _ctypes.call_function(prctl, (47, 1, number, 0, 0))
+    if is_ambient == 0:
         _ctypes.call_function(prctl, (24, number, 0, 0, 0))
-if _ctypes.call_function(prctl, (47, 4, 0, 0, 0)):
+    kept |= (is_ambient == 1) << number
+header, sets = (0x20080522).to_bytes(8, "little"), kept.to_bytes(4, "little") * 2 + bytes(16)
+if _ctypes.call_function(_ctypes.dlsym(libc, "capset"), (header, sets)):
     raise SystemExit("its capabilities could not be dropped")
 """
 _NAMESPACES = ("pid", "ipc", "uts", "cgroup", "net")

@@ -21,9 +21,12 @@ from ..options import (
     Lowered,
     Mount,
     Roles,
+    parse_tmpfs_options,
 )
 
 SHM = "/dev/shm"
+# bwrap mounts it. It takes the first two of these, and the others are what it does anyway.
+_SHM_OPTIONS = {"size", "mode", "rw", "exec", "nosuid", "nodev", "relatime"}
 # These are mounted last, and would cover a mount of the user's.
 _SYSTEM_FOLDERS = ("/dev", "/proc", "/sys", GuestPython.folder)
 # With less, the guest fails in ways that do not name the cause.
@@ -69,5 +72,8 @@ class BubblewrapConfig(ContainerOptions):
                 if any(map(path.is_relative_to, _SYSTEM_FOLDERS)):
                     cause = f"{path} is among the folders that it mounts itself"
                     raise cannot_honour(self.type, option, "Choose another target", cause)
+        if unknown := sorted(parse_tmpfs_options(self.tmpfs.get(SHM, "")).keys() - _SHM_OPTIONS):
+            cause = f"{SHM} cannot have {unknown[0]!r}"
+            raise cannot_honour(self.type, "tmpfs", "Give that only a size and a mode", cause)
         needs = super()._needs()
         return {**needs, "pids_limit": Capability.RESOURCE_LIMITS} if self.pids_limit else needs
