@@ -17,6 +17,7 @@ import pytest
 
 from anyruntime.backends.utils import (
     AtLoopEnd,
+    ProgramFailed,
     SharedClient,
     TaskSet,
     as_tasks,
@@ -25,6 +26,7 @@ from anyruntime.backends.utils import (
     on_failure,
     poll,
     retrying,
+    run_program,
     unless_status,
 )
 
@@ -376,6 +378,20 @@ async def test_work_is_done_once_if_no_thread_can_be_started(monkeypatch):
     assert calls == ["first", "second"]
 
 
+@pytest.mark.parametrize(
+    "script",
+    [
+        "exec 2> >(sleep 0.05; cat); echo why >&2; exit 3",
+        "echo why >&2; sleep 600 & exit 3",
+        "echo why >&2; set -m; while sleep 0.05; do printf ' '; done & exit 3",
+    ],
+)
+async def test_a_program_that_fails_is_quoted_whatever_its_children_do_with_its_pipes(script):
+    with pytest.raises(ProgramFailed, match=r"^why$") as failure:
+        await run_program(["bash", "-c", script], os.environ)
+    assert failure.value.exit_code == 3
+
+
 async def test_brief_work_does_not_queue_behind_other_work():
     may_end = threading.Event()
     others = [asyncio.create_task(in_thread(may_end.wait, 30)) for _ in range(40)]
@@ -419,8 +435,11 @@ def test_a_loop_that_is_dropped_unclosed_takes_its_threads_along():
     thread = loop.run_until_complete(in_thread(threading.current_thread))
     with pytest.warns(ResourceWarning, match="unclosed"):
         del loop
-        gc.collect()
-    thread.join(30)
+        for _ in range(3000):  # The thread holds the loop for a moment after it has answered.
+            gc.collect()
+            thread.join(0.01)
+            if not thread.is_alive():
+                break
     assert not thread.is_alive()
 
 

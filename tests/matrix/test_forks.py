@@ -92,3 +92,32 @@ asyncio.run(main())
 """)
     assert await outcome(program) == ["0", "True", 0]
     assert capfd.readouterr().err == ""
+
+
+async def test_a_child_exits_during_a_download_and_leaves_its_file_alone(harness, tmp_path):
+    program = harness(f"""{FORK}
+async def main():
+    async with ar.create() as rt:
+        await rt.shell("head -c 30000000 /dev/zero > big", check=True)
+        download = asyncio.create_task(rt.download("big", "{tmp_path}/big"))
+        while not os.listdir("{tmp_path}"):
+            await asyncio.sleep(0)
+        assert not download.done()
+        fork()
+        await download
+        print(os.path.getsize("{tmp_path}/big"))
+asyncio.run(main())
+""")
+    assert await outcome(program) == ["0", "30000000", 0]
+
+
+async def test_a_child_keeps_a_file_that_looks_like_a_former_lock(harness, tmp_path):
+    program = harness(f"""{FORK}
+from pathlib import Path
+from anyruntime._core.locks import locked_now
+with locked_now(path := Path("{tmp_path}/file")):
+    path.write_text("text")
+with path.open() as file:
+    fork(lambda: print(file.read(), flush=True))
+""")
+    assert await outcome(program) == ["text", "0", 0]

@@ -121,7 +121,9 @@ class Model(BaseModel):
                 for problem in error.errors()
             )
             text = "; ".join(problems).replace("Value error, ", "").rstrip(".")
-            invalid = ConfigError(f"Invalid {type(self).__name__}: {text}{'.' * (text[-1] != '?')}")
+            invalid = ConfigError(
+                f"Invalid {type(self).__name__}: {text}{'' if text.endswith('?') else '.'}"
+            )
             for problem in error.errors():
                 if isinstance(cause := problem.get("ctx", {}).get("error"), ConfigError):
                     invalid.has_nul_byte |= cause.has_nul_byte

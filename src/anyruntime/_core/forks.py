@@ -8,9 +8,9 @@ from __future__ import annotations
 import os
 import selectors
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -25,8 +25,13 @@ def _identity(fd: int) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def keep_from_forks(fd: int) -> None:
+def keep_from_forks(fd: int) -> Callable[[], object]:
+    """Give a forked child /dev/null in its place, and return a function that undoes this.
+
+    Call that before closing anything but a socket or an unnamed pipe. Others may share its inode.
+    """
     _guarded[fd] = _identity(fd)
+    return partial(_guarded.pop, fd, None)
 
 
 @contextmanager

@@ -16,8 +16,8 @@ from .tasks import in_turn
 @contextmanager
 def locked_now(path: Path, remove: bool = False) -> Iterator[None]:
     """Lock a file, or raise BlockingIOError. With `remove`, the file goes when the lock does."""
-    with path.open("a") as file:
-        keep_from_forks(file.fileno())
+    with path.open("a") as file, ExitStack() as stack:
+        stack.callback(keep_from_forks(file.fileno()))
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         if not os.fstat(file.fileno()).st_nlink:  # Its last holder has just removed it.
             raise BlockingIOError

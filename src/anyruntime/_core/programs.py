@@ -14,6 +14,8 @@ from .errors import printable
 from .tasks import uninterrupted
 
 _POLL = 0.02
+# The children of a program that has failed have this many seconds to pass its message on.
+_LAST_WORDS = 0.5
 
 
 class ProgramFailed(Exception):
@@ -36,9 +38,9 @@ async def run_program(
     """Run a program to its end, and return its stdout and stderr. Raises ProgramFailed.
 
     If the harness dies, the program dies at its next write. On Linux, it is also killed once it is
-    seen to hold more than `max_memory` bytes. If it fails, children that hold its pipes are killed.
+    seen to hold more than `max_memory` bytes. If it fails, its children are not waited for long.
     """
-    pipe = asyncio.subprocess.PIPE
+    pipe, parent = asyncio.subprocess.PIPE, os.getpid()
     try:
         process = await asyncio.create_subprocess_exec(
             *argv,
@@ -59,14 +61,14 @@ async def run_program(
                     raise ProgramFailed(f"it took more than {max_memory // 2**20} MiB of memory")
                 await asyncio.wait([output], timeout=_POLL)
             if not output.done():  # A child may hold the pipes for good, as that of unshare does.
-                _kill_group(process.pid)
-                await asyncio.wait([output])
+                await asyncio.wait([output], timeout=_LAST_WORDS)
     except TimeoutError:
-        if not output.done():
+        if not (output.done() or process.returncode):
             raise ProgramFailed(f"it took more than {timeout:g} s") from None
     finally:
-        if not output.done():
-            _kill_group(process.pid)
+        if not output.done() and os.getpid() == parent:  # A fork leaves it to its parent.
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
             # A child that has left the group could keep the pipes open, and us waiting.
             process._transport.close()  # type: ignore[attr-defined]
             await uninterrupted(output)
@@ -75,11 +77,6 @@ async def run_program(
         last_lines = "\n".join((stdout + stderr).strip().splitlines()[-20:])
         raise ProgramFailed(printable(last_lines, 4000).rstrip("."), process.returncode)
     return stdout, stderr
-
-
-def _kill_group(leader: int) -> None:
-    with suppress(ProcessLookupError):
-        os.killpg(leader, signal.SIGKILL)
 
 
 async def wait_for_exit(process: subprocess.Popen[bytes], timeout: float) -> int | None:

@@ -85,16 +85,14 @@ def log_failure(future: asyncio.Future[Any], text: str) -> None:
         _log.warning("%s: %s", text, error, exc_info=error)
 
 
-async def until_readable(*fds: int) -> None:
-    """Wait until any descriptor has data or has ended. A pidfd does once its process has exited."""
+async def until_readable(fd: int) -> None:
+    """Wait until a descriptor has data or has ended. A pidfd does once its process has exited."""
     loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(fd, is_readable.set)
     try:
-        for fd in fds:
-            loop.add_reader(fd, is_readable.set)
         await is_readable.wait()
     finally:
-        for fd in fds:
-            loop.remove_reader(fd)
+        loop.remove_reader(fd)
 
 
 def in_turn(key: Hashable) -> asyncio.Lock:

@@ -59,16 +59,20 @@ async def in_thread(work: Callable[..., T], *args: object, is_brief: bool = Fals
             except BaseException as error:
                 done.set_exception(error)
 
+    _awaited.add(outcome := asyncio.wrap_future(done))
     try:
-        pool.submit(call_once)
-    except RuntimeError:  # The pool may have queued the call all the same.
-        call_once()
-    except BaseException:  # A signal's handler raised. The work must not outlast our clean-up.
-        if not claim.acquire(blocking=False):
+        try:
+            pool.submit(call_once)
+        except RuntimeError:  # The pool may have queued the call all the same.
+            call_once()
+        return await uninterrupted(outcome)
+    except GeneratorExit:  # The garbage collector must not be kept waiting.
+        raise
+    except BaseException:
+        # A signal's handler may raise anywhere, and the work must not outlast our clean-up.
+        if not outcome.done() and not claim.acquire(blocking=False):
             wait([done])
         raise
-    _awaited.add(outcome := asyncio.wrap_future(done))
-    return await uninterrupted(outcome)
 
 
 def _leave_to_parent() -> None:

@@ -135,7 +135,7 @@ class Unpacker:
         self._entries_left = None if max_bytes is None else max_entries(max_bytes)
         self._decoder = Decoder(CHUNK)
         self._open: list[_Entry] = []
-        self._begun = False
+        self._begun, self._pid = False, os.getpid()
 
     def feed(self, data: bytes | memoryview) -> None:
         for _, kind, _, payload in self._decoder.feed(data):
@@ -165,7 +165,7 @@ class Unpacker:
             entry = self._open.pop()
             if entry.fd >= 0:
                 os.close(entry.fd)
-            if entry.temporary:
+            if entry.temporary and os.getpid() == self._pid:  # A fork leaves it to its parent.
                 try:
                     os.unlink(entry.temporary, dir_fd=entry.parent)
                 except OSError:

@@ -64,12 +64,13 @@ async def _probe(rt: Runtime, on_result: Callable[[CheckResult], object] | None)
         await rt._check_available()
         await rt.start()
     except BackendUnavailable as error:
-        return unavailable(rt.config.type, rt.capabilities, str(error))
+        return unavailable(rt.config.type, rt.capabilities.union(rt._why_lacking), str(error))
     except Exception as error:
         return Report(
             type=rt.config.type,
             available=True,
-            capabilities=_statuses(rt.capabilities, "failed"),
+            capabilities=_statuses(rt.capabilities, "failed")
+            | {flag.value: "unavailable" for flag in rt._why_lacking},
             checks=[_failure("start", error, began)],
         )
     started = CheckResult("start", "passed", None, _since(began))

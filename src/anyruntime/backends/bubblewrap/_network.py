@@ -108,8 +108,9 @@ class Route:
                 route = cls(ours, woken.set)
                 await held.enter_async_context(on_failure(lambda: uninterrupted(route.end())))
                 with theirs:
-                    for each in (fd, ours.fileno(), theirs.fileno()):
-                        keep_from_forks(each)
+                    held.callback(keep_from_forks(fd))
+                    keep_from_forks(ours.fileno())
+                    keep_from_forks(theirs.fileno())
                     await in_thread(start, is_brief=True)
             except OSError as error:
                 raise StartFailed(f"{stack} could not be started: {error}. {_WITHOUT}") from error

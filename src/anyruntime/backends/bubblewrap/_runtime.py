@@ -155,7 +155,9 @@ class BubblewrapRuntime(ChannelRuntime):
         if not self._store.ids.has_other_users:
             self._narrow(Capability.USER_SWITCHING, _NO_OTHER_USERS)
         if reason := cgroups.why_unavailable():
-            self._narrow(Capability.RESOURCE_LIMITS, f"It offers all limits or none. {reason}")
+            self._narrow(
+                Capability.RESOURCE_LIMITS, f"Limits come together or not at all. {reason}"
+            )
         super().__init__(config)
         for option in ("disk_gb", "gpu"):
             if getattr(config, option) is not None:

@@ -29,7 +29,7 @@ from ._machine import launch_failure
 from ._network import Route, etc_files
 
 _KILLED = 128 + signal.SIGKILL
-_TIME_TO_EXIT = 5.0
+_TIME_TO_EXIT, _EXIT_POLL = 5.0, 0.25
 _kills = TaskSet(quiet=True)
 # A removal holds as many objects as a live sandbox, and the garbage collector visits each.
 _MOST_REMOVING = 64
@@ -99,7 +99,7 @@ class Sandbox:
             fds = {}
             for option, opener in openers.items():
                 passed.callback(os.close, fd := opener())
-                keep_from_forks(fd)
+                passed.callback(keep_from_forks(fd))
                 fds[option] = fd
             keep_from_forks(ours.fileno())
             ours.shutdown(socket.SHUT_WR)
@@ -112,11 +112,8 @@ class Sandbox:
                 on_start=self._note_launch,
             )
             passed.close()
-            # An unshare that fails may leave a child, which holds the other end of `ours`.
-            passed.callback(os.close, exit_fd := descriptors.pidfd_open(link.process.pid))
-            keep_from_forks(exit_fd)
             async with asyncio.timeout(self._config.start_timeout):
-                await until_readable(ours.fileno(), exit_fd)
+                await _until_closed(ours, link)
         self._status = self.folder.status()
         if not self._status:
             killed = StartFailed(f"Sandbox {self.folder.name} was killed as it began. Try again.")
@@ -197,6 +194,15 @@ class Sandbox:
             else:
                 await in_thread(self.folder.mark_ended, is_brief=True)
                 await self.folder.remove_in_background()
+
+
+async def _until_closed(ours: socket.socket, link: ProcessLink) -> None:
+    """An unshare that fails may leave a child which holds the other end, so its exit counts too."""
+    while link.process.poll() is None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_EXIT_POLL):
+                await until_readable(ours.fileno())
+            return
 
 
 def _in_memory(data: bytes) -> int:
