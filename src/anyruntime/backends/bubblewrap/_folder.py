@@ -169,8 +169,12 @@ async def _kill_namespace(pid: int, namespace: int) -> None:
         return
     try:
         with suppress(FileNotFoundError, ProcessLookupError):  # It is on its way out.
-            if _pid_namespace(pid) != namespace:
-                raise OSError(errno.EBUSY, _ELSEWHERE)
+            try:
+                if _pid_namespace(pid) != namespace:
+                    raise OSError(errno.EBUSY, _ELSEWHERE)
+            except PermissionError:  # Linux also says so if it is reaped during the lookup.
+                descriptors.pidfd_send_signal(pidfd, 0)
+                raise
             descriptors.pidfd_send_signal(pidfd, signal.SIGKILL)
         await until_readable(pidfd)
     finally:
