@@ -366,6 +366,17 @@ def test_in_thread_needs_no_thread_of_the_loops_executor_and_leaves_none():
     assert not thread.is_alive()
 
 
+def test_an_error_of_in_thread_that_is_kept_keeps_no_thread():
+    def fail():
+        raise KeyError(threading.current_thread())
+
+    with pytest.raises(KeyError) as kept:
+        asyncio.run(in_thread(fail))
+    (thread,) = kept.value.args
+    thread.join(10)
+    assert not thread.is_alive()
+
+
 async def test_work_is_done_once_if_no_thread_can_be_started(monkeypatch):
     def refuse(_):
         raise RuntimeError("can't start new thread")

@@ -38,6 +38,15 @@ class LastingExecutor(ThreadPoolExecutor):
         return done
 
 
+def _pool(is_brief: bool) -> ThreadPoolExecutor:
+    """Put it in no variable of a frame that may raise, as the traceback would keep its threads."""
+    loop = asyncio.get_running_loop()
+    if not (pool := _pools.get(key := (id(loop), is_brief))):
+        pool = _pools[key] = ThreadPoolExecutor(None, "anyruntime")
+        loop.call_later(_POOL_SECONDS, id, pool, context=Context())
+    return pool
+
+
 async def in_thread(work: Callable[..., T], *args: object, is_brief: bool = False) -> T:
     """Call `work` in a thread and wait for it, even if cancelled meanwhile.
 
@@ -45,10 +54,6 @@ async def in_thread(work: Callable[..., T], *args: object, is_brief: bool = Fals
     can be started, as at a limit on processes or once the main thread has returned, this blocks.
     Work that `is_brief`, such as a few system calls, does not queue behind other work.
     """
-    loop = asyncio.get_running_loop()
-    if not (pool := _pools.get(key := (id(loop), is_brief))):
-        pool = _pools[key] = ThreadPoolExecutor(None, "anyruntime")
-        loop.call_later(_POOL_SECONDS, id, pool, context=Context())
     done: Future[T] = Future()
     claim = threading.Lock()
 
@@ -62,7 +67,7 @@ async def in_thread(work: Callable[..., T], *args: object, is_brief: bool = Fals
     _awaited.add(outcome := asyncio.wrap_future(done))
     try:
         try:
-            pool.submit(call_once)
+            _pool(is_brief).submit(call_once)
         except RuntimeError:  # The pool may have queued the call all the same.
             call_once()
         return await uninterrupted(outcome)
