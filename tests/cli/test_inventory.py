@@ -8,7 +8,8 @@ import anyruntime as ar
 
 
 @pytest.mark.lengthy
-async def test_ls_and_gc(runtime, no_engine, harness, scratch_root):
+async def test_ls_and_gc(runtime, no_engine, harness, scratch_root, tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYRUNTIME_STORE_DIR", str(tmp_path))  # Other workers use the usual one.
     program = harness("rt = ar.sync.create().start(); print(rt.name); input()")
     orphan = await program.line()
     await program.kill(helpers_too=True)
