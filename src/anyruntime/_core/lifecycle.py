@@ -149,7 +149,7 @@ class Lifecycle:
         """Take back one call of `start`. The sandbox is stopped unless another caller wants it."""
         self._claims -= 1
         if not self._claims:
-            await self.stop(quietly=True)
+            await self._stop_quietly()
 
     async def _stop_quietly(self) -> None:
         await self.stop(quietly=True)
@@ -193,7 +193,7 @@ class Lifecycle:
                 self._deadlines = None
                 self.note_end(gone(self._name, "stopped", "its event loop ended"))
                 if self._runtime.billed:  # The bill would run until this process ends.
-                    await self.stop(quietly=True)
+                    await self._stop_quietly()
             raise
         self.end(gone(self._name, reason))
 
@@ -215,7 +215,7 @@ class Lifecycle:
         if stopping := self._stopping:
             await asyncio.wait([stopping])
             if stopping.cancelled():
-                await self.stop(quietly=True)
+                await self._stop_quietly()
 
     def _after_tear_down(self, stopping: asyncio.Task[None]) -> None:
         mark_retrieved(stopping)

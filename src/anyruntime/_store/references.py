@@ -84,10 +84,9 @@ def _in_registry(text: str) -> Reference:
         )
     is_valid = len(text) <= 512 and _HOST.fullmatch(host) and _REPOSITORY.fullmatch(repository)
     if not (is_valid and _VERSION.fullmatch(version) and ("@" in text) == (":" in version)):
+        hint = "" if repository == repository.lower() else " A repository's name is in lower case."
         raise ConfigError(
             f"{text!r} is not an image name such as 'python:3.12-slim', 'docker-daemon:NAME', "
-            "'docker-archive:PATH' or 'oci:PATH'."
-            + " A repository's name is in lower case."
-            * (repository != repository.lower())
+            f"'docker-archive:PATH' or 'oci:PATH'.{hint}"
         )
     return Reference(REGISTRY, host, repository, version)

@@ -124,7 +124,7 @@ class Sandbox:
         self.link = link
         self.folder.children.append(link)
         self.folder.note_launcher(link.process.pid)
-        link.process.args = "bwrap"  # The whole command would be a fifth of a sandbox's memory.
+        link.process.args = "bwrap"  # The garbage collector would visit each word.
 
     async def failure(self) -> SandboxError | None:
         """Return why the launcher failed, if it did not get as far as the program."""
