@@ -56,28 +56,28 @@ FORKS = """
 import warnings
 warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
 
+async def episode():
+    async with ar.create({spec}) as rt:
+        await rt.run(["sh", "-c", "echo once >>log"], check=True)
+        assert await rt.read_text("log") == "once\\n"
+
 async def main():
     async with ar.create({spec}, network="none"):
-        for turns in range(1000):
-            starting = asyncio.create_task((rt := ar.create({spec})).start())
-            for _ in range(turns):
-                await asyncio.sleep(0.001)
-            if is_over := starting.done():
-                print(turns > 3)
-            elif child := os.fork():
+        playing, forks = asyncio.create_task(episode()), 0
+        while not playing.done():
+            if asyncio.get_running_loop()._ready:  # The child's copy of the loop will run these.
+                if not (child := os.fork()):
+                    signal.alarm(30)
+                    return
                 assert os.waitpid(child, 0)[1] == 0
-            else:
-                signal.alarm(30)
-                return
-            await starting
-            await rt.run(["true"], check=True)
-            await rt.stop()
-            if is_over:
-                return
+                forks += 1
+            await asyncio.sleep(0)
+        await playing
+        print(forks > 10)
 asyncio.run(main())
 """
 
 
-async def test_a_child_that_is_forked_during_a_start_exits_and_leaves_it_alone(harness):
+async def test_a_child_that_is_forked_at_any_step_of_an_episode_exits_and_spares_it(harness):
     program = harness(FORKS.format(spec=source_of(BUBBLEWRAP)))
     assert (await program.line(), await program.wait()) == ("True", 0)

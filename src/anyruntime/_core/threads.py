@@ -38,9 +38,8 @@ class LastingExecutor(ThreadPoolExecutor):
         return done
 
 
-def _pool(is_brief: bool) -> ThreadPoolExecutor:
+def _pool(loop: asyncio.AbstractEventLoop, is_brief: bool) -> ThreadPoolExecutor:
     """Put it in no variable of a frame that may raise, as the traceback would keep its threads."""
-    loop = asyncio.get_running_loop()
     if not (pool := _pools.get(key := (id(loop), is_brief))):
         pool = _pools[key] = ThreadPoolExecutor(None, "anyruntime")
         loop.call_later(_POOL_SECONDS, id, pool, context=Context())
@@ -54,6 +53,7 @@ async def in_thread(work: Callable[..., T], *args: object, is_brief: bool = Fals
     can be started, as at a limit on processes or once the main thread has returned, this blocks.
     Work that `is_brief`, such as a few system calls, does not queue behind other work.
     """
+    loop = asyncio.get_running_loop()  # It raises in a forked child, which must not do the work.
     done: Future[T] = Future()
     claim = threading.Lock()
 
@@ -67,7 +67,7 @@ async def in_thread(work: Callable[..., T], *args: object, is_brief: bool = Fals
     _awaited.add(outcome := asyncio.wrap_future(done))
     try:
         try:
-            _pool(is_brief).submit(call_once)
+            _pool(loop, is_brief).submit(call_once)
         except RuntimeError:  # The pool may have queued the call all the same.
             call_once()
         return await uninterrupted(outcome)
