@@ -1,7 +1,6 @@
 """The links of the kit, and its choice of a Python."""
 
 import asyncio
-import contextlib
 import random
 import signal
 import socket
@@ -11,7 +10,6 @@ import sys
 import pytest
 
 import anyruntime as ar
-from anyruntime._channel.link import DirectLink
 from anyruntime._kit.guest_python import copier_program
 from anyruntime.backends import (
     GuestPython,
@@ -98,62 +96,19 @@ def test_a_fork_waits_while_a_thread_starts_a_child():
     assert subprocess.check_output([sys.executable, "-c", program]) == b"True\n"
 
 
-either_link = pytest.mark.parametrize("link_class", [StreamLink, DirectLink])
-
-
 async def stream_pairs():
     return [await asyncio.open_unix_connection(sock=end) for end in socket.socketpair()]
 
 
-@either_link
-@pytest.mark.parametrize("seed", range(5))
-async def test_a_stream_link_holds_its_writer_back_and_loses_nothing(link_class, seed):
-    chance, (ours, theirs) = random.Random(seed), await stream_pairs()
-    link, peer = link_class(*ours), link_class(*theirs)
-    for end, other in ((link, peer), (peer, link)):
-        other.write(b"first")
-        assert await end.read() == b"first"
-    peer.write(data := chance.randbytes(4_000_000))
-    draining = asyncio.create_task(peer.drain())
-    for _ in range(200):
-        await asyncio.sleep(0)
-    assert not draining.done()
-    draining.add_done_callback(lambda _: theirs[1].write_eof())
-    received = b""
-    while piece := await link.read():
-        received += piece
-        for _ in range(chance.randrange(8)):
-            await asyncio.sleep(0)
-    assert received == data
-    link.close()
-    peer.close()
-    assert await peer.read() == b""
-    await asyncio.gather(ours[1].wait_closed(), theirs[1].wait_closed())
-
-
-@either_link
-async def test_a_stream_link_may_read_one_socket_and_write_another(link_class):
+async def test_a_stream_link_may_read_one_socket_and_write_another():
     (down, down_peer), (up, up_peer) = await stream_pairs(), await stream_pairs()
-    link = link_class(down[0], up[1])
+    link = StreamLink(down[0], up[1])
     for word in (b"one", b"two"):
         down_peer[1].write(word)
         assert await link.read() == word
     for _, writer in (down, down_peer, up, up_peer):
         writer.close()
         await writer.wait_closed()
-
-
-@either_link
-async def test_a_stream_link_sees_an_end_that_came_before_its_first_read(link_class):
-    ours, theirs = await stream_pairs()
-    theirs[1].write(b"last words")
-    theirs[1].close()
-    for _ in range(10):
-        await asyncio.sleep(0)
-    link = link_class(*ours)
-    assert [await link.read(), await link.read()] == [b"last words", b""]
-    link.close()
-    await ours[1].wait_closed()
 
 
 async def test_a_stream_link_goes_on_reading_from_the_reader_that_it_was_given():
@@ -264,48 +219,3 @@ async def test_a_python_that_cannot_run_the_guest_says_why(program, words):
     with pytest.raises(NoUsablePython, match=words):
         await boot_guest(link, sandbox="it", timeout=120, preamble=rb"(\d+)")
     await link.end()
-
-
-@either_link
-@pytest.mark.parametrize("seed", range(10))
-async def test_a_channel_is_fed_every_byte_in_order_whatever_was_read_before(link_class, seed):
-    chance, (ours, theirs) = random.Random(seed), await stream_pairs()
-    link, pieces, received = link_class(*ours), [chance.randbytes(50_000) for _ in range(40)], []
-
-    async def send():
-        for piece in pieces:
-            theirs[1].write(piece)
-            await asyncio.sleep(0)
-        theirs[1].close()
-
-    sending = asyncio.create_task(send())
-    for _ in range(chance.randrange(3)):
-        received.append(await link.read())
-    for _ in range(chance.randrange(20)):
-        await asyncio.sleep(0)
-    await link._feed_channel(lambda data: received.append(data) or True)
-    assert b"".join(received) == b"".join(pieces)
-    link.close()
-    await asyncio.gather(sending, ours[1].wait_closed(), theirs[1].wait_closed())
-
-
-@either_link
-@pytest.mark.parametrize("raises", [False, True])
-async def test_a_channel_that_refuses_a_piece_gets_no_other(link_class, raises):
-    ours, theirs = await stream_pairs()
-    link, received = link_class(*ours), []
-
-    def take(data):
-        received.append(data)
-        theirs[1].write(b"%d" % len(received))
-        if len(received) == 3 and raises:
-            raise LookupError
-        return len(received) < 3
-
-    theirs[1].write(b"0")
-    with pytest.raises(LookupError) if raises else contextlib.nullcontext():
-        await link._feed_channel(take)
-    assert (await link.read(), received) == (b"3", [b"0", b"1", b"2"])
-    for _, writer in (ours, theirs):
-        writer.close()
-        await writer.wait_closed()

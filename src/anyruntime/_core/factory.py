@@ -58,8 +58,9 @@ def create(spec: Spec = DEFAULT_SPEC, *, require: Iterable[str] = (), **options:
     required = parse_capabilities(require)
     config = resolve_config(spec, options)
     runtime = backend_class(config.type)(config)
-    runtime._required = required
-    runtime._check_required()
+    if required:
+        runtime._required = required
+        runtime._check_required()
     return runtime
 
 

@@ -62,7 +62,7 @@ class Lifecycle:
     """It hears of the error at once, whereas `start` raises it only after the clean-up."""
     _shared_snapshot: SharedSnapshot | None = None
     _at_loop_end: AtLoopEnd | None = None
-    _is_making_task = False
+    _is_making_task = _has_run = False
 
     def __init__(self, runtime: Managed, original: Callable[[], object]) -> None:
         """`runtime` is the twin of `original`, which is the object that the user has."""
@@ -74,6 +74,7 @@ class Lifecycle:
         self._waiting_stops = 0
         self._running_since = 0.0
         self._starting: asyncio.Task[None] | None = None
+        """It is dropped once the sandbox runs."""
         self._stopping: asyncio.Task[None] | None = None
         self._deadlines: asyncio.Task[None] | None = None
         self._running_on: asyncio.AbstractEventLoop | None = None
@@ -123,25 +124,26 @@ class Lifecycle:
             self.check_running()
             self._claims += 1
             return
-        if self._starting is None:
+        if (starting := self._starting) is None:
             self._pid, config = os.getpid(), self._runtime.config
             self._shared_snapshot = hold_if_shared(config.type, config.snapshot, self)
-            self._starting = in_background(self._start_or_explain())
-            self._starting.add_done_callback(mark_retrieved)
+            self._starting = starting = in_background(self._start_or_explain())
+            starting.add_done_callback(mark_retrieved)
         self._claims += 1
         try:
-            await asyncio.wait([self._starting])
+            await asyncio.wait([starting])
         except asyncio.CancelledError:
             await self.withdraw()
             raise
         async with on_failure(self._stop_quietly):
-            if self._starting.cancelled():
+            if starting.cancelled():
                 raise self.why_gone()
-            if self.on_failed_start and isinstance(error := self._starting.exception(), Exception):
+            if self.on_failed_start and isinstance(error := starting.exception(), Exception):
                 self.on_failed_start(error)
-            self._starting.result()
+            starting.result()
         if not self._gone and not self.running:
-            self._running_on = asyncio.get_running_loop()
+            self._running_on, self._starting = asyncio.get_running_loop(), None
+            self._has_run = True
             self._watch_for_drop()
         self.check_running()
 
@@ -200,7 +202,8 @@ class Lifecycle:
     def end(self, why: SandboxGone) -> None:
         """Record why the sandbox is over, and begin to remove what is left of it."""
         self.note_end(why)
-        if self._starting and not (self._stopping or self._is_making_task or self._is_inherited):
+        has_begun = self._starting or self._has_run
+        if has_begun and not (self._stopping or self._is_making_task or self._is_inherited):
             self._is_making_task = True  # An eager task comes back here before it is returned.
             try:
                 self._stopping = in_background(self._tear_down(self._starting))
@@ -267,8 +270,8 @@ class Lifecycle:
         except (RemovalFailed, AuthError) as error:
             log.warning("%s: %s", self._not_removed, error)
 
-    async def _tear_down(self, starting: asyncio.Task[None]) -> None:
-        if starting.cancel():
+    async def _tear_down(self, starting: asyncio.Task[None] | None) -> None:
+        if starting and starting.cancel():
             await asyncio.wait([starting])
         await cancel_all([self._deadlines] if self._deadlines else [])
         try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from .._channel.link import DirectLink, Streams
+from .._channel.link import StreamLink, Streams
 
 _HEADER_SIZE = 8
 _STDOUT = 1
@@ -43,7 +43,7 @@ class Demultiplexer:
         return b"".join(stdout)
 
 
-class AttachLink(DirectLink):
+class AttachLink(StreamLink):
     def __init__(self, streams: Streams) -> None:
         super().__init__(*streams)
         self._frames = Demultiplexer()

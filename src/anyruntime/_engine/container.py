@@ -29,7 +29,7 @@ from .client import (
 )
 from .images import parse_env
 from .init_process import dies_within, find_init
-from .mounted_socket import MountedSocket, SocketLink
+from .mounted_socket import MountedSocket, SwitchingLink
 from .networks import EngineNetwork, shared_network
 
 # The engine may take this long to report an exit that the stream has shown already.
@@ -138,7 +138,7 @@ class Container(EngineResource):
         path = f"/containers/{self.id}/attach"
         streams = await self._engine.upgrade(path, stream=1, stdin=1, stdout=1, stderr=1)
         link = AttachLink(streams)
-        self._link = SocketLink(link, self.socket) if self.socket else link
+        self._link = SwitchingLink(link, self.socket) if self.socket else link
         return self._link
 
     @repeated_on_gateway_errors
@@ -163,7 +163,7 @@ class Container(EngineResource):
     async def settle_on_socket(self) -> bool:
         """Return whether the guest, which is up, has dialled the socket."""
         link = self._link
-        if not isinstance(link, SocketLink) or link.peer is None:
+        if not isinstance(link, SwitchingLink) or link.peer is None:
             return False
         link.close_unused()
         with suppress(EngineError):

@@ -18,7 +18,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from .._channel.link import READ_SIZE, Streams, start_on_socket
+from .._channel.link import READ_SIZE, Streams
+from .._channel.process_link import start_on_socket
 from .._core.errors import BackendUnavailable, printable
 from .._guest.framing import BULK_WINDOW
 from .._images.settings import field_of, read_json, settings_folder

@@ -6,21 +6,20 @@ guest is told a secret on its attached stdin, and the listener closes before any
 
 from __future__ import annotations
 
-import asyncio
 import glob
 import os
 import socket
 import struct
 import tempfile
 import zlib
-from collections.abc import Coroutine
+from collections.abc import Awaitable
 from contextlib import suppress
 from functools import cache
 from typing import Any, Self
 
 from .._channel.boot import LOADER, loader_input
-from .._channel.intake import Sink
-from .._channel.link import READ_SIZE, DirectLink, Link
+from .._channel.link import Link, Sink
+from .._channel.socket_link import SocketLink
 from .._core.forks import keep_from_forks
 from .._core.tasks import on_failure
 from .._kit.resources import OwnedResource
@@ -134,7 +133,7 @@ class MountedSocket(OwnedResource):
         return False
 
 
-class SocketLink(Link):
+class SwitchingLink(Link):
     """This leads to LOADER over the socket if its Python can dial that, or else over `attached`.
 
     The first read finds out which. What is written before then is held back.
@@ -156,7 +155,7 @@ class SocketLink(Link):
             pass  # A Python that fails says why on its stderr, which stays attached.
         return data
 
-    def _feed_channel(self, sink: Sink) -> Coroutine[Any, Any, None]:
+    def _feed_channel(self, sink: Sink) -> Awaitable[None]:
         return self._chosen._feed_channel(sink) if self._booted else super()._feed_channel(sink)
 
     async def _choose(self, held_back: list[bytes]) -> bytes:
@@ -168,11 +167,10 @@ class SocketLink(Link):
             self._held_back = None
             return printed
         if guest := self._mounted.accept(secret):
-            async with on_failure(guest.close):
-                guest.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER)
-                peer = guest.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-                streams = await asyncio.open_unix_connection(sock=guest, limit=READ_SIZE)
-            self._chosen, self.peer = DirectLink(*streams), _CREDENTIALS.unpack(peer)[0]
+            self._chosen = SocketLink(guest)
+            guest.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER)
+            peer = guest.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+            self.peer = _CREDENTIALS.unpack(peer)[0]
             self._chosen.write(_ANSWER)
         self._held_back = None
         self._chosen.write(b"".join(held_back))

@@ -66,12 +66,9 @@ class Store:
     def __init__(self, ids: IdMapping, base: Path | None = None) -> None:
         self.ids = ids
         self.root = (base or _default_base()).absolute() / f"store-v{FORMAT}" / ids.key
-        self._layers = Layers(ids, self.root)
-
-    @property
-    def sandboxes(self) -> Path:
+        self.sandboxes = self.root / "sandboxes"
         """Each folder in it is a backend's to make and remove."""
-        return self.root / "sandboxes"
+        self._layers = Layers(ids, self.root)
 
     def prepare(self) -> None:
         """Make `root` and `sandboxes`, as every method that writes does."""

@@ -1,7 +1,8 @@
 """The built-in backends, and the kit that they and any other are written on."""
 
 from .._channel.boot import NoUsablePython
-from .._channel.link import Link, MessageLink, ProcessLink, StreamLink
+from .._channel.link import Link, MessageLink, StreamLink
+from .._channel.process_link import ProcessLink
 from .._channel.runtime import ChannelRuntime, Connection, ConnectRequest, GuestExit, RouteRequest
 from .._core.capabilities import Capability
 from .._core.endpoint import Endpoint

@@ -15,7 +15,7 @@ import sys
 import tempfile
 from contextlib import suppress
 
-from .._channel.link import ProcessLink
+from .._channel.process_link import ProcessLink
 from .._core.config import RuntimeConfig
 from .._core.errors import ConfigError, printable
 from .._core.factory import backend_class, create, register_backend
@@ -45,6 +45,8 @@ def cannot_run_in_a_child(rt: Runtime) -> str | None:
 class Harness(ProcessLink):
     """The link to the child. It replies with its sandbox's name, and again once its job runs."""
 
+    _unread = b""
+
     @classmethod
     async def spawn(cls, temp_folder: str) -> Harness:
         env = {**os.environ, "TMPDIR": temp_folder, _IS_CHILD: "1"}
@@ -69,10 +71,13 @@ class Harness(ProcessLink):
         await self.end()
 
     async def _read_reply(self) -> dict[str, str]:
-        with suppress(ConnectionError):
-            if line := await self._reader.readline():
-                return dict(json.loads(line))
-        raise CheckFailed(f"the second harness exited. {printable(self.diagnostics(), 500)}")
+        while b"\n" not in self._unread:
+            if not (data := await self.read()):
+                said = printable(self.diagnostics(), 500)
+                raise CheckFailed(f"the second harness exited. {said}")
+            self._unread += data
+        line, _, self._unread = self._unread.partition(b"\n")
+        return dict(json.loads(line))
 
 
 def main() -> None:

@@ -44,11 +44,15 @@ class SandboxFolder(OwnedResource):
 
     def __init__(self, store: Store, name: str, timeout: float) -> None:
         super().__init__(name, timeout=timeout, location=store.root)
-        self.store, self.path = store, store.sandboxes / name
+        self.store = store
         self.hostname = name.rpartition("-")[2]
         self.cgroup: Cgroup | None = None
         self.children: list[_Child] = []
         """These processes of ours serve the sandbox, and are reaped when it is removed."""
+
+    @property
+    def path(self) -> Path:
+        return self.store.sandboxes / self.name
 
     @property
     def layers(self) -> Path:

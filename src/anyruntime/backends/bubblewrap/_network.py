@@ -60,7 +60,7 @@ def find_stack() -> str:
 class Route:
     """The program that connects a sandbox's network namespace. It ends when its stdin does.
 
-    This is no ProcessLink, whose streams would be a fifth of the objects that a sandbox holds.
+    This is no ProcessLink, which would take a second descriptor for stderr, and a task to read.
     """
 
     _process: subprocess.Popen[bytes] | None = None

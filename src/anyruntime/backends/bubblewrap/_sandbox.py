@@ -45,10 +45,7 @@ class Sandbox:
     def __init__(self, store: Store, name: str, config: BubblewrapConfig) -> None:
         self._config = config
         self.folder = SandboxFolder(store, name, config.start_timeout)
-        memory = round(config.memory_gb * GIB) if config.memory_gb else None
-        pids = config.pids_limit and config.pids_limit + 1  # bwrap is in the cgroup too.
-        self._limits = Limits(cpus=config.cpus, memory_bytes=memory, pids=pids)
-        if self._limits != Limits():
+        if _limits(config) != Limits():
             self.folder.cgroup = Cgroup(name)
         self._status: dict[str, int] = {}
         self._starting = asyncio.Lock()
@@ -68,7 +65,7 @@ class Sandbox:
             folder.make(labels, etc | launcher_files(config, launch))
             folder.store.hold([*layers, *bound], folder.layers)
             if folder.cgroup:
-                folder.cgroup.create(self._limits)
+                folder.cgroup.create(_limits(config))
 
         # No engine would remove what a sandbox leaves when its stream closes with its loop.
         self._at_loop_end = AtLoopEnd(self._remove_now)
@@ -194,6 +191,12 @@ class Sandbox:
             else:
                 await in_thread(self.folder.mark_ended, is_brief=True)
                 await self.folder.remove_in_background()
+
+
+def _limits(config: BubblewrapConfig) -> Limits:
+    memory = round(config.memory_gb * GIB) if config.memory_gb else None
+    pids = config.pids_limit and config.pids_limit + 1  # bwrap is in the cgroup too.
+    return Limits(cpus=config.cpus, memory_bytes=memory, pids=pids)
 
 
 async def _until_closed(ours: socket.socket, link: ProcessLink) -> None:

@@ -15,7 +15,7 @@ from contextlib import AsyncExitStack, suppress
 from functools import partial
 from io import FileIO
 
-from ..._channel.link import ProcessLink
+from ..._channel.process_link import ProcessLink
 from ..._core.config import RuntimeConfig
 from ..._core.errors import CommandTimeout, Unsupported
 from ..._core.events import log
