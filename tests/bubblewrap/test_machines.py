@@ -183,3 +183,15 @@ async def test_no_sandbox_starts_if_either_first_mount_fails(tmp_path, monkeypat
     monkeypatch.setitem(_machine._found, "mount", str(mount))
     with pytest.raises(ar.BackendUnavailable, match="mount: staged"):
         await ar.create(BUBBLEWRAP).start()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder away")
+async def test_a_store_that_another_user_has_made_is_not_used(tmp_path):
+    (root := tmp_path / "store-v1" / IdMapping.current().key).mkdir(parents=True)
+    os.chown(root, 12345, 12345)
+    archive = f"docker-archive:{ROOT / '.tools/images/debian.tar'}"
+    rt = ar.create(BUBBLEWRAP, store=tmp_path, image=archive)
+    for use in (rt.start, lambda: ar.gc(rt.config)):
+        with pytest.raises(ar.BackendUnavailable, match="belongs to user 12345"):
+            await use()
+    assert not os.listdir(root)

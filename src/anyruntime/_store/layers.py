@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
-from .._core.errors import StartFailed
+from .._core.errors import BackendUnavailable, StartFailed
 from .._core.locks import locked, locked_now
 from .._core.tasks import uninterrupted
 from .._core.threads import in_thread
@@ -43,11 +43,22 @@ class Layers:
 
     def prepare(self) -> None:
         """Make the store's folders. Nobody else may enter, as layers hold setuid programs."""
-        if not (self.root / _FOLDERS[-1]).is_dir():
+        if is_new := not (self.root / _FOLDERS[-1]).is_dir():
             self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.check_owner()
+        if is_new:
             self.root.chmod(0o700)
             for name in _FOLDERS:
                 (self.root / name).mkdir(exist_ok=True)
+
+    def check_owner(self) -> None:
+        """Another user could choose the files of our sandboxes, and the processes that we kill."""
+        with suppress(OSError):  # Whoever needs the folder reports that.
+            if (owner := self.root.stat().st_uid) != os.geteuid():
+                raise BackendUnavailable(
+                    f"The image store {self.root} belongs to user {owner}, so it is not trusted. "
+                    "Remove it, or set `store` to a folder of your own."
+                )
 
     def files_of(self, layer: str) -> str:
         return f"{self._folder}/{layer}/root"

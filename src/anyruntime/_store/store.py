@@ -74,6 +74,10 @@ class Store:
         """Make `root` and `sandboxes`, as every method that writes does."""
         self._layers.prepare()
 
+    def check_owner(self) -> None:
+        """Raise BackendUnavailable if `root` is another user's, as `prepare` does."""
+        self._layers.check_owner()
+
     def _image_folder(self, reference: Reference, platform: str | None) -> Path:
         key = _key(f"{reference.name} {platform or _host_platform()}")
         return self.root / f"images/image-{key}"
