@@ -162,3 +162,22 @@ async def test_a_peer_that_stops_reading_ends_the_link_after_its_last_words():
         theirs.shutdown(socket.SHUT_RD)
         link.write(b"lost")
         assert [await link.read(), await link.read()] == [b"goodbye", b""]
+
+
+@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+async def test_a_channel_hears_of_a_reset_that_comes_with_data(harness, loop):
+    """It runs in a process of its own, as uvloop keeps descriptors for good."""
+    program = harness(f"""
+        import socket, {loop}
+        from anyruntime._channel.socket_link import SocketLink
+
+        async def main():
+            ours, theirs = socket.socketpair()
+            (link := SocketLink(ours)).write(b"unread, so that closing resets the connection")
+            with theirs:
+                theirs.send(b"last words")
+            await asyncio.wait_for(link._feed_channel(lambda data: not print(data)), 30)
+            link.close()
+        {loop}.run(main())
+    """)
+    assert (await program.line(), await program.wait()) == ("b'last words'", 0)

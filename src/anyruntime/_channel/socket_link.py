@@ -40,7 +40,9 @@ class SocketLink(Link):
         return data
 
     def _feed_channel(self, sink: Sink) -> Awaitable[None]:
-        if getattr(self.read, "__func__", None) is not SocketLink.read:  # It changes the data.
+        changes_data = getattr(self.read, "__func__", None) is not SocketLink.read
+        # uvloop calls a reader only once after a reset, so the end would hide behind the last data.
+        if changes_data or not isinstance(self.__loop, asyncio.BaseEventLoop):
             return super()._feed_channel(sink)
         return self.__listen(sink)
 

@@ -47,7 +47,7 @@ async def run_program(
             stdin=pipe,
             stdout=pipe,
             stderr=pipe,
-            env=env,
+            env=dict(env),  # uvloop takes no other mapping.
             cwd=cwd,
             start_new_session=True,
         )
