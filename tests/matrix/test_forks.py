@@ -111,6 +111,27 @@ asyncio.run(main())
     assert await outcome(program) == ["0", "30000000", 0]
 
 
+async def test_a_child_that_is_forked_as_a_lock_is_taken_does_not_keep_it(harness, tmp_path):
+    program = harness(f"""
+from pathlib import Path
+from anyruntime._core import locks
+path, guard, (reader, writer) = Path("{tmp_path}/lock"), locks.keep_from_forks, os.pipe()
+
+def fork_then_guard(fd):
+    if not os.fork():
+        os.close(writer)
+        os._exit(len(os.read(reader, 1)))
+    return guard(fd)
+
+for locks.keep_from_forks in (fork_then_guard, guard):
+    with locks.locked_now(path):
+        print("locked")
+os.close(writer)
+os.wait()
+""")
+    assert await outcome(program) == ["locked", "locked", 0]
+
+
 async def test_a_child_keeps_a_file_that_looks_like_a_former_lock(harness, tmp_path):
     program = harness(f"""{FORK}
 from pathlib import Path

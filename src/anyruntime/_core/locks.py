@@ -13,12 +13,19 @@ from .retries import retrying
 from .tasks import in_turn
 
 
+def _unlock(fd: int, holder: int) -> None:
+    """Closing is not enough, as another thread's fork may copy the descriptor while unguarded."""
+    if os.getpid() == holder:
+        fcntl.flock(fd, fcntl.LOCK_UN)
+
+
 @contextmanager
 def locked_now(path: Path, remove: bool = False) -> Iterator[None]:
     """Lock a file, or raise BlockingIOError. With `remove`, the file goes when the lock does."""
     with path.open("a") as file, ExitStack() as stack:
         stack.callback(keep_from_forks(file.fileno()))
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        stack.callback(_unlock, file.fileno(), os.getpid())
         if not os.fstat(file.fileno()).st_nlink:  # Its last holder has just removed it.
             raise BlockingIOError
         try:

@@ -53,7 +53,7 @@ async def in_thread(work: Callable[..., T], *args: object, is_brief: bool = Fals
     can be started, as at a limit on processes or once the main thread has returned, this blocks.
     Work that `is_brief`, such as a few system calls, does not queue behind other work.
     """
-    loop = asyncio.get_running_loop()  # It raises in a forked child, which must not do the work.
+    loop = asyncio.get_running_loop()  # It raises in a fork's copy of a step that was already due.
     done: Future[T] = Future()
     claim = threading.Lock()
 
