@@ -187,11 +187,16 @@ async def test_no_sandbox_starts_if_either_first_mount_fails(tmp_path, monkeypat
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder away")
 async def test_a_store_that_another_user_has_made_is_not_used(tmp_path):
-    (root := tmp_path / "store-v1" / IdMapping.current().key).mkdir(parents=True)
-    os.chown(root, 12345, 12345)
     archive = f"docker-archive:{ROOT / '.tools/images/debian.tar'}"
     rt = ar.create(BUBBLEWRAP, store=tmp_path, image=archive)
-    for use in (rt.start, lambda: ar.gc(rt.config)):
+    (root := tmp_path / "store-v1" / IdMapping.current().key).mkdir(parents=True)
+    os.chown(root, 12345, 12345)
+    for use in (rt.start, lambda: ar.gc(rt.config), lambda: ar.list_snapshots(rt.config)):
         with pytest.raises(ar.BackendUnavailable, match="belongs to user 12345"):
             await use()
+    prune = [sys.executable, "-m", "anyruntime", "images", "--store", tmp_path, "prune"]
+    pruning = subprocess.run(prune, capture_output=True, text=True)
+    assert pruning.returncode
+    assert "12345" in pruning.stderr
+    assert "Traceback" not in pruning.stderr
     assert not os.listdir(root)

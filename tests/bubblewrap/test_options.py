@@ -2,6 +2,7 @@
 
 import encodings
 import os
+import pickle
 from dataclasses import replace
 from pathlib import Path
 
@@ -168,8 +169,10 @@ async def test_a_sandbox_whose_guest_is_killed_for_memory_says_so(needs):
         ({"tmpfs": "/sys"}, "among the folders that it mounts itself"),
         ({"mounts": ["/tmp:/a", "/var:/a/"]}, "a target of its own"),
         ({"extra_hosts": "h:host-gateway"}, "reach_host"),
-        ({"disk_gb": 1}, "disk_gb"),
-        ({"gpu": 1}, "gpu"),
+        ({"tmpfs": "/t:suid"}, "/t cannot have 'suid'"),
+        ({"tmpfs": "/t:dev"}, "/t cannot have 'dev'"),
+        ({"disk_gb": 1}, "cannot honour.*disk_gb"),
+        ({"gpu": 1}, "cannot honour.*gpu"),
         ({"dockerfile": "Dockerfile"}, "dockerfile"),
         ({"image": "Upper/Case"}, "not an image name"),
     ],
@@ -261,3 +264,31 @@ async def test_pids_limit_counts_only_the_sandboxs_processes(needs):
 def test_an_option_that_dev_shm_would_not_get_is_refused(option):
     with pytest.raises(ar.Unsupported, match=f"/dev/shm cannot have '{option.partition('=')[0]}'"):
         ar.create(BUBBLEWRAP, tmpfs=[f"/dev/shm:size=1m,nosuid,{option}"])
+
+
+async def test_a_tmpfs_of_another_user_takes_user_switching():
+    options = {"tmpfs": "/t:uid=1000"}
+    if "user_switching" in ar.create(OFFLINE).capabilities:
+        async with ar.create(OFFLINE, **options) as rt:
+            assert (await rt.shell("stat -c %u /t")).stdout == "1000\n"
+    else:
+        with pytest.raises(ar.Unsupported, match="subordinate ids"):
+            ar.create(OFFLINE, **options)
+
+
+async def test_a_snapshot_stays_with_its_store_when_the_default_changes(rt, store, monkeypatch):
+    snapshot = await rt.snapshot()
+    [listed] = [each for each in await ar.list_snapshots(OFFLINE) if each == snapshot]
+    with monkeypatch.context() as changed:
+        changed.setenv("ANYRUNTIME_STORE_DIR", "/nonexistent")
+        for copy in (*await rt.fork(1), ar.create(snapshot=pickle.loads(pickle.dumps(snapshot)))):
+            async with copy:
+                await copy.run(["true"], check=True)
+        await listed.delete()
+    assert rt.name not in [each.source for each in await store.list_snapshots()]
+
+
+@pytest.mark.parametrize("options", [{"store": "/elsewhere"}, {"subordinate_ids": False}])
+async def test_a_fork_cannot_leave_its_store(rt, options):
+    with pytest.raises(ar.ConfigError, match=f"cannot take `{next(iter(options))}`"):
+        await rt.fork(1, **options)

@@ -32,7 +32,7 @@ LABEL_PREFIX = "anyruntime."
 DEFAULT_IMAGE = "python:3.12-slim"
 GIB = 1024**3
 
-Role = Literal["task", "build", "compose_file", "limit", "inherit", "narrows", "portable"]
+Role = Literal["task", "build", "compose_file", "limit", "inherit", "narrows", "portable", "place"]
 Roles = Mapping[Role, tuple[str, ...]]
 """Shared code finds a backend's options by their roles, which docs/writing-a-backend.md lists."""
 _OF_CONTAINERS = ("shm_gb", "tmpfs", "ulimits", "read_only", "extra_hosts")

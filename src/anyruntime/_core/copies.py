@@ -46,7 +46,7 @@ async def start_copies(
     """Return `n` started copies. Whatever can be refused is refused before the snapshot."""
     if type(n) is not int or not 0 < n <= MAX_COPIES:
         raise ConfigError(f"n must be a whole number from 1 to {MAX_COPIES}, not {n!r}.")
-    fixed = {*_FIXED_OPTIONS, *source.config._options_for("build")}
+    fixed = {*_FIXED_OPTIONS, *source.config._options_for("build", "place")}
     if refused := sorted(fixed & options.keys()):
         raise ConfigError(
             f"fork() cannot take `{refused[0]}`, as a copy has the backend and the files of its "
@@ -88,7 +88,7 @@ class _Copies(Generic[R]):
             await shared.release(self)
 
         async with on_failure(lambda: uninterrupted(undo())):
-            copies = [self.make(snapshot=snapshot.id) for _ in range(n)]
+            copies = [self.make(snapshot=snapshot.id, **snapshot._place) for _ in range(n)]
             self._lifecycles = [copy._lifecycle for copy in copies]
             await self._start_all(copies)
             for copy in copies:

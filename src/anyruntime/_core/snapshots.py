@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, Protocol
 
 from . import registry
@@ -20,8 +22,21 @@ class Snapshot:
     It can be pickled. The pickle includes the config of its sandbox, with the values of `env`.
     """
 
-    def __init__(self, runtime: _Configured, *, id: str, created: float, source: str) -> None:
-        """`runtime` is any Runtime or Provider that reaches the same engine or account."""
+    _place: Mapping[str, object] = MappingProxyType({})
+
+    def __init__(
+        self,
+        runtime: _Configured,
+        *,
+        id: str,
+        created: float,
+        source: str,
+        place: Mapping[str, object] | None = None,
+    ) -> None:
+        """`runtime` is any Runtime or Provider that reaches the same engine or account.
+
+        `place` holds the options that say where it is, if their defaults may change meanwhile.
+        """
         twin = getattr(runtime, "_twin", None)
         self._runtime: Any = runtime
         self._class, self._config = None, runtime.config
@@ -29,6 +44,10 @@ class Snapshot:
             self._runtime, self._class = twin, rebuildable(type(twin))
             if twin.network_policy != runtime.config.network:
                 self._config = runtime.config.model_copy(update={"network": twin.network_policy})
+        if place:
+            self._place, self._config = dict(place), self._config.model_copy(update=place)
+            # A provider takes any config, whereas a runtime refuses what this machine cannot do.
+            self._runtime = type(self._runtime)(self._config) if twin is None else None
         self.type: str = runtime.config.type
         self.id = id
         self.created = created

@@ -45,7 +45,7 @@ class Layers:
         """Make the store's folders. Nobody else may enter, as layers hold setuid programs."""
         if is_new := not (self.root / _FOLDERS[-1]).is_dir():
             self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.check_owner()
+        self.check_owner()  # Another user may have made it just before us.
         if is_new:
             self.root.chmod(0o700)
             for name in _FOLDERS:

@@ -37,7 +37,11 @@ class BubblewrapConfig(ContainerOptions):
     """These are the options of the bubblewrap backend."""
 
     supports_mounts: ClassVar[bool] = True
-    _roles: ClassVar[Roles] = {"task": ("pids_limit",), "limit": ("pids_limit",)}
+    _roles: ClassVar[Roles] = {
+        "task": ("pids_limit",),
+        "limit": ("pids_limit",),
+        "place": ("store", "subordinate_ids"),
+    }
 
     type: Annotated[str, Lowered] = "bubblewrap"
     image: StoredImageName | None = None
@@ -63,6 +67,9 @@ class BubblewrapConfig(ContainerOptions):
         return {"/" + posixpath.normpath(m.target).lstrip("/"): m for m in self.mounts}
 
     def _needs(self) -> dict[str, Capability]:
+        for option in ("disk_gb", "gpu"):
+            if getattr(self, option) is not None:
+                raise cannot_honour(self.type, option, "Drop it, or use Docker")
         if HOST_GATEWAY in self.extra_hosts.values():
             cause = f"it has no {HOST_GATEWAY!r}"
             raise cannot_honour(self.type, "extra_hosts", "Use reach_host()", cause)
@@ -75,5 +82,15 @@ class BubblewrapConfig(ContainerOptions):
         if unknown := sorted(parse_tmpfs_options(self.tmpfs.get(SHM, "")).keys() - _SHM_OPTIONS):
             cause = f"{SHM} cannot have {unknown[0]!r}"
             raise cannot_honour(self.type, "tmpfs", "Give that only a size and a mode", cause)
+        for target, options in self.tmpfs.items():
+            if unsafe := sorted(parse_tmpfs_options(options).keys() & {"suid", "dev"}):
+                cause = f"{target} cannot have {unsafe[0]!r}"
+                raise cannot_honour(self.type, "tmpfs", "Drop that", cause)
         needs = super()._needs()
+        if any(map(_names_other_owner, self.tmpfs.values())):
+            needs = {**needs, "tmpfs": Capability.USER_SWITCHING}
         return {**needs, "pids_limit": Capability.RESOURCE_LIMITS} if self.pids_limit else needs
+
+
+def _names_other_owner(tmpfs_options: str) -> bool:
+    return any(int(parse_tmpfs_options(tmpfs_options).get(key, 0)) for key in ("uid", "gid"))

@@ -207,7 +207,6 @@ def is_sandbox_name(name: str) -> bool:
 
 
 def list_folders(store: Store, backend: str) -> list[SandboxInfo]:
-    store.check_owner()
     records = product(names_in(store.sandboxes), (_RECORD, _ENDED_RECORD))
     found = (_describe(store.sandboxes / folder / name, backend) for folder, name in records)
     return [info for info in found if info]

@@ -39,7 +39,6 @@ from ..errors import (
     ConfigError,
     StartFailed,
     Unsupported,
-    cannot_honour,
     printable,
 )
 from ..options import DEFAULT_IMAGE
@@ -116,8 +115,11 @@ class BubblewrapProvider(Provider):
         ).delete()
 
     async def list_snapshots(self) -> list[Snapshot]:
-        stored = await _store_of(self.config).list_snapshots()
-        return [Snapshot(self, id=s.id, created=s.created, source=s.source) for s in stored]
+        store = _store_of(self.config)
+        return [
+            Snapshot(self, id=s.id, created=s.created, source=s.source, place={"store": store.base})
+            for s in await store.list_snapshots()
+        ]
 
     async def remove_snapshot(self, snapshot_id: str) -> None:
         stored = _StoredSnapshot(_store_of(self.config), snapshot_id)
@@ -159,9 +161,6 @@ class BubblewrapRuntime(ChannelRuntime):
                 Capability.RESOURCE_LIMITS, f"Limits come together or not at all. {reason}"
             )
         super().__init__(config)
-        for option in ("disk_gb", "gpu"):
-            if getattr(config, option) is not None:
-                raise cannot_honour(config.type, option, "Drop it, or use Docker")
 
     def _is_default_user(self, user: str) -> bool:
         return all(name in ("root", "0") for name in user.split(":"))
@@ -277,7 +276,8 @@ class BubblewrapRuntime(ChannelRuntime):
                 raise
         if request.keep:
             stored.disown()
-        return Snapshot(self, id=stored.name, created=time.time(), source=self.name)
+        place = {"store": store.base}
+        return Snapshot(self, id=stored.name, created=time.time(), source=self.name, place=place)
 
     async def _inspect_exit(self) -> GuestExit:
         return await self._current_sandbox().inspect_exit()
