@@ -194,6 +194,7 @@ async def test_a_store_that_another_user_has_made_is_not_used(tmp_path):
     for use in (rt.start, lambda: ar.gc(rt.config), lambda: ar.list_snapshots(rt.config)):
         with pytest.raises(ar.BackendUnavailable, match="belongs to user 12345"):
             await use()
+    assert not (await probe(rt.config)).available
     prune = [sys.executable, "-m", "anyruntime", "images", "--store", tmp_path, "prune"]
     pruning = subprocess.run(prune, capture_output=True, text=True)
     assert pruning.returncode

@@ -276,15 +276,19 @@ async def test_a_tmpfs_of_another_user_takes_user_switching():
             ar.create(OFFLINE, **options)
 
 
-async def test_a_snapshot_stays_with_its_store_when_the_default_changes(rt, store, monkeypatch):
+@pytest.mark.parametrize("deleted", ["taken", "listed", "pickled"])
+async def test_a_snapshot_stays_with_its_store_when_the_default_changes(
+    rt, store, monkeypatch, deleted
+):
     snapshot = await rt.snapshot()
     [listed] = [each for each in await ar.list_snapshots(OFFLINE) if each == snapshot]
+    pickled = pickle.loads(pickle.dumps(snapshot))
     with monkeypatch.context() as changed:
         changed.setenv("ANYRUNTIME_STORE_DIR", "/nonexistent")
-        for copy in (*await rt.fork(1), ar.create(snapshot=pickle.loads(pickle.dumps(snapshot)))):
+        for copy in (*await rt.fork(1), ar.create(snapshot=pickled)):
             async with copy:
                 await copy.run(["true"], check=True)
-        await listed.delete()
+        await {"taken": snapshot, "listed": listed, "pickled": pickled}[deleted].delete()
     assert rt.name not in [each.source for each in await store.list_snapshots()]
 
 

@@ -117,3 +117,5 @@ def test_released_pickles_of_configs_and_snapshots_load():
     for backend, (config, snapshot, blocking) in stored.items():
         assert config == ar.create(backend, name="kept", env={"A": "b"}).config
         assert (snapshot.type, snapshot.id, blocking.source) == (backend, "s", "a")
+        assert ar.backend_class(backend) is pickle.loads(pickle.dumps(snapshot))._class
+        assert snapshot._config == config

@@ -32,7 +32,7 @@ def choose_store(
     store: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Another store.")] = None,
     subordinate_ids: Annotated[bool, typer.Option(help="As the backend's option.")] = True,
 ) -> None:
-    context.obj = Store(IdMapping.current(subordinate_ids), store and store.expanduser())
+    context.obj = Store(IdMapping.current(subordinate_ids), store and store.expanduser()).checked()
 
 
 @images.command()

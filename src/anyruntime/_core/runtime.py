@@ -249,7 +249,10 @@ class Runtime(ABC):
 
     async def _list_snapshots(self) -> list[Snapshot]:
         listed = await self._own_provider.list_snapshots()
-        return [Snapshot(self, id=s.id, created=s.created, source=s.source) for s in listed]
+        return [
+            Snapshot(self, id=s.id, created=s.created, source=s.source, place=s._place)
+            for s in listed
+        ]
 
     async def _remove_snapshot(self, snapshot_id: str) -> None:
         if self.provider_class.remove_snapshot is Provider.remove_snapshot:

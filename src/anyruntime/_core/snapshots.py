@@ -35,7 +35,8 @@ class Snapshot:
     ) -> None:
         """`runtime` is any Runtime or Provider that reaches the same engine or account.
 
-        `place` holds the options that say where it is, if their defaults may change meanwhile.
+        `place` holds options that say where it is, for its copies and its pickle. Give those whose
+        defaults may differ later, or in another process.
         """
         twin = getattr(runtime, "_twin", None)
         self._runtime: Any = runtime
@@ -46,8 +47,6 @@ class Snapshot:
                 self._config = runtime.config.model_copy(update={"network": twin.network_policy})
         if place:
             self._place, self._config = dict(place), self._config.model_copy(update=place)
-            # A provider takes any config, whereas a runtime refuses what this machine cannot do.
-            self._runtime = type(self._runtime)(self._config) if twin is None else None
         self.type: str = runtime.config.type
         self.id = id
         self.created = created
@@ -68,6 +67,11 @@ class Snapshot:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_runtime": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_config" not in state:  # The first release pickled the runtime instead.
+            self._class, self._config = rebuildable(type(self._runtime)), self._runtime.config
 
     async def delete(self) -> None:
         """Remove it, even if cancelled meanwhile. Safe to repeat."""

@@ -61,20 +61,24 @@ def _key(text: str) -> str:
 
 
 class Store:
-    """It can be pickled, and makes no file until it is used. Another user's is refused at once."""
+    """It can be pickled, and touches no file until it is used."""
 
     def __init__(self, ids: IdMapping, base: Path | None = None) -> None:
         self.ids = ids
-        self.base = (base or _default_base()).absolute()
+        self.base = Path(os.path.abspath(base or _default_base()))
         self.root = self.base / f"store-v{FORMAT}" / ids.key
         self.sandboxes = self.root / "sandboxes"
         """Each folder in it is a backend's to make and remove."""
         self._layers = Layers(ids, self.root)
-        self._layers.check_owner()
 
     def prepare(self) -> None:
         """Make `root` and `sandboxes`, as every method that writes does."""
         self._layers.prepare()
+
+    def checked(self) -> Store:
+        """Return it, or raise BackendUnavailable if it is another user's, as `prepare` does."""
+        self._layers.check_owner()
+        return self
 
     def _image_folder(self, reference: Reference, platform: str | None) -> Path:
         key = _key(f"{reference.name} {platform or _host_platform()}")

@@ -7,7 +7,7 @@ import os
 import posixpath
 import time
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -78,9 +78,13 @@ class _StoredSnapshot(OwnedResource):
 class BubblewrapProvider(Provider):
     config: BubblewrapConfig
 
+    @cached_property
+    def _store(self) -> Store:
+        return _store_of(self.config).checked()
+
     async def check_available(self) -> None:
         """Only a real attempt shows whether this user may make namespaces."""
-        config, store = self.config, _store_of(self.config)
+        config, store = self.config, self._store
         for name in ("bwrap", "unshare", "mount"):
             program(name)
         seccomp.program()
@@ -103,26 +107,24 @@ class BubblewrapProvider(Provider):
                 raise BackendUnavailable(str(error)) from None
 
     async def list_sandboxes(self) -> list[SandboxInfo]:
-        return await asyncio.to_thread(list_folders, _store_of(self.config), self.config.type)
+        return await asyncio.to_thread(list_folders, self._store, self.config.type)
 
     async def remove_sandbox(self, sandbox: SandboxInfo) -> None:
         if not is_sandbox_name(sandbox.name):
             raise ConfigError(
                 f"{sandbox.name!r} is not a sandbox's name. Pass one from list_sandboxes()."
             )
-        await SandboxFolder(
-            _store_of(self.config), sandbox.name, self.config.start_timeout
-        ).delete()
+        await SandboxFolder(self._store, sandbox.name, self.config.start_timeout).delete()
 
     async def list_snapshots(self) -> list[Snapshot]:
-        store = _store_of(self.config)
+        place = {"store": self._store.base}
         return [
-            Snapshot(self, id=s.id, created=s.created, source=s.source, place={"store": store.base})
-            for s in await store.list_snapshots()
+            Snapshot(self, id=s.id, created=s.created, source=s.source, place=place)
+            for s in await self._store.list_snapshots()
         ]
 
     async def remove_snapshot(self, snapshot_id: str) -> None:
-        stored = _StoredSnapshot(_store_of(self.config), snapshot_id)
+        stored = _StoredSnapshot(self._store, snapshot_id)
         await stored.delete()
         stored.disown()
 
@@ -161,6 +163,11 @@ class BubblewrapRuntime(ChannelRuntime):
                 Capability.RESOURCE_LIMITS, f"Limits come together or not at all. {reason}"
             )
         super().__init__(config)
+
+    @cached_property
+    def _own_provider(self) -> Provider:
+        """It keeps to this runtime's store, although the default may have changed since."""
+        return self.provider_class(self.config.model_copy(update={"store": self._store.base}))
 
     def _is_default_user(self, user: str) -> bool:
         return all(name in ("root", "0") for name in user.split(":"))
