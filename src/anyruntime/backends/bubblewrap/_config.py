@@ -69,7 +69,8 @@ class BubblewrapConfig(ContainerOptions):
     def _needs(self) -> dict[str, Capability]:
         for option in ("disk_gb", "gpu"):
             if getattr(self, option) is not None:
-                raise cannot_honour(self.type, option, "Drop it, or use Docker")
+                cause = "its resource_limits cover at most CPUs, memory and processes"
+                raise cannot_honour(self.type, option, "Drop it, or use Docker", cause)
         if HOST_GATEWAY in self.extra_hosts.values():
             cause = f"it has no {HOST_GATEWAY!r}"
             raise cannot_honour(self.type, "extra_hosts", "Use reach_host()", cause)
