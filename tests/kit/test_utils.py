@@ -403,6 +403,52 @@ async def test_a_program_that_fails_is_quoted_whatever_its_children_do_with_its_
     assert failure.value.exit_code == 3
 
 
+@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+async def test_a_loop_may_end_at_any_step_of_a_program(harness, capfd, loop):
+    program = harness(f"""
+        import {loop}
+        from anyruntime.backends.utils import run_program
+        from tests.support.leaks import descendants
+
+        async def main(turns):
+            running = asyncio.create_task(run_program(["sleep", "600"], os.environ, input="x"))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            return len(descendants(os.getpid()))
+
+        signal.alarm(100)
+        print(max({loop}.run(main(turns)) for turns in range(12)), len(descendants(os.getpid())))
+    """)
+    assert (await program.line(), await program.wait()) == ("1 0", 0)
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("size", [0, 1, 65_536, 3_000_001])
+@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+async def test_a_program_gets_its_input_while_its_output_is_read(harness, capfd, loop, size):
+    program = harness(f"""
+        import {loop}
+        from anyruntime.backends.utils import run_program
+        text = os.urandom({size}).hex()[:{size}]
+        run = lambda *argv: {loop}.run(run_program(argv, os.environ, 100, text))
+        print(run("tee", "/dev/stderr") == (text, text), run("head", "-c1") == (text[:1], ""))
+    """)
+    assert (await program.line(), await program.wait()) == ("True True", 0)
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("script", ["sleep 600", "exec >&- 2>&-; sleep 600", "sleep 600 &"])
+async def test_a_program_is_killed_at_its_timeout_whatever_holds_its_pipes(script):
+    with pytest.raises(ProgramFailed, match=r"more than 0\.2 s"):
+        await run_program(["sh", "-c", script], os.environ, timeout=0.2)
+
+
+async def test_a_program_is_awaited_after_it_has_closed_its_pipes():
+    with pytest.raises(ProgramFailed) as failure:
+        await run_program(["sh", "-c", "exec >&- 2>&-; sleep 0.1; exit 3"], os.environ)
+    assert failure.value.exit_code == 3
+
+
 async def test_brief_work_does_not_queue_behind_other_work():
     may_end = threading.Event()
     others = [asyncio.create_task(in_thread(may_end.wait, 30)) for _ in range(40)]

@@ -9,11 +9,14 @@ import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 from .errors import printable
+from .forks import keep_from_forks
 from .tasks import uninterrupted
 
-_POLL = 0.02
+_POLL, _TIME_TO_DIE = 0.02, 60.0
+_PIECE = 64 * 1024
 # The children of a program that has failed have this many seconds to pass its message on.
 _LAST_WORDS = 0.5
 
@@ -24,6 +27,61 @@ class ProgramFailed(Exception):
     def __init__(self, message: str | None, exit_code: int | None = None) -> None:
         super().__init__(message)
         self.exit_code = exit_code
+
+
+class _Pipes:
+    """Feeds a process its input, and collects its stdout and stderr."""
+
+    def __init__(self, process: subprocess.Popen[bytes], data: bytes) -> None:
+        assert process.stdin and process.stdout and process.stderr
+        self._loop, self._unsent = asyncio.get_running_loop(), memoryview(data)
+        self._stdin, self._unread = process.stdin, [process.stdout, process.stderr]
+        self._ended = self._loop.create_future()
+        self.outputs = bytearray(), bytearray()
+        for pipe in (self._stdin, *self._unread):
+            os.set_blocking(pipe.fileno(), False)
+            keep_from_forks(pipe.fileno())
+        self._loop.add_writer(self._stdin.fileno(), self._write)
+        for pipe, output in zip(self._unread, self.outputs, strict=True):
+            self._loop.add_reader(pipe.fileno(), self._read, pipe, output)
+
+    @property
+    def have_ended(self) -> bool:
+        return self._ended.done()
+
+    async def wait(self, timeout: float) -> None:
+        if not self.have_ended:
+            await asyncio.wait([self._ended], timeout=timeout)
+
+    def _write(self) -> None:
+        with suppress(BrokenPipeError):  # It need not read all.
+            self._unsent = self._unsent[self._stdin.write(self._unsent) or 0 :]
+            if self._unsent:
+                return
+        self._close_stdin()
+
+    def _read(self, pipe: IO[bytes], output: bytearray) -> None:
+        if data := pipe.read(_PIECE):
+            output += data
+        elif data is not None:
+            self._close_output(pipe)
+            if not self._unread:
+                self._ended.set_result(None)
+
+    def _close_stdin(self) -> None:
+        if not self._stdin.closed:
+            self._loop.remove_writer(self._stdin.fileno())
+            self._stdin.close()
+
+    def _close_output(self, pipe: IO[bytes]) -> None:
+        self._unread.remove(pipe)
+        self._loop.remove_reader(pipe.fileno())
+        pipe.close()
+
+    def close(self) -> None:
+        self._close_stdin()
+        for pipe in list(self._unread):
+            self._close_output(pipe)
 
 
 async def run_program(
@@ -40,39 +98,33 @@ async def run_program(
     If the harness dies, the program dies at its next write. On Linux, it is also killed once it is
     seen to hold more than `max_memory` bytes. If it fails, its children are not waited for long.
     """
-    pipe, parent = asyncio.subprocess.PIPE, os.getpid()
+    # asyncio's own subprocesses hang for ever if their event loop ends just as they start.
+    pipe, parent, data = subprocess.PIPE, os.getpid(), input.encode()
     try:
-        process = await asyncio.create_subprocess_exec(
-            *argv,
-            stdin=pipe,
-            stdout=pipe,
-            stderr=pipe,
-            env=dict(env),  # uvloop takes no other mapping.
-            cwd=cwd,
-            start_new_session=True,
+        process = subprocess.Popen(
+            argv, 0, stdin=pipe, stdout=pipe, stderr=pipe, env=env, cwd=cwd, start_new_session=True
         )
     except OSError as error:
         raise ProgramFailed(error.strerror) from None
-    output = asyncio.ensure_future(process.communicate(input.encode()))
+    pipes = _Pipes(process, data)
     try:
         async with asyncio.timeout(timeout):
-            while not (output.done() or process.returncode):
+            while process.poll() is None or not (process.returncode or pipes.have_ended):
                 if max_memory and _resident_bytes(process.pid) > max_memory:
                     raise ProgramFailed(f"it took more than {max_memory // 2**20} MiB of memory")
-                await asyncio.wait([output], timeout=_POLL)
-            if not output.done():  # A child may hold the pipes for good, as that of unshare does.
-                await asyncio.wait([output], timeout=_LAST_WORDS)
+                await (wait_for_exit(process, _POLL) if pipes.have_ended else pipes.wait(_POLL))
+            await pipes.wait(_LAST_WORDS)  # A child may hold them for good, as unshare's does.
     except TimeoutError:
-        if not (output.done() or process.returncode):
+        if not process.returncode:
             raise ProgramFailed(f"it took more than {timeout:g} s") from None
     finally:
-        if not output.done() and os.getpid() == parent:  # A fork leaves it to its parent.
-            with suppress(ProcessLookupError):
+        is_over = pipes.have_ended and process.returncode is not None
+        pipes.close()
+        if not is_over and os.getpid() == parent:  # A fork leaves it to its parent.
+            with suppress(ProcessLookupError, PermissionError):  # macOS says so of a zombie.
                 os.killpg(process.pid, signal.SIGKILL)
-            # A child that has left the group could keep the pipes open, and us waiting.
-            process._transport.close()  # type: ignore[attr-defined]
-            await uninterrupted(output)
-    stdout, stderr = map(decode, output.result())
+            await uninterrupted(wait_for_exit(process, _TIME_TO_DIE))
+    stdout, stderr = (decode(bytes(output)) for output in pipes.outputs)
     if process.returncode:
         last_lines = "\n".join((stdout + stderr).strip().splitlines()[-20:])
         raise ProgramFailed(printable(last_lines, 4000).rstrip("."), process.returncode)
@@ -81,7 +133,7 @@ async def run_program(
 
 async def wait_for_exit(process: subprocess.Popen[bytes], timeout: float) -> int | None:
     """Return the exit code, or None if the process still runs after `timeout` seconds."""
-    # It is polled, because asyncio's subprocesses cost a thread each on Python 3.11.
+    # It is polled, as only Linux can wait for an exit without a thread.
     delay = 0.0005
     while process.poll() is None and timeout > 0:
         await asyncio.sleep(delay)
