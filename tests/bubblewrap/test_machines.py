@@ -201,3 +201,4 @@ async def test_a_store_that_another_user_has_made_is_not_used(tmp_path):
     assert "12345" in pruning.stderr
     assert "Traceback" not in pruning.stderr
     assert not os.listdir(root)
+    assert not hasattr(rt, "_image")  # The start has read nothing there.

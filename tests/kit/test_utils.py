@@ -414,7 +414,10 @@ async def test_a_loop_may_end_at_any_step_of_a_program(harness, capfd, loop):
             running = asyncio.create_task(run_program(["sleep", "600"], os.environ, input="x"))
             for _ in range(turns):
                 await asyncio.sleep(0)
-            return len(descendants(os.getpid()))
+            alive = len(descendants(os.getpid()))
+            if turns % 2:  # The loop then ends during the kill.
+                running.cancel()
+            return alive
 
         signal.alarm(100)
         print(max({loop}.run(main(turns)) for turns in range(12)), len(descendants(os.getpid())))
@@ -447,6 +450,18 @@ async def test_a_program_is_awaited_after_it_has_closed_its_pipes():
     with pytest.raises(ProgramFailed) as failure:
         await run_program(["sh", "-c", "exec >&- 2>&-; sleep 0.1; exit 3"], os.environ)
     assert failure.value.exit_code == 3
+
+
+async def test_a_program_is_not_run_if_its_exit_code_would_be_lost(harness):
+    program = harness("""
+        from anyruntime.backends.utils import ProgramFailed, run_program
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        try:
+            asyncio.run(run_program(["false"], os.environ))
+        except ProgramFailed as error:
+            print(error)
+    """)
+    assert "ignores SIGCHLD" in await program.line()
 
 
 async def test_brief_work_does_not_queue_behind_other_work():

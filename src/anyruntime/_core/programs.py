@@ -38,9 +38,10 @@ class _Pipes:
         self._stdin, self._unread = process.stdin, [process.stdout, process.stderr]
         self._ended = self._loop.create_future()
         self.outputs = bytearray(), bytearray()
+        self._unguard = {}  # macOS may give a later pipe the same inode.
         for pipe in (self._stdin, *self._unread):
             os.set_blocking(pipe.fileno(), False)
-            keep_from_forks(pipe.fileno())
+            self._unguard[pipe] = keep_from_forks(pipe.fileno())
         self._loop.add_writer(self._stdin.fileno(), self._write)
         for pipe, output in zip(self._unread, self.outputs, strict=True):
             self._loop.add_reader(pipe.fileno(), self._read, pipe, output)
@@ -71,11 +72,13 @@ class _Pipes:
     def _close_stdin(self) -> None:
         if not self._stdin.closed:
             self._loop.remove_writer(self._stdin.fileno())
+            self._unguard.pop(self._stdin)()
             self._stdin.close()
 
     def _close_output(self, pipe: IO[bytes]) -> None:
         self._unread.remove(pipe)
         self._loop.remove_reader(pipe.fileno())
+        self._unguard.pop(pipe)()
         pipe.close()
 
     def close(self) -> None:
@@ -98,6 +101,8 @@ async def run_program(
     If the harness dies, the program dies at its next write. On Linux, it is also killed once it is
     seen to hold more than `max_memory` bytes. If it fails, its children are not waited for long.
     """
+    if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:  # Every program would seem to succeed.
+        raise ProgramFailed("this process ignores SIGCHLD, which hides exit codes")
     # asyncio's own subprocesses hang for ever if their event loop ends just as they start.
     pipe, parent, data = subprocess.PIPE, os.getpid(), input.encode()
     try:
@@ -121,14 +126,22 @@ async def run_program(
         is_over = pipes.have_ended and process.returncode is not None
         pipes.close()
         if not is_over and os.getpid() == parent:  # A fork leaves it to its parent.
-            with suppress(ProcessLookupError, PermissionError):  # macOS says so of a zombie.
-                os.killpg(process.pid, signal.SIGKILL)
-            await uninterrupted(wait_for_exit(process, _TIME_TO_DIE))
+            await _kill(process)
     stdout, stderr = (decode(bytes(output)) for output in pipes.outputs)
     if process.returncode:
         last_lines = "\n".join((stdout + stderr).strip().splitlines()[-20:])
         raise ProgramFailed(printable(last_lines, 4000).rstrip("."), process.returncode)
     return stdout, stderr
+
+
+async def _kill(process: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError, PermissionError):  # macOS says so of a zombie.
+        os.killpg(process.pid, signal.SIGKILL)
+    try:
+        await uninterrupted(wait_for_exit(process, _TIME_TO_DIE))
+    finally:
+        with suppress(subprocess.TimeoutExpired):  # A loop that ends cancels even that wait.
+            process.wait(_LAST_WORDS)
 
 
 async def wait_for_exit(process: subprocess.Popen[bytes], timeout: float) -> int | None:

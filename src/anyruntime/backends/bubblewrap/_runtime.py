@@ -180,6 +180,7 @@ class BubblewrapRuntime(ChannelRuntime):
 
     async def _connect(self, request: ConnectRequest) -> Connection:
         program("bwrap")  # A machine that cannot run it is refused before any pull.
+        self._store.checked()
         if self.config.network == "open":
             find_stack()
         # Another process may prune an image between our finding it and our holding its layers.
