@@ -62,7 +62,7 @@ class Lifecycle:
     """It hears of the error at once, whereas `start` raises it only after the clean-up."""
     _shared_snapshot: SharedSnapshot | None = None
     _at_loop_end: AtLoopEnd | None = None
-    _is_making_task = _has_run = False
+    _is_making_task = False
 
     def __init__(self, runtime: Managed, original: Callable[[], object]) -> None:
         """`runtime` is the twin of `original`, which is the object that the user has."""
@@ -143,7 +143,6 @@ class Lifecycle:
             starting.result()
         if not self._gone and not self.running:
             self._running_on, self._starting = asyncio.get_running_loop(), None
-            self._has_run = True
             self._watch_for_drop()
         self.check_running()
 
@@ -202,7 +201,7 @@ class Lifecycle:
     def end(self, why: SandboxGone) -> None:
         """Record why the sandbox is over, and begin to remove what is left of it."""
         self.note_end(why)
-        has_begun = self._starting or self._has_run
+        has_begun = self._starting or self._running_since
         if has_begun and not (self._stopping or self._is_making_task or self._is_inherited):
             self._is_making_task = True  # An eager task comes back here before it is returned.
             try:

@@ -35,16 +35,16 @@ class _Pipes:
     def __init__(self, process: subprocess.Popen[bytes], data: bytes) -> None:
         assert process.stdin and process.stdout and process.stderr
         self._loop, self._unsent = asyncio.get_running_loop(), memoryview(data)
-        self._stdin, self._unread = process.stdin, [process.stdout, process.stderr]
-        self._ended = self._loop.create_future()
-        self.outputs = bytearray(), bytearray()
-        self._unguard = {}  # macOS may give a later pipe the same inode.
-        for pipe in (self._stdin, *self._unread):
+        self._stdin, self._ended = process.stdin, self._loop.create_future()
+        self.outputs = {process.stdout: bytearray(), process.stderr: bytearray()}
+        # Each open pipe has the undo of its guard, as macOS may give a later pipe the same inode.
+        self._open = {}
+        for pipe in (self._stdin, *self.outputs):
             os.set_blocking(pipe.fileno(), False)
-            self._unguard[pipe] = keep_from_forks(pipe.fileno())
+            self._open[pipe] = keep_from_forks(pipe.fileno())
         self._loop.add_writer(self._stdin.fileno(), self._write)
-        for pipe, output in zip(self._unread, self.outputs, strict=True):
-            self._loop.add_reader(pipe.fileno(), self._read, pipe, output)
+        for pipe in self.outputs:
+            self._loop.add_reader(pipe.fileno(), self._read, pipe)
 
     @property
     def have_ended(self) -> bool:
@@ -59,32 +59,25 @@ class _Pipes:
             self._unsent = self._unsent[self._stdin.write(self._unsent) or 0 :]
             if self._unsent:
                 return
-        self._close_stdin()
+        self._close(self._stdin)
 
-    def _read(self, pipe: IO[bytes], output: bytearray) -> None:
+    def _read(self, pipe: IO[bytes]) -> None:
         if data := pipe.read(_PIECE):
-            output += data
+            self.outputs[pipe] += data
         elif data is not None:
-            self._close_output(pipe)
-            if not self._unread:
+            self._close(pipe)
+            if all(output.closed for output in self.outputs):
                 self._ended.set_result(None)
 
-    def _close_stdin(self) -> None:
-        if not self._stdin.closed:
-            self._loop.remove_writer(self._stdin.fileno())
-            self._unguard.pop(self._stdin)()
-            self._stdin.close()
-
-    def _close_output(self, pipe: IO[bytes]) -> None:
-        self._unread.remove(pipe)
-        self._loop.remove_reader(pipe.fileno())
-        self._unguard.pop(pipe)()
+    def _close(self, pipe: IO[bytes]) -> None:
+        unwatch = self._loop.remove_writer if pipe is self._stdin else self._loop.remove_reader
+        unwatch(pipe.fileno())
+        self._open.pop(pipe)()
         pipe.close()
 
     def close(self) -> None:
-        self._close_stdin()
-        for pipe in list(self._unread):
-            self._close_output(pipe)
+        for pipe in list(self._open):
+            self._close(pipe)
 
 
 async def run_program(
@@ -127,7 +120,7 @@ async def run_program(
         pipes.close()
         if not is_over and os.getpid() == parent:  # A fork leaves it to its parent.
             await _kill(process)
-    stdout, stderr = (decode(bytes(output)) for output in pipes.outputs)
+    stdout, stderr = (decode(bytes(output)) for output in pipes.outputs.values())
     if process.returncode:
         last_lines = "\n".join((stdout + stderr).strip().splitlines()[-20:])
         raise ProgramFailed(printable(last_lines, 4000).rstrip("."), process.returncode)
