@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import threading
 
 import pytest
 
@@ -56,6 +57,39 @@ async def test_cancelling_at_any_moment_of_start(project, engine):
         if not task.cancelled():
             break
     assert step
+
+
+@pytest.mark.parametrize("ending", ["failure", "end of the loop"])
+async def test_a_container_that_is_made_after_compose_has_ended(write, proxy, engine, ending):
+    """The engine goes on with a request that Compose has given up."""
+    asked, made = threading.Event(), asyncio.Event()
+
+    async def create(request):
+        if request.query["name"].endswith("-side"):
+            asked.set()
+            await request.hang()
+            await asyncio.sleep(0.5)
+            await request.forward(lose_reply=True)
+            made.set()
+        elif request.query["name"].endswith("-main") and ending == "failure":
+            await until(asked.is_set)
+            request.reply(500, {"message": "staged failure"})
+        else:
+            await request.forward()
+
+    async def main():
+        file = write("services: {main: , side: }")
+        rt = ar.create(DOCKER, image=None, compose=file, docker_host=proxy.host)
+        starting = asyncio.create_task(rt.start())
+        await until(asked.is_set)
+        if ending == "failure":
+            with pytest.raises(ar.StartFailed, match="staged failure"):
+                await starting
+
+    proxy.on("POST /containers/create", create)
+    await asyncio.to_thread(asyncio.run, main())
+    await made.wait()
+    assert kinds(engine, os.getpid()) == set()
 
 
 @pytest.mark.alone

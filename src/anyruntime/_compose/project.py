@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from .._core.programs import ProgramFailed
 from .._core.retries import retrying
 from .._core.runtime import Runtime
 from .._core.tasks import gather_or_cancel
-from .._engine.client import Engine, EngineError, engine_errors
+from .._engine.client import Engine, EngineError, EngineUnreachable, engine_errors
 from .._engine.config import ContainerConfig
 from .._engine.limits import check_service_limits, checked_info, forget_info
 from .._engine.networks import EngineNetwork, bridge_options, default_bridge, taken_subnets
@@ -165,7 +166,19 @@ class Project:
 
     async def _make(self, request: Callable[[], Awaitable[None]]) -> None:
         """Await a request that makes some of the project's containers, networks or volumes."""
-        await (self._resources.create(request) if self._resources else request())
+        resources = self._resources
+
+        async def send() -> None:
+            began = time.monotonic()
+            try:
+                await request()
+            # Compose makes containers side by side, and exits at the first that fails.
+            except (ProgramFailed, EngineUnreachable, asyncio.CancelledError) as error:
+                if resources and not is_overlap(error):  # Networks come before any container.
+                    resources.expect_late_creates(time.monotonic() - began)
+                raise
+
+        await (resources.create(send) if resources else request())
 
     async def _create(self, engine: Engine) -> Containers:
         """Nothing runs yet, so that each service is under the policy from its first instruction."""

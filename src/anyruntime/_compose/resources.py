@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from typing import Any
 
 from .._core.owner import NAME_LABEL, PROJECT_LABEL, SandboxInfo
 from .._engine.client import Engine
 from .._engine.container import Container, EngineResource, list_ours, project_of
 
-# A request that Compose sent before it died may take this long to show.
-_LATE_CREATES = 2.0
+# A request that Compose sent before it ended may take this long to show, or longer if the engine
+# has been slow with the earlier ones.
+_LATE_CREATES, _LATEST_CREATES = 2.0, 30.0
 
 
 async def _networks_and_volumes(engine: Engine, label: str) -> list[tuple[str, dict[str, Any]]]:
@@ -42,8 +44,14 @@ class ProjectResources(EngineResource):
     """This stands for the containers, networks and volumes of one project."""
 
     kind = "project"
+    _settles_at = 0.0
+
+    def expect_late_creates(self, worked_for: float) -> None:
+        """Put off a removal, as the engine finishes requests that their sender has given up."""
+        self._settles_at = time.monotonic() + min(max(worked_for, _LATE_CREATES), _LATEST_CREATES)
 
     async def _delete(self) -> bool:
+        await asyncio.sleep(self._settles_at - time.monotonic())
         engine, label = self._engine, f"{PROJECT_LABEL}={self.name}"
         removals = (
             Container(engine, found["Labels"][NAME_LABEL], self.timeout, found["Id"]).delete()
