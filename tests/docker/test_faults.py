@@ -148,6 +148,16 @@ async def test_a_name_that_is_taken_by_a_create_still_at_work_stays_in_doubt(pro
     leaks.forget(rt.name)
 
 
+async def test_a_container_that_is_listed_before_it_can_be_found_is_removed(proxy, engine):
+    """Engine 20.10 answers so while it is still making one."""
+    proxy.on(CREATE, lambda request: request.forward(lose_reply=True))
+    proxy.fail("DELETE /containers/.*", 404, times=1)
+    with pytest.raises(ar.BackendUnavailable):
+        await through(proxy).start()
+    assert len(proxy.seen("DELETE /containers/.*")) == 2
+    assert leaks.containers_of(engine, os.getpid()) == []
+
+
 @pytest.mark.parametrize("pattern", ["POST .*/disconnect", START, JOIN])
 async def test_a_502_that_hides_a_success_does_no_harm(proxy, pattern):
     async def bad_gateway(request):

@@ -217,11 +217,13 @@ class Container(EngineResource):
         await super().remove(grace=grace or self._engine.timeout)
 
     async def _delete(self) -> bool:
-        label = f"{NAME_LABEL}={self.name}"
-        ids = [self.id] if self.id else [c["Id"] for c in await list_ours(self._engine, label)]
-        for each in ids:
-            await self._engine.delete(f"/containers/{each}", timeout=self.timeout, force=1, v=1)
-        return bool(ids)
+        delete = partial(self._engine.delete, timeout=self.timeout, force=1, v=1)
+        if self.id:
+            await delete(f"/containers/{self.id}")
+            return True
+        # Engine 20.10 lists a container that it is still making, but cannot yet find it by its id.
+        listed = await list_ours(self._engine, f"{NAME_LABEL}={self.name}")
+        return any([await delete(f"/containers/{found['Id']}") for found in listed])
 
     def _was_refused(self, error: Exception) -> bool:
         """A name that is taken shows that an earlier try is still at work in the engine."""
