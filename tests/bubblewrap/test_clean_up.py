@@ -281,34 +281,3 @@ def test_a_loop_that_ends_while_the_folder_is_being_made_leaves_none(store, monk
     monkeypatch.setattr(SandboxFolder, "make", make_slowly)
     asyncio.run(main())
     assert [path.exists() for path in made] == [False]
-
-
-ENDS_AT_EACH_STEP = """
-import itertools
-from tests.support import leaks
-
-async def episode():
-    async with ar.create({spec}) as rt:
-        await rt.shell("touch $(seq 100)", check=True)  # So many files take `rm`.
-    await leaks.removals()
-
-async def main(steps):
-    playing = asyncio.create_task(episode())
-    while steps and not playing.done():
-        steps -= bool(asyncio.get_running_loop()._ready)
-        await asyncio.sleep(0)
-    return playing.done()
-
-for steps in itertools.count():
-    signal.alarm(60)
-    is_over = asyncio.run(main(steps))
-    assert not leaks.stored_sandboxes(os.getpid()), steps
-    if is_over:
-        break
-print(steps > 30)
-"""
-
-
-async def test_a_loop_that_ends_at_any_step_of_an_episode_leaves_nothing(harness):
-    program = harness(ENDS_AT_EACH_STEP.format(spec=source_of(BUBBLEWRAP)))
-    assert (await program.line(), await program.wait()) == ("True", 0)

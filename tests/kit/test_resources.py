@@ -52,6 +52,23 @@ async def test_it_is_watched_from_before_its_create_until_its_removal(tmp_path):
     assert (file.path.exists(), leaks.is_watched(file.name)) == (False, False)
 
 
+async def test_a_forked_child_does_not_remove_what_its_parent_owns(harness, tmp_path):
+    program = harness(f"""
+        import pathlib
+        from tests.kit.files import File
+        file = File(pathlib.Path({str(tmp_path / "f")!r}))
+        asyncio.run(file.create(file.touch))
+        if (child := os.fork()) == 0:
+            asyncio.run(file.remove())
+            os._exit(0)
+        print(os.waitpid(child, 0)[1], file.path.exists())
+        asyncio.run(file.remove())
+        print(file.path.exists())
+    """)
+    assert [await program.line(), await program.line()] == ["0 True", "False"]
+    assert await program.wait() == 0
+
+
 async def test_only_what_is_owned_is_removed(tmp_path):
     (kept := await made(tmp_path / "kept")).disown()
     (other := File(tmp_path / "other")).path.touch()

@@ -141,3 +141,52 @@ async def test_a_forked_child_has_sandboxes_of_its_own(spec, harness):
     """)
     assert [await program.line(), await program.line()] == ["child", "parent"]
     assert await program.wait() == 0
+
+
+ENDS_AT_EACH_STEP = """
+import itertools, logging
+from anyruntime._core.watchdog import watchdog
+from tests.support import leaks
+
+spec = {spec}
+# Beside other tests' sandboxes, an open network would add a trial of a hundred steps.
+options = dict(network="none") if spec.type == "docker" else dict()
+
+def is_news(record):
+    # The answer to a create is lost with its loop. One that was never sent stays in doubt.
+    if "not known whether" not in record.msg:
+        return True
+    leaks.forget(record.args[1])
+
+async def episode():
+    async with ar.create(spec, **options) as rt:
+        await rt.shell("touch $(seq 100)", check=True)  # So many files take `rm`.
+        if spec.type == "bubblewrap":  # Docker's would take minutes.
+            await (await rt.snapshot(keep=False)).delete()
+    await leaks.removals()
+
+async def main(steps):
+    playing = asyncio.create_task(episode())
+    while steps and not playing.done():
+        steps -= bool(asyncio.get_running_loop()._ready)
+        await asyncio.sleep(0)
+    return playing.done() and not playing.result()
+
+logging.getLogger("anyruntime").addFilter(is_news)
+logging.basicConfig()
+for steps in itertools.count():
+    signal.alarm(60)
+    is_over = asyncio.run(main(steps))
+    assert not leaks.stored_sandboxes(os.getpid()), steps
+    assert not watchdog._orders, (steps, [*watchdog._orders])
+    if is_over:
+        break
+print(steps > 20)
+"""
+
+
+@pytest.mark.timeout(600)
+async def test_a_loop_that_ends_at_any_step_of_an_episode_leaves_nothing(spec, harness, capfd):
+    program = harness(ENDS_AT_EACH_STEP.format(spec=source_of(spec)))
+    assert (await program.line(), await program.wait()) == ("True", 0)
+    assert capfd.readouterr().err == ""

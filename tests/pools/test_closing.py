@@ -100,6 +100,21 @@ async def test_a_pool_that_is_never_closed_ends_with_its_event_loop(harness):
     assert [await program.line(), await program.line(), await program.wait()] == ["2", "0", 0]
 
 
+@pytest.mark.parametrize("turns", range(12))
+def test_a_loop_that_ends_during_a_close_finishes_it(site, turns):
+    async def main():
+        pool = await ar.Pool("plain", setup=Setup()).start()
+        await pool.warm()
+        assert site.snapshots()
+        closing = asyncio.create_task(pool.close())
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        return pool, closing
+
+    asyncio.run(main())
+    assert (site.existing, site.snapshots()) == (set(), [])
+
+
 async def test_random_use_keeps_the_limits_and_lends_nothing_twice(site):
     rng, lent, outcomes = random.Random(6), [], Counter()
 

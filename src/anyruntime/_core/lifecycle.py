@@ -127,6 +127,7 @@ class Lifecycle:
         if (starting := self._starting) is None:
             self._pid, config = os.getpid(), self._runtime.config
             self._shared_snapshot = hold_if_shared(config.type, config.snapshot, self)
+            self._watch_for_loop_end()
             self._starting = starting = in_background(self._start_or_explain())
             starting.add_done_callback(mark_retrieved)
         self._claims += 1
@@ -144,6 +145,7 @@ class Lifecycle:
         if not self._gone and not self.running:
             self._running_on, self._starting = asyncio.get_running_loop(), None
             self._watch_for_drop()
+            self._ignore_loop_end()
         self.check_running()
 
     async def withdraw(self) -> None:
@@ -209,8 +211,18 @@ class Lifecycle:
             finally:
                 self._is_making_task = False
             self._stopping.add_done_callback(self._after_tear_down)
-            if not is_ending(self._stopping.get_loop()):
-                self._at_loop_end = AtLoopEnd(self._finish_stop)
+            self._watch_for_loop_end()
+
+    def _watch_for_loop_end(self) -> None:
+        """A start needs this too, or its clean-up would not know that the loop is ending."""
+        if not is_ending(asyncio.get_running_loop()):
+            self._ignore_loop_end()
+            self._at_loop_end = AtLoopEnd(self._finish_stop)
+
+    def _ignore_loop_end(self) -> None:
+        if self._at_loop_end:
+            self._at_loop_end.cancel()
+            self._at_loop_end = None
 
     async def _finish_stop(self) -> None:
         """A loop that ends cancels a tear-down too, and nobody else would begin it again."""
@@ -221,9 +233,8 @@ class Lifecycle:
 
     def _after_tear_down(self, stopping: asyncio.Task[None]) -> None:
         mark_retrieved(stopping)
-        if self._at_loop_end and not stopping.cancelled():
-            self._at_loop_end.cancel()
-            self._at_loop_end = None
+        if not stopping.cancelled():
+            self._ignore_loop_end()
         if not self._waiting_stops:
             log_failure(stopping, self._not_removed)
 

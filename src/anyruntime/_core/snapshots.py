@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import Any, Protocol
 
 from . import registry
-from .tasks import uninterrupted
+from .tasks import to_the_end
 
 
 class _Configured(Protocol):
@@ -79,7 +79,7 @@ class Snapshot:
             self._runtime = (self._class or registry.load(self.type))(self._config)
         source = self._runtime
         remove = source._remove_snapshot if hasattr(source, "_twin") else source.remove_snapshot
-        await uninterrupted(remove(self.id), f"The snapshot {self.id} could not be deleted")
+        await to_the_end(lambda: remove(self.id), f"The snapshot {self.id} could not be deleted")
 
 
 def rebuildable(cls: type[Any]) -> type | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable
 from contextlib import asynccontextmanager, nullcontext
@@ -70,6 +71,23 @@ async def uninterrupted(work: Awaitable[T], if_failed: str | None = None) -> T:
             log_failure(future, if_failed)
         raise cancellation
     return future.result()
+
+
+async def to_the_end(
+    clean_up: Callable[[], Awaitable[object]], if_failed: str = "A clean-up failed"
+) -> None:
+    """Like `uninterrupted`, for work that is safe to repeat.
+
+    A loop that ends cancels the work itself. It waits for the caller, so the work is done again.
+    """
+    first, pid = asyncio.ensure_future(clean_up()), os.getpid()
+    try:
+        await uninterrupted(first, if_failed)
+    except asyncio.CancelledError:
+        if first.cancelled() and os.getpid() == pid:  # A fork leaves it to its parent.
+            await asyncio.wait([again := asyncio.ensure_future(clean_up())])
+            log_failure(again, if_failed)
+        raise
 
 
 async def _until_done_again(future: asyncio.Future[Any]) -> None:

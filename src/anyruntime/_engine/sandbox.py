@@ -18,7 +18,7 @@ from .._channel.runtime import ChannelRuntime, Connection, ConnectRequest, Guest
 from .._core.capabilities import Capability
 from .._core.errors import AuthError, RemovalFailed, StartFailed
 from .._core.events import log, progress
-from .._core.tasks import shared, uninterrupted
+from .._core.tasks import shared, to_the_end
 from .._images.settings import configured_proxies
 from .._kit.guest_python import GuestPython, blames_program, boot_guest, with_guest_python
 from .client import Engine, EngineError, EngineUnreachable, engine_errors
@@ -91,7 +91,7 @@ class PythonVolume:
         except EngineError as error:
             raise NoUsablePython(str(error)) from None
         finally:
-            await uninterrupted(self._clean_up(copier, is_whole))
+            await to_the_end(partial(self._clean_up, copier, is_whole))
 
     async def _clean_up(self, copier: Container, is_whole: bool) -> None:
         try:

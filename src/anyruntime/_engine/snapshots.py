@@ -19,7 +19,7 @@ from .._core.errors import (
 from .._core.provider import Provider
 from .._core.retries import retrying, unless_status
 from .._core.snapshots import Snapshot
-from .._core.tasks import in_turn
+from .._core.tasks import in_turn, on_failure
 from .._images.names import SNAPSHOT_ID, SNAPSHOT_REPOSITORY, check_snapshot_id, short_name
 from .client import Engine, EngineError, is_gateway_error
 from .container import Container, EngineResource
@@ -126,11 +126,8 @@ async def _commit(rt: ContainerSandbox, container: dict[str, Any], pause: bool) 
     config, more = rt._container.commit_request(_config(rt, running, image.name), running)
     query: dict[str, Any] = {"container": rt.id, "repo": SNAPSHOT_REPOSITORY, "tag": tag, **more}
     query["pause"] = int(pause)
-    try:
+    async with on_failure(image.remove):
         await image.create(lambda: rt._engine.post("/commit", config, timeout=seconds, **query))
-    except Exception:
-        await image.remove()
-        raise
     return image
 
 

@@ -23,7 +23,8 @@ from .._core.errors import MachineLacks, SandboxGone, SandboxUnreachable, StartF
 from .._core.owner import NAME_LABEL
 from .._core.retries import poll
 from .._core.runtime import Runtime
-from .._core.tasks import gather_or_cancel, in_turn, shared, uninterrupted
+from .._core.shared_snapshots import stop_all
+from .._core.tasks import gather_or_cancel, in_turn, shared, to_the_end
 from .._guest.framing import STDOUT
 from .client import Engine
 from .config import ContainerConfig
@@ -92,9 +93,7 @@ async def running(*throwaways: ContainerSandbox) -> AsyncIterator[tuple[Containe
         await gather_or_cancel(rt.start() for rt in throwaways)
         yield throwaways
     finally:
-        await uninterrupted(
-            asyncio.gather(*(rt._lifecycle.stop(quietly=True) for rt in throwaways))
-        )
+        await to_the_end(lambda: stop_all(rt._lifecycle for rt in throwaways))
 
 
 async def python_volume_for(testbed: Testbed) -> PythonVolume | None:

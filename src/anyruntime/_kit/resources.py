@@ -80,6 +80,7 @@ class OwnedResource(ABC):
         self.__key = f"{type(self).__module__}.{type(self).__qualname__} {name}"
         self.__request: asyncio.Task[Any] | None = None
         self.__doubt_ends = self.__next_try = 0.0
+        self.__owner_pid = 0
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_OwnedResource__request": None}
@@ -138,7 +139,10 @@ class OwnedResource(ABC):
 
         A request that is under way gets `grace` seconds to finish, or all that it needs. After
         RemovalFailed, or a warning that a create is still in doubt, the resource stays owned.
+        A forked child leaves its parent's alone.
         """
+        if self.__owner_pid != os.getpid():
+            return
         if self.__request and not self.__request.done():
             await asyncio.wait([self.__request], timeout=grace)
             await cancel_all([self.__request])
@@ -242,7 +246,7 @@ class OwnedResource(ABC):
                 type(self).__name__,
                 self.name,
             )
-        before, self.__state = self.__state, state
+        before, self.__state, self.__owner_pid = self.__state, state, os.getpid()
         try:
             watchdog.watch(self.__key, pickle.dumps(self))
         except Exception:

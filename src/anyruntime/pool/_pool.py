@@ -25,7 +25,7 @@ from .._core.errors import (
 from .._core.factory import DEFAULT_SPEC, Spec, create
 from .._core.forks import detach_from_parent
 from .._core.runtime import Runtime
-from .._core.tasks import cancel_all, uninterrupted
+from .._core.tasks import cancel_all, to_the_end
 from .._core.twins import DropWatch, twin_of
 from ._factory import SandboxFactory, Setup, SetupFailed, is_transient
 
@@ -168,7 +168,7 @@ class Pool:
         if self._drop_watch:
             self._drop_watch.cancel()
         self._mark_closed()
-        await uninterrupted(self._empty(), _NOT_EMPTIED)
+        await to_the_end(self._empty, _NOT_EMPTIED)
 
     async def __aenter__(self) -> Self:
         return await self.start()

@@ -42,7 +42,7 @@ from ..errors import (
     printable,
 )
 from ..options import DEFAULT_IMAGE
-from ..utils import ProgramFailed, gather_all, retrying, run_program
+from ..utils import ProgramFailed, gather_all, on_failure, retrying, run_program
 from ._command import DEFAULT_PATH, Launch, guest_command, isolating
 from ._config import BubblewrapConfig
 from ._folder import SandboxFolder, is_sandbox_name, list_folders
@@ -267,7 +267,7 @@ class BubblewrapRuntime(ChannelRuntime):
     async def _snapshot(self, request: SnapshotRequest) -> Snapshot:
         config, store, upper = self.config, self._store, self._current_sandbox().folder.upper
         stored = _StoredSnapshot(store, f"anyruntime-snapshot:{os.urandom(8).hex()}")
-        async with self._taking_snapshot():
+        async with on_failure(stored.remove), self._taking_snapshot():
             spared = [mount.target for mount in config.mounts]
             if path := await self._changed_mount(spared=spared, watched=[*config.tmpfs]):
                 raise Unsupported(
@@ -279,7 +279,6 @@ class BubblewrapRuntime(ChannelRuntime):
                 await store.save_snapshot(stored.name, self._image, upper, source=self.name)
                 self._lifecycle.check_running()  # A removal would have taken files meanwhile.
             except Exception:
-                await stored.remove()
                 self._lifecycle.check_running()
                 raise
         if request.keep:
