@@ -1,6 +1,8 @@
 """However a start or a stop ends, nothing remains."""
 
 import asyncio
+import gc
+import weakref
 
 import pytest
 
@@ -119,6 +121,17 @@ async def test_use_from_another_loop_is_explained(spec):
         with pytest.raises(ar.SandboxError, match="event loop that started it"):
             await asyncio.to_thread(asyncio.run, rt.run(["true"]))
         assert (await rt.run(["true"])).ok
+
+
+async def test_a_stopped_runtime_leaves_its_channel_to_no_garbage_collection(spec):
+    gc.disable()
+    try:
+        async with ar.create(spec) as rt:
+            assert (await rt.run(["true"])).ok
+            channel = weakref.ref(rt._channel)
+        await until(lambda: channel() is None, 5)
+    finally:
+        gc.enable()
 
 
 def test_a_sandbox_ends_with_its_event_loop(spec):

@@ -254,6 +254,9 @@ class ChannelRuntime(Runtime):
         await self._networking.close()
         await self._egress.close()
         await self._destroy()
+        # Only a full garbage collection frees a runtime, and each object that is left prolongs it.
+        for name in ("_channel", "_link", "_lifetime_timer"):
+            vars(self).pop(name, None)
 
     async def _alive(self) -> bool:
         try:

@@ -90,6 +90,8 @@ class Service(ChannelRuntime):
         )
         self._names, self._own_networks = plan.names(), {*plan.services[owner].get("networks", ())}
         self._connecting: asyncio.Task[None] | None = None
+        self._active_at = 0.0
+        """This is the time of its last activity, once it has stopped."""
         self._started_at: str | None = None
         """This is set once the project is up. A later start has lost the service's processes."""
 
@@ -129,7 +131,7 @@ class Service(ChannelRuntime):
     def _last_active(self) -> float:
         if self._connecting and not self._connecting.done():  # A call is waiting for its guest.
             return asyncio.get_running_loop().time()
-        return self._channel.last_active() if hasattr(self, "_channel") else 0.0
+        return self._channel.last_active() if hasattr(self, "_channel") else self._active_at
 
     async def _reconnect(self) -> None:
         has_worked = bool(self._guest_account) and self._started_at is not None
@@ -230,6 +232,7 @@ class Service(ChannelRuntime):
 
     async def _stop(self) -> None:
         await cancel_all([self._connecting] if self._connecting else [])
+        self._active_at = self._last_active()
         await super()._stop()
 
     async def _destroy(self) -> None:

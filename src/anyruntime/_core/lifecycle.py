@@ -62,7 +62,7 @@ class Lifecycle:
     """It hears of the error at once, whereas `start` raises it only after the clean-up."""
     _shared_snapshot: SharedSnapshot | None = None
     _at_loop_end: AtLoopEnd | None = None
-    _is_making_task = False
+    _is_making_task = _is_removed = False
 
     def __init__(self, runtime: Managed, original: Callable[[], object]) -> None:
         """`runtime` is the twin of `original`, which is the object that the user has."""
@@ -76,6 +76,7 @@ class Lifecycle:
         self._starting: asyncio.Task[None] | None = None
         """It is dropped once the sandbox runs."""
         self._stopping: asyncio.Task[None] | None = None
+        """It is dropped once it has succeeded."""
         self._deadlines: asyncio.Task[None] | None = None
         self._running_on: asyncio.AbstractEventLoop | None = None
         self._gone: SandboxGone | None = None
@@ -204,7 +205,8 @@ class Lifecycle:
         """Record why the sandbox is over, and begin to remove what is left of it."""
         self.note_end(why)
         has_begun = self._starting or self._running_since
-        if has_begun and not (self._stopping or self._is_making_task or self._is_inherited):
+        is_handled = self._stopping or self._is_making_task or self._is_removed
+        if has_begun and not (is_handled or self._is_inherited):
             self._is_making_task = True  # An eager task comes back here before it is returned.
             try:
                 self._stopping = in_background(self._tear_down(self._starting))
@@ -235,6 +237,8 @@ class Lifecycle:
         mark_retrieved(stopping)
         if not stopping.cancelled():
             self._ignore_loop_end()
+            if not stopping.exception():
+                self._stopping, self._is_removed = None, True
         if not self._waiting_stops:
             log_failure(stopping, self._not_removed)
 

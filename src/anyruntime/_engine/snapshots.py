@@ -71,7 +71,7 @@ async def take(rt: ContainerSandbox, keep: bool) -> Snapshot:
         # A commit can fail on a file that changes size as it is read. A pause is the last
         # resort, as it takes time from running commands.
         async with in_turn((rt.id, "pause")):
-            with rt._channel.paused():
+            with (await rt._current_channel()).paused():
                 image = await _commit(rt, container, pause=True)
     if keep:
         image.disown()
