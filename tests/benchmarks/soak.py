@@ -96,7 +96,7 @@ def parse_arguments():
     parser.add_argument("backend", choices=SIZES)
     parser.add_argument("--sandboxes", type=int, help="alive at once")
     parser.add_argument("--few", type=int, help="the count to compare with; a tenth by default")
-    parser.add_argument("--visits", type=int, default=7, help="to each of the two counts")
+    parser.add_argument("--visits", type=int, default=5, help="to each of the two counts")
     parser.add_argument("--episodes", type=int)
     parser.add_argument("--at-once", type=int, default=8, help="starts, and episodes")
     parser.add_argument("--seed", type=int, default=0)

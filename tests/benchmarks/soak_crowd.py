@@ -74,6 +74,7 @@ class Crowd:
                         await self._resize(count)
                         # A heap does not shrink, so only the first visit shows what a count needs.
                         sizes = await self._sizes() if visit == 0 else {}
+                        await self._warm_up()
                         for name, value in {**await self._times(), **sizes}.items():
                             samples[name].append(value)
                 await each(alive, lambda rt: work(rt, random.Random(rt.name), 3), len(alive))
@@ -87,6 +88,15 @@ class Crowd:
             self.growth.append(cost)
         for kind, seen in (await asyncio.to_thread(self._witness.alive)).items():
             assert len(seen) == count + 1, f"There are {len(seen)} {kind}, not {count + 1}"
+
+    async def _warm_up(self):
+        """Reach both counts from above, so that both have memory that was used lately.
+
+        A virtual machine may have to ask its host for any other, which is far slower.
+        """
+        count = len(self._alive)
+        await self._grow(count + BATCH)
+        await self._shrink(count)
         await asyncio.sleep(SETTLING_SECONDS)
 
     async def _grow(self, count):
