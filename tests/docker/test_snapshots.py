@@ -87,6 +87,28 @@ async def test_a_cancelled_one_is_removed_and_a_slow_one_is_not_idleness(engine,
     assert images_of(engine, rt) == []
 
 
+def test_one_that_nobody_learns_of_as_the_loop_ends_is_removed(engine):
+    rt, is_committed = ar.create(QUICK), asyncio.Event()
+
+    async def adapt():  # A snapshot's last step puts the sandbox's files back.
+        if images_of(engine, rt):
+            is_committed.set()
+            await asyncio.Event().wait()
+
+    async def episode():
+        async with rt:
+            rt._networking.adapt = adapt
+            await rt.snapshot()
+
+    async def main():
+        playing = asyncio.create_task(episode())
+        await is_committed.wait()
+        return playing
+
+    asyncio.run(main())
+    assert images_of(engine, rt) == []
+
+
 @pytest.mark.parametrize("status", [None, 502], ids=["cut", "bad_gateway"])
 async def test_one_whose_reply_is_lost_is_removed(engine, proxy, status):
     async def lose_reply(request):

@@ -173,8 +173,7 @@ class ContainerRuntime(ContainerSandbox):
 
     async def _snapshot(self, request: SnapshotRequest) -> Snapshot:
         try:
-            async with self._taking_snapshot():
-                return await snapshots.take(self, request.keep)
+            return await snapshots.take(self, request.keep)
         except EngineError as error:
             if not await self._alive():
                 raise self._lifecycle.why_gone() from None

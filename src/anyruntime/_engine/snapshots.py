@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -57,6 +57,15 @@ class _SnapshotImage(EngineResource):
 
 async def take(rt: ContainerSandbox, keep: bool) -> Snapshot:
     """Take a snapshot, or raise Unsupported if it would lack files that the sandbox wrote."""
+    async with AsyncExitStack() as undo, rt._taking_snapshot():
+        image = await _check_and_commit(rt)
+        await undo.enter_async_context(on_failure(image.remove))
+    if keep:
+        image.disown()
+    return Snapshot(rt, id=image.name, created=time.time(), source=rt.name)
+
+
+async def _check_and_commit(rt: ContainerSandbox) -> _SnapshotImage:
     container = await rt._engine.get(f"/containers/{rt.id}/json")
     if container is None:
         raise EngineError(404, "its container is gone", rt._engine.endpoint.product)
@@ -64,7 +73,7 @@ async def take(rt: ContainerSandbox, keep: bool) -> Snapshot:
     if not rt._shares_kernel and not container["HostConfig"]["ReadonlyRootfs"]:
         await _check_engine_sees_writes(rt)
     try:
-        image = await _commit(rt, container, pause=False)
+        return await _commit(rt, container, pause=False)
     except EngineError as error:
         if is_gateway_error(error):
             raise
@@ -72,10 +81,7 @@ async def take(rt: ContainerSandbox, keep: bool) -> Snapshot:
         # resort, as it takes time from running commands.
         async with in_turn((rt.id, "pause")):
             with (await rt._current_channel()).paused():
-                image = await _commit(rt, container, pause=True)
-    if keep:
-        image.disown()
-    return Snapshot(rt, id=image.name, created=time.time(), source=rt.name)
+                return await _commit(rt, container, pause=True)
 
 
 async def _check_mounts(rt: ContainerSandbox, container: dict[str, Any]) -> None:
