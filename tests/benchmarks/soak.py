@@ -87,8 +87,9 @@ def report_scale(crowd):
 
 
 def spread(values):
-    median = f"{statistics.median(values):.1f}"
-    return f"{median} ({min(values):.1f} to {max(values):.1f})" if values[1:] else median
+    """Each visit is shown in its order, as a cost that grows with history is in both medians."""
+    median, *visits = (f"{value:.1f}" for value in (statistics.median(values), *values))
+    return f"{median} ({', '.join(visits)})" if visits[1:] else median
 
 
 def parse_arguments():

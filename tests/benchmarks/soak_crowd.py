@@ -133,12 +133,13 @@ class Crowd:
         await leaks.removals()
         count = len(self._alive)
         batch = await self._grow(count + BATCH)
-        await self._shrink(count)
+        removing, _ = await timed(lambda: self._shrink(count))
         sample = (self._alive * COMMANDS)[:COMMANDS]
         true = await median_ms(lambda rt=rt: rt.run(["true"], check=True) for rt in sample)
         return {
             f"Start, {self._args.at_once} at a time (ms a sandbox)": batch,
             "One more start (ms)": start,
             "One stop (ms)": stop,
+            f"Stop and removal, {BATCH} at once (ms a sandbox)": 1000 * removing / BATCH,
             "`true` (ms)": true,
         }
