@@ -281,3 +281,16 @@ def test_a_loop_that_ends_while_the_folder_is_being_made_leaves_none(store, monk
     monkeypatch.setattr(SandboxFolder, "make", make_slowly)
     asyncio.run(main())
     assert [path.exists() for path in made] == [False]
+
+
+async def test_a_harness_that_ignores_sigchld_still_removes_its_sandbox(harness):
+    program = harness(f"""
+        from tests.support import leaks
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        with ar.sync.create({source_of(BUBBLEWRAP)}) as rt:
+            rt.shell("touch $(seq 300)", check=True)  # So many files take `rm`.
+            print(len(leaks.stored_sandboxes(os.getpid())))
+        leaks.wait_for_removals()
+        print(len(leaks.stored_sandboxes(os.getpid())))
+    """)
+    assert [await program.line(), await program.line(), await program.wait()] == ["1", "0", 0]

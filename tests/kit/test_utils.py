@@ -452,7 +452,7 @@ async def test_a_program_is_awaited_after_it_has_closed_its_pipes():
     assert failure.value.exit_code == 3
 
 
-async def test_a_program_is_not_run_if_its_exit_code_would_be_lost(harness):
+async def test_a_program_whose_exit_code_is_lost_does_not_pass_for_a_success(harness):
     program = harness("""
         from anyruntime.backends.utils import ProgramFailed, run_program
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)

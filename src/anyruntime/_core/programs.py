@@ -94,8 +94,6 @@ async def run_program(
     If the harness dies, the program dies at its next write. On Linux, it is also killed once it is
     seen to hold more than `max_memory` bytes. If it fails, its children are not waited for long.
     """
-    if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:  # Every program would seem to succeed.
-        raise ProgramFailed("this process ignores SIGCHLD, which hides exit codes")
     # asyncio's own subprocesses hang for ever if their event loop ends just as they start.
     pipe, parent, data = subprocess.PIPE, os.getpid(), input.encode()
     try:
@@ -120,6 +118,9 @@ async def run_program(
         pipes.close()
         if not is_over and os.getpid() == parent:  # A fork leaves it to its parent.
             await _kill(process)
+    # Every program would seem to succeed. It has been run, as a removal is judged by its effect.
+    if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
+        raise ProgramFailed("this process ignores SIGCHLD, which hides exit codes")
     stdout, stderr = (decode(bytes(output)) for output in pipes.outputs.values())
     if process.returncode:
         last_lines = "\n".join((stdout + stderr).strip().splitlines()[-20:])
