@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from contextlib import suppress
 
+import anyio
 import pytest
 
 import anyruntime as ar
@@ -102,11 +103,15 @@ async def test_a_pool_that_is_never_closed_ends_with_its_event_loop(harness):
 
 @pytest.mark.parametrize("turns", range(12))
 def test_a_loop_that_ends_during_a_close_finishes_it(site, turns):
+    async def close(pool):
+        async with anyio.create_task_group() as group:  # It cancels again at every turn.
+            group.start_soon(pool.close)
+
     async def main():
         pool = await ar.Pool("plain", setup=Setup()).start()
         await pool.warm()
         assert site.snapshots()
-        closing = asyncio.create_task(pool.close())
+        closing = asyncio.create_task(close(pool) if turns % 2 else pool.close())
         for _ in range(turns):
             await asyncio.sleep(0)
         return pool, closing

@@ -7,7 +7,7 @@ import logging
 import os
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any, TypeVar
@@ -85,7 +85,9 @@ async def to_the_end(
         await uninterrupted(first, if_failed)
     except asyncio.CancelledError:
         if first.cancelled() and os.getpid() == pid:  # A fork leaves it to its parent.
-            await asyncio.wait([again := asyncio.ensure_future(clean_up())])
+            again = asyncio.ensure_future(clean_up())
+            with suppress(Exception, asyncio.CancelledError):
+                await uninterrupted(again)
             log_failure(again, if_failed)
         raise
 
