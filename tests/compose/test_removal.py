@@ -60,15 +60,20 @@ async def test_cancelling_at_any_moment_of_start(project, engine):
 
 
 @pytest.mark.parametrize("ending", ["failure", "end of the loop"])
-async def test_a_container_that_is_made_after_compose_has_ended(write, proxy, engine, ending):
+@pytest.mark.parametrize("landing", ["soon", "after the removal"])
+async def test_a_container_that_is_made_after_compose_has_ended(
+    write, proxy, engine, monkeypatch, ending, landing
+):
     """The engine goes on with a request that Compose has given up."""
-    asked, made = threading.Event(), asyncio.Event()
+    asked, is_over, made = threading.Event(), asyncio.Event(), asyncio.Event()
+    monkeypatch.setattr("anyruntime._compose.resources._LATE_CREATES", allowing_for_load(2))
+    monkeypatch.setattr("anyruntime._kit.resources._LATER_TRY_INTERVAL", 0.1)
 
     async def create(request):
         if request.query["name"].endswith("-side"):
             asked.set()
             await request.hang()
-            await asyncio.sleep(0.5)
+            await (asyncio.sleep(0.5) if landing == "soon" else is_over.wait())
             await request.forward(lose_reply=True)
             made.set()
         elif request.query["name"].endswith("-main") and ending == "failure":
@@ -78,7 +83,7 @@ async def test_a_container_that_is_made_after_compose_has_ended(write, proxy, en
             await request.forward()
 
     async def main():
-        file = write("services: {main: , side: }")
+        file = write("services: {main: {network_mode: none}, side: {network_mode: none}}")
         rt = ar.create(DOCKER, image=None, compose=file, docker_host=proxy.host)
         starting = asyncio.create_task(rt.start())
         await until(asked.is_set)
@@ -88,7 +93,12 @@ async def test_a_container_that_is_made_after_compose_has_ended(write, proxy, en
 
     proxy.on("POST /containers/create", create)
     await asyncio.to_thread(asyncio.run, main())
-    await made.wait()
+    is_over.set()
+    await until(made.is_set)
+    assert kinds(engine, os.getpid()) == (set() if landing == "soon" else {"container"})
+    await asyncio.sleep(0.1)
+    async with ar.create(DOCKER, docker_host=proxy.host, network="none"):
+        pass
     assert kinds(engine, os.getpid()) == set()
 
 

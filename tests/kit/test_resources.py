@@ -1,6 +1,7 @@
 """However its creation and its removal go, an OwnedResource is removed or stays watched."""
 
 import asyncio
+import pickle
 import random
 import subprocess
 import sys
@@ -67,6 +68,13 @@ async def test_a_forked_child_does_not_remove_what_its_parent_owns(harness, tmp_
     """)
     assert [await program.line(), await program.line()] == ["0 True", "False"]
     assert await program.wait() == 0
+
+
+async def test_a_copy_in_another_process_can_remove_it_as_the_watchdogs_does(harness, tmp_path):
+    file = await made(tmp_path / "f")
+    program = harness(f"import pickle; asyncio.run(pickle.loads({pickle.dumps(file)}).remove())")
+    assert (await program.wait(), file.path.exists()) == (0, False)
+    await file.remove()
 
 
 async def test_only_what_is_owned_is_removed(tmp_path):

@@ -199,7 +199,11 @@ print(steps > 20)
 
 
 @pytest.mark.timeout(600)
-async def test_a_loop_that_ends_at_any_step_of_an_episode_leaves_nothing(spec, harness, capfd):
+async def test_a_loop_that_ends_at_any_step_of_an_episode_leaves_nothing(
+    spec, harness, capfd, request
+):
     program = harness(ENDS_AT_EACH_STEP.format(spec=source_of(spec)))
     assert (await program.line(), await program.wait()) == ("True", 0)
     assert capfd.readouterr().err == ""
+    if spec.type == "docker":  # Those in doubt were taken from the watchdog.
+        assert leaks.containers_of(request.getfixturevalue("engine"), program.pid) == []

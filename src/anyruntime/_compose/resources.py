@@ -49,6 +49,7 @@ class ProjectResources(EngineResource):
     def expect_late_creates(self, worked_for: float) -> None:
         """Put off a removal, as the engine finishes requests that their sender has given up."""
         self._settles_at = time.monotonic() + min(max(worked_for, _LATE_CREATES), _LATEST_CREATES)
+        self._may_come_back = True
 
     async def _delete(self) -> bool:
         await asyncio.sleep(self._settles_at - time.monotonic())

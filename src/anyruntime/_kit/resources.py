@@ -68,6 +68,8 @@ class OwnedResource(ABC):
     """For how many seconds the watchdog tries to remove it."""
     pauses: ClassVar[tuple[float, float]] = (0.005, 0.5)
     """The first and the longest pause between the tries of a removal, in seconds."""
+    _may_come_back = False
+    """Set while an abandoned request may yet add to it. It is then removed once more, later."""
 
     def __init__(self, name: str, *, timeout: float = 60.0, location: Hashable = None) -> None:
         """`name` is unique within the class, and `timeout` bounds the retries of a removal.
@@ -80,10 +82,10 @@ class OwnedResource(ABC):
         self.__key = f"{type(self).__module__}.{type(self).__qualname__} {name}"
         self.__request: asyncio.Task[Any] | None = None
         self.__doubt_ends = self.__next_try = 0.0
-        self.__owner_pid = 0
+        self.__owner_pid: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_OwnedResource__request": None}
+        return {**vars(self), "_OwnedResource__request": None, "_OwnedResource__owner_pid": None}
 
     @abstractmethod
     async def _delete(self) -> bool:
@@ -141,7 +143,7 @@ class OwnedResource(ABC):
         RemovalFailed, or a warning that a create is still in doubt, the resource stays owned.
         A forked child leaves its parent's alone.
         """
-        if self.__owner_pid != os.getpid():
+        if self.__owner_pid not in (None, os.getpid()):  # The watchdog's copy has none.
             return
         if self.__request and not self.__request.done():
             await asyncio.wait([self.__request], timeout=grace)
@@ -154,7 +156,10 @@ class OwnedResource(ABC):
             elif not await self.__delete_if_made():
                 log.warning("It is not known whether %s %s was made.", self.kind, self.name)
                 return
-            self.disown()
+            if self._may_come_back:
+                self.__next_try = time.monotonic() + _LATER_TRY_INTERVAL
+            else:
+                self.disown()
         finally:
             self.__queue()
         self.__queue_stranded()
