@@ -130,6 +130,7 @@ def main():
         ("Measure", "Result"),
         (f"Time for {args.sandboxes} sandboxes", f"{crowd_seconds:.0f} s"),
         (f"Growing to {args.sandboxes} (ms a sandbox)", spread(crowd.growth)),
+        *((f"Removal at {n} (ms a sandbox)", spread(v)) for n, v in crowd.removals.items()),
         (f"Time for {args.episodes} episodes", f"{episode_seconds:.0f} s"),
         *((f"Episodes: {name}", count) for name, count in sorted(ran.outcomes.items())),
         ("Wrong results", len(ran.wrong)),

@@ -59,6 +59,8 @@ class Crowd:
         self._witness, self._args, self._alive = witness, args, []
         self.samples = {count: defaultdict(list) for count in (args.few, args.sandboxes)}
         """For each count and measure, one figure from each visit."""
+        self.removals = defaultdict(list)
+        """For each count, the milliseconds for each sandbox's stop and removal."""
         self.growth = []
         """The milliseconds for each sandbox, each time that it grew to the larger count."""
 
@@ -72,17 +74,18 @@ class Crowd:
                 for visit in range(args.visits):
                     for count, samples in self.samples.items():
                         await self._resize(count)
+                        await self._warm_up()
+                        times = await self._times()
                         # A heap does not shrink, so only the first visit shows what a count needs.
                         sizes = await self._sizes() if visit == 0 else {}
-                        await self._warm_up()
-                        for name, value in {**await self._times(), **sizes}.items():
+                        for name, value in (times | sizes).items():
                             samples[name].append(value)
                 await each(alive, lambda rt: work(rt, random.Random(rt.name), 3), len(alive))
             finally:
                 await self._shrink(0)
 
     async def _resize(self, count):
-        await self._shrink(count)
+        await self._shrink(count, self._args.at_once)
         cost = await self._grow(count)
         if count == self._args.sandboxes:
             self.growth.append(cost)
@@ -110,9 +113,12 @@ class Crowd:
         seconds, _ = await timed(lambda: each(more, add_one, self._args.at_once))
         return 1000 * seconds / max(len(more), 1)
 
-    async def _shrink(self, count):
+    async def _shrink(self, count, at_once=None):
         leaving, self._alive[count:] = self._alive[count:], []
-        await asyncio.gather(*(rt.stop() for rt in leaving))
+        if at_once:
+            await each(leaving, lambda rt: rt.stop(), at_once)
+        else:
+            await asyncio.gather(*(rt.stop() for rt in leaving))
         await leaks.removals()
 
     async def _sizes(self):
@@ -133,13 +139,14 @@ class Crowd:
         await leaks.removals()
         count = len(self._alive)
         batch = await self._grow(count + BATCH)
-        removing, _ = await timed(lambda: self._shrink(count))
+        seconds, _ = await timed(lambda: self._shrink(count))
+        self.removals[count].append(removal := 1000 * seconds / BATCH)
         sample = (self._alive * COMMANDS)[:COMMANDS]
         true = await median_ms(lambda rt=rt: rt.run(["true"], check=True) for rt in sample)
         return {
             f"Start, {self._args.at_once} at a time (ms a sandbox)": batch,
             "One more start (ms)": start,
             "One stop (ms)": stop,
-            f"Stop and removal, {BATCH} at once (ms a sandbox)": 1000 * removing / BATCH,
+            "Start, stop and removal (ms a sandbox)": batch + removal,
             "`true` (ms)": true,
         }
