@@ -84,7 +84,7 @@ bench: ENGINE = either
 bench: images compose wheels frameworks $(PEERS) .tools/swe-rex-wheels/fetched
 	$(ON_ENGINE) $(BIN)/python -m tests.benchmarks.bench $(ARGS)
 
-# For example: make soak BACKEND=bubblewrap ARGS="--sandboxes 10 --episodes 40 --seed 7"
+# For example: make soak BACKEND=bubblewrap ARGS="--sandboxes 50 --episodes 40 --seed 7"
 # Each backend gets a process of its own, and runs even if the one before it has failed.
 soak: ENGINE = either
 soak: BACKEND = docker bubblewrap
