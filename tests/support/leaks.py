@@ -100,12 +100,16 @@ def wait_for_watchdogs(root, before):
 
 
 def descriptors():
+    # glibc's malloc opens this for a moment, on whichever thread first shrinks a heap of its own.
+    read_by_malloc = [*map(os.stat, glob.glob("/proc/sys/vm/overcommit_memory"))]
     found = []
     for fd in map(int, os.listdir("/dev/fd")):
         try:
-            found.append((fd, os.fstat(fd).st_ino))
+            status = os.fstat(fd)
         except OSError:  # The listing's own.
             continue
+        if not any(os.path.samestat(status, other) for other in read_by_malloc):
+            found.append((fd, status.st_ino))
     return found
 
 
