@@ -457,7 +457,7 @@ async def test_a_program_whose_exit_code_is_lost_does_not_pass_for_a_success(har
         from anyruntime.backends.utils import ProgramFailed, run_program
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         try:
-            asyncio.run(run_program(["false"], os.environ))
+            asyncio.run(run_program(["sh", "-c", "sleep 600 & exit 1"], os.environ))
         except ProgramFailed as error:
             print(error)
     """)

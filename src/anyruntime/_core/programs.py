@@ -94,6 +94,8 @@ async def run_program(
     If the harness dies, the program dies at its next write. On Linux, it is also killed once it is
     seen to hold more than `max_memory` bytes. If it fails, its children are not waited for long.
     """
+    # Every program would seem to succeed. It is still run, as a removal is judged by its effect.
+    is_code_lost = signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN
     # asyncio's own subprocesses hang for ever if their event loop ends just as they start.
     pipe, parent, data = subprocess.PIPE, os.getpid(), input.encode()
     try:
@@ -105,7 +107,9 @@ async def run_program(
     pipes = _Pipes(process, data)
     try:
         async with asyncio.timeout(timeout):
-            while process.poll() is None or not (process.returncode or pipes.have_ended):
+            while (code := process.poll()) is None or not (
+                code or is_code_lost or pipes.have_ended
+            ):
                 if max_memory and _resident_bytes(process.pid) > max_memory:
                     raise ProgramFailed(f"it took more than {max_memory // 2**20} MiB of memory")
                 await (wait_for_exit(process, _POLL) if pipes.have_ended else pipes.wait(_POLL))
@@ -118,8 +122,7 @@ async def run_program(
         pipes.close()
         if not is_over and os.getpid() == parent:  # A fork leaves it to its parent.
             await _kill(process)
-    # Every program would seem to succeed. It has been run, as a removal is judged by its effect.
-    if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
+    if is_code_lost:
         raise ProgramFailed("this process ignores SIGCHLD, which hides exit codes")
     stdout, stderr = (decode(bytes(output)) for output in pipes.outputs.values())
     if process.returncode:
