@@ -3,6 +3,8 @@
 import asyncio
 import os
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -67,7 +69,7 @@ async def test_a_container_that_is_made_after_compose_has_ended(
     """The engine goes on with a request that Compose has given up."""
     asked, is_over, made = threading.Event(), asyncio.Event(), asyncio.Event()
     monkeypatch.setattr("anyruntime._compose.resources._LATE_CREATES", allowing_for_load(2))
-    monkeypatch.setattr("anyruntime._kit.resources._LATER_TRY_INTERVAL", 0.1)
+    monkeypatch.setattr("anyruntime._kit.resources._LATER_TRY_TIMEOUT", 60)
 
     async def create(request):
         if request.query["name"].endswith("-side"):
@@ -96,9 +98,11 @@ async def test_a_container_that_is_made_after_compose_has_ended(
     is_over.set()
     await until(made.is_set)
     assert kinds(engine, os.getpid()) == (set() if landing == "soon" else {"container"})
-    await asyncio.sleep(0.1)
+    later = SimpleNamespace(monotonic=lambda: time.monotonic() + 100)
+    monkeypatch.setattr("anyruntime._kit.resources.time", later)
     async with ar.create(DOCKER, docker_host=proxy.host, network="none"):
         pass
+    await leaks.removals()
     assert kinds(engine, os.getpid()) == set()
 
 

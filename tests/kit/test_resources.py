@@ -77,6 +77,20 @@ async def test_a_copy_in_another_process_can_remove_it_as_the_watchdogs_does(har
     await file.remove()
 
 
+@pytest.mark.parametrize("errors", [[], [ValueError("broken")]], ids=["removed", "failed"])
+async def test_one_that_may_come_back_stays_owned_until_its_time(tmp_path, errors):
+    file = await made(tmp_path / "f", *errors)
+    file._may_come_back_until = float("inf")
+    with suppress(ar.RemovalFailed):
+        await file.remove()
+    await (await made(tmp_path / "other")).remove()
+    assert (file.path.exists(), leaks.is_watched(file.name)) == (False, True)
+    file.path.touch()
+    file._may_come_back_until = 0.0
+    await file.remove()
+    assert (file.path.exists(), leaks.is_watched(file.name)) == (False, False)
+
+
 async def test_only_what_is_owned_is_removed(tmp_path):
     (kept := await made(tmp_path / "kept")).disown()
     (other := File(tmp_path / "other")).path.touch()

@@ -13,6 +13,8 @@ from .._engine.container import Container, EngineResource, list_ours, project_of
 # A request that Compose sent before it ended may take this long to show, or longer if the engine
 # has been slow with the earlier ones.
 _LATE_CREATES, _LATEST_CREATES = 2.0, 30.0
+# No wait is sure to be long enough, so the project is removed again after this many seconds.
+_SECOND_LOOK = 60.0
 
 
 async def _networks_and_volumes(engine: Engine, label: str) -> list[tuple[str, dict[str, Any]]]:
@@ -49,7 +51,7 @@ class ProjectResources(EngineResource):
     def expect_late_creates(self, worked_for: float) -> None:
         """Put off a removal, as the engine finishes requests that their sender has given up."""
         self._settles_at = time.monotonic() + min(max(worked_for, _LATE_CREATES), _LATEST_CREATES)
-        self._may_come_back = True
+        self._may_come_back_until = self._settles_at + _SECOND_LOOK
 
     async def _delete(self) -> bool:
         await asyncio.sleep(self._settles_at - time.monotonic())

@@ -68,8 +68,8 @@ class OwnedResource(ABC):
     """For how many seconds the watchdog tries to remove it."""
     pauses: ClassVar[tuple[float, float]] = (0.005, 0.5)
     """The first and the longest pause between the tries of a removal, in seconds."""
-    _may_come_back = False
-    """Set while an abandoned request may yet add to it. It is then removed once more, later."""
+    _may_come_back_until = 0.0
+    """An abandoned request may add to it until this monotonic time, so it stays owned that long."""
 
     def __init__(self, name: str, *, timeout: float = 60.0, location: Hashable = None) -> None:
         """`name` is unique within the class, and `timeout` bounds the retries of a removal.
@@ -150,14 +150,15 @@ class OwnedResource(ABC):
             await cancel_all([self.__request])
         if self.__state is _State.UNOWNED:
             return
+        began = time.monotonic()
         try:
             if self.__state is _State.EXISTS:
                 await self.delete()
             elif not await self.__delete_if_made():
                 log.warning("It is not known whether %s %s was made.", self.kind, self.name)
                 return
-            if self._may_come_back:
-                self.__next_try = time.monotonic() + _LATER_TRY_INTERVAL
+            if began < self._may_come_back_until:
+                self.__next_try = self._may_come_back_until
             else:
                 self.disown()
         finally:
@@ -282,10 +283,12 @@ class OwnedResource(ABC):
     async def __try_again(self) -> None:
         _backlog.pop(self.__key, None)
         is_settled = self.__state is not _State.IN_DOUBT or time.monotonic() > self.__doubt_ends
+        is_last = time.monotonic() >= self._may_come_back_until
         self.__next_try = time.monotonic() + _LATER_TRY_INTERVAL
         try:
             with suppress(Exception):  # Its failure has been reported already.
-                if await asyncio.wait_for(self._delete(), _LATER_TRY_TIMEOUT) or is_settled:
+                was_there = await asyncio.wait_for(self._delete(), _LATER_TRY_TIMEOUT)
+                if is_last and (was_there or is_settled):
                     self.disown()
         finally:
             self.__queue()
