@@ -131,6 +131,9 @@ def no_config():
             while await shell("pgrep -cxf 'sleep 601'") != "2\n":
                 await anyio.sleep(0.02)
             group.cancel_scope.cancel()
+        with anyio.move_on_after(30):  # A process that has had SIGKILL still needs a core to die.
+            while await shell("pgrep -cxf 'sleep 601'") != "0\n":
+                await anyio.sleep(0.02)
         seen["after a cancellation"] = await shell("pgrep -cxf 'sleep 601'")
         container = (await box.connection()).container
         await anyio.run_process(["docker", "kill", container])
