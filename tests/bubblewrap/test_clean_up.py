@@ -286,8 +286,8 @@ def test_a_loop_that_ends_while_the_folder_is_being_made_leaves_none(store, monk
 async def test_a_harness_that_ignores_sigchld_still_removes_its_sandbox(harness):
     program = harness(f"""
         from tests.support import leaks
-        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-        with ar.sync.create({source_of(BUBBLEWRAP)}) as rt:
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # slirp4netns would inherit that, and fail.
+        with ar.sync.create({source_of(BUBBLEWRAP)}, network="none") as rt:
             rt.shell("touch $(seq 300)", check=True)  # So many files take `rm`.
             print(len(leaks.stored_sandboxes(os.getpid())))
         leaks.wait_for_removals()
