@@ -85,6 +85,7 @@ __all__ = [
     "Unsupported",
     "backend_class",
     "backend_names",
+    "connect",
     "create",
     "gc",
     "list_sandboxes",
@@ -100,7 +101,7 @@ if _TYPE_CHECKING:
     from . import testing as testing
     from ._channel.runtime import ChannelRuntime
     from ._core.config import Compose, Mount, Network, RuntimeConfig
-    from ._core.inventory import gc, list_sandboxes, list_snapshots, remove_sandbox
+    from ._core.inventory import connect, gc, list_sandboxes, list_snapshots, remove_sandbox
     from ._core.owner import SandboxInfo
     from .backends.bubblewrap import BubblewrapConfig, BubblewrapRuntime
     from .backends.docker import DockerConfig, DockerRuntime
@@ -114,7 +115,7 @@ else:
     _LAZY = {
         "._channel.runtime": ("ChannelRuntime",),
         "._core.config": ("Compose", "Mount", "Network", "RuntimeConfig"),
-        "._core.inventory": ("gc", "list_sandboxes", "list_snapshots", "remove_sandbox"),
+        "._core.inventory": ("connect", "gc", "list_sandboxes", "list_snapshots", "remove_sandbox"),
         "._core.owner": ("SandboxInfo",),
         ".backends.bubblewrap": ("BubblewrapConfig", "BubblewrapRuntime"),
         ".backends.docker": ("DockerConfig", "DockerRuntime"),

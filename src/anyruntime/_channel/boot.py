@@ -50,6 +50,7 @@ _IMPORT = """
 exec(modules.pop("guest.importer"), {"modules": modules})
 from guest.server import main
 """
+_REQUIRE_SAFE = "from guest.door_python import exit_unless_safe; exit_unless_safe()\n"
 _SOURCES_WANTED = framing.frame(0, framing.OPEN)
 _HELLO = framing.frame(0, framing.HELLO)
 _NO_WORD = "it exited without a word"
@@ -104,10 +105,10 @@ def _with_filename(code: CodeType, name: str) -> CodeType:
     return code.replace(co_filename=name, co_consts=tuple(constants))
 
 
-def _boot_input(bytecode: bytes | None = None) -> bytes:
+def _boot_input(bytecode: bytes | None = None, needs_door: bool = False) -> bytes:
     bytecode = bytecode or _own_bytecode()
     receive = _RECEIVE.format(size=len(bytecode), sources_wanted=_SOURCES_WANTED.decode())
-    return loader_input(f"{receive}{_IMPORT}main()") + bytecode
+    return loader_input(f"{receive}{_IMPORT}{_REQUIRE_SAFE * needs_door}main()") + bytecode
 
 
 @cache
@@ -124,15 +125,16 @@ def last_words(link: Link) -> str:
     return printable(last_line, 300) or _NO_WORD
 
 
-async def boot(link: Link, cache_key: Hashable = None) -> None:
+async def boot(link: Link, cache_key: Hashable = None, needs_door: bool = False) -> None:
     """Start the guest on a link whose far end runs LOADER, unless that has been done.
 
     What its Python compiles is given to later ones that have the same `cache_key`, if there is one.
+    With `needs_door`, a root guest's Python is unusable if another user could change it.
     """
     if link._booted:
         return
     replies, bytecode = _Replies(link), _cached_bytecode.get(cache_key)
-    link.write(_boot_input(bytecode))
+    link.write(_boot_input(bytecode, needs_door))
     if await replies.one_of(_HELLO, _SOURCES_WANTED) == _SOURCES_WANTED:
         link.write(_sources_input(send_back=cache_key is not None))
         if cache_key is not None:

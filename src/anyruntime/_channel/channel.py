@@ -19,6 +19,7 @@ from .link import Link
 # Silence is counted in ticks, so that a stalled event loop is not blamed on the guest.
 _TICKS_PER_TIMEOUT = 8
 _TICKS_BEFORE_PING = 2
+_TICKS_BEFORE_NEW_STREAM = 4
 
 
 class Channel:
@@ -31,6 +32,7 @@ class Channel:
         explain_end: Callable[[], Awaitable[SandboxError]],
         on_end: Callable[[SandboxError, bool], None],
         memory_is_full: Callable[[], Awaitable[bool]] | None = None,
+        first_stream: int = 1,
     ) -> None:
         """`on_end` learns why the channel ended, and whether the event loop is closing.
 
@@ -41,7 +43,7 @@ class Channel:
         self._memory_is_full, self._saw_full_memory = memory_is_full, False
         self._memory_check: asyncio.Task[None] | None = None
         self._loop = asyncio.get_running_loop()
-        self._last_stream = 0
+        self._last_stream = first_stream - 1
         self._calls: dict[int, Call] = {}
         # Each pair is the newest stream at the time of a cancellation, and the cancelled stream.
         self._cancelled: deque[tuple[int, int]] = deque()
@@ -157,6 +159,7 @@ class Channel:
             await until_done(self._reader)
         if self._memory_check and not self._memory_check.done():
             await until_done(self._memory_check)
+        await self._link._wait_closed()
 
     def _stop_listening(self) -> None:
         self._sender.is_open = False
@@ -202,9 +205,11 @@ class Channel:
                 if stream in self._busy_streams:
                     self._busy_streams.remove(stream)
                     self.note_activity()
+        elif (stream, kind) == (0, framing.RECEIVED):
+            self._link._confirm(int.from_bytes(payload[:8], "big"))
         elif (stream, kind) == (0, framing.GOODBYE):
             message = framing.parse_message(payload)
-            if (reason := message.get("reason")) in ("lifetime", "idle"):
+            if (reason := message.get("reason")) in ("lifetime", "idle", "stopped"):
                 self.end(reason)
             elif reason == "host_gone":
                 self.give_up("it heard nothing from us for its `orphan_timeout`, and ended")
@@ -221,7 +226,10 @@ class Channel:
         if not self._calls or not self._sender.is_open:
             self._tick_handle = None
             return
-        self._silent_ticks = 0 if self._paused_until > self._loop.time() else self._silent_ticks + 1
+        is_excused = self._paused_until > self._loop.time() or self._link._is_resuming
+        self._silent_ticks = 0 if is_excused else self._silent_ticks + 1
+        if self._silent_ticks == _TICKS_BEFORE_NEW_STREAM:
+            self._link._suspect_cut()
         is_checking = self._memory_check is not None and not self._memory_check.done()
         if self._silent_ticks == _TICKS_BEFORE_PING:
             self._saw_full_memory = False

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from .._core.forks import keep_from_forks
 from .._core.tasks import start_task
+from .._guest.framing import ProtocolError
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 Sink = Callable[[bytes], bool]
@@ -47,6 +48,21 @@ class Link(ABC):
     async def __read_into(self, sink: Sink) -> None:
         while (data := await self.read()) and sink(data):
             pass
+
+    @property
+    def _is_resuming(self) -> bool:
+        """Whether it is mending a cut, for which it keeps a deadline of its own."""
+        return False
+
+    def _suspect_cut(self) -> None:  # noqa: B027
+        """The guest has been silent for long, as it is on a stream that was cut without a word."""
+
+    def _confirm(self, count: int) -> None:
+        """The guest has received this many bytes."""
+        raise ProtocolError("a receipt on a stream that cannot be resumed")
+
+    async def _wait_closed(self) -> None:  # noqa: B027
+        """Return once `close` has taken full effect."""
 
     def diagnostics(self) -> str:
         """What the guest's Python wrote to stderr, to explain a failed start."""

@@ -60,7 +60,7 @@ class Networking:
         """
         self._locate = locate
         self._channel, self._egress = channel, egress
-        self._proxy_port, self._neighbours = proxy_port, neighbours
+        self.proxy_port, self._neighbours = proxy_port, neighbours
         self.extra_hosts: Mapping[str, str] = {}
         self.open_env: Mapping[str, str] = {}
         self.own_files: OwnFiles | None = None
@@ -99,6 +99,13 @@ class Networking:
         variables = await self._open_proxy(channel or await self._channel()) if is_list else {}
         return variables | (_WITHOUT_LOOKUPS if self._lacks_resolver else {})
 
+    async def take_over(self, channel: Channel) -> None:
+        """Serve a sandbox that an earlier owner has left, whose commands may use its proxy."""
+        if self.proxy_port:
+            await self._open_proxy(channel)
+        self.is_adapted = True
+        await self.adapt(channel)
+
     async def _open_proxy(self, channel: Channel) -> dict[str, str]:
         async with in_turn((self, "proxy")):
             if not self._proxy_variables:
@@ -107,8 +114,8 @@ class Networking:
                 hostname = str((await _ask(channel, "own_names")).get("hostname"))
                 direct = [*self._neighbours, *filter(_HOSTNAME.fullmatch, [hostname])]
                 serve = partial(proxy.serve, self._dial)
-                listener = Listener(serve, self._proxy_port, clients=self._clients)
-                port = (await self._listen(listener, channel)).number
+                listener = Listener(serve, self.proxy_port, clients=self._clients, is_proxy=True)
+                port = self.proxy_port = (await self._listen(listener, channel)).number
                 self._proxy_variables = proxy.proxy_variables(port, direct)
         return self._proxy_variables
 

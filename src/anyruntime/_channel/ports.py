@@ -109,13 +109,14 @@ class Listener(Port):
         number: int = 0,
         host: str = LOOPBACK,
         clients: Clients | None = None,
+        is_proxy: bool = False,
     ) -> None:
         """Without `clients` to keep their number down, those past MAX_OUTBOUND wait."""
         super().__init__()
         self._handler, self.number, self._host, self._clients = handler, number, host, clients
         self._channel: Channel | None = None
         self._accepting: asyncio.Task[None] | None = None
-        self._closed = False
+        self._closed, self._is_proxy = False, is_proxy
 
     async def listen(self, channel: Channel) -> None:
         """With a new guest, this takes the same number again."""
@@ -147,7 +148,11 @@ class Listener(Port):
     def _call(self, channel: Channel, operation: str) -> Call:
         """What a sandbox's own lookups open and close must not keep it from idling out."""
         is_ours = self._host == LOOPBACK
-        request = {**self._request(operation), "is_service": not is_ours}
+        request = {
+            **self._request(operation),
+            "is_service": not is_ours,
+            "is_proxy": self._is_proxy,
+        }
         return channel.open(request, is_activity=is_ours)
 
     async def _accept_all(self, channel: Channel) -> None:

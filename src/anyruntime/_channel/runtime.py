@@ -9,7 +9,7 @@ from abc import abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from .._core.capabilities import Capability
 from .._core.config import NetworkPolicy, RuntimeConfig
@@ -56,6 +56,21 @@ class ConnectRequest:
     """Run Python 3.7 or newer with these arguments, and return its stdin and stdout."""
 
 
+RUN_LOADER = ConnectRequest(python_args=(*PYTHON_OPTIONS, "-c", LOADER))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Door:
+    """How further streams reach a running guest."""
+
+    resumes: bool = False
+    """Whether a stream that is cut is opened again. Set it where streams cross a network."""
+    fd: int | None = None
+    """A listening socket that the guest has inherited. Otherwise it makes one in the sandbox."""
+    facts: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """JSON that the backend gets back in `_adopt`. The sandbox can neither read nor change it."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Connection:
     link: Link
@@ -78,6 +93,8 @@ class Connection:
     mounts: Sequence[str] | None = None
     """Where files of others are mounted. Give it if the rest of /etc is the sandbox's own: under a
     policy, the guest then points the resolver and the package managers at the proxy."""
+    door: Door | None = None
+    """For a ReconnectingRuntime. Without one, the sandbox lacks the capability `reconnect`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,9 +161,14 @@ class ChannelRuntime(Runtime):
     async def _start(self) -> None:
         await self._open_channel()
         await self._networking.adapt(self._channel)
-        if (lifetime := self.config.lifetime) is not None:
+        self._watch_lifetime(self.config.lifetime)
+
+    def _watch_lifetime(self, seconds: float | None) -> None:
+        if self._lifetime_timer:
+            self._lifetime_timer.cancel()
+        if seconds is not None:
             self._lifetime_timer = asyncio.get_running_loop().call_later(
-                lifetime + _LIFETIME_GRACE, self._channel.end, "lifetime"
+                seconds + _LIFETIME_GRACE, self._channel.end, "lifetime"
             )
 
     async def _current_channel(self) -> Channel:
@@ -155,15 +177,8 @@ class ChannelRuntime(Runtime):
 
     async def _open_channel(self) -> None:
         config = self.config
-        connection = await self._connect(
-            ConnectRequest(python_args=(*PYTHON_OPTIONS, "-c", LOADER))
-        )
-        self._link, self.workdir = connection.link, connection.workdir
-        self._networking.extra_hosts = connection.extra_hosts
-        self._networking.open_env = connection.open_env
-        if connection.mounts is not None:
-            own_files = OwnFiles(mounts=connection.mounts, user_variables=config.env)
-            self._networking.own_files = own_files
+        connection = await self._connect(RUN_LOADER)
+        self._take_connection(connection)
         try:
             async with asyncio.timeout(config.start_timeout):
                 await boot(connection.link)
@@ -173,20 +188,42 @@ class ChannelRuntime(Runtime):
                 f"The guest of sandbox {self.name} did not start: {cause}. "
                 "Check that the sandbox can run Python 3.7 or newer."
             ) from error
+        await self._greet_guest(connection)
+
+    def _take_connection(self, connection: Connection) -> None:
+        self._link, self.workdir = connection.link, connection.workdir
+        self._networking.extra_hosts = connection.extra_hosts
+        self._networking.open_env = connection.open_env
+        if connection.mounts is not None:
+            own_files = OwnFiles(mounts=connection.mounts, user_variables=self.config.env)
+            self._networking.own_files = own_files
+
+    async def _greet_guest(self, connection: Connection, **more: object) -> dict[str, Any]:
+        """Set a new guest up, with `more` in the request, and return its answer."""
         abandoned = self._channel.abandoned if self._guest_tag else ()
+        self._make_channel(connection.link)
+        self._beat_within(connection.orphan_timeout)
+        return await self._set_up(connection, abandoned, more)
+
+    def _make_channel(self, link: Link, first_stream: int = 1) -> None:
+        self._link = link
         self._channel = Channel(
-            connection.link,
+            link,
             name=self.name,
-            response_timeout=config.response_timeout,
+            response_timeout=self.config.response_timeout,
             explain_end=self._explain_end,
             on_end=self._on_end,
             memory_is_full=self._memory_is_full,
+            first_stream=first_stream,
         )
-        if connection.orphan_timeout:
-            self._channel.beat(connection.orphan_timeout / _BEATS_PER_TIMEOUT)
-        await self._set_up(connection, abandoned)
 
-    async def _set_up(self, connection: Connection, abandoned: Sequence[int]) -> None:
+    def _beat_within(self, orphan_timeout: float | None) -> None:
+        if orphan_timeout:
+            self._channel.beat(orphan_timeout / _BEATS_PER_TIMEOUT)
+
+    async def _set_up(
+        self, connection: Connection, abandoned: Sequence[int], more: Mapping[str, object]
+    ) -> dict[str, Any]:
         config = self.config
         user = None if config.user is None else self._user(config.user)
         setup = {
@@ -201,6 +238,7 @@ class ChannelRuntime(Runtime):
             "idle_timeout": config.idle_timeout,
             "orphan_timeout": connection.orphan_timeout,
             "ulimits": dict(connection.ulimits),
+            **more,
         }
         try:
             own = await self._channel.open(setup).result()
@@ -223,6 +261,7 @@ class ChannelRuntime(Runtime):
                 f"The workdir {printable(self.workdir)} could not be created: {error.strerror}. "
                 "Set `workdir` to a folder that exists or can be made."
             ) from None
+        return own
 
     async def _explain_end(self) -> SandboxError:
         end = await self._inspect_exit()

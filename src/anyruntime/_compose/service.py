@@ -20,7 +20,7 @@ from .._core.requests import NetworkRequest
 from .._core.retries import unless_status
 from .._core.runtime import Runtime
 from .._core.tasks import cancel_all, start_task
-from .._engine.attach import AttachLink
+from .._engine.attach import exec_in
 from .._engine.client import Engine, EngineError, EngineUnreachable
 from .._engine.config import ContainerConfig, can_switch_users
 from .._engine.container import exit_of, memory_is_full, wait_for_exit
@@ -32,6 +32,7 @@ from .startup import Inspected
 
 # A container's processes die before the engine says that it has.
 _EXIT_NEWS_WAIT = 1.0
+_OF_ONE_CONTAINER = {Capability.SNAPSHOTS, Capability.RECONNECT}
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Service(ChannelRuntime):
         self._project, self._python = project, python
         self._engine, self._settings = project.engine, container["Config"]
         self._can_switch = can_switch_users(host["CapAdd"] or (), host["CapDrop"] or ())
-        self.capabilities = type(project.owner).capabilities - {Capability.SNAPSHOTS}
+        self.capabilities = type(project.owner).capabilities - _OF_ONE_CONTAINER
         # The project keeps the deadlines, as a guest that ended would not end its container.
         options: dict[str, object] = {"lifetime": None, "idle_timeout": None}
         if key != plan.main:
@@ -169,20 +170,15 @@ class Service(ChannelRuntime):
     async def _connect(self, request: ConnectRequest) -> Connection:
         if isinstance(self._python, SandboxError):
             raise self._python
-        body = {
-            "Cmd": [*GuestPython(is_copy=bool(self._python)).argv, *request.python_args],
-            "User": "0" if self._can_switch else self.config.user or "",
-            "WorkingDir": "/",
-            **dict.fromkeys(("AttachStdin", "AttachStdout", "AttachStderr"), True),
-        }
-        made = await self._engine.post(f"/containers/{self.id}/exec", body, repeatable=True)
-        streams = await self._engine.upgrade(f"/exec/{made['Id']}/start", {"Detach": False})
+        argv = [*GuestPython(is_copy=bool(self._python)).argv, *request.python_args]
+        user = "0" if self._can_switch else self.config.user or ""
+        link = await exec_in(self._engine, self.id, argv, user)
         # Commands get the proxy variables according to the policy of the moment.
         proxies, neighbours = self._project.proxies, self._project.plan.neighbours()
         added = {*proxy_variables(PROXY_PORT, neighbours).items(), *proxies.items()}
         env = dict(pair for pair in parse_env(self._settings["Env"]).items() if pair not in added)
         return Connection(
-            link=AttachLink(streams),
+            link=link,
             workdir=self.workdir,
             image_user=(self._settings["User"] or None) if self._can_switch else None,
             image_env=account_variables(env),

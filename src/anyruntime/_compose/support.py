@@ -46,7 +46,7 @@ class ComposeSupport(Runtime):
 
     def __init__(self, config: RuntimeConfig) -> None:
         if config.compose:
-            self.capabilities -= {Capability.SNAPSHOTS}
+            self.capabilities -= {Capability.SNAPSHOTS, Capability.RECONNECT}
         super().__init__(config)
 
     def _without_compose(self) -> object:

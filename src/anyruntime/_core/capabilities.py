@@ -18,6 +18,7 @@ class Capability(StrEnum):
     RESOURCE_LIMITS = "resource_limits"
     SNAPSHOTS = "snapshots"
     PTY = "pty"
+    RECONNECT = "reconnect"
 
     task_images = TASK_IMAGES
     user_switching = USER_SWITCHING
@@ -28,6 +29,7 @@ class Capability(StrEnum):
     resource_limits = RESOURCE_LIMITS
     snapshots = SNAPSHOTS
     pty = PTY
+    reconnect = RECONNECT
 
 
 def parse_capabilities(names: str | Iterable[str]) -> frozenset[Capability]:

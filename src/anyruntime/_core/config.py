@@ -32,7 +32,9 @@ LABEL_PREFIX = "anyruntime."
 DEFAULT_IMAGE = "python:3.12-slim"
 GIB = 1024**3
 
-Role = Literal["task", "build", "compose_file", "limit", "inherit", "narrows", "portable", "place"]
+Role = Literal[
+    "task", "build", "compose_file", "limit", "inherit", "narrows", "portable", "place", "access"
+]
 Roles = Mapping[Role, tuple[str, ...]]
 """Shared code finds a backend's options by their roles, which docs/writing-a-backend.md lists."""
 _OF_CONTAINERS = ("shm_gb", "tmpfs", "ulimits", "read_only", "extra_hosts")
@@ -128,6 +130,13 @@ class Model(BaseModel):
                 if isinstance(cause := problem.get("ctx", {}).get("error"), ConfigError):
                     invalid.has_nul_byte |= cause.has_nul_byte
             raise invalid from None
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A pickle from an earlier release lacks the options that have been added since."""
+        super().__setstate__(state)
+        for name, info in type(self).model_fields.items():
+            if name not in vars(self) and not info.is_required():
+                vars(self)[name] = info.get_default(call_default_factory=True)
 
     def __hash__(self) -> int:
         return hash(_hashable([getattr(self, name) for name in type(self).model_fields]))
@@ -246,9 +255,10 @@ class RuntimeConfig(Model):
     _roles: ClassVar[Roles] = {
         "task": (
             *("name", "snapshot", "compose", "user", "workdir", "env", "mounts", "network", "gpu"),
-            *("lifetime", "idle_timeout", *_OF_CONTAINERS),
+            *("lifetime", "idle_timeout", "linger", "keep_on_error", *_OF_CONTAINERS),
         ),
         "narrows": ("compose",),
+        "access": ("type", "start_timeout", "response_timeout"),
         "portable": ("platform", *_OF_CONTAINERS),
     }
     """Each subclass lists only the options that it adds to a role."""
@@ -270,6 +280,8 @@ class RuntimeConfig(Model):
     snapshot: Annotated[Text | None, BeforeValidator(_snapshot_id)] = None
     lifetime: OptionalDuration = None
     idle_timeout: OptionalDuration = None
+    linger: OptionalDuration = None
+    keep_on_error: OptionalDuration = None
     start_timeout: Duration = 120.0
     response_timeout: Duration = 20.0
 
@@ -379,4 +391,6 @@ _NEEDS = {
     "gpu": Capability.RESOURCE_LIMITS,
     "compose": Capability.COMPOSE,
     "snapshot": Capability.SNAPSHOTS,
+    "linger": Capability.RECONNECT,
+    "keep_on_error": Capability.RECONNECT,
 }

@@ -1,15 +1,20 @@
-"""Finding our sandboxes and snapshots, and removing sandboxes that nobody owns."""
+"""Finding our sandboxes and snapshots, connecting to one, and removing what nobody owns."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from .arguments import check_type
+from .capabilities import Capability, parse_capabilities
+from .errors import ConfigError, SandboxGone, printable
 from .factory import Spec, backend_class, create, resolve_config
 from .owner import SandboxInfo
 from .provider import Provider
 from .runtime import Runtime
 from .snapshots import Snapshot
+
+SHORT_ID = 12
 
 
 class _HookProvider(Provider):
@@ -49,6 +54,49 @@ async def list_snapshots(spec: Spec, **options: Any) -> list[Snapshot]:
     return sorted(await _provider(spec, options).list_snapshots(), key=lambda found: found.created)
 
 
+def named(listed: Iterable[SandboxInfo], name_or_id: str) -> SandboxInfo | None:
+    """Find a sandbox by its name, or by its id, whole or as short as `runtime ls` shows it."""
+    check_type(name_or_id, str, "name_or_id", "Pass a sandbox's `name` or `id`.")
+    wanted = name_or_id.strip().lower()
+    if not wanted:
+        raise ConfigError("The sandbox's name is empty. See `runtime ls`.")
+    for found in listed:
+        short_id = found.id[:SHORT_ID] if found.id != found.name else found.id
+        if wanted in (found.name.lower(), found.id.lower(), short_id.lower()):
+            return found
+    return None
+
+
+def no_such_sandbox(name_or_id: str, backends: str) -> SandboxGone:
+    return SandboxGone(
+        f"No sandbox {printable(name_or_id, 100)!r} is running on {backends}. It may have ended: "
+        "see `runtime ls`."
+    )
+
+
+async def connect(
+    spec: Spec, name_or_id: str, *, require: Iterable[str] = (), **options: Any
+) -> Runtime:
+    """Return a started Runtime on a running sandbox, with its workdir, user, `env` and policy.
+
+    It becomes the owner of a sandbox that has none. Beside a living owner it is a visitor, whose
+    `stop()` only leaves. Of `spec` and `options`, only the timeouts and the way to reach the
+    backend count. Raises SandboxGone if no such sandbox runs.
+    """
+    required, given = parse_capabilities(require), resolve_config(spec, options)
+    access = {k: v for k, v in given._given().items() if k in given._options_for("access")}
+    runtime = create(type(given)(**access))
+    runtime._require(Capability.RECONNECT, "connect()")
+    found = named(await runtime._twin._list(), name_or_id)
+    if not (found and found.is_running):
+        raise no_such_sandbox(name_or_id, given.type)
+    runtime.name, runtime.id = found.name, found.id
+    runtime._connects_to, runtime._required = found, required
+    await runtime.start()
+    runtime._defaults = runtime._twin._defaults
+    return runtime
+
+
 async def remove_sandbox(spec: Spec, sandbox: SandboxInfo, **options: Any) -> None:
     """Remove one that `list_sandboxes` found. If its owner lives, the owner's calls fail."""
     check_type(sandbox, SandboxInfo, "sandbox", "Pass one from list_sandboxes().")
@@ -56,9 +104,13 @@ async def remove_sandbox(spec: Spec, sandbox: SandboxInfo, **options: Any) -> No
 
 
 async def gc(spec: Spec, *, dry_run: bool = False, **options: Any) -> list[SandboxInfo]:
-    """Remove and return the sandboxes whose owner is known to be dead. Snapshots are kept."""
+    """Remove and return the sandboxes whose owner is known to be dead.
+
+    Snapshots are kept, and so is a sandbox that lingers.
+    """
     provider = _provider(spec, options)
-    orphans = [found for found in await provider.list_sandboxes() if found.owner_state == "dead"]
+    listed = await provider.list_sandboxes()
+    orphans = [found for found in listed if found.owner_state == "dead" and not found.lingers]
     failure = None
     for sandbox in [] if dry_run else orphans:
         try:

@@ -36,9 +36,8 @@ class Managed(events.Named, Protocol):
     billed: ClassVar[bool]
     _lifecycle: Lifecycle
 
-    async def _start(self) -> None: ...
+    async def _start_or_connect(self) -> None: ...
     async def _stop(self) -> None: ...
-    def _check_required(self) -> None: ...
 
 
 async def _expiry(
@@ -60,6 +59,8 @@ async def _expiry(
 class Lifecycle:
     on_failed_start: Callable[[Exception], None] | None = None
     """It hears of the error at once, whereas `start` raises it only after the clean-up."""
+    is_detached = is_dropped = False
+    """Whether it has ended by `detach`, or because the user has dropped it."""
     _shared_snapshot: SharedSnapshot | None = None
     _at_loop_end: AtLoopEnd | None = None
     _is_making_task = _is_removed = False
@@ -160,19 +161,23 @@ class Lifecycle:
 
     def _watch_for_drop(self) -> None:
         if (original := self._original()) is not None:
+            outcome = "left to linger" if self._runtime.config.linger else "being stopped"
             self._drop_watch = DropWatch(
                 original,
-                f"Sandbox {self._name} was dropped while it ran, so it is being stopped. "
+                f"Sandbox {self._name} was dropped while it ran, so it is {outcome}. "
                 "Use a `with` block, or call stop().",
-                self._stop_quietly,
+                self._stop_after_drop,
             )
+
+    async def _stop_after_drop(self) -> None:
+        self.is_dropped = True
+        await self._stop_quietly()
 
     async def _start_or_explain(self) -> None:
         """Any step may be the one that finds no descriptor, even an import."""
         try:
             with events.lifecycle(self._runtime, "start"):
-                await self._runtime._start()
-                self._runtime._check_required()  # A start may take a capability away.
+                await self._runtime._start_or_connect()
             self._running_since = time.monotonic()
         except Exception as error:
             if not lacks_descriptors(error):

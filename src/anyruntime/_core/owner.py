@@ -16,6 +16,10 @@ from .errors import lacks_descriptors
 NAME_LABEL = "anyruntime.name"
 OWNER_LABEL = "anyruntime.owner"
 PROJECT_LABEL = "anyruntime.project"
+# A sandbox with this label may outlive its owner, and ends itself if no other claims it.
+LINGER_LABEL = "anyruntime.linger"
+# This holds the secret that lets a harness connect. No listing shows it.
+KEY_LABEL = "anyruntime.key"
 
 OwnerState = Literal["alive", "dead", "unknown"]
 
@@ -127,15 +131,31 @@ class SandboxInfo:
     created: float
     """Seconds since the epoch."""
     labels: Mapping[str, str] = field(repr=False, hash=False)
+    is_running: bool = field(default=True, compare=False)
+    """False if the backend knows that it has not started yet, or has ended."""
+    _key: str = field(default="", repr=False, compare=False)
 
     @classmethod
     def from_labels(
-        cls, type: str, labels: Mapping[str, str], created: float | str, id: str = ""
+        cls,
+        type: str,
+        labels: Mapping[str, str],
+        created: float | str,
+        id: str = "",
+        *,
+        is_running: bool = True,
     ) -> SandboxInfo:
         """Its name is in `labels`, and is its id by default. `created` may be an ISO 8601 time."""
         name = labels[NAME_LABEL]
         at = timestamp_of(datetime.fromisoformat(created)) if isinstance(created, str) else created
-        return cls(type=type, id=id or name, name=name, created=at, labels=labels)
+        key = (labels := dict(labels)).pop(KEY_LABEL, "")
+        fields = {"type": type, "id": id or name, "name": name}
+        return cls(**fields, created=at, labels=labels, is_running=is_running, _key=key)
+
+    @property
+    def lingers(self) -> bool:
+        """Whether it runs with `linger` or `keep_on_error`, so that it may outlive `owner`."""
+        return self.is_running and bool(self.labels.get(LINGER_LABEL))
 
     @property
     def _owner(self) -> Owner | None:
@@ -143,7 +163,7 @@ class SandboxInfo:
 
     @property
     def owner(self) -> str | None:
-        """The harness, as pid@host."""
+        """The harness that started it, as pid@host."""
         owner = self._owner
         return f"{owner.pid}@{owner.host}" if owner else None
 

@@ -10,6 +10,7 @@ import re
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeVar, cast
@@ -20,6 +21,7 @@ from .capabilities import Capability, parse_capabilities
 from .copies import start_copies
 from .endpoint import Endpoint
 from .errors import ConfigError, SandboxError, Unsupported, UnsupportedOption, WrongType, suggestion
+from .keeping import detached, is_worth_debugging, tell_how_to_enter
 from .lifecycle import Lifecycle
 from .process import Job, Process, checked, input_bytes, run_to_completion
 from .provider import Provider
@@ -94,6 +96,10 @@ class Runtime(ABC):
     capabilities: frozenset[Capability] = frozenset()
     billed: ClassVar[bool] = False
     """True where a sandbox costs money or cluster capacity. It is then probed only by name."""
+    is_owner = True
+    """False for a visitor, which `connect` has found beside a living owner."""
+    _connects_to: SandboxInfo | None = None
+    _can_reconnect: ClassVar[bool] = False
     _required: frozenset[Capability] = frozenset()
     _why_lacking: Mapping[Capability, str] = MappingProxyType({})
     _optional: ClassVar[bool] = False
@@ -105,6 +111,9 @@ class Runtime(ABC):
         super().__init_subclass__(**options)
         if "__init__" in vars(cls):
             cls.__init__ = _on_twin(cls.__init__)  # type: ignore[method-assign]
+        # A backend that declares every flag may have been written before there was this one.
+        if not cls._can_reconnect and isinstance(cls.capabilities, frozenset):
+            cls.capabilities -= {Capability.RECONNECT}
 
     @_on_twin
     def __init__(self, config: RuntimeConfig) -> None:
@@ -211,6 +220,17 @@ class Runtime(ABC):
         """Never cancelled. Return once a sandbox can start from it."""
         self._refuse(Capability.SNAPSHOTS, "snapshot()")
 
+    async def _start_or_connect(self) -> None:
+        await self._start()
+        self._check_required()  # A start may take a capability away.
+
+    async def _prepare_to_leave(self, linger: float | None) -> None:
+        """Make the `_stop` that follows leave the sandbox running. Never cancelled."""
+        self._refuse(Capability.RECONNECT, "detach()")
+
+    async def _change_lifetime(self, seconds: float) -> None:
+        self._refuse(Capability.RECONNECT, "set_lifetime()")
+
     def _services(self) -> Mapping[str, Runtime]:
         return {}
 
@@ -277,6 +297,7 @@ class Runtime(ABC):
         """Destroy the sandbox, even if cancelled meanwhile. Safe to repeat, at any time.
 
         Raises RemovalFailed or AuthError if that fails. The end of a `with` block logs it instead.
+        A visitor only leaves.
         """
         if not self._defaults.is_view:
             await self._lifecycle.stop()
@@ -285,9 +306,51 @@ class Runtime(ABC):
         return await self.start()
 
     async def __aexit__(self, exc_type: object, *_: object) -> None:
-        if not self._defaults.is_view:
-            with self._lifecycle.logging_failed_removal():
-                await self._lifecycle.stop(quietly=exc_type is not None)
+        if self._defaults.is_view:
+            return
+        keep, error = self.config.keep_on_error, _[0] if _ else None
+        if keep and self.is_owner and self._lifecycle.running and is_worth_debugging(error):
+            with suppress(SandboxError):
+                await self._leave(keep)
+                tell_how_to_enter(self.name, self.config.type if self.billed else None, keep, error)
+        with self._lifecycle.logging_failed_removal():
+            await self._lifecycle.stop(quietly=exc_type is not None)
+
+    async def detach(self) -> None:
+        """Let go of a sandbox that has `linger`, and leave it running for `connect`.
+
+        Its commands run on, but calls in flight raise SandboxGone. A visitor only leaves.
+        """
+        self._require(Capability.RECONNECT, "detach()")
+        if self.is_owner and not self.config.linger:
+            raise Unsupported(
+                f"Sandbox {self.name} has no `linger`, so it cannot run on without its owner. "
+                "Create it with that option, or call stop()."
+            )
+        if not (self._defaults.is_view or self._lifecycle.is_detached):
+            await self._leave(self.config.linger)
+
+    async def _leave(self, linger: float | None) -> None:
+        async def leave() -> None:
+            async with in_turn((self._lifecycle, "network")):  # A change must end first.
+                self._lifecycle.check_running()
+                try:
+                    with events.lifecycle(self, "detach"):
+                        await self._twin._prepare_to_leave(linger)
+                    self._lifecycle.is_detached = True
+                    self._lifecycle.end(detached(self.name))
+                finally:
+                    await self._lifecycle.stop(quietly=True)
+
+        await uninterrupted(leave(), f"Sandbox {self.name} could not be left running")
+
+    async def set_lifetime(self, duration: Seconds) -> None:
+        """End the sandbox this long from now, in place of any earlier deadline."""
+        self._require_owner(Capability.RECONNECT, "set_lifetime()")
+        if not (seconds := arguments.parse_duration(duration, "duration")):
+            raise ConfigError("duration must be more than 0. To end the sandbox now, call stop().")
+        self._lifecycle.check_running()
+        await uninterrupted(self._twin._change_lifetime(seconds))
 
     async def _stop_or_warn(self) -> None:
         with self._lifecycle.logging_failed_removal():
@@ -508,7 +571,7 @@ class Runtime(ABC):
         """Change the egress policy, even if cancelled meanwhile. Returns once it is enforced."""
         from .config import parse_network
 
-        self._require(Capability.NETWORK_POLICY, "set_network()")
+        self._require_owner(Capability.NETWORK_POLICY, "set_network()")
         request = NetworkRequest(policy=parse_network(policy))
         self._lifecycle.check_running()
 
@@ -556,7 +619,7 @@ class Runtime(ABC):
 
         It lasts until it is deleted. With `keep=False`, it also goes when this process ends.
         """
-        self._require(Capability.SNAPSHOTS, "snapshot()")
+        self._require_owner(Capability.SNAPSHOTS, "snapshot()")
         if not isinstance(keep, bool):
             raise WrongType(f"keep must be True or False, not {keep!r}.")
         self._lifecycle.check_running()
@@ -582,8 +645,13 @@ class Runtime(ABC):
         image. If a start fails, the others are stopped and its error is raised. Stop each copy
         yourself: the snapshot that they share is deleted with the last of them.
         """
-        self._require(Capability.SNAPSHOTS, "fork()")
+        self._require_owner(Capability.SNAPSHOTS, "fork()")
         return await start_copies(self, n, parse_capabilities(require), options)
+
+    def _take_config(self, config: RuntimeConfig) -> None:
+        """Take the config of the sandbox that this runtime has connected to."""
+        self.config, self.network_policy = config, config.network
+        self._defaults = _Defaults(env=dict(config.env))
 
     def _inherit_defaults(self, source: Runtime, options: Mapping[str, object]) -> None:
         """Take what `bind` gave the source of a fork, unless an option takes its place."""
@@ -623,6 +691,14 @@ class Runtime(ABC):
     def _require(self, capability: Capability, feature: str) -> None:
         if capability not in self.capabilities:
             raise Unsupported(self._lacks(capability, feature))
+
+    def _require_owner(self, capability: Capability, feature: str) -> None:
+        self._require(capability, feature)
+        if not self.is_owner:
+            raise Unsupported(
+                f"{feature} is for the owner of sandbox {self.name}, and this runtime is a "
+                "visitor. Call it in the harness that owns the sandbox."
+            )
 
     def _check_required(self) -> None:
         for capability in sorted(self._required):

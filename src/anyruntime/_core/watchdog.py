@@ -10,6 +10,7 @@ from __future__ import annotations
 import fcntl
 import marshal
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -22,6 +23,12 @@ _PROGRAM = Path(__file__).with_name("watchdog_main.py")
 _SHELL = "/bin/sh"
 # Its stdout is the reading end of a second pipe. A line there wakes it, as does the pipe's end.
 _SLEEP = 'trap "" TERM; read -r _ <&1 || :; exec "$@" >&2'
+# The shell exits at once, so the program is no child that we would have to reap.
+_DISOWN = 'exec 3<&0; "$@" <&3 3<&- &'
+
+
+def _command() -> list[str]:
+    return [sys.executable, "-I", "-S", "-B", str(_PROGRAM)]
 
 
 def _can_sleep() -> bool:
@@ -36,8 +43,7 @@ def _can_sleep() -> bool:
 
 class _Process:
     def __init__(self) -> None:
-        command = [sys.executable, "-I", "-S", "-B", str(_PROGRAM)]
-        sleeps = _can_sleep()
+        command, sleeps = _command(), _can_sleep()
         theirs, ours = os.pipe()
         with open(theirs, "rb", 0), ExitStack() as undo:
             self._alarm = undo.enter_context(open(ours, "wb", 0))
@@ -79,8 +85,40 @@ class _Process:
         self._alarm.close()
 
 
+class _Caretaker:
+    """A second watchdog, which acts on each order at once. It exits when it has none left."""
+
+    def __init__(self) -> None:
+        self._socket: socket.socket | None = None
+
+    def send(self, order: bytes) -> None:
+        if self._socket:
+            with suppress(OSError):  # It takes no more orders, so start another.
+                return self._socket.sendall(order)
+            self._socket.close()
+        self._socket, theirs = socket.socketpair()
+        keep_from_forks(self._socket.fileno())
+        with theirs:
+            subprocess.run(
+                [_SHELL, "-c", _DISOWN, "sh", *_command(), "now"],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd="/",
+                start_new_session=True,
+                check=False,
+            )
+        return self._socket.sendall(order)
+
+    def close(self) -> None:
+        if self._socket:
+            self._socket.close()
+            self._socket = None
+
+
 class _Watchdog:
     def __init__(self) -> None:
+        self._caretaker = _Caretaker()
         self._lock = threading.Lock()
         self._orders: dict[str, bytes] = {}
         self._process: _Process | None = None
@@ -107,6 +145,14 @@ class _Watchdog:
                 self._tell(marshal.dumps((key, None, None)))
             if not self._orders:
                 self._dismiss()
+                self._caretaker.close()
+
+    def hand_over(self, key: str) -> None:
+        """Have an order carried out as if we had died. If that fails, it stays ours."""
+        with self._lock:
+            if order := self._orders.get(key):
+                self._caretaker.send(order)
+        self.forget(key)
 
     def _tell(self, order: bytes) -> None:
         if self._process:
@@ -124,6 +170,7 @@ class _Watchdog:
     def _reset_after_fork(self) -> None:
         if self._process:
             self._process.leave_to_parent()
+        self._caretaker.close()
         self._lock, self._orders, self._process = threading.Lock(), {}, None
 
 

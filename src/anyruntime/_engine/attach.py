@@ -1,10 +1,11 @@
-"""Use a container's attached stdin and stdout as a Link."""
+"""Use the stdin and stdout of a container, or of a further program in it, as a Link."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from .._channel.link import StreamLink, Streams
+from .client import Engine
 
 _HEADER_SIZE = 8
 _STDOUT = 1
@@ -53,3 +54,11 @@ class AttachLink(StreamLink):
         while not stdout and (data := await super().read()):
             stdout = self._frames.feed(data, self._note_stderr)
         return stdout
+
+
+async def exec_in(engine: Engine, container: str, argv: Sequence[str], user: str) -> AttachLink:
+    """Start a program in a running container. An empty `user` is the container's own."""
+    attached = dict.fromkeys(("AttachStdin", "AttachStdout", "AttachStderr"), True)
+    body = {"Cmd": argv, "User": user, "WorkingDir": "/", **attached}
+    made = await engine.post(f"/containers/{container}/exec", body, repeatable=True)
+    return AttachLink(await engine.upgrade(f"/exec/{made['Id']}/start", {"Detach": False}))

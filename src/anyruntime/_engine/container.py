@@ -73,6 +73,11 @@ class EngineResource(OwnedResource):
     def _is_transient(self, error: Exception) -> bool:
         return is_gateway_error(error)
 
+    async def _is_running(self) -> bool:
+        """A sandbox's network has the name of its container."""
+        found = await self._engine.get(f"/containers/{self.name}/json", timeout=self.patience)
+        return bool(found and found["State"]["Running"])
+
     async def remove_orphan(self) -> None:
         self._engine.timeout = self.patience
         await super().remove_orphan()
@@ -112,6 +117,17 @@ class Container(EngineResource):
         # It is safe to repeat, as the engine gives a name to one container only.
         create = repeated_on_gateway_errors(self.create)
         return await create(partial(self._post_create, body, platform))
+
+    async def adopt(self, inspected: dict[str, Any]) -> None:
+        """Stand for a container that another harness has made."""
+        joined = inspected["NetworkSettings"]["Networks"] or {}
+        self.has_route = bool(joined.keys() - {"none"})
+        if "none" not in joined:
+            self.network = self.network or await shared_network(self._engine, self.timeout)
+
+    def resources(self) -> list[OwnedResource]:
+        """Return all that must last as long as the container."""
+        return [self]
 
     def _socket_mount(self, socket: MountedSocket) -> dict[str, Any]:
         return socket.mount()
@@ -193,7 +209,7 @@ class Container(EngineResource):
     async def stop(self) -> None:
         """Like `remove`, but it returns once every process is dead, where that can be known."""
         await self._hang_up()
-        if self._init and await dies_within(_OWN_EXIT_WAIT, self._init):
+        if self._init and self.is_owned and await dies_within(_OWN_EXIT_WAIT, self._init):
             await self.remove_in_background()
         else:
             await self.remove()
@@ -209,7 +225,7 @@ class Container(EngineResource):
 
     async def remove(self, *, grace: float | None = None) -> None:
         await self._hang_up()
-        if self.is_on_gvisor:
+        if self.is_on_gvisor and self.is_owned:
             # A kill that meets gVisor's own exit can hold up the removal for minutes. gVisor leaves
             # a host process behind for each of its own that ran at one time, and during a kill,
             # containerd's shim takes a second to reap each of them past the 32nd.

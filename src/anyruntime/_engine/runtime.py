@@ -3,36 +3,51 @@
 from __future__ import annotations
 
 import asyncio
+import posixpath
 import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from .._channel import commands
-from .._channel.runtime import Connection, ConnectRequest, RouteRequest
+from .._channel.link import Link
+from .._channel.runtime import Connection, ConnectRequest, Door, RouteRequest
+from .._core.capabilities import Capability
 from .._core.config import DEFAULT_IMAGE
-from .._core.errors import BackendUnavailable, MachineLacks, SandboxError, StartFailed, printable
+from .._core.errors import (
+    BackendUnavailable,
+    MachineLacks,
+    SandboxError,
+    StartFailed,
+    gone,
+    printable,
+)
 from .._core.events import log
 from .._core.owner import SandboxInfo
 from .._core.process import Job
 from .._core.provider import Provider
 from .._core.requests import CommandRequest, SnapshotRequest
 from .._core.snapshots import Snapshot
+from .._kit.guest_python import GuestPython
+from .._kit.reconnecting import AdoptRequest, ReconnectingRuntime
+from .._kit.resources import OwnedResource
 from . import snapshots
+from .attach import exec_in
 from .client import Engine, EngineError, engine_errors
 from .config import ContainerConfig
-from .container import Container, list_ours, project_of
+from .container import Container, exit_of, list_ours, project_of
 from .images import Image, ensure_image, find_image, not_local, wanted_platform
 from .limits import checked_info
-from .mounted_socket import remove_stale_sockets
+from .mounted_socket import MOUNT_FOLDER, remove_stale_sockets
 from .networks import shared_network
 from .sandbox import ContainerSandbox
 from .trials import Testbed, check_dns_closes, keeps_reaching, require_isolation, throwaways
 
 # A program that cannot be executed or found gives one of these exit codes.
 _CANNOT_RUN = (126, 127)
+_ORPHAN_TIMEOUT = 120.0
 
 
 class EngineProvider(Provider, ABC):
@@ -68,7 +83,11 @@ class EngineProvider(Provider, ABC):
     async def _list(self, engine: Engine) -> list[SandboxInfo]:
         return [
             SandboxInfo.from_labels(
-                self.config.type, found["Labels"], found["Created"], found["Id"]
+                self.config.type,
+                found["Labels"],
+                found["Created"],
+                found["Id"],
+                is_running=found["State"] in ("running", "paused"),
             )
             for found in await list_ours(engine)
             if not project_of(found)
@@ -91,12 +110,13 @@ class EngineProvider(Provider, ABC):
             await snapshots.remove(engine, snapshot_id)
 
 
-class ContainerRuntime(ContainerSandbox):
+class ContainerRuntime(ContainerSandbox, ReconnectingRuntime):
     """A backend adds its `config_class`, and a `provider_class` that finds its engine."""
 
     provider_class: ClassVar[type[EngineProvider]]
     _own_provider: EngineProvider
-    _keeps_sandboxes_apart = _tries_socket = True
+    capabilities = ContainerSandbox.capabilities | {Capability.RECONNECT}
+    _keeps_sandboxes_apart = _tries_socket = _can_reconnect = True
 
     @property
     def _testbed(self) -> Testbed:
@@ -116,11 +136,54 @@ class ContainerRuntime(ContainerSandbox):
 
     async def _connect(self, request: ConnectRequest) -> Connection:
         await checked_info(await self._open_engine(), self.config)  # It refuses before any pull.
-        self._image = await self._obtain_image()
+        self._image, self._needs_door = await self._obtain_image(), self._may_linger
         connection = await super()._connect(request)
         if self.config.network == "open":  # Nothing of the user's runs yet.
             await self._check_isolation()
-        return replace(connection, mounts=await self._mount_targets())
+        mounts = await self._mount_targets()
+        door = self._door(image=vars(self._image), oci_runtime=self._oci_runtime)
+        # Otherwise a harness whose machine is lost would own the sandbox for ever.
+        silence = _ORPHAN_TIMEOUT if door.resumes and self.config.linger else None
+        has_own_dev = MOUNT_FOLDER not in map(posixpath.normpath, mounts)
+        return replace(
+            connection, mounts=mounts, door=door if has_own_dev else None, orphan_timeout=silence
+        )
+
+    def _door(self, **facts: object) -> Door:
+        return Door(resumes=not self._engine.endpoint.host.startswith("unix:"), facts=facts)
+
+    def _own_labels(self) -> dict[str, str]:
+        return self._reconnect_labels()
+
+    async def _inspect(self) -> dict[str, Any]:
+        with engine_errors(BackendUnavailable, f"inspect {self.name}"):
+            found: dict[str, Any] | None = await self._engine.get(f"/containers/{self.id}/json")
+        if not (found and found["State"]["Running"]):
+            raise gone(self.name, "lost", exit_of(found).cause)
+        return found
+
+    async def _find_sandbox(self, sandbox: SandboxInfo) -> Door:
+        engine, seconds = await self._open_engine(), self.config.start_timeout
+        self._container = self._container_class(engine, self.name, seconds)
+        self._container.id = self.id
+        return self._door()
+
+    async def _adopt(self, request: AdoptRequest) -> None:
+        found, self._image = await self._inspect(), Image(**request.facts["image"])
+        self._oci_runtime = request.facts["oci_runtime"]
+        self._container.is_on_gvisor = self._guest_is_on_gvisor
+        with engine_errors(BackendUnavailable, f"find the network of {self.name}"):
+            await self._container.adopt(found)
+
+    async def _dial_guest(self, request: ConnectRequest) -> Link:
+        settings = (await self._inspect())["Config"]
+        python = GuestPython(is_copy=settings["Entrypoint"][0].startswith(GuestPython.folder))
+        argv = python.argv_later(as_root=settings["User"].partition(":")[0] in ("", "0", "root"))
+        with engine_errors(BackendUnavailable, f"enter {self.name}"):
+            return await exec_in(self._engine, self.id, [*argv, *request.python_args], "")
+
+    def _sandbox_resources(self) -> Sequence[OwnedResource]:
+        return self._container.resources()
 
     async def _obtain_image(self) -> Image:
         engine, config = self._engine, self.config

@@ -111,7 +111,7 @@ class ContainerSandbox(ChannelRuntime):
 
     config_class = ContainerConfig
     config: ContainerConfig
-    capabilities = frozenset(Capability) - {Capability.COMPOSE}
+    capabilities = frozenset(Capability) - {Capability.COMPOSE, Capability.RECONNECT}
 
     _engine: Engine
     _image: Image
@@ -121,7 +121,7 @@ class ContainerSandbox(ChannelRuntime):
     """The container starts on this network, if it is not to use the one that all share."""
     _oci_runtime: str | None = None
     _python_volume: PythonVolume | None = None
-    _tries_socket = False
+    _tries_socket = _needs_door = False
 
     def __init__(self, config: ContainerConfig) -> None:
         super().__init__(config)
@@ -158,9 +158,10 @@ class ContainerSandbox(ChannelRuntime):
         info = await checked_info(self._engine, config)
         self._oci_runtime = config.oci_runtime or info.get("DefaultRuntime")
         launch = partial(self._launch_with, request.python_args)
+        key = (image.id, "with a door") if self._needs_door else image.id
         return Connection(
             link=await with_guest_python(
-                launch, image=image.name, guest_image=config.guest_image, key=image.id
+                launch, image=image.name, guest_image=config.guest_image, key=key
             ),
             workdir=workdir_of(image, config),
             # Without the right to switch, the engine has started the guest as that user.
@@ -190,6 +191,7 @@ class ContainerSandbox(ChannelRuntime):
     async def _launch(self, command: Sequence[str], *mounts: object) -> Link:
         """Start a container with the socket. If the engine refuses that, start one without."""
         spec = sandbox_container(self._image, self.config, command, mounts)
+        spec["Labels"] = {**spec["Labels"], **self._own_labels()}
         if hasattr(self, "_container"):
             await self._container.remove()
         key = self._engine.endpoint, self._oci_runtime
@@ -208,6 +210,9 @@ class ContainerSandbox(ChannelRuntime):
         else:  # Where it has worked before, the cause lies in this image or config.
             _socket_works.setdefault(key, False)
         return link
+
+    def _own_labels(self) -> dict[str, str]:
+        return {}
 
     def _may_mount_socket(self, spec: dict[str, Any]) -> bool:
         """In a folder of the host, the mount point would stay behind."""
@@ -228,6 +233,7 @@ class ContainerSandbox(ChannelRuntime):
         await check_settings_known(engine, self.id, config.container_overlay)
         key = self._bytecode_key()
         boot = partial(boot_guest, sandbox=self.name, timeout=config.start_timeout, cache_key=key)
+        boot = partial(boot, needs_door=self._needs_door)
         try:
             return await container.start_guest(boot, self._shares_kernel)
         except EngineError as error:

@@ -13,6 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
+    from .harness import Harness
     from .sandbox import Sandbox
 
 
@@ -49,8 +50,10 @@ class Call:
     # If this is true, the sandbox does not count as idle while the call is open.
     is_activity = True
 
-    def __init__(self, sandbox: Sandbox, stream: int, on_done: Callable[[int], None]) -> None:
-        self.sandbox, self.stream = sandbox, stream
+    def __init__(
+        self, sandbox: Sandbox, harness: Harness, stream: int, on_done: Callable[[int], None]
+    ) -> None:
+        self.sandbox, self.harness, self.wire, self.stream = sandbox, harness, harness.wire, stream
         self.done = False
         self._on_done = on_done
 
@@ -68,6 +71,10 @@ class Call:
 
     def cancel(self) -> None:
         raise Refusal("cancelled")
+
+    def abandon(self) -> None:
+        """React to the departure of its harness, which the sandbox outlives."""
+        self.attempt(self.cancel)
 
     def release(self) -> None:
         """Let go of descriptors and timers, however the call ended."""
@@ -89,5 +96,5 @@ class Call:
         if not self.done:
             self.done = True
             self.release()
-            self.sandbox.wire.send(message_frame(self.stream, kind, message))
+            self.wire.send(message_frame(self.stream, kind, message))
             self._on_done(self.stream)

@@ -38,12 +38,13 @@ class Command(Call):
         if request["timeout"] is not None:
             self.sandbox.loop.set_timer(self, request["timeout"], self._time_out)
         if request["announce"]:
-            self.sandbox.wire.send(frame(self.stream, STARTED))
+            self.wire.send(frame(self.stream, STARTED))
 
     def _launch(self, request: Message) -> int:
         sandbox, argv = self.sandbox, request["argv"]
         identity = sandbox.identity(request["user"])
-        env = sandbox.environment(identity, request["env"])
+        added = {} if self.harness is sandbox.owner else sandbox.visitor_env
+        env = sandbox.environment(identity, {**added, **request["env"]})
         if SCRIPT in request["inputs"]:
             argv = [*argv, f"/dev/fd/{SCRIPT_FD}"]
         if request["pty"]:
@@ -75,7 +76,7 @@ class Command(Call):
             os.chdir("/")
             for fd in {*child_ends.values()}:
                 os.close(fd)
-            loop, wire = sandbox.loop, sandbox.wire
+            loop, wire = sandbox.loop, self.wire
             for substream, fd in outputs.items():  # This need not delay the program's start.
                 self._outputs[substream] = OutputPipe(loop, wire, self.stream, substream, fd)
 
@@ -83,7 +84,7 @@ class Command(Call):
         self, inputs: list[int], child_ends: dict[int, int], outputs: dict[int, int]
     ) -> None:
         """A command with no input inherits our own descriptor 0, which is /dev/null."""
-        loop, wire = self.sandbox.loop, self.sandbox.wire
+        loop, wire = self.sandbox.loop, self.wire
         for substream in inputs:
             child_ends[_CHILD_FDS[substream]], ours = os.pipe()
             self._inputs[substream] = InputPipe(loop, wire, self.stream, substream, ours)
@@ -96,7 +97,7 @@ class Command(Call):
         except OSError as error:
             raise Refusal("exhausted", error) from None
         child_ends.update(dict.fromkeys((0, 1, 2), its))
-        loop, wire = self.sandbox.loop, self.sandbox.wire
+        loop, wire = self.sandbox.loop, self.wire
         terminal = TerminalInput(loop, wire, self.stream, STDIN, ours)
         self._inputs[STDIN] = self.sandbox.terminals[self.stream] = terminal
         outputs[STDOUT] = os.dup(ours)
@@ -106,7 +107,7 @@ class Command(Call):
         reason = "not found" if missing else os.strerror(code)
         newline = "\n" if substream == STDERR else "\r\n"  # A terminal adds the return.
         text = os.fsencode(f"{program[:4096]}: {reason}{newline}")
-        self.sandbox.wire.send(frame(self.stream, DATA, substream, text))
+        self.wire.send(frame(self.stream, DATA, substream, text))
         self.finish({"exit_code": 127 if missing else 126, "timed_out": False})
 
     def on_data(self, substream: int, data: memoryview) -> None:
@@ -117,6 +118,14 @@ class Command(Call):
 
     def on_credit(self, substream: int, amount: int) -> None:
         self._outputs[substream].grant(amount)
+
+    def abandon(self) -> None:
+        """The command runs on to its deadline, with no input. A terminal is hung up."""
+        is_terminal = self.stream in self.sandbox.terminals
+        for given in self._inputs.values():
+            (given.close if is_terminal else given.end)()
+        for output in self._outputs.values():
+            (output.close if is_terminal else output.discard)()
 
     def release(self) -> None:
         self.sandbox.loop.clear_timer(self)

@@ -31,7 +31,7 @@ class _Sending(Call):
         self.on_credit(STDOUT, INITIAL_CREDIT)
         # A small file is then read and answered in a single write.
         self._step()
-        if not self.done and not self.sandbox.wire.congested:
+        if not self.done and not self.wire.congested:
             self._step()
 
     def on_credit(self, substream: int, amount: int) -> None:
@@ -50,7 +50,7 @@ class _Sending(Call):
         else:
             # The last chunk may overdraw the credit, by less than the harness's allowance.
             self._credit -= len(chunk)
-            self.sandbox.wire.send_data(self.stream, STDOUT, chunk)
+            self.wire.send_data(self.stream, STDOUT, chunk)
 
     def release(self) -> None:
         self.sandbox.loop.remove_source(self)
@@ -96,7 +96,7 @@ class _Receiving(Call):
         credit = self._window.consume(len(data), hurry=now > self._last_credit + _LONGEST_SILENCE)
         if credit:
             self._last_credit = now
-            self.sandbox.wire.send_credit(self.stream, substream, credit)
+            self.wire.send_credit(self.stream, substream, credit)
 
 
 class Write(_Receiving):

@@ -2,7 +2,7 @@
 
 A call is one stream. The harness opens it, and the guest ends it with exactly one RESULT or ERROR.
 In between, bytes flow on its substreams, and a sender never has more in flight on one than the
-receiver has granted. Stream 0 carries HELLO and GOODBYE alone.
+receiver has granted. Stream 0 carries HELLO, GOODBYE and RECEIVED alone.
 """
 
 from __future__ import annotations
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 Message: TypeAlias = "dict[str, Any]"
 
 HELLO, GOODBYE, OPEN, STARTED, DATA, END, CREDIT, CANCEL, RESULT, ERROR = range(1, 11)
+# On a resumable stream, this says how many bytes have come, which the other end may then forget.
+RECEIVED = 11
 
 # These are the substreams. A file travels on STDIN into the sandbox and on STDOUT out of it.
 STDIN, STDOUT, STDERR, SCRIPT = range(4)
@@ -38,6 +40,13 @@ BULK_WINDOW = 4 * 1024 * 1024
 # A full pipe can hold this much. It is sent without credit when a command exits.
 EXIT_ALLOWANCE = 1024 * 1024
 
+# Each end of a resumable stream confirms what it has received in steps of this size, and holds
+# its bulk data back while the other has yet to confirm a whole buffer.
+CONFIRM_EVERY = 256 * 1024
+REPLAY_BUFFER = 4 * 1024 * 1024
+# The nth harness that connects to a guest numbers its streams from n times this.
+STREAMS_OF_A_HARNESS = 2**32
+
 MAX_GUEST_FRAME = EXIT_ALLOWANCE
 MAX_HARNESS_FRAME = 64 * 1024 * 1024
 MAX_GUEST_MESSAGE = 64 * 1024
@@ -45,12 +54,21 @@ MAX_GUEST_MESSAGE = 64 * 1024
 # The guest exits with one of these codes. Any other means that it was killed.
 EXIT_CODES = {"crash": 1, "host_gone": 64, "lifetime": 65, "idle": 66}
 
+# A root guest keeps its door here, with a link to the Python that a backend runs to reach it.
+DOOR_FOLDER = "/dev/.anyruntime-door"
+DOOR_PYTHON = DOOR_FOLDER + "/python3"
+
 _HEADER = Struct(">QBBI")
 _AMOUNT = Struct(">I")
 
 
 class ProtocolError(Exception):
     """The other end broke the rules of the channel."""
+
+
+def door_address(uid: int, sandbox: str) -> bytes:
+    """Only root can enter its folder. A guest that is not root has no other users to keep out."""
+    return (f"\0{sandbox}-door" if uid else f"{DOOR_FOLDER}/socket").encode()
 
 
 def frame(stream: int, kind: int, substream: int = 0, payload: bytes | memoryview = b"") -> bytes:
@@ -67,6 +85,10 @@ def message_frame(stream: int, kind: int, message: Message) -> bytes:
 
 def credit_frame(stream: int, substream: int, amount: int) -> bytes:
     return frame(stream, CREDIT, substream, _AMOUNT.pack(amount))
+
+
+def received_frame(count: int) -> bytes:
+    return frame(0, RECEIVED, 0, count.to_bytes(8, "big"))
 
 
 def parse_message(payload: bytes | memoryview, limit: int = MAX_GUEST_MESSAGE) -> Message:
@@ -126,11 +148,32 @@ class Decoder:
             yield (*header, part)
 
     def _begin(self, stream: int, kind: int, substream: int, size: int) -> None:
-        if not HELLO <= kind <= ERROR or substream > SCRIPT:
+        if not HELLO <= kind <= RECEIVED or substream > SCRIPT:
             raise ProtocolError("bytes that are not a frame")
         if size > self._max_payload:
             raise ProtocolError(f"an oversized frame of {size} bytes")
         self._header, self._missing = (stream, kind, substream), size
+
+
+class Replay:
+    """What one end has sent and the other has not confirmed, to send again after a cut."""
+
+    def __init__(self, start: int = 0) -> None:
+        self.start = start
+        """The count of bytes that were sent before the first of `data`."""
+        self.data = bytearray()
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.data) > REPLAY_BUFFER
+
+    def confirm(self, count: int) -> None:
+        """Forget the first `count` bytes of the stream. A count may come late, or twice."""
+        if count > self.start + len(self.data):
+            raise ProtocolError("a receipt for more than was sent")
+        if count > self.start:
+            del self.data[: count - self.start]
+            self.start = count
 
 
 class Window:

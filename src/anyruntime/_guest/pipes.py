@@ -92,8 +92,12 @@ class OutputPipe(_Pipe):
                 break
             self._send(data)
             room -= len(data)
+        self.discard()
+
+    def discard(self) -> None:
+        """Drop all further output, so that no writer waits."""
         if self._fd >= 0:
-            self._loop.watch(self._fd, READABLE, self._discard)
+            self._loop.watch(self._fd, READABLE, self._read_and_drop)
 
     def _forward(self) -> None:
         data = self._read(min(self._credit, _PIPE_SIZE))
@@ -102,7 +106,7 @@ class OutputPipe(_Pipe):
         if self._credit <= 0:
             self._loop.unwatch(self._fd)
 
-    def _discard(self) -> None:
+    def _read_and_drop(self) -> None:
         self._read(_PIPE_SIZE)
 
     def _send(self, data: bytes) -> None:

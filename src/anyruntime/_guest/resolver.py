@@ -61,9 +61,7 @@ class Resolver:
         self._asks_harness, self._neighbours = asks_harness, set(neighbours)
         self._domains = tuple(name for name in neighbours if name[0] == ".")
         if not asks_harness:
-            for name in list(self._waiting):
-                self.answer(name, None, False)
-            del self.unasked[:]
+            self.stop_asking()
         if asks_harness or neighbours:
             self._socket = self._socket or self._listen()
         elif self._socket:  # The port is left to the sandbox's own programs.
@@ -71,6 +69,13 @@ class Resolver:
             self._socket.close()
             self._socket = None
         return self._socket is not None
+
+    def stop_asking(self) -> None:
+        """Deny each name that the harness would have answered for. The port stays ours."""
+        self._asks_harness = False
+        for name in list(self._waiting):
+            self.answer(name, None, False)
+        del self.unasked[:]
 
     def _listen(self) -> _socket.socket | None:
         server = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)

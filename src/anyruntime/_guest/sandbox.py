@@ -1,29 +1,30 @@
-"""What every call shares: the loop, the wire, and the defaults that the harness has set."""
+"""What every call shares: the loop, the harnesses, and the defaults that the first has set."""
 
 from __future__ import annotations
 
 import os
 import time
-from _socket import socket
 
 from . import kernel
 from .children import Children
 from .disconnects import DisconnectWatcher
+from .door import Door
 from .framing import Message
+from .harness import Harness
 from .launch import DEFAULT_PATH, allow_limits
 from .loop import Loop
 from .pipes import TerminalInput
+from .ports import Ports
 from .process_tree import ProcessTrees
 from .resolver import Resolver
 from .shell import Shell
 from .users import Accounts, Identity, NoSuchUser
-from .wire import Wire
 
 _SET_BY_ENGINES = {"HOME", "HOSTNAME"}
 
 
 class Expired(BaseException):
-    """A time limit of the sandbox has passed. The argument says which."""
+    """A time limit has passed, or the owner has gone. The argument says which."""
 
 
 def _original_environment() -> dict[str, str]:
@@ -40,25 +41,31 @@ class Sandbox:
     def __init__(self) -> None:
         self.began = time.time()
         self.loop = Loop()
-        self.wire = Wire(self.loop)
+        self.owner: Harness | None = Harness(self.loop, 0, self._on_gone)
+        self.harnesses = {0: self.owner}
+        self._last_number = 0
+        self.door: Door | None = None
+        # The sandbox waits this many seconds for a new owner.
+        self.linger: float | None = None
+        # The owner leaves these: a sealed text for the next harness, and variables for visitors.
+        self.record: str | None = None
+        self.visitor_env: dict[str, str] = {}
         self.process_trees = ProcessTrees()
         self.children = Children(self.loop, self.process_trees)
         self.high_oom_score = kernel.HighOomScore()
         self.terminals: dict[int, TerminalInput] = {}
         self.shells: dict[int, Shell] = {}
-        self.listeners: dict[tuple[str, int], socket] = {}
+        self.ports = Ports(self.loop)
         self.disconnects = DisconnectWatcher(self.loop)
         self.resolver = Resolver(self.loop)
         self.busy_streams: set[int] = set()
         self._idle_timeout: float | None = None
-        self._orphan_timeout: float | None = None
+        self._lifetime_ends: float | None = None
         self._inherited_env = _original_environment()
 
     def configure(self, setup: Message) -> None:
         self._idle_timeout = setup.get("idle_timeout")
-        self._orphan_timeout = setup.get("orphan_timeout")
-        self.note_harness()
-        self._end_after("lifetime", setup.get("lifetime"))
+        self.set_lifetime(setup.get("lifetime"))
         self.limits = allow_limits(setup.get("ulimits", {}))
         self._accounts = Accounts(setup.get("image_user"))
         self._default_user: str | None = setup.get("user") or setup.get("image_user")
@@ -76,13 +83,46 @@ class Sandbox:
     def own_name(self) -> str:
         return self._accounts.resolve(str(os.getuid())).env.get("USER", "")[:256]
 
-    def note_harness(self) -> None:
-        if self._orphan_timeout:
-            self._end_after("host_gone", self._orphan_timeout)
+    def set_lifetime(self, seconds: float | None) -> None:
+        self._lifetime_ends = seconds and time.monotonic() + seconds
+        self._end_after("lifetime", seconds)
+
+    def lifetime_left(self) -> float | None:
+        return self._lifetime_ends and self._lifetime_ends - time.monotonic()
+
+    def admit(self) -> Harness:
+        """Add a harness that has come through the door. It is a visitor until it claims."""
+        number = self._last_number = self._last_number + 1
+        self.harnesses[number] = Harness(self.loop, number, self._on_gone)
+        return self.harnesses[number]
+
+    def set_owner(self, owner: Harness | None) -> None:
+        self.owner = owner
+        self._end_after("host_gone", None if owner else self.linger)
+        self.note_activity()
+
+    def release(self, harness: Harness) -> None:
+        """Let go of all that a harness holds. The sandbox ends with its owner unless it lingers."""
+        if harness is self.owner:
+            if not self.linger:
+                raise Expired("host_gone")
+            self.set_owner(None)
+            self.resolver.stop_asking()
+        for abandon in list(harness.on_leaving.values()):
+            abandon()
+        while harness.ports:
+            self.ports.abandon(harness.ports.pop())
+        if self.door:
+            self.door.recheck()
+
+    def _on_gone(self, harness: Harness) -> None:
+        self.release(harness)
+        del self.harnesses[harness.number]
 
     def note_activity(self) -> None:
         if self._idle_timeout is not None:
-            self._end_after("idle", None if self.busy_streams else self._idle_timeout)
+            is_idle = self.owner and not self.busy_streams
+            self._end_after("idle", self._idle_timeout if is_idle else None)
 
     def _end_after(self, reason: str, delay: float | None) -> None:
         def expire() -> None:

@@ -35,6 +35,9 @@ class Script(Call):
             timeout = self._request["timeout"]
             self.sandbox.loop.set_timer(self, timeout, lambda: self.attempt(self._time_out))
 
+    def abandon(self) -> None:
+        """The script keeps its deadline."""
+
     def release(self) -> None:
         self.sandbox.loop.clear_timer(self)
 

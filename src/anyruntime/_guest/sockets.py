@@ -5,7 +5,6 @@ from __future__ import annotations
 import _socket
 import errno
 import os
-from _struct import pack
 
 from .call import Call, Refusal
 from .framing import (
@@ -20,18 +19,7 @@ from .framing import (
     frame,
 )
 from .loop import READABLE, WRITABLE
-
-_BACKLOG = 1024
-_RESET_ON_CLOSE = pack("ii", 1, 0)
-
-
-def _stream_socket(host: str = "", fd: int | None = None) -> _socket.socket:
-    family = _socket.AF_INET6 if ":" in host else _socket.AF_INET
-    made = _socket.socket(
-        _socket.AF_UNIX if host[:1] == "/" else family, _socket.SOCK_STREAM, 0, fd
-    )
-    made.setblocking(False)
-    return made
+from .ports import RESET_ON_CLOSE, stream_socket
 
 
 class _Connection(Call):
@@ -51,7 +39,7 @@ class _Connection(Call):
         self._window, self._pending, self._harness_ended = Window(), bytearray(), False
         self._credit = 0
         self._write_error: OSError | None = None
-        self.sandbox.wire.send(frame(self.stream, STARTED))
+        self.wire.send(frame(self.stream, STARTED))
         self.on_credit(STDOUT, INITIAL_CREDIT)
 
     def _note_traffic(self) -> None:
@@ -78,7 +66,7 @@ class _Connection(Call):
 
     def _write(self) -> None:
         assert self._peer
-        loop, wire = self.sandbox.loop, self.sandbox.wire
+        loop, wire = self.sandbox.loop, self.wire
         self._note_traffic()
         try:
             written = os.write(self._write_fd, self._pending) if self._pending else 0
@@ -110,9 +98,9 @@ class _Connection(Call):
         if not data and self._write_error and self._write_error.errno == errno.ECONNRESET:
             raise self._write_error
         if data:
-            self.sandbox.wire.send_data(self.stream, STDOUT, data)
+            self.wire.send_data(self.stream, STDOUT, data)
         else:
-            self.sandbox.wire.send(frame(self.stream, END, STDOUT))
+            self.wire.send(frame(self.stream, END, STDOUT))
         self._credit -= len(data)
         self._reading = bool(data)
         if not data or self._credit <= 0:
@@ -137,7 +125,7 @@ class _Connection(Call):
             self.sandbox.loop.unwatch(self._peer.fileno())
             try:
                 if self._reading or self._writing:
-                    self._peer.setsockopt(_socket.SOL_SOCKET, _socket.SO_LINGER, _RESET_ON_CLOSE)
+                    self._peer.setsockopt(_socket.SOL_SOCKET, _socket.SO_LINGER, RESET_ON_CLOSE)
             except OSError:
                 pass
             self._peer.close()
@@ -155,7 +143,7 @@ class Connect(_Connection):
 
     def _dial(self) -> None:
         host = self._hosts.pop(0)
-        self._peer = _stream_socket(host)
+        self._peer = stream_socket(host)
         # The address is bytes, because text would make Python import a codec.
         code = self._peer.connect_ex(
             host.encode() if host[0] == "/" else (host.encode(), self._port)
@@ -183,25 +171,16 @@ class Listen(Call):
     """Opens a port on the sandbox's loopback or on `host`, which stays open until `Unlisten`."""
 
     def begin(self, request: Message) -> None:
-        host = request.get("host", "127.0.0.1")
-        listener = _stream_socket(host)
-        try:
-            listener.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)
-            listener.bind((host.encode(), request["port"]))
-            listener.listen(_BACKLOG)
-        except OSError:
-            listener.close()
-            raise
-        port = listener.getsockname()[1]
-        self.sandbox.listeners[host, port] = listener
+        host, ports = request.get("host", "127.0.0.1"), self.sandbox.ports
+        port = ports.open(host, request["port"], request.get("is_proxy", False))
+        self.harness.ports.add((host, port))
         self.finish({"port": port})
 
 
 class Unlisten(Call):
     def begin(self, request: Message) -> None:
-        listener = self.sandbox.listeners.pop((request["host"], request["port"]))
-        self.sandbox.loop.unwatch(listener.fileno())
-        listener.close()
+        self.harness.ports.remove((request["host"], request["port"]))
+        self.sandbox.ports.close((request["host"], request["port"]))
         self.finish({})
 
 
@@ -211,7 +190,7 @@ class Accept(_Connection):
     _listener: _socket.socket | None = None
 
     def begin(self, request: Message) -> None:
-        self._listener = self.sandbox.listeners.get((request["host"], request["port"]))
+        self._listener = self.sandbox.ports.listeners.get((request["host"], request["port"]))
         if self._listener is None:
             raise Refusal("cancelled")
         self.sandbox.loop.watch(self._listener.fileno(), READABLE, lambda: self.attempt(self._take))
@@ -223,7 +202,7 @@ class Accept(_Connection):
         except (BlockingIOError, ConnectionAbortedError):
             return
         self._stop_waiting()
-        self._peer = _stream_socket(fd=fd)
+        self._peer = stream_socket(fd=fd)
         self._relay()
 
     def _on_pause(self) -> None:

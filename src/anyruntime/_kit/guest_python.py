@@ -22,6 +22,7 @@ from .._channel.boot import (
 )
 from .._channel.link import Link
 from .._core.errors import StartFailed
+from .._guest.framing import DOOR_PYTHON
 
 T = TypeVar("T")
 
@@ -45,6 +46,10 @@ class GuestPython:
         at = self.folder
         copy = (f"{at}/loader", "--library-path", f"{at}/shared", f"{at}/bin/python3")
         return copy if self.is_copy else ("python3",)
+
+    def argv_later(self, *, as_root: bool) -> tuple[str, ...]:
+        """What starts it once commands have run, any of which could have planted a `python3`."""
+        return (DOOR_PYTHON,) if as_root and not self.is_copy else self.argv
 
     def command(self, program: str) -> tuple[str, ...]:
         """The command that runs this source code, whatever the image's variables say."""
@@ -107,6 +112,7 @@ async def boot_guest(
     timeout: float,
     preamble: bytes | None = None,
     cache_key: Hashable = None,
+    needs_door: bool = False,
 ) -> tuple[bytes, ...]:
     """Start the guest within `_connect`, to learn whether this Python will do.
 
@@ -116,11 +122,13 @@ async def boot_guest(
     With a `cache_key`, a Python of another version than ours compiles the guest only once. Later
     sandboxes with that key run its bytecode, so the key must cover all that the first could run or
     read: the image's content, mounts and variables. Give none if a user's code may have run.
+
+    With `needs_door`, a Python that runs as root will not do if another user could change it.
     """
     try:
         async with asyncio.timeout(timeout):
             groups = () if preamble is None else await _read_preamble(link, preamble)
-            await boot(link, cache_key)
+            await boot(link, cache_key, needs_door)
     except TimeoutError:
         raise StartFailed(
             f"The Python of sandbox {sandbox} gave no answer in {timeout:g} s. "

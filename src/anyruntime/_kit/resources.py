@@ -37,6 +37,7 @@ _RETRY_TIME_IN_DOUBT = 2.0
 _WATCHDOG_TIMEOUT = 60.0
 # A later try holds up the removal of another resource, so it is short and is not made often.
 _LATER_TRY_TIMEOUT, _LATER_TRY_INTERVAL = 5.0, 60.0
+_LONGEST_PAUSE_WHILE_LINGERING = 30.0
 _MAIN_SCRIPT = ("__main__", "__mp_main__")
 
 # These are the removals that were not confirmed, oldest first. The watchdog acts only after the
@@ -68,6 +69,7 @@ class OwnedResource(ABC):
     """For how many seconds the watchdog tries to remove it."""
     pauses: ClassVar[tuple[float, float]] = (0.005, 0.5)
     """The first and the longest pause between the tries of a removal, in seconds."""
+    __linger: float | None = None
     _may_come_back_until = 0.0
     """An abandoned request may add to it until this monotonic time, so it stays owned that long."""
 
@@ -102,6 +104,15 @@ class OwnedResource(ABC):
         """Whether `_delete` should be tried again after this error."""
         return isinstance(error, ConnectionError | TimeoutError)
 
+    async def _is_running(self) -> bool:
+        """For `let_linger`: whether its sandbox still runs. It must find that by `name`."""
+        return False
+
+    @property
+    def is_owned(self) -> bool:
+        """Whether this process has to remove it."""
+        return self.__state is not _State.UNOWNED
+
     async def create(self, request: Callable[[], Awaitable[T]]) -> T:
         """Own the resource, then await `request()`, which creates it or changes it.
 
@@ -135,6 +146,39 @@ class OwnedResource(ABC):
         self.__state = _State.UNOWNED
         _backlog.pop(self.__key, None)
         watchdog.forget(self.__key)
+
+    def let_linger(self, seconds: float | None) -> None:
+        """If this process dies, have it removed only once its sandbox has ended itself.
+
+        `seconds` is how long that waits for a new owner. None takes this back.
+        """
+        if seconds != self.__linger:
+            self.__linger = seconds
+            if self.is_owned:
+                self.__enter(self.__state)
+
+    def hand_over(self) -> None:
+        """Disown it, and have another process do at once what the watchdog would do."""
+        if self.is_owned:
+            watchdog.hand_over(self.__key)
+            self.disown()
+
+    async def outlast(self) -> bool:
+        """Wait until a lingering sandbox has ended. Return False if that cannot be found out.
+
+        The watchdog calls this first. Another harness may own the sandbox by now.
+        """
+        if not (linger := self.__linger):
+            return True
+
+        async def has_ended() -> bool:
+            ask = retrying(Exception, seconds=linger + self.patience, pause=1, longest=longest)
+            return not await ask(self._is_running)
+
+        longest = min(max(1.0, linger / 20), _LONGEST_PAUSE_WHILE_LINGERING)
+        with suppress(Exception):
+            return bool(await poll(has_ended, pause=0.25, growth=1.25, longest=longest))
+        return False
 
     async def remove(self, *, grace: float | None = None) -> None:
         """Remove it if it is owned, however far its creation got. Safe to repeat.

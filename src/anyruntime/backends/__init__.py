@@ -3,7 +3,15 @@
 from .._channel.boot import NoUsablePython
 from .._channel.link import Link, MessageLink, StreamLink
 from .._channel.process_link import ProcessLink
-from .._channel.runtime import ChannelRuntime, Connection, ConnectRequest, GuestExit, RouteRequest
+from .._channel.runtime import (
+    ChannelRuntime,
+    Connection,
+    ConnectRequest,
+    Door,
+    GuestExit,
+    RouteRequest,
+)
+from .._channel.socket_link import SocketLink
 from .._core.capabilities import Capability
 from .._core.endpoint import Endpoint
 from .._core.factory import backend_class
@@ -24,16 +32,19 @@ from .._core.results import Result
 from .._core.runtime import Runtime
 from .._core.snapshots import Snapshot
 from .._kit.guest_python import GuestPython, blames_program, boot_guest, with_guest_python
+from .._kit.reconnecting import AdoptRequest, ReconnectingRuntime
 from .._kit.resources import OwnedResource
 
 __all__ = [
     "NAME_LABEL",
     "OWNER_LABEL",
+    "AdoptRequest",
     "Capability",
     "ChannelRuntime",
     "CommandRequest",
     "ConnectRequest",
     "Connection",
+    "Door",
     "Endpoint",
     "GuestExit",
     "GuestPython",
@@ -49,12 +60,14 @@ __all__ = [
     "ProcessLink",
     "Provider",
     "ReadRequest",
+    "ReconnectingRuntime",
     "Result",
     "RouteRequest",
     "Runtime",
     "SandboxInfo",
     "Snapshot",
     "SnapshotRequest",
+    "SocketLink",
     "StreamLink",
     "TransferRequest",
     "WriteRequest",

@@ -107,8 +107,11 @@ class Runtime(ContextWrapper[AsyncRuntime]):
     config: Final[RuntimeConfig] = forwarded("config")
     capabilities: Final[frozenset[Capability]] = forwarded("capabilities")
     network_policy: Final[NetworkPolicy] = forwarded("network_policy")
+    is_owner: Final[bool] = forwarded("is_owner")
 
     stop = blocking(AsyncRuntime.stop)
+    detach = blocking(AsyncRuntime.detach)
+    set_lifetime = blocking(AsyncRuntime.set_lifetime)
     alive = blocking(AsyncRuntime.alive)
     run = blocking(AsyncRuntime.run)
     shell = blocking(AsyncRuntime.shell)
@@ -174,6 +177,11 @@ class Runtime(ContextWrapper[AsyncRuntime]):
 def create(spec: Spec = DEFAULT_SPEC, *, require: Iterable[str] = (), **options: Any) -> Runtime:
     """Return an unstarted blocking Runtime. The arguments are those of `anyruntime.create`."""
     return Runtime(factory.create(spec, require=require, **options))
+
+
+def connect(spec: Spec, name_or_id: str, *, require: Iterable[str] = (), **options: Any) -> Runtime:
+    """The blocking form of `anyruntime.connect`."""
+    return Runtime(call(inventory.connect(spec, name_or_id, require=require, **options)))
 
 
 def list_snapshots(spec: Spec, **options: Any) -> list[Snapshot]:

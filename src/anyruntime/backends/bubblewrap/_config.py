@@ -41,6 +41,7 @@ class BubblewrapConfig(ContainerOptions):
         "task": ("pids_limit",),
         "limit": ("pids_limit",),
         "place": ("store", "subordinate_ids"),
+        "access": ("store", "subordinate_ids"),
     }
 
     type: Annotated[str, Lowered] = "bubblewrap"

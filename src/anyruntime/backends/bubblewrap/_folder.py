@@ -9,9 +9,10 @@ import json
 import os
 import re
 import signal
+import socket
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from itertools import product
 from pathlib import Path
 from typing import Any, Protocol
@@ -29,6 +30,10 @@ _RECORD, _ENDED_RECORD = "record.json", "ended.json"
 # bwrap writes the sandbox's first pid here, and keeps the file locked until it has reaped that.
 _STATUS = "status"
 _LAUNCHER = "launcher"
+# The guest listens on this socket, to which no path in the sandbox leads.
+_DOOR = "door"
+# The guest needs the descriptors below this one for itself.
+_FIRST_FREE_FD = 10
 _ELSEWHERE = "it runs in another PID namespace than this process"
 # A record that is still unreadable after this many seconds was cut short, as by a power cut.
 _TIME_TO_WRITE = 60.0
@@ -91,6 +96,36 @@ class SandboxFolder(OwnedResource):
         fcntl.flock(fd, fcntl.LOCK_EX)
         return fd
 
+    @contextmanager
+    def _door_path(self) -> Iterator[str]:
+        """The real path may be too long for a socket."""
+        fd = os.open(self.path, os.O_PATH)
+        try:
+            yield f"/proc/self/fd/{fd}/{_DOOR}"
+        finally:
+            os.close(fd)
+
+    def open_door(self) -> int:
+        """Return a listening socket for the guest to inherit. The caller closes its own copy."""
+        with socket.socket(socket.AF_UNIX) as door, self._door_path() as path:
+            door.bind(path)
+            door.listen()
+            return fcntl.fcntl(door, fcntl.F_DUPFD_CLOEXEC, _FIRST_FREE_FD)
+
+    def dial_door(self) -> socket.socket:
+        """Raises OSError if no guest listens."""
+        caller = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        try:
+            with self._door_path() as path:
+                caller.connect(path)
+        except OSError:
+            caller.close()
+            raise
+        return caller
+
+    async def _is_running(self) -> bool:
+        return _is_locked(self.path)
+
     def note_launcher(self, pid: int) -> None:
         """Record the leader of the process group in which the sandbox is until it is set up."""
         (self.path / _LAUNCHER).write_text(json.dumps([pid, _pid_namespace("self")]))
@@ -108,7 +143,7 @@ class SandboxFolder(OwnedResource):
 
         `is_orphan` says that its bwrap has just died, so that it may run although the lock is free.
         """
-        if not (is_orphan or self._is_locked()):
+        if not (is_orphan or _is_locked(self.path)):
             return
         launcher = self._launcher_pid()
         if not self.status():
@@ -119,14 +154,6 @@ class SandboxFolder(OwnedResource):
         if status := self.status():  # It may have got this far before that kill.
             async with asyncio.timeout(self.timeout):
                 await _kill_namespace(status["child-pid"], status["pid-namespace"])
-
-    def _is_locked(self) -> bool:
-        try:
-            with (self.path / _STATUS).open() as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except (BlockingIOError, FileNotFoundError) as error:
-            return isinstance(error, BlockingIOError)
-        return False
 
     def _launcher_pid(self) -> int | None:
         """Raises OSError if the recorded pids mean nothing here, so would pass for dead ones."""
@@ -148,7 +175,7 @@ class SandboxFolder(OwnedResource):
         await gather_all(child.end() for child in self.children)
         if not os.path.lexists(self.path):
             return False
-        if cgroup := self.cgroup or _recorded_cgroup(self.path):
+        if cgroup := self.cgroup or recorded_cgroup(self.path):
             await in_thread(cgroup.remove)  # A removal may wait long for a lock in the kernel.
         for name in ("upper", "work"):
             await self.store.remove_tree(self.path / name)
@@ -159,6 +186,15 @@ class SandboxFolder(OwnedResource):
     def _is_transient(self, error: Exception) -> bool:
         """A folder is not empty if its owner has renamed the record since we listed it."""
         return isinstance(error, OSError) and error.errno in (errno.EBUSY, errno.ENOTEMPTY)
+
+
+def _is_locked(folder: Path) -> bool:
+    try:
+        with (folder / _STATUS).open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (BlockingIOError, FileNotFoundError) as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def _pid_namespace(process: int | str) -> int:
@@ -194,7 +230,7 @@ def _remove_flat(folder: Path) -> None:
         folder.rmdir()
 
 
-def _recorded_cgroup(folder: Path) -> Cgroup | None:
+def recorded_cgroup(folder: Path) -> Cgroup | None:
     for name in (_RECORD, _ENDED_RECORD):
         with suppress(FileNotFoundError, ValueError):
             recorded = json.loads((folder / name).read_bytes())["cgroup"]
@@ -223,5 +259,6 @@ def _describe(record: Path, backend: str) -> SandboxInfo | None:
         if time.time() < made + _TIME_TO_WRITE:
             return None
         labels = {}
-    info = SandboxInfo.from_labels(backend, {**labels, NAME_LABEL: record.parent.name}, made)
+    labels[NAME_LABEL] = record.parent.name
+    info = SandboxInfo.from_labels(backend, labels, made, is_running=_is_locked(record.parent))
     return info if record.name == _RECORD or info.owner_state != "alive" else None

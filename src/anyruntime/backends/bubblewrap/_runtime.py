@@ -16,20 +16,23 @@ from ..._linux import cgroups, seccomp
 from ..._linux.id_mapping import IdMapping
 from ..._store.store import LayerGone, Store, StoredImage
 from .. import (
+    AdoptRequest,
     Capability,
-    ChannelRuntime,
     Connection,
     ConnectRequest,
+    Door,
     GuestExit,
     GuestPython,
     Link,
     NoUsablePython,
     OwnedResource,
     Provider,
+    ReconnectingRuntime,
     RouteRequest,
     SandboxInfo,
     Snapshot,
     SnapshotRequest,
+    SocketLink,
     boot_guest,
     with_guest_python,
 )
@@ -39,6 +42,7 @@ from ..errors import (
     ConfigError,
     StartFailed,
     Unsupported,
+    gone,
     printable,
 )
 from ..options import DEFAULT_IMAGE
@@ -141,14 +145,14 @@ async def _obtain(
     )
 
 
-class BubblewrapRuntime(ChannelRuntime):
+class BubblewrapRuntime(ReconnectingRuntime):
     """Runs commands from an image in namespaces of this machine, with no daemon and no root."""
 
     config_class = BubblewrapConfig
     config: BubblewrapConfig
     provider_class = BubblewrapProvider
     capabilities = frozenset(Capability) - {Capability.COMPOSE}
-    _keeps_sandboxes_apart = True
+    _keeps_sandboxes_apart = _dials_door = True
     _optional = True
     _sandbox: Sandbox | None = None
     _image: StoredImage
@@ -177,6 +181,8 @@ class BubblewrapRuntime(ChannelRuntime):
         if not self._has_python:
             await self._check_programs_run(self._image.name, self._image.platform)
         self._has_started = True
+        if self.config.linger:
+            self._current_sandbox().outlast_loop()
 
     async def _connect(self, request: ConnectRequest) -> Connection:
         program("bwrap")  # A machine that cannot run it is refused before any pull.
@@ -208,7 +214,29 @@ class BubblewrapRuntime(ChannelRuntime):
             ulimits=config.ulimits,
             extra_hosts=config.extra_hosts,
             mounts=tuple(mount.target for mount in config.mounts),
+            door=Door(fd=self._current_sandbox().door_fd, facts={"image": vars(image)}),
         )
+
+    async def _find_sandbox(self, sandbox: SandboxInfo) -> Door:
+        self._sandbox = Sandbox(self._store.checked(), self.name, self.config)
+        self._sandbox.adopt()
+        return Door()
+
+    async def _adopt(self, request: AdoptRequest) -> None:
+        image = request.facts["image"]
+        self._image = StoredImage(**{**image, "layers": tuple(image["layers"])})
+        self._has_started = True
+
+    async def _dial_guest(self, request: ConnectRequest) -> Link:
+        try:
+            return SocketLink(self._current_sandbox().folder.dial_door())
+        except (FileNotFoundError, ConnectionRefusedError):
+            raise gone(self.name, "lost", "its guest has ended") from None
+        except OSError as error:
+            raise BackendUnavailable(f"Sandbox {self.name} cannot be entered: {error}.") from None
+
+    def _sandbox_resources(self) -> Sequence[OwnedResource]:
+        return [self._sandbox.folder] if self._sandbox else []
 
     async def _find_image(self) -> StoredImage:
         config, store = self.config, self._store
@@ -237,7 +265,7 @@ class BubblewrapRuntime(ChannelRuntime):
             workdir=self.workdir,
             binds=[(sandbox.folder.layers / str(len(layers)), python.folder, False)] * len(lent),
         )
-        link = await sandbox.start(layers, launch, lent)
+        link = await sandbox.start(layers, launch, lent, self._reconnect_labels())
         content = None if config.mounts else (self._image.id, *layers, *lent)
         try:  # The network comes up while Python starts. The guest's failure says more.
             booting = boot_guest(
@@ -294,6 +322,8 @@ class BubblewrapRuntime(ChannelRuntime):
         return bool(cgroup and cgroup.memory_is_full())
 
     async def _destroy(self) -> None:
-        if self._sandbox:  # A start that fails has left nothing by the time that it raises.
+        if self._sandbox and not self._sandbox.folder.is_owned:
+            await self._sandbox.leave()
+        elif self._sandbox:  # A start that fails has left nothing by the time that it raises.
             await self._sandbox.remove(wait=not self._has_started)
-            self._sandbox = None  # A harness may keep thousands of stopped runtimes.
+        self._sandbox = None  # A harness may keep thousands of stopped runtimes.

@@ -9,6 +9,7 @@ import asyncio
 import os
 import signal
 import socket
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -21,10 +22,10 @@ from ..._store.store import Store
 from .. import GuestExit, ProcessLink, owner_labels
 from ..errors import SandboxError, StartFailed
 from ..options import GIB
-from ..utils import AtLoopEnd, TaskSet, in_thread, keep_from_forks, until_readable
+from ..utils import AtLoopEnd, TaskSet, in_thread, keep_from_forks, poll, until_readable
 from ._command import Launch, launcher, launcher_files, variables
 from ._config import BubblewrapConfig
-from ._folder import SandboxFolder
+from ._folder import SandboxFolder, recorded_cgroup
 from ._machine import launch_failure
 from ._network import Route, etc_files
 
@@ -38,6 +39,8 @@ _removals: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = W
 
 class Sandbox:
     link: ProcessLink | None = None
+    door_fd: int | None = None
+    """This is the number under which the guest has its door, if it was given `labels` for one."""
     _route: Route | None = None
     _at_loop_end: AtLoopEnd | None = None
     _has_lost_route = _is_ending = False
@@ -50,15 +53,23 @@ class Sandbox:
         self._status: dict[str, int] = {}
         self._starting = asyncio.Lock()
 
+    def adopt(self) -> None:
+        """Stand for a sandbox that another harness has started."""
+        self.folder.cgroup, self._status = recorded_cgroup(self.folder.path), self.folder.status()
+
     async def start(
-        self, layers: Sequence[str], launch: Launch, bound: Sequence[str] = ()
+        self,
+        layers: Sequence[str],
+        launch: Launch,
+        bound: Sequence[str] = (),
+        labels: Mapping[str, str] = {},
     ) -> ProcessLink:
         """Return the program's stdin and stdout. However this ends, `remove` must follow.
 
         The `bound` layers are held after the others, for `launch` to mount by themselves.
         """
         folder, config = self.folder, self._config
-        labels: Mapping[str, str] = {**config.labels, **owner_labels(folder.name)}
+        has_door, labels = bool(labels), {**config.labels, **labels, **owner_labels(folder.name)}
 
         def prepare() -> None:
             etc = etc_files(folder.hostname, config.extra_hosts)
@@ -73,7 +84,7 @@ class Sandbox:
             async with self._starting:
                 folder.own()
                 await in_thread(prepare, is_brief=True)
-                return await self._launch(replace(launch, layer_count=len(layers)))
+                return await self._launch(replace(launch, layer_count=len(layers)), has_door)
         except OSError as error:
             cause = str(error) or "its mounts took too long (`start_timeout`)"
             raise StartFailed(
@@ -81,7 +92,7 @@ class Sandbox:
                 f"(`ulimit -a`), and the space in {folder.store.root}."
             ) from error
 
-    async def _launch(self, launch: Launch) -> ProcessLink:
+    async def _launch(self, launch: Launch, has_door: bool) -> ProcessLink:
         """Return once bwrap has set the sandbox up, as a route that came sooner would fail that."""
         ours, theirs = socket.socketpair()
         with ours, theirs, ExitStack() as passed:
@@ -98,6 +109,12 @@ class Sandbox:
                 passed.callback(os.close, fd := opener())
                 passed.callback(keep_from_forks(fd))
                 fds[option] = fd
+            inherited = [*fds.values()]
+            if has_door:
+                self.door_fd = fd = self.folder.open_door()
+                passed.callback(os.close, fd)
+                passed.callback(keep_from_forks(fd))
+                inherited.append(fd)
             keep_from_forks(ours.fileno())
             ours.shutdown(socket.SHUT_WR)
             command, env = launcher(self.folder, self._config, launch, fds)
@@ -105,7 +122,7 @@ class Sandbox:
                 command,
                 env=env,
                 cwd=self.folder.layers,
-                pass_fds=[*fds.values()],
+                pass_fds=inherited,
                 on_start=self._note_launch,
             )
             passed.close()
@@ -150,8 +167,7 @@ class Sandbox:
             _kills.start(self.folder.kill())
 
     async def inspect_exit(self) -> GuestExit:
-        assert self.link
-        code, cgroup = await self.link.wait(self._config.response_timeout), self.folder.cgroup
+        code, cgroup = await self._exit_code(), self.folder.cgroup
         if code is None:
             return GuestExit(confirmed=False, cause="its stream was cut")
         if self._has_lost_route:
@@ -162,6 +178,32 @@ class Sandbox:
         cause = "was killed from outside" if code == _KILLED else f"exited with code {code}"
         return GuestExit(exit_code=code, cause=f"its guest {cause}")
 
+    async def _exit_code(self) -> int | None:
+        """Only the harness that has started bwrap is its parent."""
+        seconds = self._config.response_timeout
+        if self.link:
+            return await self.link.wait(seconds)
+
+        async def has_ended() -> bool:
+            return not await self.folder._is_running()
+
+        if await poll(has_ended, seconds=seconds, pause=0.005, longest=0.25):
+            return self.folder.status().get("exit-code", _KILLED)
+        return None
+
+    def outlast_loop(self) -> None:
+        if self._at_loop_end:
+            self._at_loop_end.cancel()
+            self._at_loop_end = None
+
+    async def leave(self) -> None:
+        """Let it run on. Its route ends, as the program that carries that is ours."""
+        self._is_ending = True
+        self.outlast_loop()
+        await self.set_route(is_open=False)
+        if self.link and self.link.process.poll() is None:
+            threading.Thread(target=self.link.process.wait, name="anyruntime", daemon=True).start()
+
     async def _remove_now(self) -> None:
         async with self._starting:  # A cancelled start still waits for its thread.
             await self.remove(wait=True)
@@ -171,9 +213,7 @@ class Sandbox:
         # A later removal must not trust the pid, which may be another sandbox's by then.
         code = self.link.process.poll() if self.link and not self._is_ending else None
         self._is_ending = True
-        if self._at_loop_end:
-            self._at_loop_end.cancel()
-            self._at_loop_end = None
+        self.outlast_loop()
         for child in self.folder.children:
             child.close()
         is_dead = False

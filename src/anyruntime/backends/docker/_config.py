@@ -1,15 +1,17 @@
 """The options of the Docker backend. Stored pickles name this module, so it must stay."""
 
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import model_validator
 
 from ..._engine.config import ContainerConfig
-from ..options import Lowered, Text
+from ..options import Lowered, Roles, Text
 
 
 class DockerConfig(ContainerConfig):
     """These are the options of the Docker backend."""
+
+    _roles: ClassVar[Roles] = {"access": ("docker_host", "docker_context")}
 
     type: Annotated[str, Lowered] = "docker"
     docker_host: Text | None = None

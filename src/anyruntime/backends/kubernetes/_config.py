@@ -69,7 +69,10 @@ _ApiTable = Annotated[dict[str, JsonValue], AfterValidator(_api_spelling)]
 class KubernetesConfig(ContainerOptions):
     """Options of the Kubernetes backend."""
 
-    _roles: ClassVar[Roles] = {"narrows": ("restricted",)}
+    _roles: ClassVar[Roles] = {
+        "narrows": ("restricted",),
+        "access": ("kubeconfig", "context", "namespace"),
+    }
 
     type: Annotated[str, Lowered] = "kubernetes"
     kubeconfig: HostPath | None = None

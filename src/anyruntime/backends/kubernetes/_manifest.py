@@ -6,6 +6,7 @@ import json
 import math
 import posixpath
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
@@ -27,11 +28,11 @@ _KEEP_NODE = {
     "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
     "karpenter.sh/do-not-disrupt": "true",
 }
-_LONGEST_DEADLINE = 2**31 - 1
 _LOCKED_DOWN = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
-# The pod's first process exits, and so ends the pod, once the guest drops its socket to it.
+# The pod's first process exits, and so ends the pod, once the guest drops its socket to it. It also
+# does if the guest stays stopped, as that then keeps no deadline. No command can signal PID 1.
 _PID_1 = """
-import _signal, _socket, select
+import _signal, _socket, os, select
 _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
 _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)
 try:
@@ -44,17 +45,29 @@ door.listen(1)
 if select.select([door], [], [], {patience})[0]:
     guest = door._accept()[0]
     door.close()
-    select.select([guest], [], [])
+    pid, stops = int(os.read(guest, 32) or 0), 0
+    while stops < 2 and not select.select([guest], [], [], {patience} / 2)[0]:
+        with open("/proc/%d/stat" % pid, "rb") as file:
+            stops = stops + 1 if file.read().rpartition(b")")[2][1:2] in b"Tt" else 0
 """
 
 # This runs before the guest's loader, as an image's user and folder show only from inside.
-# Stderr is held open, as containerd closes the stdin of an exec when either output ends.
+# A runtime may kill an exec whose stream is cut, so the guest is its child. The parent passes the
+# exit code on. It holds stderr open, as containerd closes an exec's stdin when either output ends.
 _PRELUDE = """
 import _socket, os, time
-os.dup(2)
+if os.fork():
+    os.close(0), os.close(1)
+    try:
+        exec({hiding!a})
+    finally:
+        status = os.wait()[1]
+        os._exit(128 + status % 128 if status % 128 else status >> 8)
+os.setsid()
 keeper = _socket.socket(_socket.AF_UNIX)
 while keeper.connect_ex({address!r}):
     time.sleep(0.01)
+keeper.send(b"%d" % os.getpid())
 os.write(1, b"%d %d %b\\0" % (os.getuid(), os.getgid(), os.getcwdb()))
 """
 
@@ -74,8 +87,10 @@ class PodNeeds:
         return _RESTRICTED_WORKDIR if self.is_restricted else config.fallback_workdir
 
 
-def manifest(config: KubernetesConfig, name: str, needs: PodNeeds) -> dict[str, Any]:
-    labels = {**config.labels, **owner_labels(name)}
+def manifest(
+    config: KubernetesConfig, name: str, needs: PodNeeds, own_labels: Mapping[str, str] = {}
+) -> dict[str, Any]:
+    labels = {**config.labels, **own_labels, **owner_labels(name)}
     pod = {
         "apiVersion": "v1",
         "kind": "Pod",
@@ -128,9 +143,6 @@ def _spec(config: KubernetesConfig, name: str, needs: PodNeeds) -> dict[str, Any
         main["volumeMounts"].append(
             {"name": volume, "mountPath": path, "readOnly": access == ["ro"]}
         )
-    if config.lifetime:  # The guest enforces it. This backstop also counts the time of a pull.
-        backstop = config.lifetime + config.pull_timeout + config.start_timeout
-        spec["activeDeadlineSeconds"] = min(math.ceil(backstop), _LONGEST_DEADLINE)
     if needs.is_restricted:
         uid, gid = config._numeric_user() or (NOBODY, NOBODY)
         spec["securityContext"] = {
@@ -201,4 +213,12 @@ def _pid_1_program(sandbox: str, patience: float) -> str:
 
 
 def with_prelude(sandbox: str, loader: str) -> str:
-    return _PRELUDE.format(address=f"\0{sandbox}") + loader
+    return _PRELUDE.format(address=f"\0{sandbox}", hiding=GuestPython.hiding_program()) + loader
+
+
+def argv_later(pod: dict[str, Any]) -> tuple[str, ...]:
+    """Return what starts the guest's Python again in this running pod."""
+    (main,) = (each for each in pod["spec"]["containers"] if each["name"] == CONTAINER)
+    context = (pod["spec"].get("securityContext") or {}) | (main.get("securityContext") or {})
+    python = GuestPython(is_copy=main["command"][0].startswith(GuestPython.folder))
+    return python.argv_later(as_root=not context.get("runAsUser"))

@@ -9,12 +9,13 @@ from contextlib import suppress
 from typing import Any
 
 from .. import GuestExit, NoUsablePython, OwnedResource
-from ..errors import BackendUnavailable, StartFailed
+from ..errors import BackendUnavailable, StartFailed, gone
 from ..utils import progress, unless_status
 from . import _status as status
 from ._client import ApiError, Client, ExecLink, Refusal, with_retries
 from ._config import CONTAINER, KubernetesConfig
 from ._credentials import Source
+from ._manifest import argv_later
 
 # The kubelet may take this many seconds to report an exit that the stream has shown already.
 _EXIT_REPORT_WAIT = 10.0
@@ -40,6 +41,15 @@ class PodResource(OwnedResource):
             reply = client.call("DELETE", self.path, self.timeout, gracePeriodSeconds="0")
             return await unless_status(404, reply) is not None
 
+    async def _is_running(self) -> bool:
+        async with Client.using(self._source) as client:
+            pod = await unless_status(404, client.call("GET", self.path, self.timeout))
+        return bool(pod and not status.has_ended(pod))
+
+    async def outlast(self) -> bool:
+        async with Client.using(self._source):
+            return await super().outlast()
+
     async def remove_orphan(self) -> None:
         async with Client.using(self._source):  # Each new client would run the login plugin again.
             await super().remove_orphan()
@@ -51,9 +61,11 @@ class PodResource(OwnedResource):
 class Pod:
     def __init__(self, client: Client, pods: str, name: str, config: KubernetesConfig) -> None:
         self._client, self._pods, self._name, self._config = client, pods, name, config
-        self._resource = PodResource(client.source, pods, name, config.start_timeout)
-        self._path = self._resource.path
+        self.resource = PodResource(client.source, pods, name, config.start_timeout)
+        self._path = self.resource.path
         self._link: ExecLink | None = None
+        """This is the first stream, which alone tells the guest's exit code."""
+        self._later_links: list[ExecLink] = []
         self._pull_error: str | None = None
         self._last_pull_error: str | None = None
         self._failed_pulls = 0
@@ -63,7 +75,7 @@ class Pod:
 
         async def attempt() -> None:
             try:
-                await self._resource.create(lambda: self._post(manifest))
+                await self.resource.create(lambda: self._post(manifest))
             except ApiError as error:
                 # A quota goes on counting a deleted pod for a moment, such as the one we replace.
                 if "exceeded quota" in error.cause and time.monotonic() < room_by:
@@ -73,7 +85,7 @@ class Pod:
         try:
             await with_retries(attempt, self._config.start_timeout)
         except ApiError as error:
-            if not self._resource._was_refused(error):
+            if not self.resource._was_refused(error):
                 raise
             raise _refusal(error, self._name) from None
 
@@ -159,13 +171,21 @@ class Pod:
             raise self._failed(failure or f"exec got {error.status}. Check its node") from None
         return self._link
 
+    async def exec_again(self, python_args: Sequence[str]) -> ExecLink:
+        pod = await self._get()
+        if not pod or status.has_ended(pod) or status.disruption(pod):
+            raise gone(self._name, "lost", "its pod has ended")
+        argv, seconds = [*argv_later(pod), *python_args], self._config.response_timeout
+        link = ExecLink(await self._client.exec(self._path, seconds, CONTAINER, argv))
+        self._later_links = [*(old for old in self._later_links if not old.sending.done()), link]
+        return link
+
     async def _get(self) -> Any:
         seconds = self._config.response_timeout
         return await unless_status(404, self._client.call("GET", self._path, seconds))
 
     async def inspect_exit(self) -> GuestExit:
-        assert self._link
-        code = self._link.exit_code
+        code = self._link.exit_code if self._link else None
         if (end := GuestExit(exit_code=code)).expiry:
             return end
         # The guest never exits with 0. The API server reports that when it has lost the node's own
@@ -177,8 +197,10 @@ class Pod:
                 if cause := status.disruption(pod):
                     return GuestExit(cause=cause)
                 if status.exit_of(pod) or time.monotonic() >= give_up_at:
-                    if may_be_killed and status.is_out_of_memory(pod):
+                    if (may_be_killed or code is None) and status.is_out_of_memory(pod):
                         return GuestExit(out_of_memory=True)
+                    if code is None and status.exit_of(pod):
+                        return GuestExit()
                     break
                 await asyncio.sleep(0.2)
             else:
@@ -188,10 +210,10 @@ class Pod:
         return GuestExit(exit_code=code, cause=f"its guest exited with code {code}")
 
     async def remove(self) -> None:
-        if self._link:
-            self._link.close()
-            await asyncio.wait([self._link.sending])
-        await self._resource.remove()
+        for link in filter(None, (self._link, *self._later_links)):
+            link.close()
+            await asyncio.wait([link.sending])
+        await self.resource.remove()
 
 
 def _refusal(error: ApiError, name: str) -> Exception:

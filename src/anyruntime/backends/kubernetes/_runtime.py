@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -15,14 +15,16 @@ from typing import TYPE_CHECKING, Any
 from .. import (
     NAME_LABEL,
     Capability,
-    ChannelRuntime,
     Connection,
     ConnectRequest,
+    Door,
     GuestExit,
     GuestPython,
     Link,
     NoUsablePython,
+    OwnedResource,
     Provider,
+    ReconnectingRuntime,
     SandboxInfo,
     boot_guest,
     with_guest_python,
@@ -30,6 +32,7 @@ from .. import (
 from ..errors import StartFailed
 from ..options import DEFAULT_IMAGE
 from ..utils import import_sdk
+from . import _status as status
 from ._config import KubernetesConfig
 from ._manifest import LABELS_ANNOTATION, NOBODY, PodNeeds, folder_to_make, manifest, with_prelude
 
@@ -85,7 +88,8 @@ class KubernetesProvider(Provider):
             labels = json.loads(pod["metadata"]["annotations"][LABELS_ANNOTATION])
             if labels[NAME_LABEL] == pod["metadata"]["name"]:
                 created = pod["metadata"]["creationTimestamp"]
-                return SandboxInfo.from_labels(self.config.type, labels, created)
+                runs = status.is_running(pod)
+                return SandboxInfo.from_labels(self.config.type, labels, created, is_running=runs)
         return None
 
     async def remove_sandbox(self, sandbox: SandboxInfo) -> None:
@@ -95,7 +99,7 @@ class KubernetesProvider(Provider):
             await PodResource(client.source, pods, sandbox.id, self.config.start_timeout).delete()
 
 
-class KubernetesRuntime(ChannelRuntime):
+class KubernetesRuntime(ReconnectingRuntime):
     """Runs commands in a pod. The guest is started by exec, as attached output would be logged."""
 
     config_class = KubernetesConfig
@@ -127,7 +131,9 @@ class KubernetesRuntime(ChannelRuntime):
         from ._pod import NeedsRestricting, Pod
 
         image = config.image, config.platform
+        key: tuple[object, ...]
         key = client.source, pods, image, config.restricted, repr(config.pod_overlay)
+        key = *key, self._may_linger
         needs = _known_needs.get(key) or PodNeeds(is_restricted=bool(config.restricted))
 
         async def launch(python: GuestPython) -> tuple[Link, str, str]:
@@ -168,20 +174,41 @@ class KubernetesRuntime(ChannelRuntime):
             image_user=needs.image_user if user.startswith("0:") else None,
             orphan_timeout=config.orphan_timeout,
             ulimits=config.ulimits,
+            door=Door(resumes=True),
         )
+
+    async def _find_sandbox(self, sandbox: SandboxInfo) -> Door:
+        self._client = client = await acquire_client(self.config)
+        from ._pod import Pod
+
+        self._pod = Pod(
+            client, await client.pods_path(self.config.namespace), self.name, self.config
+        )
+        return Door(resumes=True)
+
+    async def _dial_guest(self, request: ConnectRequest) -> Link:
+        assert self._pod
+        return await self._pod.exec_again(request.python_args)
+
+    def _sandbox_resources(self) -> Sequence[OwnedResource]:
+        return [self._pod.resource] if self._pod else []
 
     async def _launch(
         self, pod: Pod, needs: PodNeeds, request: ConnectRequest
     ) -> tuple[Link, str, str]:
         """Return the link, and the user and the folder that the guest began with."""
-        await pod.create(manifest(self.config, self.name, needs))
+        await pod.create(manifest(self.config, self.name, needs, self._reconnect_labels()))
         await pod.until_running(needs.python.argv[0])
         *options, loader = request.python_args
         program = with_prelude(self.name, loader)
         link = await pod.exec([*needs.python.argv, *options, program])
         try:
             uid, gid, folder = await boot_guest(
-                link, sandbox=self.name, timeout=self.config.start_timeout, preamble=_UID_GID_FOLDER
+                link,
+                sandbox=self.name,
+                timeout=self.config.start_timeout,
+                preamble=_UID_GID_FOLDER,
+                needs_door=self._may_linger,
             )
         except NoUsablePython:
             if not link.was_cut:

@@ -49,6 +49,10 @@ def is_running(pod: _Json) -> bool:
     return bool(_state(pod, "running"))
 
 
+def has_ended(pod: _Json) -> bool:
+    return bool(exit_of(pod)) or pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
+
+
 def unschedulable(pod: _Json) -> str | None:
     condition = _condition(pod, "PodScheduled", "False")
     return _reason(condition) if condition.get("reason") == "Unschedulable" else None

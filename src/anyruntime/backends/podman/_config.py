@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 from .. import Capability
 from ..docker import DockerConfig
 from ..errors import cannot_honour
-from ..options import Lowered, Text
+from ..options import Lowered, Roles, Text
 
 # Podman's Docker API may take these and do nothing, so they wait for a proof.
 _UNPROVEN = ("gpu", "disk_gb", "oci_runtime")
@@ -13,6 +13,8 @@ _UNPROVEN = ("gpu", "disk_gb", "oci_runtime")
 
 class PodmanConfig(DockerConfig):
     """The Podman backend has Docker's options, with another way to name the engine."""
+
+    _roles: ClassVar[Roles] = {"access": ("podman_host",)}
 
     type: Annotated[str, Lowered] = "podman"
     podman_host: Text | None = None

@@ -17,7 +17,7 @@ from ..._engine.images import parse_env
 from ..._engine.mounted_socket import MountedSocket
 from ..._engine.networks import EngineNetwork
 from ..._engine.spec import mount_targets
-from .. import GuestExit, Link, owner_labels
+from .. import GuestExit, Link, OwnedResource, owner_labels
 from ..utils import retrying
 
 # Podman shows these among a container's variables, but adds them only as it starts one.
@@ -69,6 +69,13 @@ class PodmanContainer(Container):
         return await super().create_from(
             {**spec, "HostConfig": settings, "UnsetEnv": ["container"]}
         )
+
+    async def adopt(self, inspected: dict[str, Any]) -> None:
+        self.network = EngineNetwork(self._engine, self.name, self.name, self.timeout)
+        self.has_route = self.name in (inspected["NetworkSettings"]["Networks"] or {})
+
+    def resources(self) -> list[OwnedResource]:
+        return [self, self._own_network]
 
     def _socket_mount(self, socket: MountedSocket) -> dict[str, Any]:
         """Podman makes a folder for a source that it lacks, unless its path is relative."""

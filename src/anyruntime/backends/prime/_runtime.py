@@ -89,7 +89,7 @@ class PrimeRuntime(ComposeSupport):
     config: PrimeConfig
     provider_class = PrimeProvider
     _own_provider: PrimeProvider
-    capabilities = frozenset(Capability)
+    capabilities = frozenset(Capability) - {Capability.RECONNECT}
     billed = True
 
     _driver: Driver

@@ -1,0 +1,362 @@
+"""The base class for backends whose sandboxes outlive a stream, and with `linger` a harness."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
+
+from .._channel.call import Call, Refused
+from .._channel.egress import Egress
+from .._channel.link import Link
+from .._channel.networking import Networking
+from .._channel.resumable_link import ResumableLink
+from .._channel.runtime import (
+    RUN_LOADER,
+    ChannelRuntime,
+    Connection,
+    ConnectRequest,
+    Door,
+    RouteRequest,
+)
+from .._core.capabilities import Capability
+from .._core.config import Model
+from .._core.errors import (
+    ConfigError,
+    MachineLacks,
+    SandboxError,
+    SandboxUnreachable,
+    Unsupported,
+    gone,
+    printable,
+)
+from .._core.events import log
+from .._core.owner import KEY_LABEL, LINGER_LABEL, Owner, SandboxInfo
+from .._core.requests import NetworkRequest
+from .._core.tasks import on_failure
+from .._guest.framing import STREAMS_OF_A_HARNESS, ProtocolError
+from .keys import Secret
+from .knocking import knock
+from .resources import OwnedResource
+
+# The guest waits this much longer for a cut to heal than we do, as it may notice the cut first.
+_GUESTS_PATIENCE = 1.25
+_LARGEST_RECORD = 16 * 1024 * 1024
+_MOST_HARNESSES = 2**24
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdoptRequest:
+    facts: Mapping[str, Any] = field(repr=False)
+    """What the first harness gave as its door's `facts`."""
+
+
+class ReconnectingRuntime(ChannelRuntime):
+    """A ChannelRuntime that can open further streams to its guest, which gives it `reconnect`.
+
+    `_connect` stores `_reconnect_labels` with the sandbox, and returns a Connection with a Door.
+    `_destroy` is also called on a sandbox that is to stay, whose resources are then not owned.
+    """
+
+    _can_reconnect = True
+    _dials_door = False
+    """True if `_dial_guest` returns a stream to the door itself, and not to a Python."""
+    __connection: dict[str, Any] | None = None
+    __number = 0
+    __is_leaving = __is_ready = False
+
+    @abstractmethod
+    async def _find_sandbox(self, sandbox: SandboxInfo) -> Door:
+        """For `connect`: get ready to dial a sandbox that the provider has listed. Own nothing."""
+
+    @abstractmethod
+    async def _dial_guest(self, request: ConnectRequest) -> Link:
+        """Start one more Python in the sandbox, as the guest's user, and return its stdio.
+
+        Raise SandboxGone if the sandbox has ended, and BackendUnavailable to be called again.
+        """
+
+    @abstractmethod
+    def _sandbox_resources(self) -> Sequence[OwnedResource]:
+        """Return all that must go with the sandbox. Each implements `_is_running`."""
+
+    async def _adopt(self, request: AdoptRequest) -> None:
+        """For `connect`: `config` is now the sandbox's own. It is called for a visitor too."""
+
+    @cached_property
+    def _secret(self) -> Secret:
+        return Secret(self._connects_to._key) if self._connects_to else Secret.new()
+
+    @property
+    def _may_linger(self) -> bool:
+        return bool(self.config.linger or self.config.keep_on_error)
+
+    def _reconnect_labels(self) -> dict[str, str]:
+        """Return labels for the provider to list, which nothing in the sandbox may see."""
+        return {KEY_LABEL: self._secret.label} | ({LINGER_LABEL: "yes"} if self._may_linger else {})
+
+    # Starting.
+
+    async def _start_or_connect(self) -> None:
+        if self._connects_to:
+            self.is_owner = False
+            await self.__connect_to(self._connects_to)
+        else:
+            await super()._start_or_connect()
+            if self.__connection is not None:
+                await self.__take_charge()
+        self.__is_ready = True
+
+    async def _greet_guest(self, connection: Connection, **more: object) -> dict[str, Any]:
+        if not (door := connection.door):
+            self.__lack_door("the Connection of its backend has no door")
+            return await super()._greet_guest(connection, **more)
+        link = self.__carried(connection.link, door)
+        more["door"] = {"key": self._secret.door_key, "name": self.name, "fd": door.fd}
+        more["resume_within"] = self.__patience(door)
+        answer = await super()._greet_guest(replace(connection, link=link), **more)
+        if "why_no_door" in answer:
+            self.__lack_door(printable(str(answer["why_no_door"]), 300))
+            return answer
+        self.__resume_from_now(link)
+        self.__connection = {
+            "extra_hosts": dict(connection.extra_hosts),
+            "open_env": dict(connection.open_env),
+            "mounts": connection.mounts,
+            "orphan_timeout": connection.orphan_timeout,
+            "facts": door.facts,
+        }
+        return answer
+
+    def __lack_door(self, cause: str) -> None:
+        self._narrow(Capability.RECONNECT, f"No harness could get back in: {cause}.")
+        if self._may_linger:
+            option = "linger" if self.config.linger else "keep_on_error"
+            raise MachineLacks(self._lacks(Capability.RECONNECT, f"The option {option!r}"), option)
+
+    def __patience(self, door: Door) -> float | None:
+        return self.config.response_timeout * _GUESTS_PATIENCE if door.resumes else None
+
+    def __carried(self, link: Link, door: Door) -> Link:
+        timeout = self.config.response_timeout
+        return ResumableLink(link, self.name, timeout) if door.resumes else link
+
+    def __resume_from_now(self, link: Link) -> None:
+        if isinstance(link, ResumableLink):
+            link.knock = partial(self.__knock, resume=self.__number)
+
+    async def __knock(
+        self, message: dict[str, Any], **more: object
+    ) -> tuple[Link, dict[str, Any], bytes]:
+        link, key = await self._dial_guest(RUN_LOADER), self._secret.door_key
+        async with on_failure(link.close):
+            answer = knock(link, self.name, key, message | more, is_at_door=self._dials_door)
+            return link, *await answer
+
+    # The record that the guest keeps for the next harness.
+
+    async def __take_charge(self) -> None:
+        """A start waits for the guest only if it must then outlive us."""
+        call = await self.__remember(self.config.linger)
+        if self.config.linger:
+            await self.__result_of(call)
+
+    async def __remember(self, linger: float | None) -> Call:
+        config = self.config
+        access = config._options_for("access")
+        options = {name: value for name, value in config._given().items() if name not in access}
+        options |= {"network": self._egress.network, "linger": linger}
+        record = {
+            "options": json.loads(json.dumps(options, default=_plain, skipkeys=True)),
+            "connection": self.__connection,
+            "workdir": self.workdir,
+            "capabilities": sorted(self.capabilities),
+            "guest": [self._guest_account, self._guest_is_on_gvisor],
+            "proxy_port": self._networking.proxy_port,
+            "owner": [self.__number, Owner.current().label()],
+        }
+        request = {
+            "op": "remember",
+            "visitor_env": await self._networking.variables(self._channel),
+            "record": self._secret.seal(record),
+            "linger": linger,
+        }
+        for resource in self._sandbox_resources():  # They must be spared before it lingers.
+            resource.let_linger(linger)
+        call = self._channel.open(request, is_activity=False)
+        self._channel.flush()
+        return call
+
+    async def __recall(self) -> dict[str, Any]:
+        """An owner may replace the record between two of its pieces, which breaks the seal."""
+        for _ in range(3):
+            text, size = "", 1
+            while len(text) < size:
+                answer = await self.__ask("recall", offset=len(text))
+                piece, size = answer.get("piece"), answer.get("size", 0)
+                if not (piece and type(piece) is str and type(size) is int):
+                    break
+                text, size = text + piece, min(size, _LARGEST_RECORD)
+            with suppress(ValueError):
+                return self._secret.unseal(text)
+        raise self._channel.reject(ProtocolError("a record that no harness has sealed"))
+
+    async def __ask(self, operation: str, **arguments: object) -> dict[str, Any]:
+        request = {"op": operation, **arguments}
+        return await self.__result_of(self._channel.open(request, is_activity=False))
+
+    async def __result_of(self, call: Call) -> dict[str, Any]:
+        try:
+            return await call.result()
+        except Refused:
+            raise self._channel.give_up("its guest does not take us for its owner") from None
+
+    # Connecting.
+
+    async def __connect_to(self, sandbox: SandboxInfo) -> None:
+        if not self._secret.fits_our_guest:
+            cause = "another version of anyruntime started it, which alone can connect to it"
+            cause = cause if sandbox._key else f"it is a Compose project, or {cause}"
+            raise Unsupported(f"Sandbox {self.name} cannot be entered: {cause}.")
+        seconds = self.config.start_timeout
+        try:
+            async with asyncio.timeout(seconds):
+                await self.__enter(await self._find_sandbox(sandbox))
+                record = await self.__claim()
+        except TimeoutError:
+            raise SandboxUnreachable(
+                f"Sandbox {self.name} gave no answer in {seconds:g} s (`start_timeout`). "
+                "It may be paused or overloaded."
+            ) from None
+        self.__take_record(record)
+        await self._adopt(AdoptRequest(facts=record["connection"]["facts"]))
+        if self.is_owner:
+            await self.__take_over()
+
+    async def __enter(self, door: Door) -> None:
+        link, answer, rest = await self.__knock({"resume_within": self.__patience(door)})
+        self._link, number = link, answer.get("number")
+        if rest or type(number) is not int or not 0 < number < _MOST_HARNESSES:
+            raise gone(self.name, "lost", "its guest gave an impossible answer")
+        self.__number, link = number, self.__carried(link, door)
+        self.__resume_from_now(link)
+        self._make_channel(link, number * STREAMS_OF_A_HARNESS + 1)
+
+    async def __claim(self) -> dict[str, Any]:
+        """Become the owner if there is none, and return the latest record."""
+        record = await self.__recall()
+        self.capabilities = frozenset(map(Capability, record["capabilities"]))
+        self._check_required()
+        (number, label), timeout = record["owner"], record["connection"]["orphan_timeout"]
+        owner = Owner.from_label(label)
+        self._beat_within(timeout)
+        state = owner.state() if owner else "unknown"
+        answer = await self.__ask("claim", owner=number, owner_state=state, orphan_timeout=timeout)
+        if answer.get("is_owner") is not True:
+            return record
+        record = await self.__recall()
+        # No sandbox that lacks `linger` is ever free, whatever its guest says.
+        self.is_owner = bool(record["options"]["linger"])
+        if type(left := answer.get("lifetime")) is float and 0 <= left < float("inf"):
+            self._watch_lifetime(left)
+        return record
+
+    def __take_record(self, record: dict[str, Any]) -> None:
+        try:
+            config = type(self.config)(**record["options"] | self.config._given())
+        except ConfigError as error:
+            raise Unsupported(
+                f"Sandbox {self.name} cannot be entered with this backend or version: {error}"
+            ) from None
+        self._take_config(config)
+        account, self._guest_is_on_gvisor = record["guest"]
+        self._guest_account, self.__connection = tuple(account), record["connection"]
+        self._egress = Egress(self.name, config.network)
+        # A proxy of a visitor's own would stay open after the owner had tightened the policy.
+        egress = self._egress if self.is_owner else None
+        self._networking = Networking(self._current_channel, egress, record["proxy_port"])
+        known = {name: value for name, value in record["connection"].items() if name != "facts"}
+        assert self._link
+        self._take_connection(Connection(link=self._link, workdir=record["workdir"], **known))
+
+    async def __take_over(self) -> None:
+        for resource in self._sandbox_resources():
+            resource.let_linger(self.config.linger)
+            resource.own()
+        if Capability.NETWORK_POLICY in self.capabilities:  # An owner may have died in a change.
+            await self._set_route(RouteRequest(is_open=self.config.network == "open"))
+        await self._networking.take_over(self._channel)
+        await self.__take_charge()
+
+    # Running.
+
+    async def _set_network(self, request: NetworkRequest) -> None:
+        await super()._set_network(request)
+        if self.__connection is not None:
+            await self.__result_of(await self.__remember(self.config.linger))
+
+    async def _change_lifetime(self, seconds: float) -> None:
+        self._watch_lifetime(None)
+        await self.__ask("set_lifetime", seconds=seconds)
+        self._watch_lifetime(seconds)
+
+    # Leaving.
+
+    async def _prepare_to_leave(self, linger: float | None) -> None:
+        if self.is_owner:
+            remembering = await self.__remember(linger)
+            self.__is_leaving = True
+            await self.__result_of(remembering)
+        await self.__ask("leave")
+
+    def _on_end(self, error: SandboxError, loop_closing: bool) -> None:
+        if isinstance(error, SandboxUnreachable) and self.config.linger and self.__is_ready:
+            self.__is_leaving = True  # Another harness may be its owner by now.
+            error = gone(self.name, "lost")
+            error.args = (f"Contact with sandbox {self.name} was lost. Use connect() to go on.",)
+        super()._on_end(error, loop_closing)
+
+    async def _stop(self) -> None:
+        if self.__connection is not None or self._connects_to:
+            is_unwanted = self._lifecycle.is_dropped or (self._connects_to and not self.__is_ready)
+            self.__is_leaving |= bool(is_unwanted and self.config.linger)
+            await self.__say_goodbye()
+            for resource in self._sandbox_resources() if self.is_owner else ():
+                self.__settle(resource)
+        await super()._stop()
+
+    async def __say_goodbye(self) -> None:
+        """The end of the stream alone would leave a guest waiting that lingers or can resume."""
+        if not hasattr(self, "_channel") or self._channel.has_ended:
+            return
+        stays = self.__is_leaving or not self.is_owner
+        if self._lifecycle.is_detached:
+            self._channel.fail(self._lifecycle.why_gone())
+        elif stays or self.config.linger or isinstance(self._link, ResumableLink):
+            call = self._channel.open({"op": "leave" if stays else "end"}, is_activity=False)
+            self._channel.flush()
+            # The answer may be that another harness has become the owner.
+            if stays or self.config.linger:
+                await call.settle()
+
+    def __settle(self, resource: OwnedResource) -> None:
+        if not self.__is_leaving:
+            resource.let_linger(None)
+            return
+        try:
+            resource.hand_over()
+        except OSError as error:  # It must not be removed, so what it leaves is for `gc`.
+            log.warning("Nothing will clean up after sandbox %s: %s", self.name, error)
+            resource.disown()
+
+
+def _plain(value: object) -> object:
+    """Turn an option's value into what its config takes as JSON."""
+    if isinstance(value, Model):
+        return {name: getattr(value, name) for name in value.model_fields_set}
+    return sorted(value, key=str) if isinstance(value, set | frozenset) else str(value)
