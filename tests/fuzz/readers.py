@@ -1,9 +1,7 @@
 """Fuzz targets for the readers of frames, file trees and profiles."""
 
-import io
 import os
 import stat
-import tarfile
 import tempfile
 from contextlib import closing, suppress
 from pathlib import Path
@@ -11,7 +9,6 @@ from pathlib import Path
 import anyruntime as ar
 from anyruntime._guest import framing as f
 from anyruntime._guest import tree
-from anyruntime.backends.prime import _archives
 
 _LARGEST_FRAME = 4096
 _MAX_BYTES = 1000
@@ -76,11 +73,6 @@ def trees(data):
     _unpack([data])
 
 
-def archives(data):
-    """The same holds for the tar archive in which a tree comes from Prime."""
-    _unpack(_archives.records(io.BytesIO(data), "/remote"))
-
-
 def profiles(data):
     """A profile gives a runtime, which is never started, or is refused by name."""
     with tempfile.NamedTemporaryFile(suffix=".toml") as file:
@@ -101,22 +93,6 @@ END = f.frame(0, f.END)
 
 def _file(name):
     return record("file", name) + f.frame(0, f.DATA, 0, b"text") + END
-
-
-def _archive(format):
-    members = [
-        (".", tarfile.DIRTYPE, ""),
-        ("./a", tarfile.SYMTYPE, "../outside"),
-        ("./a", tarfile.DIRTYPE, ""),
-        ("./a/" + "é" * 60, tarfile.REGTYPE, ""),
-        ("./b", tarfile.LNKTYPE, "./a/" + "é" * 60),
-    ]
-    with tarfile.open(fileobj=(data := io.BytesIO()), mode="w", format=format) as archive:
-        for name, kind, target in members:
-            member = tarfile.TarInfo(name)
-            member.type, member.linkname, member.size = kind, target, 4 * (kind == tarfile.REGTYPE)
-            archive.addfile(member, io.BytesIO(b"text"))
-        return data.getvalue() + bytes(tarfile.BLOCKSIZE)
 
 
 _PROFILES = [
@@ -166,7 +142,6 @@ SEEDS = {
         b"".join([record("folder", "."), record("link", "a"), record("folder", "a"), _file("b")])
         + b"".join([END, record("link", "c"), _file("c"), END]),
     ],
-    archives: [_archive(tarfile.GNU_FORMAT), _archive(tarfile.PAX_FORMAT)],
     profiles: [
         *(text.encode() for text in _PROFILES),
         *(path.read_bytes() for path in sorted(Path(__file__).parents[2].glob("runtimes/*.toml"))),

@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 import anyruntime as ar
-from anyruntime._install import cache
+from anyruntime import _cache as cache
 
 from ..support.packages import make_project, make_wheel
 from ..support.waiting import cancel_after, growing_deadlines, growing_delays, until

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import anyruntime as ar
-from anyruntime._install import cache
+from anyruntime import _cache as cache
 from anyruntime._kit.guest_python import copier_program
 
 from ..compatibility import released_copier

@@ -3,7 +3,7 @@
 import pytest
 
 import anyruntime as ar
-from anyruntime._install import cache
+from anyruntime import _cache as cache
 from anyruntime.scripts import _spec, prepare_script, run_script
 
 from ..support.packages import make_wheel

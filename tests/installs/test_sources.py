@@ -11,7 +11,7 @@ import pytest
 from uv import find_uv_bin
 
 import anyruntime as ar
-from anyruntime._install import cache
+from anyruntime import _cache as cache
 from anyruntime._install.wheels import list_files
 
 from ..support.packages import make_project, make_wheel

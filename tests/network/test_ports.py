@@ -262,7 +262,7 @@ async def test_cancelling_leaves_no_port_open(rt):
             await asyncio.wait([task])
             if not task.cancelled():
                 await task.result().close()
-    assert (rt._driver.relay if rt.billed else rt)._networking._ports == []
+    assert rt._networking._ports == []
 
 
 @pytest.mark.parametrize("port", [0, 65536, -1, "80", True, None])

@@ -13,7 +13,8 @@ async def rt(prime):
 
 
 @pytest.fixture
-def cloud(simulated_prime):
-    """Its sandboxes run nothing, so it needs no engine."""
+def cloud(simulated_prime, monkeypatch):
+    """Its sandboxes run nothing, so it needs no engine. A quiet stream is closed sooner."""
+    monkeypatch.setattr("anyruntime._kit.hosted._QUIET", 0.2)
     yield simulated_prime
     resources._backlog.clear()

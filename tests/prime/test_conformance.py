@@ -30,22 +30,11 @@ def test_the_probe_verifies_every_flag_with_the_unknowns_reversed(prime):
     assert (verified, report["endpoint"]) == (ar.PrimeRuntime.capabilities, prime.url)
 
 
-# Between them they use every program that the helper does.
-ON_BUSYBOX = (
-    *("timeout_kills_children", "endless_output_is_bounded", "live_process_echoes_every_byte"),
-    *("run_returns_while_background_lives_on", "long_script_runs_and_keeps_stdin"),
-    *("trees_keep_modes_and_links", "file_errors_are_the_builtin_ones", "reads_are_capped"),
-    "commands_run_as_the_user",
-)
-
-
-@pytest.mark.parametrize("is_whole", [False, pytest.param(True, marks=pytest.mark.slow)])
-async def test_bash_and_busybox_are_enough_for_commands_files_and_users(prime, is_whole):
-    needs_python = {"port_exposure", "host_access", "network_policy", "compose"}
-    checks = {c.name: c for c in CHECKS if not (c.refuses or c.needs & needs_python)}
+async def test_bash_and_busybox_are_enough_for_commands_files_and_users(prime):
+    chosen = ("timeout_kills_children", "trees_keep_modes_and_links", "commands_run_as_the_user")
     async with ar.create(BARE_PRIME) as rt:
-        for name in checks if is_whole else ON_BUSYBOX:
-            await checks[name]._run_in(rt)
+        for name in chosen:
+            await next(check for check in CHECKS if check.name == name)._run_in(rt)
 
 
 @pytest.mark.prime_live

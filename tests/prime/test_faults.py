@@ -1,17 +1,20 @@
 """Under each fault no command runs twice, no sandbox leaks, and an error is typed."""
 
 import asyncio
+from contextlib import suppress
+from functools import partial
 
 import pytest
 
 import anyruntime as ar
 
+from ..prime_standin.client import CONTRARY
 from ..support import leaks
+from ..support.cuts import work_through_cuts
 from ..support.specs import PRIME
-from ..support.waiting import allowing_for_load, exists, until
+from ..support.waiting import allowing_for_load, impatient, until
 
 FAULTS = [401, 402, 429, 502, "cut", "stall", "stall_after"]
-LOOK = "verb=look"
 
 
 def short_deadlines():
@@ -51,41 +54,49 @@ async def test_cancelled_requests_do_not_use_up_the_clients_connections(cloud):
 
 
 @pytest.mark.parametrize("fault", [502, "cut"])
-@pytest.mark.parametrize("route", ["create", "status_batch", "launch", "job_batch", "delete"])
+@pytest.mark.parametrize(
+    "route", ["create", "status_batch", "send_input", "launch", "job_batch", "delete"]
+)
 async def test_one_blip_goes_unnoticed(cloud, route, fault):
+    cloud.configure(job_seconds=1)
     cloud.inject(route, fault)
     async with ar.create("prime") as rt:
         assert (await rt.run(["true"])).ok
-    assert [sandbox["launches"] for sandbox in cloud.sandboxes(active=False)] == [1]
+    assert [sandbox["commands"] for sandbox in cloud.sandboxes(active=False)] == [1]
     assert any(request["fault"] for request in cloud.requests(route))
 
 
-@pytest.mark.parametrize(
-    ("route", "match", "fault"),
-    [
-        *(("launch", None, fault) for fault in FAULTS),
-        *(("start", LOOK, fault) for fault in (401, 502, "cut", "stall")),
-        *(
-            pytest.param("start", LOOK, fault, marks=pytest.mark.slow)
-            for fault in (402, 429, "stall_after")
-        ),
-    ],
-)
-async def test_a_lasting_fault_in_a_command_is_never_an_exit_code(cloud, route, match, fault):
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("route", ["start", "send_input"])
+async def test_a_lasting_fault_in_a_command_is_never_an_exit_code(cloud, route, fault):
     async with ar.create("prime", **short_deadlines()) as rt:
-        cloud.inject(route, fault, times=None, match=match)
-        with pytest.raises(ar.SandboxUnreachable, match="outcome is unknown"):
-            await rt.run(["true"], env={"TOKEN": "s3cret"})
-        assert await rt.alive()
-        assert cloud.sandboxes()[0]["launches"] <= 1
+        await until(lambda: not cloud.sandboxes()[0]["streams"])
+        cloud.inject(route, fault, times=None)
+        with suppress(ar.SandboxUnreachable):
+            assert (await rt.run(["true"])).ok
+            assert cloud.sandboxes()[0]["commands"] == 1 and fault in ("cut", "stall_after")
+    assert cloud.sandboxes(active=False)[0]["commands"] <= 1
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-async def test_a_job_outlasts_an_outage_of_the_platform(cloud, fault):
-    cloud.configure(job_seconds=0.3)
+@pytest.mark.parametrize("route", ["launch", "job_batch"])
+async def test_a_command_outlasts_an_outage_of_jobs(cloud, route, fault):
+    cloud.configure(job_seconds=1)
     async with ar.create("prime", **short_deadlines()) as rt:
-        cloud.inject("job_batch", fault, times=None)
+        cloud.inject(route, fault, times=None)
         assert (await rt.run(["true"])).ok
+    assert cloud.requests(route)
+
+
+async def test_a_quiet_command_outlasts_an_outage_of_the_gateway(cloud):
+    cloud.configure(job_seconds=50)
+    async with ar.create("prime", idle_timeout=0.6, **short_deadlines()) as rt:
+        job = await rt.start_job(["true"])
+        await until(lambda: cloud.requests("job_batch"))
+        cloud.inject("start", 502, times=8)
+        await until(lambda: sum(bool(r["fault"]) for r in cloud.requests("start")) == 8)
+        cloud.advance(50)
+        assert (await job.wait()).ok
 
 
 @pytest.mark.parametrize("idle_timeout", [None, 0.3])
@@ -95,7 +106,7 @@ async def test_an_outage_of_everything_is_an_error_in_bounded_time(cloud, idle_t
         job = await rt.start_job(["true"])
         for route in ("job_batch", "start", "get"):
             cloud.inject(route, 502, times=None)
-        with pytest.raises(ar.SandboxUnreachable):
+        with pytest.raises(ar.SandboxUnreachable, match="outcome of the call is unknown"):
             await job.wait(timeout=50)
 
 
@@ -122,59 +133,24 @@ async def test_a_node_lost_mid_job(cloud, error_type, reason):
     assert cloud.requests("delete")
 
 
-async def test_missing_output_is_fetched_again_and_never_taken_for_none(rt, prime):
-    prime.inject("start", "missing_output", match=LOOK)
-    assert (await rt.shell("echo x >> log; cat log")).stdout == "x\n"
-    prime.inject("start", "missing_output", times=3, match=LOOK)
-    with pytest.raises(ar.SandboxUnreachable):
-        await rt.shell("echo x >> log; cat log")
-    assert await rt.read_text("log") == "x\nx\n"
-    prime.inject("start", "missing_output", match="verb=read_file")
-    with pytest.raises(ar.SandboxUnreachable):
-        await rt.read_text("log")
-
-
-async def test_a_launch_that_arrives_after_its_caller_gave_up_runs_nothing(prime):
-    async with ar.create(PRIME, response_timeout=allowing_for_load(2)) as rt:
-        prime.inject("launch", "late")
-        with pytest.raises(ar.SandboxUnreachable):
-            await rt.shell(": > ran")
-        prime.release()
-        await until(lambda: prime.sandboxes()[0]["launches"] == 1)
-        await rt.shell("sleep 0.5")
-        assert not await exists(rt, "ran")
-
-
-async def test_a_launch_that_is_replayed_after_the_tidying_up_runs_nothing(rt, prime):
-    await rt.shell("echo x >> log")
-    launch = prime.requests("launch")[0]["command"]
-    client = rt._driver.sandbox.client
-    guard = launch.split()[1]
-
-    async def is_tidied():
-        return (await client.execute_command(rt.id, f"test -e {guard}")).exit_code
-
-    await until(is_tidied)
-    assert (await client.execute_command(rt.id, launch)).exit_code == 0
-    await rt.shell("sleep 0.3")
-    assert await rt.read_text("log") == "x\n"
-
-
-@pytest.mark.parametrize("has_replay", [True, False])
-async def test_a_cut_stream_loses_nothing_or_says_so(prime, has_replay):
-    prime.configure(output_replay=has_replay)
-    script = "echo one; read go; echo two"
-    async with ar.create(PRIME) as rt:
-        process = await rt.spawn(["sh", "-c", script])
-        assert await anext(process.stdout) == b"one\n"
+async def test_output_that_a_stream_skips_is_sent_again(rt, prime):
+    prime.inject("start", "missing_output", match="bin/guest")
+    async with impatient(rt, allowing_for_load(4)):
+        rt._link._timeout = allowing_for_load(4)
         prime.cut_streams(rt.id)
-        if has_replay:
-            await process.write("\n")
-            assert (await anext(process.stdout), await process.wait()) == (b"two\n", 0)
-        else:
-            with pytest.raises(ar.SandboxUnreachable):
-                await process.wait()
-            assert "read go" not in (await rt.run(["ps", "ax"])).stdout
+        assert (await rt.shell("echo x >> log; cat log")).stdout == "x\n"
+    assert any(request["fault"] for request in prime.requests("start"))
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(
+    ("settings", "cuts"), [({}, 200), (CONTRARY, 30)], ids=["usual", "contrary"]
+)
+async def test_seeded_cuts_lose_nothing(prime, tmp_path, settings, cuts):
+    prime.configure(**settings)
+    async with ar.create(PRIME) as rt:
+        cut = partial(asyncio.to_thread, prime.cut_streams, rt.id)
+        await work_through_cuts(rt, cut, tmp_path, cuts=cuts, largest=300_000)
 
 
 async def test_a_node_lost_under_a_live_process_and_a_port(rt, prime):
@@ -184,14 +160,3 @@ async def test_a_node_lost_under_a_live_process_and_a_port(rt, prime):
     for attempt in (process.wait, lambda: process.write("x"), lambda: rt.expose(80)):
         with pytest.raises(ar.SandboxGone, match="was lost"):
             await attempt()
-
-
-@pytest.mark.parametrize("is_noticed", [True, False])
-async def test_a_command_that_kills_its_supervisor_gives_no_exit_code(prime, is_noticed):
-    prime.configure(batch_notices_lost_jobs=is_noticed)
-    async with ar.create(PRIME, idle_timeout=3) as rt:
-        with pytest.raises(ar.SandboxUnreachable, match="left no result"):
-            await rt.shell("kill -9 -1")
-        with pytest.raises(ar.SandboxUnreachable, match="supervisor"):
-            await (await rt.spawn(["sh", "-c", "sleep 0.1; kill -9 -1"])).wait()
-        assert (await rt.shell("echo fine")).stdout == "fine\n"

@@ -24,6 +24,9 @@ async def sent(cloud, **options):
         ({"lifetime": "10m"}, (10, None)),
         ({"lifetime": "2h", "vm": True}, (120, 60)),
         ({"idle_timeout": "24h"}, (-1, 1440)),
+        ({"keep_on_error": "2h"}, (-1, 123)),
+        ({"linger": "1m", "idle_timeout": None}, (-1, 4)),
+        ({"linger": "24h"}, (-1, None)),
     ],
 )
 async def test_timeouts_are_sent_in_whole_minutes(cloud, options, minutes):

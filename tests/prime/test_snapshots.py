@@ -35,20 +35,20 @@ async def listed(**options):
     return [snapshot.id for snapshot in await ar.list_snapshots("prime", **options)]
 
 
-async def test_a_copy_has_the_files_and_the_image_but_nothing_of_the_helper(prime):
+async def test_a_copy_has_the_files_and_the_image_but_nothing_of_calls_in_flight(prime):
     search = "find /var /tmp -type f | xargs grep -ls 'hush-[0-9]'"
     settings = 'echo "$PATH $PWD $(id -u) $TOKEN"'
     async with ar.create(BARE_PRIME) as source:
         expected = (await source.shell(settings)).stdout
         await source.write_text("/var/lib/anyruntime-mine/note", "mine")
-        script = "echo $TOKEN; sleep 600"
-        await source.start_job(["sh", "-c", script], env={"TOKEN": "hush-1"}, user="nobody")
-        await source.shell(f"until {search}; do sleep 0.05; done", timeout=30)
+        await source.start_job(["sh", "-c", "echo $TOKEN; sleep 600"], env={"TOKEN": "hush-1"})
+        assert (await source.shell(search)).stdout == ""
+        for name in ("helper", "killed/x", "0/call"):  # The first release left such a folder.
+            await source.write_text(f"/var/lib/anyruntime-0123456789ab/{name}", "hush-2")
         snapshot = await source.snapshot()
         async with ar.create(source.config, snapshot=snapshot.id) as copy:
             assert (await copy.shell(search)).stdout == ""
-            folders = (await copy.shell("cd /var/lib && ls -d anyruntime-*")).stdout.split()
-            assert set(folders) == {copy.name, "anyruntime-mine"}
+            assert await copy.read_text("/var/lib/anyruntime-mine/note") == "mine"
             assert (await copy.shell(settings)).stdout == expected
             assert (await copy.run(["id", "-un"], user="nobody")).stdout == "nobody\n"
             await snapshot.delete()

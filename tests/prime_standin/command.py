@@ -57,7 +57,7 @@ class Command:
     def finish(self, exit_code):
         sandbox = self.sandbox
         if self.launch and exit_code == 0:
-            sandbox.jobs.setdefault(self.launch[1], Job(sandbox.cloud, self.text))
+            sandbox.jobs.setdefault(self.launch[1], Job(self.text))
         if self.holds_idle:
             sandbox.touch()
         if self._deadline:

@@ -21,6 +21,8 @@ def _in_memory(data):
 
 
 class ContainerGuest:
+    commands_run = None  # Only a simulated sandbox can tell.
+
     def __init__(self, sandbox, engine, port):
         self._sandbox, self._engine, self._port = sandbox, engine, port
         self._loop = asyncio.get_running_loop()
@@ -55,6 +57,9 @@ class ContainerGuest:
                 path.unlink()
         self._loop.add_reader(self._daemon, self._receive)
         await self.apply_egress()
+
+    def catch_up(self):
+        """Its processes keep the real time."""
 
     async def destroy(self):
         self._disconnect()

@@ -26,6 +26,8 @@ class Control:
     async def advance(self, seconds):
         self.cloud.clock_offset += seconds
         await self.cloud.catch_up()
+        for sandbox in self.cloud.sandboxes.values():
+            sandbox.guest.catch_up()
 
     async def sandboxes(self, active):
         return [
@@ -37,6 +39,8 @@ class Control:
                 "container": sandbox.guest.container,
                 "policy": sandbox.egress.applied,
                 "launches": len(sandbox.jobs),
+                "commands": sandbox.guest.commands_run,
+                "streams": len(sandbox.streams),
             }
             for sandbox in self.cloud.sandboxes.values()
             if sandbox.active or not active

@@ -9,13 +9,5 @@ _BODY = re.compile(r"2>&1; \((.*)\n\) > /tmp/job_", re.DOTALL)
 
 
 class Job:
-    """`done` follows the clock, so it has a meaning only in a simulated sandbox."""
-
-    def __init__(self, cloud, launch):
+    def __init__(self, launch):
         self.command = _BODY.search(launch)[1].replace("'\"'\"'", "'")
-        self.ends_at = cloud.now() + cloud.settings.job_seconds
-        self._cloud = cloud
-
-    @property
-    def done(self):
-        return self._cloud.now() >= self.ends_at

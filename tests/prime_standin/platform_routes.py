@@ -54,6 +54,16 @@ async def get(cloud, call):
     return call.sandbox.describe()
 
 
+async def set_timeout(cloud, call):
+    """It replaces the total lifetime, which counts from the start."""
+    sandbox, minutes = call.sandbox, call.body["timeout_minutes"]
+    require(minutes != 0, "timeout_minutes", "must not be 0")
+    if not sandbox.active or 0 < minutes * 60 < cloud.now() - (sandbox.started_at or cloud.now()):
+        raise Refusal(409, "That deadline has passed")
+    sandbox.request["timeout_minutes"] = minutes
+    return sandbox.describe()
+
+
 async def delete(cloud, call):
     if call.sandbox.deleted:
         raise Refusal(404, "Sandbox not found")
@@ -173,6 +183,7 @@ ROUTES = [
     ("POST", "/background-jobs/status:batchGet", job_batch),
     ("GET", "/{sandbox}", get),
     ("DELETE", "/{sandbox}", delete),
+    ("PUT", "/{sandbox}/timeout", set_timeout),
     ("POST", "/{sandbox}/auth", auth),
     ("GET", "/{sandbox}/error-context", error_context),
     ("GET", "/{sandbox}/egress-policy", get_egress),

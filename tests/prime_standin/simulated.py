@@ -1,10 +1,9 @@
 """A guest with no engine and no processes, so that a thousand are cheap."""
 
 import errno
-import types
 
 from .jobs import LOG, POLL
-from .simulated_guest import answer
+from .simulated_guest import NO_GUEST, SURVEY, FakeGuest, FakeProcess
 
 
 class SimulatedGuest:
@@ -12,6 +11,7 @@ class SimulatedGuest:
 
     def __init__(self, sandbox):
         self.sandbox, self.files = sandbox, {}
+        self._guest = FakeGuest(sandbox.cloud)
 
     async def boot(self):
         if self.sandbox.origin:
@@ -29,30 +29,44 @@ class SimulatedGuest:
     async def destroy(self):
         self.files.clear()
 
+    def catch_up(self):
+        self._guest.catch_up()
+
+    @property
+    def commands_run(self):
+        return self._guest.commands_run
+
     async def spawn(self, command):
-        stdout, stderr, exit_code = b"", b"", 0
-        if poll := POLL.match(command.text):
+        text, guest = command.text, self._guest
+        starts_guest = "os.setsid()" in text
+        process = FakeProcess(guest, command, starts_guest)
+        stdout, exit_code = b"", 0
+        if starts_guest:
+            command.emit("stdout", b"\0")
+        if command.request.stdin:
+            return process
+        if poll := POLL.match(text):
             state = await self.job_state(poll[1])
             stdout = b"" if state == "running" else f"{state}\n".encode()
-        elif command.text == "echo 'sandbox ready'":
+        elif text == "echo 'sandbox ready'":
             stdout = b"sandbox ready\n"
-        elif not command.launch:
-            env = self.sandbox.env | dict(command.request.command.envs)
-            stdout, stderr, exit_code = answer(self.sandbox, command.text, env)
-        for name, data in (("stdout", stdout), ("stderr", stderr)):
-            if data:
-                command.emit(name, data)
+        elif "anyruntime-survey" in text:
+            stdout = SURVEY
+        elif guest.exit_code and not command.launch:
+            stdout, exit_code = b"%d" % guest.exit_code, NO_GUEST
+        if stdout:
+            command.emit("stdout", stdout)
         command.finish(exit_code)
-        return types.SimpleNamespace(pid=2, resume=lambda: None)
+        return process
 
     async def job_state(self, job_id):
         if job := self.sandbox.jobs.get(job_id):
-            return 0 if job.done else "running"
+            return 0 if self._guest.has_news(job.command) else "running"
         return "lost"
 
     async def jobs_last_ran_at(self):
-        last = max((job.ends_at for job in self.sandbox.jobs.values()), default=0)
-        return min(last, self.sandbox.cloud.now())
+        states = [await self.job_state(job_id) for job_id in self.sandbox.jobs]
+        return self.sandbox.cloud.now() if "running" in states else 0
 
     async def write_file(self, path, data):
         self.files[path] = bytes(data)

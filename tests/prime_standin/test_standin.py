@@ -58,13 +58,13 @@ async def test_paging_and_bulk_delete(simulated_prime, simulated):
 
 
 async def test_the_clock(simulated_prime, simulated):
-    simulated_prime.configure(job_seconds=100, token_seconds=90, running_job_holds_idle=True)
+    simulated_prime.configure(token_seconds=90, running_job_holds_idle=True)
     idle, busy = [await create(simulated, idle_timeout_minutes=1) for _ in range(2)]
-    job = await simulated.start_background_job(busy, "echo 'hello'")
+    job = await simulated.start_background_job(busy, "echo '- watch 0 0 0'")  # No news comes.
     assert not (await simulated.get_background_job(busy, job)).completed
     simulated_prime.advance(101)
     assert (await simulated.get(idle)).status == "TIMEOUT"
-    assert (await simulated.get_background_jobs([job]))[0].exit_code == 0
+    assert not (await simulated.get_background_jobs([job]))[0].completed
     assert len(simulated_prime.requests("auth")) == 1
 
 

@@ -16,7 +16,7 @@ BARE_DOCKER = ar.DockerConfig(image=BUSYBOX, guest_image=DEBIAN, pull="never", n
 # Only a throwaway engine has it.
 GVISOR = ar.create(DOCKER, oci_runtime="runsc", network="none").config
 PRIME = ar.PrimeConfig(image=DEBIAN)
-BARE_PRIME = ar.PrimeConfig(image="anyruntime-test:bash")
+BARE_PRIME = ar.PrimeConfig(image="anyruntime-test:bash", guest_image=DEBIAN)
 BUBBLEWRAP = ar.BubblewrapConfig(image=DEBIAN, guest_image=DEBIAN, pull="never")
 BARE_BUBBLEWRAP = ar.create(BUBBLEWRAP, image=BUSYBOX, network="none").config
 SPECS = [ar.SubprocessConfig(), DOCKER, BUBBLEWRAP]

@@ -1,7 +1,5 @@
 """The readers take any bytes, and raise only their documented errors."""
 
-import tarfile
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,7 +7,6 @@ from hypothesis import strategies as st
 import anyruntime as ar
 
 from ..fuzz import readers
-from ..support.capped import run_capped
 from ..support.damage import damaged
 
 _FIELDS = {
@@ -68,31 +65,3 @@ def test_any_value_for_any_option_of_a_profile(backend, data):
     options = list(ar.backend_class(backend).config_class.model_fields)
     option, value = data.draw(st.sampled_from(options)), data.draw(_TOML_VALUES)
     readers.profiles(f'type = "{backend}"\n{option} = {value}'.encode())
-
-
-def _header(kind, size=0, name="./a"):
-    member = tarfile.TarInfo(name)
-    member.type, member.size = kind, size
-    return member.tobuf(tarfile.GNU_FORMAT)
-
-
-def test_an_archive_that_would_stall_tarfile_is_refused(tmp_path):
-    endings = [
-        _header(b"Z", -512),
-        _header(tarfile.XHDTYPE, 14) + b"14 size=-1536\n".ljust(512, b"\0") + _header(b"Z"),
-        _header(tarfile.XHDTYPE, 2**20) + b"1" * 2**20,
-        _header(tarfile.GNUTYPE_LONGNAME, 2**32),
-    ]
-    for number, ending in enumerate(endings):
-        (tmp_path / f"{number}.tar").write_bytes(_header(tarfile.DIRTYPE, name=".") + ending)
-    program = """
-        for path in sys.argv[1:]:
-            with open(path, "rb") as file:
-                try:
-                    list(_archives.records(file, "/remote"))
-                except _archives.ProtocolError as error:
-                    print(error)
-    """
-    setup = "from anyruntime.backends.prime import _archives"
-    printed = run_capped(program, *tmp_path.glob("*.tar"), setup=setup)
-    assert printed.count("cannot be read") == len(endings)

@@ -63,6 +63,15 @@ class Channel:
     def has_ended(self) -> bool:
         return not self._sender.is_open
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._busy_streams)
+
+    @property
+    def serves_sandbox(self) -> bool:
+        """Whether a call is open that is no work of the harness's, such as a port or a ping."""
+        return len(self._calls) > len(self._busy_streams)
+
     def last_active(self) -> float:
         """Return the loop's time of the last activity, as the guest counts `idle_timeout`."""
         return self._loop.time() if self._busy_streams else self._last_active
@@ -100,9 +109,15 @@ class Channel:
 
     def beat(self, interval: float) -> None:
         """Ping the guest at this interval from now on. Pings do not count as activity."""
-        self.open({"op": "ping"}, is_activity=False)
-        self._sender.flush()
+        if not self._link._is_resuming:
+            self.ping()
         self._beat_handle = self._loop.call_later(interval, self.beat, interval)
+
+    def ping(self) -> None:
+        """It also wakes a link that is parked."""
+        if not self.has_ended:
+            self.open({"op": "ping"}, is_activity=False)
+            self._sender.flush()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -233,8 +248,7 @@ class Channel:
         is_checking = self._memory_check is not None and not self._memory_check.done()
         if self._silent_ticks == _TICKS_BEFORE_PING:
             self._saw_full_memory = False
-            self.open({"op": "ping"}, is_activity=False)
-            self._sender.flush()
+            self.ping()
         elif self._silent_ticks > _TICKS_BEFORE_PING and not is_checking:
             if self._silent_ticks > _TICKS_PER_TIMEOUT:
                 self.give_up(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from .._core.errors import SandboxError
@@ -88,12 +89,15 @@ async def run(channel: Channel, request: CommandRequest) -> Result:
     exit_code = _exit_code(channel, answer)
     if answer.get("timed_out") and request.timeout is not None:
         raise capture.timed_out(exit_code)
-    return capture.result(exit_code)
+    result, seconds = capture.result(exit_code), answer.get("seconds")
+    is_plausible = type(seconds) is float and 0 <= seconds < result.duration
+    return replace(result, duration=answer["seconds"]) if is_plausible else result
 
 
 async def _give_up_after(channel: Channel, timeout: float) -> None:
     """The guest keeps the deadline. This is for one that answers pings but never the call."""
     await asyncio.sleep(timeout)
+    channel.ping()
     await channel.wait_out_response_timeout()  # Counted afresh, in case our loop stalled.
     channel.give_up("it did not end a command that was to be killed")
 

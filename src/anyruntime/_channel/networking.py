@@ -77,9 +77,10 @@ class Networking:
     def _clients(self) -> Clients:
         return Clients()
 
-    async def expose(self, port: int) -> Endpoint:
+    async def expose(self, target: int | str, path: str | None = None) -> Endpoint:
+        """`target` may be a Unix socket, which is then offered at `path` on the harness."""
         await self._channel()
-        self._ports.append(exposure := Exposure(port, self._channel))
+        self._ports.append(exposure := Exposure(target, self._channel, path))
         return self._endpoint(exposure)
 
     async def reach_host(self, port: int, at: int | None = None) -> Endpoint:

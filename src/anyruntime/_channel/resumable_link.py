@@ -109,6 +109,9 @@ class ResumableLink(Link):
         self._confirm(received)
         if replay.data:
             link.write(bytes(replay.data))
+        self._note_resumed()
+
+    def _note_resumed(self) -> None:
         log.info("The stream of sandbox %s was cut, and has been resumed.", self._name)
 
     def _confirm(self, count: int) -> None:

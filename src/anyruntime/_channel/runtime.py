@@ -340,9 +340,9 @@ class ChannelRuntime(Runtime):
             ) from None
         return path if isinstance(path, str) else None
 
-    async def _run_while_starting(self, *argv: str) -> Result:
+    async def _run_while_starting(self, *argv: str, user: str | None = None) -> Result:
         """Run a short command at once, where `run` would wait for the start to end."""
-        request = CommandRequest(argv=argv, cwd="/", env={}, user=None, timeout=60, max_output=4096)
+        request = CommandRequest(argv=argv, cwd="/", env={}, user=user, timeout=60, max_output=4096)
         return await commands.run(self._channel, request)
 
     async def _check_programs_run(self, image: str, platform: str | None) -> None:

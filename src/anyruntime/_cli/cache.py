@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
+from .. import _cache as store
+from .._cache import Entry
 from .._core.arguments import parse_duration
 from .._core.errors import ConfigError
-from .._install import cache as store
-from .._install.cache import Entry
 from . import options
 from .output import brief_age, megabytes, print_json, print_table, say
 

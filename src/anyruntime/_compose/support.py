@@ -21,7 +21,7 @@ Hook = TypeVar("Hook", bound=Callable[..., Awaitable[object]])
 def _forwarded(hook: Hook) -> Hook:
     @functools.wraps(hook, updated=())  # The copy must not be marked as abstract.
     async def forward(self: ComposeSupport, /, *args: Any, **kwargs: Any) -> object:
-        target = self._compose_main or self._without_compose()
+        target = self._compose_main or super(ComposeSupport, self)
         return await getattr(target, hook.__name__)(*args, **kwargs)
 
     return cast(Hook, forward)
@@ -48,10 +48,6 @@ class ComposeSupport(Runtime):
         if config.compose:
             self.capabilities -= {Capability.SNAPSHOTS, Capability.RECONNECT}
         super().__init__(config)
-
-    def _without_compose(self) -> object:
-        """Return what has the hooks above for a sandbox that is no project."""
-        return super()
 
     async def _start_compose_project(self, project: Project) -> None:
         self._compose_project = project

@@ -166,10 +166,11 @@ class Lifecycle:
                 original,
                 f"Sandbox {self._name} was dropped while it ran, so it is {outcome}. "
                 "Use a `with` block, or call stop().",
-                self._stop_after_drop,
+                self.stop_as_dropped,
             )
 
-    async def _stop_after_drop(self) -> None:
+    async def stop_as_dropped(self) -> None:
+        """Stop a sandbox that nobody has asked to stop. One that has `linger` is left running."""
         self.is_dropped = True
         await self._stop_quietly()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import time
 
 from . import process_tree
 from .accelerated import signal
@@ -22,7 +23,7 @@ class Command(Call):
     def begin(self, request: Message) -> None:
         self._inputs: dict[int, InputPipe] = {}
         self._outputs: dict[int, OutputPipe] = {}
-        self._timed_out = False
+        self._timed_out, self._began = False, time.monotonic()
         try:
             self._pid = self._launch(request)
         except _CannotExecute as failure:
@@ -145,7 +146,10 @@ class Command(Call):
     def _exited(self, exit_code: int) -> None:
         for pipe in self._outputs.values():
             pipe.command_exited()
-        self.finish({"exit_code": exit_code, "timed_out": self._timed_out})
+        result: Message = {"exit_code": exit_code, "timed_out": self._timed_out}
+        if self.harness.parks:  # Its own clock would add the wait for a poll.
+            result["seconds"] = time.monotonic() - self._began
+        self.finish(result)
 
 
 class _CannotExecute(Exception):

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
     # It takes a caller's line and its descriptor, and answers with `reply`.
     OnCaller = Callable[[Message, int], None]
+    OnWord = Callable[[bytes, int], None]
 
 _MOST_CALLERS = 64
 _LONGEST_LINE = 1024
@@ -41,26 +42,28 @@ def _has_hosts_dev() -> bool:
 
 
 class Door:
-    def __init__(self, loop: Loop, request: Message, on_caller: OnCaller) -> None:
+    def __init__(self, loop: Loop, request: Message, on_caller: OnCaller, on_word: OnWord) -> None:
         """Raises OSError, with the reason, if the sandbox can have none."""
         self._loop, self._key, self._on_caller = loop, request["key"], on_caller
+        self._on_word = on_word if request.get("in_vm") else None
         self._callers: dict[int, bytes] = {}
         self._python: door_python.Shortcut | None = None
         self._is_recheck_due = False
         if request["fd"] is None:
-            self._listener = self._listen(request["name"])
+            self._listener = self._listen(request["name"], request.get("in_vm", False))
         else:
             self._listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, request["fd"])
             os.set_inheritable(request["fd"], False)
         self._listener.setblocking(False)
         loop.watch(self._listener.fileno(), READABLE, self._accept)
 
-    def _listen(self, name: str) -> _socket.socket:
+    def _listen(self, name: str, in_vm: bool) -> _socket.socket:
+        """A VM's /dev is its own, and its backend keeps a Python that only root can change."""
         if os.getuid() == 0:
-            if _has_hosts_dev():
+            if not in_vm and _has_hosts_dev():
                 raise OSError("its /dev is not its own")
             os.mkdir(DOOR_FOLDER, 0o700)
-            self._python = door_python.Shortcut()
+            self._python = None if in_vm else door_python.Shortcut()
         listener = _socket.socket(_socket.AF_UNIX)
         listener.bind(door_address(os.getuid(), name))
         listener.listen(_MOST_CALLERS)
@@ -107,5 +110,7 @@ class Door:
         key, _, message = line.partition(b" ")  # Nothing is parsed for a caller without the key.
         if _compare_digest(key, self._key.encode()) and line.endswith(b"\n"):
             self._on_caller(loads(message.decode()), fd)
+        elif key == b"-" and self._on_word:
+            self._on_word(message, fd)
         else:
             os.close(fd)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from .framing import GOODBYE, Message, message_frame
 from .loop import Callback, Loop
 from .wire import Wire
@@ -22,11 +24,14 @@ class Harness:
         self.ports: set[tuple[str, int]] = set()
         self.resume_within: float | None = None
         self.last_attempt = 0
-        self.is_gone = False
+        self.is_gone = self.parks = False
+        # While it is parked, this descriptor is closed as soon as more than `seen` bytes are sent.
+        self.watcher: int | None = None
+        self.seen = 0
         self._orphan_timeout: float | None = None
 
     def configure(self, request: Message) -> None:
-        self.resume_within = request.get("resume_within")
+        self.resume_within, self.parks = request.get("resume_within"), request.get("parks", False)
         if self.resume_within:
             self.wire.keep_for_replay()
         self.expect_beats(request.get("orphan_timeout"))
@@ -37,16 +42,22 @@ class Harness:
             self.note_heard()
 
     def note_heard(self) -> None:
-        if self._orphan_timeout and not self.wire.is_cut:
+        if self._orphan_timeout and (self.parks or not self.wire.is_cut):
             self._loop.set_timer(self, self._orphan_timeout, self.dismiss)
 
     def _on_cut(self) -> None:
-        if self.resume_within:
-            self._loop.set_timer(self, self.resume_within, self.dismiss)
-        else:
+        if not self.resume_within:
             self.dismiss()
+        elif not self.parks:
+            self._loop.set_timer(self, self.resume_within, self.dismiss)
+
+    def wake(self) -> None:
+        if self.watcher is not None:
+            os.close(self.watcher)
+            self.watcher = None
 
     def resume(self, input_fd: int, output_fd: int) -> None:
+        self.wake()
         self.wire.attach(input_fd, output_fd)
         self._loop.clear_timer(self)
         self.note_heard()
@@ -55,6 +66,7 @@ class Harness:
         """Give the harness up. If it can still hear, it learns of that."""
         self._on_gone(self)
         self.is_gone = True
+        self.wake()
         self._loop.clear_timer(self)
         self.wire.on_cut = lambda: None
         self.wire.send(message_frame(0, GOODBYE, {"reason": "host_gone"}))

@@ -86,7 +86,7 @@ class Claim(_WaitingCall):
         state = request["owner_state"] if owner and owner.number == request["owner"] else "unknown"
         if owner and state == "dead":
             owner.dismiss()
-        elif owner and owner.wire.is_cut and state != "alive":
+        elif owner and owner.wire.is_cut and not owner.parks and state != "alive":
             self.look_again(request)
             return
         if sandbox.owner is None:

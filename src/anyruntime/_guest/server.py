@@ -17,6 +17,7 @@ from .harness import Harness
 from .loop import LONGEST_TURN, READABLE
 from .network import AnswerLookup, NextLookup, OwnNames, SetUpNetwork
 from .ownership import Claim, End, Leave, Recall, Remember, SetLifetime
+from .parking import take_word
 from .sandbox import Expired, Sandbox
 from .sessions import EndInterrupt, Interrupt, Script
 from .snapshots import ChangedMount, Mark, Unmark
@@ -51,7 +52,12 @@ class _Setup(Call):
         own = {"uid": os.getuid(), "user": sandbox.own_name(), "tag": sandbox.process_trees.base}
         if request.get("door"):
             try:
-                sandbox.door = Door(sandbox.loop, request["door"], lambda *a: _let_in(sandbox, *a))
+                sandbox.door = Door(
+                    sandbox.loop,
+                    request["door"],
+                    lambda knock, fd: _let_in(sandbox, knock, fd),
+                    lambda line, fd: take_word(sandbox.harnesses, line, fd),
+                )
             except OSError as error:
                 own["why_no_door"], self.harness.resume_within = str(error), None
         self.finish({**own, "gvisor": process_tree.ON_GVISOR})
@@ -183,6 +189,8 @@ def _serve(sandbox: Sandbox) -> None:
         is_congested = bool(harnesses)  # One that is stuck must not hold up the others' output.
         for harness in [*harnesses.values()]:
             harness.wire.flush()
+            if harness.watcher is not None and harness.wire.sent > harness.seen:
+                harness.wake()
             is_congested = is_congested and harness.wire.congested
         loop.run_once(is_congested)
 

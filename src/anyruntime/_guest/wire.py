@@ -57,6 +57,10 @@ class Wire:
     def congested(self) -> bool:
         return self._queued > _CONGESTED or bool(self._replay and self._replay.is_full)
 
+    @property
+    def sent(self) -> int:
+        return self._written + self._queued
+
     def attach(self, input_fd: int, output_fd: int) -> None:
         """Carry the stream on these descriptors, which are closed once it is cut."""
         self._detach()

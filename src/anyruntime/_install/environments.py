@@ -16,13 +16,13 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 from uv import find_uv_bin
 
+from .. import _cache as cache
 from .._core.arguments import StrPath, check_argv
 from .._core.errors import CommandFailed, InstallFailed, printable
 from .._core.programs import ProgramFailed, run_program
 from .._core.runtime import Runtime
 from .._core.tasks import in_turn
 from .._core.threads import in_thread
-from . import cache
 from .guest_python import copy_guest_python
 from .pins import WrongPython, pins_for
 from .progress import step

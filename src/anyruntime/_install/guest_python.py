@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from .. import _cache as cache
 from .._core.capabilities import Capability
 from .._core.config import RuntimeConfig
 from .._core.errors import InstallFailed, SandboxError, printable
@@ -16,7 +17,6 @@ from .._core.runtime import Runtime
 from .._core.tasks import in_turn
 from .._core.threads import in_thread
 from .._kit.guest_python import copier_program
-from . import cache
 from .progress import step
 from .target import Python, Target, program
 

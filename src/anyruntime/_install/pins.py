@@ -12,9 +12,9 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 
+from .. import _cache as cache
 from .._core.errors import ConfigError
 from .._core.threads import in_thread
-from . import cache
 from .progress import step
 from .sources import InstallSpec, Project, read_text, read_toml
 from .target import Python

@@ -18,11 +18,11 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from pathspec import GitIgnoreSpec
 
+from .. import _cache as cache
+from .._cache import digest
 from .._core.errors import InstallFailed
 from .._core.programs import ProgramFailed, run_program
 from .._core.threads import in_thread
-from . import cache
-from .cache import digest
 from .progress import step
 from .uv import uv
 

@@ -18,14 +18,23 @@ _EXPECTED = (
 )
 
 
-def copy_for_guest(folder: str) -> None:
-    """Copy just the modules that are in use, once the guest has been imported."""
+def _modules_in_use() -> list[str]:
     files = [getattr(module, "__file__", None) for module in list(sys.modules.values())]
     # The start-up codecs depend on the locale of the image that gets the copy.
     files += [f"{_STDLIB}/encodings/{name}.py" for name in ("ascii", "latin_1", "utf_8")]
+    return [*filter(None, files)]
+
+
+def copy_for_vm(folder: str) -> None:
+    """The same for one VM alone, under a name that `pkill python` does not find."""
+    _copy(_modules_in_use(), folder, interpreter="bin/guest", loader="loader")
+
+
+def copy_for_guest(folder: str) -> None:
+    """Copy just the modules that are in use, once the guest has been imported."""
     fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
     if not os.path.exists(f"{folder}/loader"):
-        _copy([*filter(None, files)], folder, interpreter="bin/python3", loader="loader.draft")
+        _copy(_modules_in_use(), folder, interpreter="bin/python3", loader="loader.draft")
         os.sync()
         os.rename(f"{folder}/loader.draft", f"{folder}/loader")  # This marks the copy whole.
 

@@ -63,14 +63,28 @@ class GuestPython:
         It is compressed, so that it fits in one argument of `command`.
         """
         copying = copier_program("copy_for_guest", GuestPython.folder)
-        source = f"{import_guest_source()}{copying}\nprint('copied')"
-        packed = base64.b64encode(zlib.compress(source.encode(), 9))
-        return f"import binascii, zlib; exec(zlib.decompress(binascii.a2b_base64({packed!r})))"
+        return _packed(f"{import_guest_source()}{copying}\nprint('copied')")
+
+    @staticmethod
+    @cache
+    def vm_copy_program(folder: str, *, for_guest: bool) -> str:
+        """Source code that copies the Python which runs it to `folder`, in a VM.
+
+        The copy runs what reaches the guest's door and, with `for_guest`, the guest too. Start it
+        as `FOLDER/loader --library-path FOLDER/shared FOLDER/bin/guest`.
+        """
+        imports = import_guest_source() if for_guest else "import _ctypes, _socket, select\n"
+        return _packed(imports + copier_program("copy_for_vm", folder))
 
     @staticmethod
     def hiding_program() -> str:
         """Source code that hides a Python of the backend's own from `pkill python`."""
         return f"{guest_sources()['guest.kernel']}\nrename_process()\nhide_from_commands()"
+
+
+def _packed(source: str) -> str:
+    packed = base64.b64encode(zlib.compress(source.encode(), 9))
+    return f"import binascii, zlib; exec(zlib.decompress(binascii.a2b_base64({packed!r})))"
 
 
 def copier_program(function: str, folder: str) -> str:

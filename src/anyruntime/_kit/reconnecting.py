@@ -66,8 +66,9 @@ class ReconnectingRuntime(ChannelRuntime):
     _can_reconnect = True
     _dials_door = False
     """True if `_dial_guest` returns a stream to the door itself, and not to a Python."""
+    _is_vm = False
     __connection: dict[str, Any] | None = None
-    __number = 0
+    _harness_number = 0
     __is_leaving = __is_ready = False
 
     @abstractmethod
@@ -116,9 +117,14 @@ class ReconnectingRuntime(ChannelRuntime):
         if not (door := connection.door):
             self.__lack_door("the Connection of its backend has no door")
             return await super()._greet_guest(connection, **more)
-        link = self.__carried(connection.link, door)
-        more["door"] = {"key": self._secret.door_key, "name": self.name, "fd": door.fd}
-        more["resume_within"] = self.__patience(door)
+        link = self._carry_on(connection.link, door)
+        more["door"] = {
+            "key": self._secret.door_key,
+            "name": self.name,
+            "fd": door.fd,
+            "in_vm": self._is_vm,
+        }
+        more |= self._terms_of_stream(door)
         answer = await super()._greet_guest(replace(connection, link=link), **more)
         if "why_no_door" in answer:
             self.__lack_door(printable(str(answer["why_no_door"]), 300))
@@ -139,16 +145,17 @@ class ReconnectingRuntime(ChannelRuntime):
             option = "linger" if self.config.linger else "keep_on_error"
             raise MachineLacks(self._lacks(Capability.RECONNECT, f"The option {option!r}"), option)
 
-    def __patience(self, door: Door) -> float | None:
-        return self.config.response_timeout * _GUESTS_PATIENCE if door.resumes else None
+    def _terms_of_stream(self, door: Door) -> dict[str, object]:
+        patience = self.config.response_timeout * _GUESTS_PATIENCE
+        return {"resume_within": patience if door.resumes else None}
 
-    def __carried(self, link: Link, door: Door) -> Link:
+    def _carry_on(self, link: Link, door: Door) -> Link:
         timeout = self.config.response_timeout
         return ResumableLink(link, self.name, timeout) if door.resumes else link
 
     def __resume_from_now(self, link: Link) -> None:
         if isinstance(link, ResumableLink):
-            link.knock = partial(self.__knock, resume=self.__number)
+            link.knock = partial(self.__knock, resume=self._harness_number)
 
     async def __knock(
         self, message: dict[str, Any], **more: object
@@ -178,7 +185,7 @@ class ReconnectingRuntime(ChannelRuntime):
             "capabilities": sorted(self.capabilities),
             "guest": [self._guest_account, self._guest_is_on_gvisor],
             "proxy_port": self._networking.proxy_port,
-            "owner": [self.__number, Owner.current().label()],
+            "owner": [self._harness_number, Owner.current().label()],
         }
         request = {
             "op": "remember",
@@ -239,11 +246,11 @@ class ReconnectingRuntime(ChannelRuntime):
             await self.__take_over()
 
     async def __enter(self, door: Door) -> None:
-        link, answer, rest = await self.__knock({"resume_within": self.__patience(door)})
+        link, answer, rest = await self.__knock(self._terms_of_stream(door))
         self._link, number = link, answer.get("number")
         if rest or type(number) is not int or not 0 < number < _MOST_HARNESSES:
             raise gone(self.name, "lost", "its guest gave an impossible answer")
-        self.__number, link = number, self.__carried(link, door)
+        self._harness_number, link = number, self._carry_on(link, door)
         self.__resume_from_now(link)
         self._make_channel(link, number * STREAMS_OF_A_HARNESS + 1)
 
@@ -278,7 +285,7 @@ class ReconnectingRuntime(ChannelRuntime):
         self._guest_account, self.__connection = tuple(account), record["connection"]
         self._egress = Egress(self.name, config.network)
         # A proxy of a visitor's own would stay open after the owner had tightened the policy.
-        egress = self._egress if self.is_owner else None
+        egress = self._egress if self.is_owner and not self._is_vm else None
         self._networking = Networking(self._current_channel, egress, record["proxy_port"])
         known = {name: value for name, value in record["connection"].items() if name != "facts"}
         assert self._link
@@ -289,14 +296,20 @@ class ReconnectingRuntime(ChannelRuntime):
             resource.let_linger(self.config.linger)
             resource.own()
         if Capability.NETWORK_POLICY in self.capabilities:  # An owner may have died in a change.
-            await self._set_route(RouteRequest(is_open=self.config.network == "open"))
+            await self._restore_policy()
         await self._networking.take_over(self._channel)
         await self.__take_charge()
 
+    async def _restore_policy(self) -> None:
+        await self._set_route(RouteRequest(is_open=self.config.network == "open"))
+
     # Running.
 
-    async def _set_network(self, request: NetworkRequest) -> None:
+    async def _change_policy(self, request: NetworkRequest) -> None:
         await super()._set_network(request)
+
+    async def _set_network(self, request: NetworkRequest) -> None:
+        await self._change_policy(request)
         if self.__connection is not None:
             await self.__result_of(await self.__remember(self.config.linger))
 
@@ -337,7 +350,7 @@ class ReconnectingRuntime(ChannelRuntime):
         stays = self.__is_leaving or not self.is_owner
         if self._lifecycle.is_detached:
             self._channel.fail(self._lifecycle.why_gone())
-        elif stays or self.config.linger or isinstance(self._link, ResumableLink):
+        elif stays or self.config.linger or type(self._link) is ResumableLink:
             call = self._channel.open({"op": "leave" if stays else "end"}, is_activity=False)
             self._channel.flush()
             # The answer may be that another harness has become the owner.

@@ -113,6 +113,11 @@ class OwnedResource(ABC):
         """Whether this process has to remove it."""
         return self.__state is not _State.UNOWNED
 
+    @property
+    def linger(self) -> float | None:
+        """What `let_linger` has set."""
+        return self.__linger
+
     async def create(self, request: Callable[[], Awaitable[T]]) -> T:
         """Own the resource, then await `request()`, which creates it or changes it.
 

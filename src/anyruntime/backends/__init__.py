@@ -32,6 +32,7 @@ from .._core.results import Result
 from .._core.runtime import Runtime
 from .._core.snapshots import Snapshot
 from .._kit.guest_python import GuestPython, blames_program, boot_guest, with_guest_python
+from .._kit.hosted import HostedRuntime
 from .._kit.reconnecting import AdoptRequest, ReconnectingRuntime
 from .._kit.resources import OwnedResource
 
@@ -48,6 +49,7 @@ __all__ = [
     "Endpoint",
     "GuestExit",
     "GuestPython",
+    "HostedRuntime",
     "InterruptRequest",
     "Job",
     "Link",

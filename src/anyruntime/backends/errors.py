@@ -4,6 +4,7 @@ from .._core.errors import AuthError as AuthError
 from .._core.errors import BackendUnavailable as BackendUnavailable
 from .._core.errors import CommandTimeout as CommandTimeout
 from .._core.errors import ConfigError as ConfigError
+from .._core.errors import GoneReason as GoneReason
 from .._core.errors import MachineLacks as MachineLacks
 from .._core.errors import PaymentRequired as PaymentRequired
 from .._core.errors import SandboxError as SandboxError

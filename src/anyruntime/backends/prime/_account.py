@@ -10,7 +10,7 @@ import os
 import re
 import struct
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Self, TypeVar
@@ -20,6 +20,7 @@ import platformdirs
 from prime_sandboxes import (
     APIError,
     AsyncSandboxClient,
+    CommandResponse,
     PaymentRequiredError,
     UnauthorizedError,
 )
@@ -37,6 +38,11 @@ logging.getLogger("prime_sandboxes").addHandler(logging.NullHandler())
 
 # The SDK's errors have two base classes. A reply that it cannot read raises a ValueError.
 SDK_ERRORS = (APIError, RuntimeError, ValueError)
+# An image's own values may name files that another user can write to.
+SAFE_ENV = {
+    "PATH": "/usr/sbin:/usr/bin:/sbin:/bin",
+    **dict.fromkeys(("BASH_ENV", "LD_PRELOAD", "LD_LIBRARY_PATH", "LD_AUDIT"), ""),
+}
 _LOG_IN = "Run `prime login`, or set PRIME_API_KEY"
 _TIME = struct.Struct("d")
 _TICKS = 8
@@ -86,13 +92,28 @@ class PlatformError(BackendUnavailable):
 repeated_on_500 = retrying(lambda e: getattr(e, "status", 0) == 500, attempts=4, pause=0.2).wraps
 
 
+class _Client(AsyncSandboxClient):
+    async def execute_command(
+        self,
+        sandbox_id: str,
+        command: str,
+        working_dir: str | None = None,
+        env: dict[str, str] | None = None,
+        timeout: int | None = None,
+        user: str | None = None,
+    ) -> CommandResponse:
+        """A job's launch comes through here, and runs `mkdir`, `nohup` and `sh` as root."""
+        env = SAFE_ENV if env is None else env
+        return await super().execute_command(sandbox_id, command, working_dir, env, timeout, user)
+
+
 def _new_client(key: str) -> AsyncSandboxClient:
     """Make the SDK's client with no cap on its connections. It caps its requests anyway.
 
     httpcore never frees a connection whose request was cancelled before it used it. With a cap,
     enough of those would leave every later request waiting, even a delete.
     """
-    client = AsyncSandboxClient(key)
+    client = _Client(key)
     capped = client.client.client
     client.client.client = httpx.AsyncClient(
         headers=capped.headers,
@@ -219,18 +240,11 @@ class _Pacer:
 
 
 @asynccontextmanager
-async def silent_at_most(seconds: float) -> AsyncIterator[Callable[[], None]]:
-    """Raise TimeoutError after this much silence, not counting a stall of our own event loop.
-
-    Call what it yields on each sign of life.
-    """
+async def silent_at_most(seconds: float) -> AsyncIterator[None]:
+    """Raise TimeoutError after this long, not counting a stall of our own event loop."""
     loop, ticks = asyncio.get_running_loop(), 0
 
     timer: asyncio.TimerHandle
-
-    def heard() -> None:
-        nonlocal ticks
-        ticks = 0
 
     def tick() -> None:
         nonlocal ticks, timer
@@ -243,6 +257,6 @@ async def silent_at_most(seconds: float) -> AsyncIterator[Callable[[], None]]:
     async with asyncio.timeout(None) as deadline:
         timer = loop.call_later(min(seconds / _TICKS, 1e9), tick)
         try:
-            yield heard
+            yield
         finally:
             timer.cancel()

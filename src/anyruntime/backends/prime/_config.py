@@ -30,6 +30,8 @@ from ..options import (
     parse_mount,
 )
 
+# With `linger`, the guest gives up an owner that it has not heard from for this many seconds.
+ORPHAN_TIMEOUT = 180.0
 _LONGEST_IDLE_MINUTES = 1440
 _MOST_ENTRIES = 1024
 _PORTS_OF_NAMES = (None, 80, 443)
@@ -64,7 +66,11 @@ def _minutes(seconds: float) -> int:
 class PrimeConfig(ImageOptions):
     """Options of the Prime backend."""
 
-    _roles: ClassVar[Roles] = {"task": ("volumes",), "compose_file": ("shm_gb", "extra_hosts")}
+    _roles: ClassVar[Roles] = {
+        "task": ("volumes",),
+        "compose_file": ("shm_gb", "extra_hosts"),
+        "access": ("api_key", "team_id"),
+    }
 
     type: Annotated[str, Lowered] = "prime"
     idle_timeout: OptionalDuration = 3600.0
@@ -133,14 +139,18 @@ class PrimeConfig(ImageOptions):
 
     def _idle_minutes(self) -> int | None:
         """Return None if there is no idle timeout, or if the lifetime would end first."""
-        idle = self.idle_timeout and _minutes(self.idle_timeout)
-        return None if not idle or 0 < self._lifetime_minutes() < idle else int(idle)
+        if not (self.idle_timeout or self.linger):
+            return None
+        # The platform cannot know that a sandbox is waiting for its next owner.
+        waits = [wait + ORPHAN_TIMEOUT for wait in (self.linger, self.keep_on_error) if wait]
+        idle = _minutes(max([self.idle_timeout or 0, *waits]))
+        return None if 0 < self._lifetime_minutes() < idle or idle > _LONGEST_IDLE_MINUTES else idle
 
     def _origin(self) -> str:
         return f"the snapshot {self.snapshot}" if self.snapshot else self._vm_image()
 
     def _vm_image(self) -> str:
-        return self.host_image if self.compose else self.image or DEFAULT_IMAGE
+        return self.image or DEFAULT_IMAGE
 
 
 def egress_lists(policy: NetworkPolicy) -> _Lists:

@@ -5,19 +5,20 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
 from ..._compose.project import EngineHost, Project
 from ..._engine.client import Engine
 from ..._engine.config import ContainerConfig
-from ..._engine.endpoint import Endpoint
-from .. import Runtime, TransferRequest, backend_class
-from ..errors import SandboxGone, StartFailed, printable
+from ..._engine.endpoint import Endpoint as EngineEndpoint
+from .. import Connection, Endpoint, Result, Runtime, backend_class
+from ..errors import CommandTimeout, SandboxError, SandboxGone, StartFailed, printable
 from ..utils import gather_or_cancel, progress
 from ._config import PrimeConfig
-from ._driver import Driver
+from ._provider import PrimeProvider
+from ._vm import VirtualMachine
 
 _SOCKET = "/var/run/docker.sock"
 _LOG = "/var/log/anyruntime-dockerd.log"
@@ -57,51 +58,85 @@ done
 """
 
 
-class EngineInVM:
-    _close_socket: Callable[[], Awaitable[None]] | None = None
+class _Host(VirtualMachine):
+    """The VM under a project, which has the project's name and ends it."""
 
-    def __init__(
-        self, config: PrimeConfig, driver: Driver, on_end: Callable[[SandboxGone], None]
-    ) -> None:
-        self._config, self._driver, self._on_end = config, driver, on_end
+    on_end: Callable[[SandboxGone], None]
+
+    async def _greet_guest(self, connection: Connection, **more: object) -> dict[str, Any]:
+        """Only the project knows whether its services are idle."""
+        return await super()._greet_guest(connection, **more, idle_timeout=None)
+
+    def _on_end(self, error: SandboxError, loop_closing: bool) -> None:
+        super()._on_end(error, loop_closing)
+        if not loop_closing:
+            self.on_end(self._lifecycle.why_gone())
+
+
+def _host_config(config: PrimeConfig) -> PrimeConfig:
+    """The VM is open until it has its engine and its images."""
+    of_services = ("compose", "env", "user", "workdir", "network")
+    options = {name: value for name, value in config._given().items() if name not in of_services}
+    # Prime's own defaults, 1 and 5, leave no room for an engine, its images and several services.
+    options |= {"memory_gb": config.memory_gb or 4, "disk_gb": config.disk_gb or 20}
+    options |= {"image": config.host_image, "workdir": "/"}
+    return PrimeConfig(**options)
+
+
+class EngineInVM:
+    _socket_relay: Endpoint | None = None
+
+    def __init__(self, owner: Runtime, config: PrimeConfig, provider: PrimeProvider) -> None:
+        self._owner, self._config = owner, config
+        self.vm = _Host(_host_config(config))
+        self.vm.name, self.vm._own_provider, self.vm.on_end = owner.name, provider, self._on_end
         # The folder is private, as whoever can open the socket is root in the VM.
         self._folder = Path(tempfile.mkdtemp(prefix="prime-engine-"))
         self._socket = f"{self._folder}/socket"
-
-    def project(self, owner: Runtime) -> Project:
-        """The services get Docker's config, so that an install's extra sandbox uses this engine."""
-        options = {key: getattr(self._config, key) for key in _SHARED_OPTIONS}
-        config = backend_class("docker").config_class(
+        # The services get Docker's config, so that an install's extra sandbox uses this engine.
+        options = {key: getattr(config, key) for key in _SHARED_OPTIONS}
+        of_services = backend_class("docker").config_class(
             **options, docker_host=f"unix://{self._socket}"
         )
         host = EngineHost(self._connect, self._prepare, is_disposable=True)
-        return Project(owner, cast(ContainerConfig, config), host)
+        self.project = Project(owner, cast(ContainerConfig, of_services), host)
+
+    def _on_end(self, why: SandboxGone) -> None:
+        if self._owner._lifecycle.running:  # A start that is under way fails by itself.
+            self.project.end(why)  # It comes first, or the services would blame their engine.
+            self._owner._lifecycle.end(why)
 
     async def close(self) -> None:
-        if self._close_socket:
-            await self._close_socket()
+        if self._socket_relay:
+            await self._socket_relay.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
     async def _connect(self) -> Engine:
-        await self._driver.start(self._on_end)
+        await self.vm.start()
         await self._start_dockerd()
-        self._close_socket = (await self._driver.relay.expose_socket(_SOCKET, self._socket)).close
-        return await Engine.connect(
-            Endpoint(f"unix://{self._socket}"), self._config.response_timeout
-        )
+        self._socket_relay = await self.vm._networking.expose(_SOCKET, self._socket)
+        endpoint = EngineEndpoint(f"unix://{self._socket}")
+        return await Engine.connect(endpoint, self._config.response_timeout)
+
+    async def _as_root(self, script: str, timeout: float, *args: str) -> Result:
+        """One that times out gives a failed result."""
+        try:
+            return await self.vm.run(["sh", "-c", script, "sh", *args], user=0, timeout=timeout)
+        except CommandTimeout as error:
+            return error.result
 
     async def _start_dockerd(self) -> None:
         config = self._config
         progress.info("Starting a Docker engine in the VM")
-        installed = await self._driver.as_root(_INSTALL, config.build_timeout)
+        installed = await self._as_root(_INSTALL, config.build_timeout)
         if not installed.ok:
             raise StartFailed(
                 f"{config.host_image} lacks `dockerd` or `docker`, and apt could not install it. "
                 "Set `host_image` to an image that has both. "
                 f"apt said:\n{printable(installed.stderr)}"
             )
-        if not (await self._driver.as_root(_START, config.start_timeout)).ok:
-            log = await self._driver.as_root(f"tail -n 20 {_LOG}", config.response_timeout)
+        if not (await self._as_root(_START, config.start_timeout)).ok:
+            log = await self._as_root(f"tail -n 20 {_LOG}", config.response_timeout)
             raise StartFailed(
                 f"The Docker engine of {config.host_image} did not start. Check `host_image`, or "
                 f"raise `start_timeout`. Its log ends:\n{printable(log.stdout, 4000)}"
@@ -110,7 +145,7 @@ class EngineInVM:
     async def _prepare(self, table: dict[str, Any]) -> None:
         await self._copy_sources(table)
         if self._config.network != "open":  # The VM was open only to get its engine and images.
-            await self._driver.set_network(self._config.network)
+            await self.vm.set_network(self._config.network)
 
     async def _copy_sources(self, table: dict[str, Any]) -> None:
         """Copy the files that services mount into the VM, and point the model at the copies.
@@ -130,7 +165,7 @@ class EngineInVM:
         for entry, key in mentions:
             source = Path(os.path.realpath(entry[key]))
             if not any(map(source.is_relative_to, ours)):
-                in_vm = await self._driver.as_root(
+                in_vm = await self._as_root(
                     '[ -e "$1" ]', self._config.response_timeout, entry[key]
                 )
                 if in_vm.ok:
@@ -138,7 +173,7 @@ class EngineInVM:
             entry[key] = f"{_COPIES}{source}"
             copied.add(source)
         await gather_or_cancel(
-            self._driver._upload(TransferRequest(local=str(s), remote=f"{_COPIES}{s}", user="0"))
+            self.vm.upload(s, f"{_COPIES}{s}", user=0)
             for s in copied
             if s.exists() and copied.isdisjoint(s.parents)
         )

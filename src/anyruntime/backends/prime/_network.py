@@ -110,7 +110,8 @@ class PublicPorts:
         await delete_networks(account, sandbox.name, sandbox.config.response_timeout, but=network)
         join = partial(account.client.add_lan_member, network, sandbox.id)
         await _call(sandbox, "join a LAN network", join)
-        self._network = network
+        self._network = self._resource.network_id = network
+        self._resource.own()
         return network
 
     async def _is_synced(self, network_id: str) -> bool:

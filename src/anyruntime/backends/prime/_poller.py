@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import heapq
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -20,6 +19,8 @@ _BACKOFF, _SHORTEST_WAIT, _LONGEST_WAIT = 0.25, 0.02, 3.0
 _GAP_PER_JOB, _LONGEST_GAP = 0.002, 0.25
 _WAIT_AFTER_FAILURE, _FAILURES_BEFORE_DOUBT, _LONGEST_PATIENCE = 1.0, 2, 15.0
 _GRACE_BEFORE_DELETE = 0.5
+# A job waits for work that has been quiet for some seconds already.
+_AGE_AT_LAUNCH = 2.0
 
 
 @dataclass(eq=False)
@@ -27,8 +28,7 @@ class _Watch:
     job: BackgroundJob
     began: float
     patience: float
-    on_news: Callable[[], None]
-    completed: asyncio.Future[bool]
+    completed: asyncio.Future[None]
     due: float = 0.0
     failures: int = 0
 
@@ -41,15 +41,15 @@ class Poller:
         self._timer: asyncio.TimerHandle | None = None
         self._last_round = 0.0
 
-    async def wait(
-        self, job: BackgroundJob, began: float, patience: float, on_news: Callable[[], None]
-    ) -> bool:
-        """True once the job has completed. False if the platform finds fault with it, or fails."""
+    async def wait(self, job: BackgroundJob, patience: float) -> None:
+        """Return once the job has completed, or the platform finds fault with it, or fails."""
         patience = min(patience, _LONGEST_PATIENCE)
-        watch = _Watch(job, began, patience, on_news, self._loop.create_future())
+        watch = _Watch(
+            job, self._loop.time() - _AGE_AT_LAUNCH, patience, self._loop.create_future()
+        )
         self._ask_again(watch)
         try:
-            return await watch.completed
+            await watch.completed
         finally:
             self._waiting.discard(watch)
 
@@ -117,15 +117,14 @@ class Poller:
                 named = [watch for watch in batch if watch.job.job_id in text]
                 named = named or [watch for watch in batch if watch.job.sandbox_id in text]
                 for watch in named:
-                    _settle(watch, False)
+                    _settle(watch)
                 if not named:
                     return _note_outage(batch)
             else:
                 for watch, status in zip(batch, statuses, strict=True):
                     watch.failures = 0
-                    watch.on_news()
                     if status.completed:
-                        _settle(watch, True)
+                        _settle(watch)
                 break
         return None
 
@@ -134,9 +133,9 @@ def _note_outage(batch: list[_Watch]) -> None:
     for watch in batch:
         watch.failures += 1
         if watch.failures >= _FAILURES_BEFORE_DOUBT:
-            _settle(watch, False)
+            _settle(watch)
 
 
-def _settle(watch: _Watch, completed: bool) -> None:
+def _settle(watch: _Watch) -> None:
     with suppress(asyncio.InvalidStateError):  # Its caller has left.
-        watch.completed.set_result(completed)
+        watch.completed.set_result(None)

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, suppress
 
 from prime_sandboxes import CreateSandboxRequest, VolumeMount
 from prime_sandboxes import Sandbox as SandboxRecord
 
-from .. import NAME_LABEL, OWNER_LABEL, OwnedResource, SandboxInfo, owner_labels
+from .. import NAME_LABEL, OWNER_LABEL, HostedRuntime, OwnedResource, SandboxInfo, owner_labels
 from ..errors import AuthError, BackendUnavailable, StartFailed, printable
 from ..utils import timestamp_of
 from ._account import Account, Credentials, PlatformError, repeated_on_500
 from ._config import PrimeConfig, create_fields
 
 _PAGE_SIZE = 100
-# Prime's own defaults, 1 and 5, leave no room for an engine, its images and several services.
-_COMPOSE_MEMORY_GB, _COMPOSE_DISK_GB = 4, 20
+# A guest ends this soon after its `linger`, unless another harness has claimed it.
+_TIME_TO_END = 90.0
 # Every sandbox of ours has this label.
 MARKER_LABEL = "anyruntime"
 
@@ -37,12 +39,27 @@ class PrimeResource(OwnedResource):
         status = error.status if isinstance(error, PlatformError) else None
         return isinstance(error, AuthError) or 400 <= (status or 0) < 500
 
-    async def remove_orphan(self) -> None:
+    def _in_watchdog(self) -> AbstractAsyncContextManager[Account]:
+        """Return the client that all of its tries share."""
         # Given no team, the SDK would use whichever one is configured.
         os.environ["PRIME_TEAM_ID"] = ""
         os.environ.pop("PRIME_CONTEXT", None)
-        async with Account.using(self._credentials):  # All of its tries share one client.
+        return Account.using(self._credentials)
+
+    async def outlast(self) -> bool:
+        if not self.linger:
+            return True
+        async with self._in_watchdog():
+            return await super().outlast()
+
+    async def remove_orphan(self) -> None:
+        async with self._in_watchdog():
             await super().remove_orphan()
+
+
+async def is_running(account: Account, sandbox_id: str, seconds: float) -> bool:
+    found = await account.call_if_exists("show it", account.client.get(sandbox_id), seconds)
+    return bool(found and found.status == "RUNNING")
 
 
 class SandboxResource(PrimeResource):
@@ -51,11 +68,45 @@ class SandboxResource(PrimeResource):
     id: str | None = None
     has_network = False
     """Whether it may have a LAN network, which must be deleted with it."""
-    _look_failed = False
+    network_id: str | None = None
+    guest: tuple[str | None, str, str] = (None, "", "")
+    """The guest's account, a command that says farewell to it, and one that asks if it runs."""
+    _has_said_farewell = _look_failed = False
 
-    async def create_from(self, account: Account, config: PrimeConfig) -> SandboxRecord:
+    async def outlast(self) -> bool:
+        """Each look counts as activity, which would keep a VM with a stuck guest for ever.
+
+        So a sandbox that still runs after its `linger` is left to its new owner, or to idle out.
+        """
+        if not self.linger:
+            return True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self.linger + self.patience) as self._deadline:
+                return await super().outlast()
+        return False
+
+    async def _is_running(self) -> bool:
+        user, farewell, ask = self.guest
+        async with Account.using(self._credentials) as account:
+            if not (self.id and await is_running(account, self.id, self.timeout)):
+                return False
+            if self.network_id:  # Its public ports close with their harness.
+                deleting = account.client.delete_lan_network(self.network_id)
+                await account.call_if_exists("delete a LAN network", deleting, self.timeout)
+                self.network_id = None
+            command = ask if self._has_said_farewell else farewell
+            request = account.client.execute_command(self.id, command, "/", user=user)
+            code = (await account.call("ask its guest", request, self.timeout)).exit_code
+        if not self._has_said_farewell:
+            self._has_said_farewell, now = True, asyncio.get_running_loop().time()
+            self._deadline.reschedule(now + (self.linger or 0) + _TIME_TO_END)
+        return code != HostedRuntime.NO_GUEST
+
+    async def create_from(
+        self, account: Account, config: PrimeConfig, labels: Mapping[str, str]
+    ) -> SandboxRecord:
         async def post() -> SandboxRecord:
-            request = _create_request(config, self.name, self._credentials.team)
+            request = _create_request(config, self.name, self._credentials.team, labels)
             try:
                 created = await account.call(
                     "create a sandbox", account.client.create(request), self.timeout
@@ -102,12 +153,12 @@ class SandboxResource(PrimeResource):
 
 async def list_sandboxes(account: Account, config: PrimeConfig) -> list[SandboxInfo]:
     return [
-        SandboxInfo(
-            type=config.type,
-            id=found.id,
-            name=found.name,
-            created=timestamp_of(found.created_at),
-            labels=from_labels(found.labels),
+        SandboxInfo.from_labels(
+            config.type,
+            {NAME_LABEL: found.name, **from_labels(found.labels)},
+            timestamp_of(found.created_at),
+            found.id,
+            is_running=found.status == "RUNNING",
         )
         for found in await _list_labelled(account, MARKER_LABEL, config.response_timeout)
     ]
@@ -159,23 +210,25 @@ async def delete_networks(account: Account, name: str, seconds: float, but: str 
             await account.call_if_exists("delete a LAN network", deleting, seconds)
 
 
-def _create_request(config: PrimeConfig, name: str, team: str | None) -> CreateSandboxRequest:
+def _create_request(
+    config: PrimeConfig, name: str, team: str | None, labels: Mapping[str, str]
+) -> CreateSandboxRequest:
     """`env` is left out, as the platform would show it to anyone who can list the sandbox."""
     gpu_type, gpu_count = config._gpu_request()
     disk = {
         "docker_image": config._vm_image(),
-        "disk_size_gb": config.disk_gb or (_COMPOSE_DISK_GB if config.compose else None),
+        "disk_size_gb": config.disk_gb,
         "arch": config._arch(),
     }
     fields = {
         "name": name,
         "idempotency_key": name,
-        "labels": to_labels(name, config.labels),
+        "labels": to_labels(name, {**config.labels, **labels}),
         **({"checkpoint_id": config.snapshot} if config.snapshot else disk),
         "timeout_minutes": config._lifetime_minutes(),
         "idle_timeout_minutes": config._idle_minutes(),
         "cpu_cores": config.cpus,
-        "memory_gb": config.memory_gb or (_COMPOSE_MEMORY_GB if config.compose else None),
+        "memory_gb": config.memory_gb,
         "gpu_type": gpu_type,
         "gpu_count": gpu_count,
         "team_id": team,
@@ -185,8 +238,7 @@ def _create_request(config: PrimeConfig, name: str, team: str | None) -> CreateS
             for volume in config.volumes
         ]
         or None,
-        # A Compose host is closed once it has its engine and its images.
-        **create_fields("open" if config.compose else config.network),
+        **create_fields(config.network),
     }
     return CreateSandboxRequest.model_validate({k: v for k, v in fields.items() if v is not None})
 

@@ -5,24 +5,30 @@ from __future__ import annotations
 import asyncio
 import copy
 import math
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 
 from prime_sandboxes import (
     CommandTimeoutError,
-    SandboxDiskFullError,
     SandboxNotRunningError,
 )
 from prime_sandboxes import Sandbox as SandboxRecord
 
-from ..._core.errors import GoneReason, SandboxFull
-from ..._core.tasks import shared
-from ..errors import BackendUnavailable, SandboxError, SandboxGone, SandboxUnreachable, gone
-from ..utils import TaskSet, cancel_all
+from ..errors import (
+    BackendUnavailable,
+    GoneReason,
+    SandboxError,
+    SandboxGone,
+    SandboxUnreachable,
+    gone,
+)
+from ..utils import TaskSet, cancel_all, timestamp_of
 from ._account import SDK_ERRORS, Account, silent_at_most
 from ._config import PrimeConfig
 
 _STATUS_TIMEOUT = 10.0
+_CLOCK_SKEW = 60.0
 _ENDED = ("TERMINATING", "TERMINATED", "TIMEOUT", "ERROR")
 
 
@@ -38,23 +44,12 @@ class Sandbox:
         self.account, self.client = account, account.client
         self.id, self.name, self.config = sandbox_id, name, config
         self.ended: SandboxGone | None = None
-        self._on_end, self._now = on_end, asyncio.get_running_loop().time
+        self.is_being_deleted = False
+        self._on_end = on_end
         self._interrupts: set[asyncio.Timeout] = set()
         self._settled = asyncio.Event()
         self.background = TaskSet(quiet=True)
         """This holds work that may outlast its caller, until `close` cancels it."""
-        self._busy, self._last_active = 0, self._now()
-
-    def last_active(self) -> float:
-        return self._now() if self._busy else self._last_active
-
-    @contextmanager
-    def activity(self) -> Iterator[None]:
-        self._busy += 1
-        try:
-            yield
-        finally:
-            self._busy, self._last_active = self._busy - 1, self._now()
 
     def end(self, why: SandboxGone) -> SandboxGone:
         """Fail every call in flight, and return the error for the caller to raise."""
@@ -70,9 +65,7 @@ class Sandbox:
         while self._interrupts:
             self._settled.clear()
             await self._settled.wait()
-        while self.background:
-            await cancel_all(self.background)
-            await asyncio.sleep(0)
+        await cancel_all(self.background)
 
     @asynccontextmanager
     async def while_running(self) -> AsyncIterator[None]:
@@ -93,16 +86,14 @@ class Sandbox:
             raise
 
     @asynccontextmanager
-    async def calling(self, seconds: float = math.inf) -> AsyncIterator[Callable[[], None]]:
-        """Translate the errors of SDK calls into the sandbox, and allow `seconds` of silence."""
+    async def calling(self, seconds: float | None = None) -> AsyncIterator[None]:
+        """Translate the errors of SDK calls into the sandbox, and give them a deadline."""
         async with self.while_running():
             try:
-                async with silent_at_most(seconds) as heard:
-                    yield heard
+                async with silent_at_most(seconds or self.config.response_timeout):
+                    yield
             except SandboxError:
                 raise
-            except SandboxDiskFullError:
-                raise self.no_room("the call did not take effect") from None
             except (TimeoutError, CommandTimeoutError):  # The SDK's text would quote the command.
                 raise await self.explain("no answer came in time (`response_timeout`)") from None
             except SandboxNotRunningError:
@@ -111,31 +102,29 @@ class Sandbox:
                 self.account.raise_if_denied(error)
                 raise await self.explain(self.account.redact(error)) from None
 
-    async def explain(
-        self, cause: str, kind: type[SandboxUnreachable] = SandboxUnreachable
-    ) -> SandboxError:
+    async def explain(self, cause: str) -> SandboxError:
         """Return the error for a failed call, after asking Prime whether the sandbox has ended."""
         with suppress(BackendUnavailable):
             await self.check_running()
         if self.ended:
             return copy.copy(self.ended)
-        return kind(
-            f"A call to sandbox {self.name} failed: {cause}. Its outcome is unknown, and it was "
-            "not repeated. Do not score this attempt; alive() says whether the sandbox is there."
-        )
+        return SandboxUnreachable(f"A call to sandbox {self.name} failed: {cause}. Try again.")
 
-    def no_room(self, outcome: str) -> SandboxFull:
-        return SandboxFull(
-            f"Sandbox {self.name} has a full disk, or something in it has removed or killed a part "
-            f"of anyruntime's helper, so {outcome}. "
-            "Create a new one, with a larger `disk_gb` if needed."
-        )
+    async def set_lifetime(self, seconds: float) -> None:
+        """Prime counts whole minutes from the start, and its SDK has no method for this."""
+        call, timeout = self.account.call, self.config.response_timeout
+        async with self.while_running():
+            found = await call("show it", self.client.get(self.id), timeout)
+            age = time.time() - timestamp_of(found.started_at or found.created_at)
+            minutes = math.ceil((max(age, 0) + seconds + _CLOCK_SKEW) / 60)
+            body = {"timeout_minutes": max(minutes, found.idle_timeout_minutes or 0)}
+            request = self.client.client.request("PUT", f"/sandbox/{self.id}/timeout", json=body)
+            await call("change the lifetime", request, timeout)
 
     async def check_running(self) -> bool:
         """Ask Prime whether the sandbox runs. If it has ended, fail the calls in flight."""
         seconds = min(self.config.response_timeout, _STATUS_TIMEOUT)
-        ask = self.account.call_if_exists
-        found = await shared(self, lambda: ask("show a sandbox", self.client.get(self.id), seconds))
+        found = await self.account.call_if_exists("show it", self.client.get(self.id), seconds)
         if not found:
             self.end(gone(self.name, "lost", "it was deleted from outside"))
             return False

@@ -14,15 +14,14 @@ from ..errors import (
     BackendUnavailable,
     ConfigError,
     SandboxError,
-    SandboxUnreachable,
     StartFailed,
     printable,
 )
-from ..utils import as_tasks, gather_all, gather_or_cancel, log, timestamp_of
+from ..utils import gather_all, gather_or_cancel, log, timestamp_of
 from ._account import Account, Credentials, PlatformError, repeated_on_500
 from ._config import PrimeConfig
-from ._helper import Helper
-from ._resources import MARKER_LABEL, PrimeResource, no_such_snapshot
+from ._resources import MARKER_LABEL, PrimeResource, is_running, no_such_snapshot
+from ._sandbox import Sandbox
 
 # The SDK pastes an id into a path, which could become the route that deletes them all.
 _ID = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
@@ -35,7 +34,6 @@ _deferred: dict[str, dict[str, _Checkpoint]] = {}
 # A snapshot with keep=False expires after this long, in case the watchdog is lost too. Prime
 # cannot extend that time, so it must outlast any run.
 _TEMPORARY_LIFETIME = 30 * 24 * 3600
-_LONGEST_SILENCE = 60.0
 
 
 def _is_deferred(checkpoint_id: str) -> bool:
@@ -132,9 +130,9 @@ async def remove_snapshot(account: Account, checkpoint_id: str, seconds: float) 
         checkpoint.defer(found.sandbox_id)
         await checkpoint.delete_unless_in_use(wait=False)
         return
-    is_running = source is not None and source.status == "RUNNING"
-    if not await checkpoint.delete_unless_in_use(wait=not is_running):
-        user = f"sandbox {printable(source.name)}" if source and is_running else "its sandboxes"
+    runs = source is not None and source.status == "RUNNING"
+    if not await checkpoint.delete_unless_in_use(wait=not runs):
+        user = f"sandbox {printable(source.name)}" if source and runs else "its sandboxes"
         raise SandboxError(
             f"The snapshot {checkpoint_id} is in use: Prime keeps one that is still being taken, "
             f"or is the newest of a running sandbox. Stop {user}, and try again."
@@ -159,6 +157,12 @@ class _Checkpoint(_CheckpointResource):
     """One checkpoint, whose `name` is its id."""
 
     kind = "snapshot"
+    source = ""
+    """The id of its sandbox, which Prime keeps it for while that lingers."""
+
+    async def _is_running(self) -> bool:
+        async with Account.using(self._credentials) as account:
+            return await is_running(account, self.source, self.timeout)
 
     @repeated_on_500
     async def _delete(self) -> bool:
@@ -207,6 +211,10 @@ class _UnclaimedCheckpoints(_CheckpointResource):
         super().__init__(credentials, sandbox_id, seconds)
         self.claimed: set[str] = set()
 
+    async def outlast(self) -> bool:
+        """Those of a lingering sandbox cannot be told from what its next owner takes."""
+        return not self.linger
+
     async def _delete(self) -> bool:
         async with Account.using(self._credentials) as account:
             if not self.sandbox_is_deleted:
@@ -220,9 +228,8 @@ class _UnclaimedCheckpoints(_CheckpointResource):
 
 
 class Snapshots:
-    def __init__(self, helper: Helper) -> None:
-        sandbox, account = helper.sandbox, helper.sandbox.account
-        self._helper, self._sandbox, self._account = helper, sandbox, account
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox, self._account = sandbox, (account := sandbox.account)
         self._seconds = sandbox.config.response_timeout
         self._taking = asyncio.Lock()
         self._unclaimed = _UnclaimedCheckpoints(account.credentials, sandbox.id, self._seconds)
@@ -232,17 +239,17 @@ class Snapshots:
 
     async def take(self, runtime: Runtime, keep: bool) -> Snapshot:
         sandbox = self._sandbox
-        with sandbox.activity():
-            try:
-                async with sandbox.while_running(), self._taking, as_tasks(self._keep_awake()):
-                    return _snapshot(runtime, await self._take(keep), sandbox.name)
-            except SandboxError:
-                if not sandbox.ended:
-                    with suppress(BackendUnavailable):
-                        await sandbox.check_running()
-                if sandbox.ended:
-                    raise sandbox.end(sandbox.ended) from None
-                raise
+        self._unclaimed.let_linger(sandbox.config.linger)
+        try:
+            async with sandbox.while_running(), self._taking:
+                return _snapshot(runtime, await self._take(keep), sandbox.name)
+        except SandboxError:
+            if not sandbox.ended:
+                with suppress(BackendUnavailable):
+                    await sandbox.check_running()
+            if sandbox.ended:
+                raise sandbox.end(sandbox.ended) from None
+            raise
 
     async def _take(self, keep: bool) -> SandboxCheckpoint:
         account, sandbox = self._account, self._sandbox
@@ -276,7 +283,10 @@ class Snapshots:
         return made
 
     def _checkpoint(self, checkpoint_id: str) -> _Checkpoint:
-        return _Checkpoint(self._account.credentials, checkpoint_id, self._seconds)
+        checkpoint = _Checkpoint(self._account.credentials, checkpoint_id, self._seconds)
+        checkpoint.source = self._sandbox.id
+        checkpoint.let_linger(self._sandbox.config.linger or self._sandbox.config.keep_on_error)
+        return checkpoint
 
     @repeated_on_500
     async def _until_durable(self, checkpoint_id: str) -> SandboxCheckpoint:
@@ -307,12 +317,13 @@ class Snapshots:
                 await checkpoint.delete_unless_in_use(wait=False)
             self._in_doubt = False
 
-    async def _keep_awake(self) -> None:
-        """Keep the sandbox from idling out, as Prime may not count a checkpoint as activity."""
-        while idle_timeout := self._sandbox.config.idle_timeout:
-            with suppress(SandboxUnreachable):
-                await self._helper.ask(self._helper.controller, "identify")
-            await asyncio.sleep(min(_LONGEST_SILENCE, idle_timeout / 3))
+    def leave(self, linger: float) -> None:
+        """The sandbox runs on, so what Prime keeps for it must wait for its end elsewhere."""
+        self._unclaimed.disown()
+        for checkpoint in _deferred.pop(self._sandbox.id, {}).values():
+            checkpoint.source = self._sandbox.id
+            checkpoint.let_linger(linger)
+            checkpoint.hand_over()
 
     async def close(self) -> None:
         """Remove what had to wait until the sandbox was deleted."""

@@ -18,8 +18,8 @@ from typing import Any, Literal, get_args
 
 import platformdirs
 
-from .._core.locks import locked, locked_now
-from .._core.threads import in_thread
+from ._core.locks import locked, locked_now
+from ._core.threads import in_thread
 
 FORMAT = 1
 VARIABLE = "ANYRUNTIME_CACHE_DIR"

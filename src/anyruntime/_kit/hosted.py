@@ -1,0 +1,139 @@
+"""The base class for VMs of a hosted service, which hold no stream while they are quiet."""
+
+from __future__ import annotations
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import Sequence
+from contextlib import suppress
+
+from .._channel.boot import PYTHON_OPTIONS
+from .._channel.link import Link
+from .._channel.networking import Networking
+from .._channel.parking_link import ParkingLink
+from .._channel.runtime import Door
+from .._core.config import RuntimeConfig
+from .._core.errors import BackendUnavailable, SandboxUnreachable
+from .._core.loop_end import AtLoopEnd
+from .._core.requests import NetworkRequest
+from .._core.tasks import as_tasks
+from .._guest.framing import door_address
+from .reconnecting import ReconnectingRuntime
+
+# A stream is closed after this many quiet seconds, and before the channel would ping.
+_QUIET, _QUIET_SHARE_OF_TIMEOUT = 5.0, 0.1
+_LONGEST_BETWEEN_BEATS = 60.0
+
+# It exits with 0 for a yes, and with 3 if no guest listens.
+_SAY = (
+    "import _socket,posix;s=_socket.socket(_socket.AF_UNIX);"
+    "s.connect_ex({as_user!a} if posix.getuid() else {as_root!a}) and posix._exit(3);"
+    "s.send({line!a});posix._exit(0 if s.recv(1) else 2)"
+)
+
+
+class HostedRuntime(ReconnectingRuntime):
+    """A ReconnectingRuntime on a VM whose platform enforces the policy, and runs short programs.
+
+    Its `Door` must resume, and the Python of its hooks must be one that only root can change.
+    """
+
+    billed = _is_vm = True
+    NO_GUEST = 3
+    """The exit code of the programs of `_ask_args` and `_farewell_args` if the guest has ended."""
+    __at_loop_end: AtLoopEnd | None = None
+
+    def __init__(self, config: RuntimeConfig) -> None:
+        super().__init__(config)
+        self._networking = Networking(self._current_channel, None)
+
+    @abstractmethod
+    async def _run_python(self, python_args: Sequence[str]) -> int:
+        """Run a short program as the guest's user, and return its exit code.
+
+        It must keep the platform from counting the VM as idle.
+        """
+
+    @abstractmethod
+    async def _wait_for_python(self, python_args: Sequence[str]) -> None:
+        """Run a program as the guest's user, and return once it has exited, holding no stream.
+
+        It is safe to return early or to raise, which opens a stream again.
+        """
+
+    @abstractmethod
+    async def _enforce_policy(self, request: NetworkRequest) -> None:
+        """Return once the platform applies it. If that stays in doubt, end the sandbox."""
+
+    def _ask_args(self) -> tuple[str, ...]:
+        """Return Python's arguments for a program that exits with 0 if the guest runs."""
+        return self.__say("ask")
+
+    def _farewell_args(self) -> tuple[str, ...]:
+        """The same, but it also says that this harness has gone, which no closed stream shows."""
+        return self.__say("gone")
+
+    def __say(self, word: str, received: int = 0, sent: int = 0) -> tuple[str, ...]:
+        program = _SAY.format(
+            as_user=door_address(1, self.name),
+            as_root=door_address(0, self.name),
+            line=f"- {word} {self._harness_number} {received} {sent}\n".encode(),
+        )
+        return *PYTHON_OPTIONS, "-c", program
+
+    async def _start_or_connect(self) -> None:
+        await super()._start_or_connect()
+        # The bill would run until this process ends.
+        self.__at_loop_end = AtLoopEnd(self._lifecycle.stop_as_dropped)
+
+    async def _stop(self) -> None:
+        if self.__at_loop_end:
+            self.__at_loop_end.cancel()
+        await super()._stop()
+
+    async def _change_policy(self, request: NetworkRequest) -> None:
+        async with self._kept_awake():
+            await self._enforce_policy(request)
+        await self._egress.change(request.policy)
+
+    async def _restore_policy(self) -> None:
+        await self._enforce_policy(NetworkRequest(policy=self.config.network))
+
+    def _terms_of_stream(self, door: Door) -> dict[str, object]:
+        return super()._terms_of_stream(door) | {"parks": True}
+
+    def _carry_on(self, link: Link, door: Door) -> Link:
+        timeout = self.config.response_timeout
+        return ParkingLink(
+            link,
+            self.name,
+            timeout,
+            quiet=min(_QUIET, timeout * _QUIET_SHARE_OF_TIMEOUT),
+            # A connection from the sandbox must not wait for a poll.
+            may_park=lambda: not self._channel.serves_sandbox,
+            wait_for_news=self.__wait_for_news,
+        )
+
+    async def __wait_for_news(self, received: int, sent: int) -> None:
+        async with as_tasks(self.__watch(received, sent), self.__beat()) as tasks:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+
+    async def __watch(self, received: int, sent: int) -> None:
+        """With no call open, the only news to come is that the guest has idled out."""
+        loop, idle_timeout = asyncio.get_running_loop(), self.config.idle_timeout
+        if not self._channel.is_busy:
+            if not (idle_timeout and self.is_owner):
+                await loop.create_future()
+            await asyncio.sleep(self._channel.last_active() + (idle_timeout or 0) - loop.time())
+        await self._wait_for_python(self.__say("watch", received, sent))
+
+    async def __beat(self) -> None:
+        """Keep the guest from giving us up, and the VM from idling out. Return if it is no use."""
+        if not (self._channel.is_busy or self._may_linger):
+            await asyncio.get_running_loop().create_future()
+        pause = min(_LONGEST_BETWEEN_BEATS, (self.config.idle_timeout or float("inf")) / 3)
+        while True:
+            await asyncio.sleep(pause)
+            with suppress(SandboxUnreachable, BackendUnavailable):  # The watch may still be well.
+                if await self._run_python(self.__say("beat")):
+                    return

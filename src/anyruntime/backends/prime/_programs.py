@@ -1,0 +1,122 @@
+"""The few lines of bash and Python that start the guest in a VM. This is free of I/O.
+
+Root later runs a Python to reach the guest. Commands may delete the image's, or give it to another
+user, so that is a copy which is made before any of them runs.
+"""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .. import GuestPython
+
+_MARK = "anyruntime-survey"
+# Only bash's own commands are needed. `id` tells whether the group is the account's usual one.
+SURVEY = f"""
+printf '\\0{_MARK}\\0%s\\0%s\\0%s\\0%s\\0' "$EUID" "$GROUPS" "$(id -g "$(id -un)")" "$PWD"
+while IFS= read -rd '' pair; do printf '%s\\0' "$pair"; done </proc/$$/environ
+"""
+WHO = f'echo "{_MARK} $EUID"'
+PREAMBLE = rb"[^\0]*"
+"""bash may print anything as it starts, if the image sets BASH_ENV."""
+
+# The first release kept the input and output of commands here, and its snapshots hold them.
+_CLEAR = """
+for old in {{/var/lib,/var/tmp,/tmp}}/anyruntime-*; do
+    [[ ! -O $old || ! -f $old/helper || ! -d $old/killed ]] || rm -rf "$old" || exit
+done
+rm -rf {folder} && mkdir -p {folder} && chmod 700 {folder} || exit
+"""
+# The guest must outlive the process that the platform has started. Its parent notes how it ends.
+_PRELUDE = """
+import os
+copy = {copy!a}
+if copy and not os.fork():
+    exec(copy)
+    os._exit(0)
+if copy and os.wait()[1]:
+    os._exit(1)
+os.setsid()
+if os.fork():
+    try:
+        exec({hiding!a})
+    finally:
+        os.closerange(0, 3)
+        status = os.wait()[1]
+        with open({exit_file!a}, "w") as file:
+            file.write(str(128 + status % 128 if status % 128 else status >> 8))
+        os._exit(0)
+os.write(1, b"\\0")
+"""
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the platform gives a command for which no user or folder is named."""
+
+    uid: int
+    user: str
+    workdir: str | None
+    env: dict[str, str]
+
+    @classmethod
+    def parse(cls, text: str) -> Survey | None:
+        fields = text.partition(f"\0{_MARK}\0")[2].split("\0")
+        if len(fields) < 5 or not all(re.fullmatch("[0-9]{1,10}", id) for id in fields[:2]):
+            return None
+        uid, gid, usual_gid, folder, *pairs = fields
+        env = dict(pair.partition("=")[::2] for pair in pairs if "=" in pair[1:])
+        is_chosen = folder.startswith("/") and folder not in ("/", env.get("HOME"))
+        user = uid if gid == usual_gid else f"{uid}:{gid}"
+        return cls(int(uid), user, folder if is_chosen else None, env)
+
+
+def is_root(said: str) -> bool:
+    """Read the output of WHO."""
+    return said.endswith(f"{_MARK} 0\n")
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """Builds the commands that run as the guest's user."""
+
+    is_root: bool
+    account: str | None
+    """The platform is asked for this user, if its default is not the guest's."""
+
+    @property
+    def folder(self) -> str:
+        return "/var/lib/.anyruntime" if self.is_root else "/var/tmp/.anyruntime"
+
+    @property
+    def exit_file(self) -> str:
+        return f"{self.folder}/exit"
+
+    def python(self, python_args: Sequence[str]) -> str:
+        at = self.folder
+        argv = f"{at}/loader", "--library-path", f"{at}/shared", f"{at}/bin/guest"
+        return shlex.join((*argv, *python_args))
+
+    def show_exit(self, ask_args: Sequence[str]) -> str:
+        """It prints the guest's exit code, if that is known, and exits as `ask_args` do."""
+        return (
+            f"{self.python(ask_args)}; asked=$?; [[ -s {self.exit_file} ]] || sleep 0.2; "
+            f'read -r code <{self.exit_file}; printf %s "$code"; exit $asked'
+        )
+
+    def start(self, python_args: Sequence[str], archives: Sequence[str] = ()) -> str:
+        """With `archives`, the parts of a Python from another image, the image's is not used."""
+        *options, loader = python_args
+        copy = "" if archives else GuestPython.vm_copy_program(self.folder, for_guest=False)
+        hiding = GuestPython.hiding_program()
+        program = _PRELUDE.format(copy=copy, hiding=hiding, exit_file=self.exit_file) + loader
+        script, args = _CLEAR.format(folder=self.folder), (*options, program)
+        if archives:
+            parts = shlex.join(archives)
+            script += f"cat {parts} | tar -xzof - -C {self.folder} && rm {parts} || exit\n"
+        python = self.python(args) if archives else shlex.join(("python3", *args))
+        # With `exit`, bash does not make way for Python, which could then have no session.
+        return f"{script}{python}; exit"
