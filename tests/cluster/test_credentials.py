@@ -7,8 +7,8 @@ from kubernetes_asyncio.config import incluster_config
 
 import anyruntime as ar
 
+from ..support.relay import Proxy
 from .cluster import POD, STATE, apply, kubectl, pod_of, pods, soon, write_kubeconfig
-from .relay import Proxy
 
 PLUGIN = """printf '{"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential",
 "status": {"token": "%s"}}' "$(cat "$0")"

@@ -9,10 +9,10 @@ from anyruntime.backends.kubernetes._client import ExecLink
 from anyruntime.backends.kubernetes._pod import Pod
 
 from ..support.killing_python import check_only_own_pythons_die
+from ..support.relay import Relay
 from ..support.specs import BUSYBOX, DEBIAN
 from ..support.waiting import started
 from .cluster import POD, apply, kubectl, pods, soon
-from .relay import Relay
 
 ABSENT = "anyruntime-test:absent"
 START_FAULTS = {

@@ -12,10 +12,10 @@ from aiohttp import web
 import anyruntime as ar
 from anyruntime.backends.kubernetes import _pod
 
+from ..support.relay import Relay
 from ..support.specs import DEBIAN
 from ..support.waiting import until
 from .cluster import POD, STATE, WITH_SETTINGS, apply
-from .relay import Relay
 
 CONFLICT = 'Operation cannot be fulfilled on resourcequotas "q": the object has been modified'
 
