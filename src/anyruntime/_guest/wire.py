@@ -44,7 +44,7 @@ class Wire:
         self._loop = loop
         self._input_fd = self._output_fd = -1
         self._outgoing: list[bytes | memoryview] = []
-        self._queued = self._written = self._confirmed = 0
+        self._queued = self._written = self._confirmed = self._delivered = 0
         self._replay: Replay | None = None
         self._is_closed = False
         self.received = 0
@@ -85,13 +85,15 @@ class Wire:
         self._replay = self._replay or Replay(self._written)
 
     def confirm(self, count: int) -> None:
+        """A count may run ahead of a replay, if the old stream was slow and not cut."""
+        self._delivered = max(self._delivered, count)
         if self._replay:
-            self._replay.confirm(count)
+            self._replay.confirm(min(self._delivered, self._written))
 
     def rewind(self, count: int) -> int:
         """Queue again what followed the first `count` bytes, and return where that begins."""
         assert self._replay
-        self._replay.confirm(count)
+        self.confirm(count)
         unconfirmed, self._written = self._replay.data, self._replay.start
         self._replay = Replay(self._written)
         self._outgoing.insert(0, memoryview(unconfirmed))
@@ -141,6 +143,7 @@ class Wire:
             pass
         except OSError:
             return False
+        self.confirm(self._delivered)
         if self._outgoing:
             self._loop.watch(self._output_fd, WRITABLE, self.flush)
         else:
