@@ -168,8 +168,11 @@ class ChannelRuntime(Runtime):
             self._lifetime_timer.cancel()
         if seconds is not None:
             self._lifetime_timer = asyncio.get_running_loop().call_later(
-                seconds + _LIFETIME_GRACE, self._channel.end, "lifetime"
+                seconds + _LIFETIME_GRACE, self._enforce_lifetime
             )
+
+    def _enforce_lifetime(self) -> None:
+        self._channel.end("lifetime")
 
     async def _current_channel(self) -> Channel:
         self._lifecycle.check_running()

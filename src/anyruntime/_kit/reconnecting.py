@@ -38,7 +38,7 @@ from .._core.errors import (
 from .._core.events import log
 from .._core.owner import KEY_LABEL, LINGER_LABEL, Owner, SandboxInfo
 from .._core.requests import NetworkRequest
-from .._core.tasks import on_failure
+from .._core.tasks import on_failure, start_task
 from .._guest.framing import STREAMS_OF_A_HARNESS, ProtocolError
 from .keys import Secret
 from .knocking import knock
@@ -304,6 +304,19 @@ class ReconnectingRuntime(ChannelRuntime):
         self._watch_lifetime(None)
         await self.__ask("set_lifetime", seconds=seconds)
         self._watch_lifetime(seconds)
+
+    def _enforce_lifetime(self) -> None:
+        """If we were suspended, a new owner may have moved the deadline. So the guest is asked."""
+        channel = self._channel
+
+        async def end_if_ours() -> None:
+            await self.__result_of(channel.open({"op": "set_lifetime", "seconds": 0.001}))
+            channel.end("lifetime")
+
+        if self.config.linger:
+            start_task(end_if_ours())
+        else:
+            channel.end("lifetime")
 
     # Leaving.
 
