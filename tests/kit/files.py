@@ -1,6 +1,7 @@
 """A resource that is a file, in a module which the watchdog can import."""
 
 import asyncio
+from contextlib import suppress
 
 from anyruntime.backends import OwnedResource
 
@@ -28,6 +29,13 @@ class File(OwnedResource):
         existed = self.path.exists()
         self.path.unlink(missing_ok=True)
         return existed
+
+    async def _is_running(self):
+        """Its sandbox runs while a second file exists, to which each look adds a byte."""
+        with suppress(FileNotFoundError), open(f"{self.path}.runs", "r+b") as looks:
+            looks.seek(0, 2)
+            return bool(looks.write(b"."))
+        return False
 
     def _was_refused(self, error):
         return isinstance(error, Refused)

@@ -38,6 +38,7 @@ def test_shared_code_names_no_option_of_one_backend():
 @pytest.mark.parametrize("config", CONFIGS)
 def test_roles_name_options_that_exist(config):
     known = config.model_fields.keys() | ContainerOptions.model_fields.keys()
+    known |= config.__class_vars__  # A subclass drops an option by making it one of these.
     assert set(config._options_for(*get_args(Role))) <= known
 
 

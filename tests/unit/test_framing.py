@@ -17,7 +17,7 @@ def test_frames_survive_any_split(rng):
     frames = [
         (
             rng.getrandbits(64),
-            rng.randint(1, 10),
+            rng.randint(f.HELLO, f.RECEIVED),
             rng.randrange(4),
             rng.randbytes(rng.randrange(99)),
         )
@@ -98,3 +98,28 @@ def test_a_cut_falls_between_characters(rng):
         assert limit - 6 <= len(kept) <= limit
         kept = kept.decode()
         assert any(text.startswith(kept[:n]) and text.endswith(kept[n:]) for n in range(51))
+
+
+def test_a_replay_holds_exactly_what_is_not_confirmed(rng):
+    sent = rng.randbytes(confirmed := rng.randrange(50))
+    replay = f.Replay(confirmed)
+    for _ in range(200):
+        replay.data += (data := rng.randbytes(rng.randrange(20)))
+        sent += data
+        count = rng.randint(max(0, confirmed - 30), len(sent) + 5)  # Some are late, some false.
+        if count > len(sent):
+            with pytest.raises(f.ProtocolError):
+                replay.confirm(count)
+        else:
+            replay.confirm(count)
+            confirmed = max(confirmed, count)
+        assert (replay.start, replay.data) == (confirmed, sent[confirmed:])
+
+
+def test_a_full_replay_always_has_a_receipt_due():
+    """Otherwise each end could wait for the other."""
+    replay = f.Replay()
+    replay.data += bytes(f.REPLAY_BUFFER + 1)
+    assert replay.is_full
+    replay.confirm(f.CONFIRM_EVERY)
+    assert not replay.is_full
