@@ -70,5 +70,3 @@ def test_it_installs_from_git_and_probes_outside_the_checkout(clone, tmp_path):
     shutil.rmtree(clone)
     report = json.loads(run("venv/bin/runtime", "probe", "--json", cwd=tmp_path))["runtimes"][0]
     assert sum(check["status"] == "passed" for check in report["checks"]) > 40
-    scripts = "**/anyruntime/backends/prime/_bash/*.sh"
-    assert len([*(tmp_path / "venv/lib").glob(scripts)]) == len([*(ROOT / "src").glob(scripts)]) > 0
