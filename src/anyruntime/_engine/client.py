@@ -130,6 +130,10 @@ class Engine:
         if transport:
             await transport.release()
 
+    def drop_idle_connections(self) -> None:
+        if self._transport:
+            self._transport.drop_idle()
+
     async def _greet(self) -> None:
         try:
             answer = await repeated_on_gateway_errors(self.request)("GET", "/_ping", {})

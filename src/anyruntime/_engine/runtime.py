@@ -176,6 +176,8 @@ class ContainerRuntime(ContainerSandbox, ReconnectingRuntime):
             await self._container.adopt(found)
 
     async def _dial_guest(self, request: ConnectRequest) -> Link:
+        # Whatever has cut a stream in silence has probably done so to these too.
+        self._engine.drop_idle_connections()
         settings = (await self._inspect())["Config"]
         python = GuestPython(is_copy=settings["Entrypoint"][0].startswith(GuestPython.folder))
         argv = python.argv_later(as_root=settings["User"].partition(":")[0] in ("", "0", "root"))

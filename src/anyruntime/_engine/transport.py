@@ -161,5 +161,8 @@ class Transport(SharedClient[Endpoint], httpx.AsyncBaseTransport):
 
     def _close_idle(self, _: object) -> None:
         self._stop_sharing()
+        self.drop_idle()
+
+    def drop_idle(self) -> None:
         while self._idle:
             self._idle.pop().close()

@@ -84,6 +84,14 @@ async def with_retries(attempt: Callable[[], Awaitable[T]], seconds: float) -> T
     return await retrying(attempt)
 
 
+def _new_session(*, keeps_connections: bool) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, force_close=not keeps_connections),
+        timeout=aiohttp.ClientTimeout(),
+        cookie_jar=aiohttp.DummyCookieJar(),
+    )
+
+
 class Client(SharedClient[Source]):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
@@ -92,16 +100,18 @@ class Client(SharedClient[Source]):
         self._loading = asyncio.Lock()
 
     async def _open(self) -> None:
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            timeout=aiohttp.ClientTimeout(),
-            cookie_jar=aiohttp.DummyCookieJar(),
-        )
+        self._session = _new_session(keeps_connections=True)
+        # Whatever has cut a stream in silence has probably done so to the idle connections too.
+        self._fresh_session = _new_session(keeps_connections=False)
         self._closer = asyncio.create_task(self._close_with_loop())
 
     async def _close(self) -> None:
         await cancel_all([self._closer])
+        await self._close_sessions()
+
+    async def _close_sessions(self) -> None:
         await self._session.close()
+        await self._fresh_session.close()
 
     async def _close_with_loop(self) -> None:
         """An event loop that ends cancels this task, which then closes the session."""
@@ -109,7 +119,7 @@ class Client(SharedClient[Source]):
             await asyncio.Event().wait()
         finally:
             self._stop_sharing()
-            await self._session.close()
+            await self._close_sessions()
 
     async def credentials(self, rejected: Credentials | None = None) -> Credentials:
         async with self._loading:
@@ -138,6 +148,15 @@ class Client(SharedClient[Source]):
 
         return await self._send(path, seconds, send)
 
+    async def get_afresh(self, path: str, seconds: float) -> Any:
+        """Send a GET on a new connection, and retry it after a transient fault."""
+
+        async def send(url: str, options: dict[str, Any]) -> Any:
+            async with self._fresh_session.get(url, **options) as response:
+                return json.loads(await (await _checked(response)).read())
+
+        return await with_retries(partial(self._send, path, seconds, send), seconds)
+
     @asynccontextmanager
     async def watch(
         self, path: str, seconds: float, **query: str
@@ -160,13 +179,14 @@ class Client(SharedClient[Source]):
             response.close()
 
     async def exec(
-        self, path: str, seconds: float, container: str, argv: Sequence[str]
+        self, path: str, seconds: float, container: str, argv: Sequence[str], afresh: bool = False
     ) -> aiohttp.ClientWebSocketResponse:
+        session = self._fresh_session if afresh else self._session
         params = [("container", container), *(("command", word) for word in argv)]
         params += [(stream, "true") for stream in ("stdin", "stdout", "stderr")]
 
         async def send(url: str, options: dict[str, Any]) -> aiohttp.ClientWebSocketResponse:
-            websocket: aiohttp.ClientWebSocketResponse = await self._session.ws_connect(
+            websocket: aiohttp.ClientWebSocketResponse = await session.ws_connect(
                 url, params=params, protocols=_EXEC_PROTOCOLS, **options
             )
             return websocket

@@ -66,6 +66,8 @@ class Pod:
         self._link: ExecLink | None = None
         """This is the first stream, which alone tells the guest's exit code."""
         self._later_links: list[ExecLink] = []
+        self._has_seen_exit = False
+        """Whether a later stream has ended by itself, as it does when the guest dies."""
         self._pull_error: str | None = None
         self._last_pull_error: str | None = None
         self._failed_pulls = 0
@@ -172,11 +174,13 @@ class Pod:
         return self._link
 
     async def exec_again(self, python_args: Sequence[str]) -> ExecLink:
-        pod = await self._get()
+        client, seconds = self._client, self._config.response_timeout
+        pod = await unless_status(404, client.get_afresh(self._path, seconds))
         if not pod or status.has_ended(pod) or status.disruption(pod):
             raise gone(self._name, "lost", "its pod has ended")
-        argv, seconds = [*argv_later(pod), *python_args], self._config.response_timeout
-        link = ExecLink(await self._client.exec(self._path, seconds, CONTAINER, argv))
+        argv = [*argv_later(pod), *python_args]
+        self._has_seen_exit |= any(old.exit_code is not None for old in self._later_links)
+        link = ExecLink(await client.exec(self._path, seconds, CONTAINER, argv, afresh=True))
         self._later_links = [*(old for old in self._later_links if not old.sending.done()), link]
         return link
 
@@ -190,7 +194,7 @@ class Pod:
             return end
         # The guest never exits with 0. The API server reports that when it has lost the node's own
         # report, as it can if the guest dies while we are still writing to it.
-        may_be_killed = code in (_KILLED, 0)
+        may_be_killed = code in (_KILLED, 0) or (code is None and self._has_seen_exit)
         give_up_at = time.monotonic() + (_EXIT_REPORT_WAIT if may_be_killed else 0)
         with suppress(BackendUnavailable):
             while pod := await self._get():
@@ -199,13 +203,13 @@ class Pod:
                 if status.exit_of(pod) or time.monotonic() >= give_up_at:
                     if (may_be_killed or code is None) and status.is_out_of_memory(pod):
                         return GuestExit(out_of_memory=True)
-                    if code is None and status.exit_of(pod):
+                    if not code and status.exit_of(pod):
                         return GuestExit()
                     break
                 await asyncio.sleep(0.2)
             else:
                 return GuestExit(cause="its pod was deleted")
-        if code is None:
+        if not code:  # A pod ends with its guest, so that may well be running.
             return GuestExit(confirmed=False, cause="its stream was cut")
         return GuestExit(exit_code=code, cause=f"its guest exited with code {code}")
 
