@@ -93,7 +93,9 @@ class PodmanProvider(EngineProvider):
         """A network that has outlived its container is listed too, so that `gc` finds it."""
         networks = await engine.get("/libpod/networks/json", filters={"label": [NAME_LABEL]})
         remains = [
-            SandboxInfo.from_labels(self.config.type, network["labels"], network["created"])
+            SandboxInfo.from_labels(
+                self.config.type, network["labels"], network["created"], is_running=False
+            )
             for network in networks
             if network["labels"][NAME_LABEL] == network["name"]
         ]
