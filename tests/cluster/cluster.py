@@ -3,12 +3,14 @@
 import asyncio
 import json
 import os
+import signal
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
 import anyruntime as ar
 
+from ..support import leaks
 from ..support.specs import DEBIAN
 
 STATE = os.environ.get("ANYRUNTIME_TEST_CLUSTER")
@@ -53,6 +55,17 @@ def running_containers(namespace):
     ids = subprocess.check_output([*ctr, "containers", "list", "--quiet", chosen], text=True)
     tasks = subprocess.check_output([*ctr, "tasks", "list"], text=True).splitlines()
     return [row[0] for row in map(str.split, tasks) if row[0] in ids and row[-1] == "RUNNING"]
+
+
+def restart(program):
+    """Kill one of this cluster's own programs, which node.sh then starts again."""
+    first = Path(STATE, "pid").read_text().strip()
+    (pid,) = (
+        pid
+        for pid, command in leaks.descendants(int(first)).items()
+        if command.startswith(f"{program} ")
+    )
+    os.kill(pid, signal.SIGKILL)
 
 
 async def soon(condition, seconds=60):

@@ -91,6 +91,9 @@ YAML
 
 start() { "$@" >"log/$1.log" 2>&1 & }
 
+# For a program that the tests kill. One that fails by itself stays down.
+start_again_if_killed() { while "$@" || (($? == 137)); do :; done >"log/$1.log" 2>&1 & }
+
 node_is_usable() {
     local fields='{.spec.taints}{.status.conditions[?(@.type=="Ready")].status}'
     [[ $(kubectl get node node1 --output "jsonpath=$fields") == True ]]
@@ -107,7 +110,8 @@ export KUBECONFIG=$state/admin.kubeconfig
 start containerd --config containerd.toml
 start etcd --data-dir etcd --listen-client-urls http://127.0.0.1:2379 \
     --advertise-client-urls http://127.0.0.1:2379 --listen-peer-urls http://127.0.0.1:2380
-start kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address $address \
+start_again_if_killed kube-apiserver --etcd-servers http://127.0.0.1:2379 \
+    --advertise-address $address \
     --tls-cert-file server.pem --tls-private-key-file server.key --client-ca-file ca.crt \
     --authorization-mode RBAC --service-cluster-ip-range 10.201.0.0/24 \
     --service-account-issuer https://localhost --service-account-key-file accounts.key \
@@ -121,7 +125,7 @@ start kube-controller-manager "${alone[@]}" --service-account-private-key-file a
     --root-ca-file ca.crt --flex-volume-plugin-dir "$state/volume-plugins"
 start kube-scheduler "${alone[@]}"
 wait_until test -e has-pause # Or containerd would try to pull it.
-start kubelet --config kubelet.yaml --kubeconfig "$KUBECONFIG" --node-ip $address
+start_again_if_killed kubelet --config kubelet.yaml --kubeconfig "$KUBECONFIG" --node-ip $address
 
 kubectl create namespace sandboxes
 kubectl apply --filename "$role"

@@ -8,12 +8,15 @@ import anyruntime as ar
 from anyruntime.backends.kubernetes._client import ExecLink
 from anyruntime.backends.kubernetes._pod import Pod
 
+from ..support.cuts import resumes_of
 from ..support.killing_python import check_only_own_pythons_die
 from ..support.relay import Relay
 from ..support.specs import BUSYBOX, DEBIAN
 from ..support.waiting import started
 from .cluster import POD, apply, kubectl, pods, soon
 
+# An error that waited for this `response_timeout` would fail its test.
+NEVER = 3600
 ABSENT = "anyruntime-test:absent"
 START_FAULTS = {
     "too_large": ({"cpus": 500}, "Unschedulable.*Insufficient cpu"),
@@ -59,6 +62,12 @@ async def test_a_cancelled_start_leaves_no_pod(namespace):
     assert pods(namespace.name) == []
 
 
+async def resume(rt):
+    """Leave the first stream behind, which alone tells the guest's exit code."""
+    with resumes_of(rt) as resumes:
+        await resumes.after(rt._link._carrier.close)
+
+
 def evict(name):
     eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
     path = f"/api/v1/namespaces/sandboxes/pods/{name}/eviction"
@@ -70,9 +79,12 @@ def delete(name):
 
 
 @pytest.mark.parametrize(("end", "reason"), [(evict, "Eviction"), (delete, "was deleted")])
-async def test_a_pod_that_is_taken_away(end, reason):
-    async with ar.create(POD) as rt:
+@pytest.mark.parametrize("is_resumed", [False, True])
+async def test_a_pod_that_is_taken_away(end, reason, is_resumed):
+    async with ar.create(POD, response_timeout=NEVER) as rt:
         running = await started(rt, "sleep 600")
+        if is_resumed:
+            await resume(rt)
         end(rt.name)
         with pytest.raises(ar.SandboxGone, match=reason) as gone:
             await running
@@ -85,11 +97,13 @@ async def test_a_pod_that_its_node_evicts():
             await rt.shell("head -c 20000000 /dev/zero > large; sleep 200")
 
 
-@pytest.mark.parametrize("loses_exit_code", [False, True])
-async def test_out_of_memory(monkeypatch, loses_exit_code):
-    if loses_exit_code:  # That happens by chance, and the API server then reports a success.
+@pytest.mark.parametrize("case", ["plain", "loses_exit_code", "resumed"])
+async def test_out_of_memory(monkeypatch, case):
+    if case == "loses_exit_code":  # That happens by chance: the API server reports a success.
         monkeypatch.setattr(ExecLink, "exit_code", 0)
-    async with ar.create(POD, memory_gb=0.06) as rt:
+    async with ar.create(POD, memory_gb=0.06, response_timeout=NEVER) as rt:
+        if case == "resumed":
+            await resume(rt)
         assert (await rt.run(["python3", "-c", "b'x' * 2**28"])).exit_code == 137
         assert await rt.alive()
         # Pages of a file in memory belong to no command, so in the end the guest is killed.
@@ -104,15 +118,6 @@ async def test_killing_python_by_name_spares_the_pod(image, has_other_init):
     overlay = {"spec": {"shareProcessNamespace": has_other_init}}
     async with ar.create(POD, image=image, memory_gb=0.125, pod_overlay=overlay) as rt:
         await check_only_own_pythons_die(rt)
-
-
-async def test_a_cut_connection_is_unreachable(namespace):
-    async with Relay() as relay, ar.create(namespace.spec(server=relay.url)) as rt:
-        running = await started(rt, "sleep 600")
-        relay.cut()
-        with pytest.raises(ar.SandboxUnreachable):
-            await running
-    assert pods(namespace.name) == []
 
 
 async def test_a_cut_during_the_start_is_not_blamed_on_the_image(namespace, monkeypatch):

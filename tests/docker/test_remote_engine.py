@@ -1,12 +1,17 @@
 """The stream to a sandbox on a tcp:// engine outlasts its cuts."""
 
+import asyncio
+from contextlib import suppress
+
 import pytest
 
 import anyruntime as ar
 
-from ..support.cuts import work_through_cuts
+from ..support import lingering
+from ..support.cuts import resumes_of, work_through_cuts
 from ..support.relay import EngineRelay
-from ..support.specs import DOCKER
+from ..support.specs import BUSYBOX, DOCKER
+from ..support.waiting import allowing_for_load, started
 
 pytestmark = pytest.mark.docker
 
@@ -25,3 +30,39 @@ def spec(relay):
 async def test_all_work_is_exact_through_cuts(relay, spec, tmp_path):
     async with ar.create(spec) as rt:
         await work_through_cuts(rt, relay.cut, tmp_path, cuts=20)
+
+
+async def test_a_stream_that_goes_silent_heals(relay, spec):
+    async with ar.create(spec, image=BUSYBOX, response_timeout=allowing_for_load(6)) as rt:
+        # A firewall that forgets the stream also forgets the client's idle connections.
+        await asyncio.gather(*(ar.list_sandboxes(spec) for _ in range(8)))
+        with resumes_of(rt) as resumes:
+            relay.silence()
+            result = await rt.shell("echo >> runs; wc -l < runs")
+        assert (result.stdout, resumes.count) == ("1\n", 1)
+
+
+async def test_a_long_cut_is_unreachable(relay, spec):
+    async with ar.create(spec) as rt:
+        running = await started(rt, "sleep 600")
+        relay.is_down, rt._link._timeout = True, 0.3
+        relay.cut()
+        with pytest.raises(ar.SandboxUnreachable):
+            await running
+        relay.is_down = False
+        with suppress(ar.RemovalFailed):  # It may report the try that was under way.
+            await rt.stop()
+
+
+async def test_the_cause_of_an_end_is_known_after_a_resume(engine, relay, spec):
+    async with ar.create(spec, response_timeout=3600) as rt:
+        with resumes_of(rt) as resumes:
+            await resumes.after(relay.cut)
+        running = await started(rt, "sleep 600")
+        await asyncio.to_thread(engine.api.kill, rt.id)
+        with pytest.raises(ar.SandboxGone, match="from outside"):
+            await running
+
+
+async def test_another_process_carries_on(harness, spec):
+    await lingering.check_another_process_carries_on(harness, spec)

@@ -11,7 +11,7 @@ from ..support.packages import ROOT
 from ..support.specs import DEBIAN
 
 if "ANYRUNTIME_TEST_PODMAN" not in os.environ:
-    collect_ignore = ["test_options.py", "test_setups.py"]
+    collect_ignore = ["test_lingering.py", "test_options.py", "test_setups.py"]
 
 
 @pytest.fixture

@@ -8,6 +8,8 @@ import pytest
 import anyruntime as ar
 from anyruntime.testing import CHECKS, CheckFailed
 
+from ..support import lingering
+
 pytestmark = pytest.mark.podman
 
 ISOLATION = next(check for check in CHECKS if check.name == "sandboxes_cannot_reach_one_another")
@@ -38,6 +40,7 @@ async def test_the_iptables_driver_gives_no_open_network_beside_another(start_po
 async def test_rootless_keeps_sandboxes_apart_and_refuses_limits_and_unmapped_ids(start_podman):
     spec = start_podman("--rootless")
     await ISOLATION.run(spec)
+    await lingering.check_the_route_holds(spec)
     memory = {"container_overlay": {"HostConfig": {"Memory": 2**27}}}
     for limit in ({"memory_gb": 0.125}, {"cpus": 1}, {"pids_limit": 100}, memory):
         with pytest.raises(ar.Unsupported, match=f"{next(iter(limit))}.*rootless on cgroup v1"):
