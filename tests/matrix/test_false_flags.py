@@ -17,6 +17,7 @@ class Boastful(PlainRuntime):
     """Declares everything, and ignores what it is asked for."""
 
     capabilities = frozenset(ar.Capability)
+    _can_reconnect = True
 
     def _user(self, user):
         return None
@@ -35,6 +36,9 @@ class Secretive(PlainRuntime):
     """Accepts a feature that it does not declare."""
 
     async def expose(self, port):
+        return None
+
+    async def set_lifetime(self, duration):
         return None
 
 
@@ -70,6 +74,7 @@ async def test_every_false_flag_is_caught(monkeypatch):
     assert failures["sandboxes_have_their_own_file_system"] == "the host's files are visible"
     assert failures["limits_reach_the_kernel"] == "the memory limit is not in force"
     assert "commands_run_as_the_user" in failures
+    assert "a_detached_sandbox_passes_to_the_next_owner" in failures
     skipped = {check.name: check.detail for check in report.checks if check.status == "skipped"}
     assert "does not promise" in skipped["sandboxes_cannot_reach_one_another"]
 
@@ -78,6 +83,7 @@ async def test_every_false_flag_is_caught(monkeypatch):
     ("backend", "name", "failure"),
     [
         (Secretive, "exposing_is_refused", "did not raise Unsupported"),
+        (Secretive, "reconnecting_is_refused", "did not raise Unsupported"),
         (KillsOnlyTheLeader, "timeout_kills_children", "the survivors"),
         (FaultsAsExitCodes, "lifetime_ends_a_busy_sandbox", "did not raise SandboxGone"),
     ],

@@ -270,11 +270,11 @@ async def test_a_sandbox_that_outlives_a_sigkill_is_caught_and_no_other_is_remov
     await LS.run("plain")
     await GC.run("plain")
 
-    async def without_patience(*args, expect_unlisted=leak_checks._expect_unlisted):
+    async def without_patience(*args, expect_unlisted=leak_checks.expect_unlisted):
         monkeypatch.setattr(leak_checks, "_PATIENCE", 0)
         await expect_unlisted(*args)
 
-    monkeypatch.setattr(leak_checks, "_expect_unlisted", without_patience)
+    monkeypatch.setattr(leak_checks, "expect_unlisted", without_patience)
     with pytest.raises(CheckFailed, match="a sandbox outlived its killed harness"):
         await KILL.run("plain")
     assert records() == [orphan]

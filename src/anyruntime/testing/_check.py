@@ -24,6 +24,8 @@ E = TypeVar("E", bound=BaseException)
 
 _CHECK_DEADLINE = 180.0
 _PATIENCE = 30.0
+# A check that fails, or that kills a harness, must leave no sandbox.
+_NOT_KEPT: dict[str, Any] = {"linger": None, "keep_on_error": None}
 
 
 class CheckFailed(AssertionError):
@@ -49,11 +51,11 @@ class Subject:
     def fresh(self, *without: Role, **options: Any) -> Runtime:
         """Return another sandbox like it, unstarted, without the options that have these roles.
 
-        Options that the backend lacks are left out.
+        Options that the backend lacks are left out. It outlives its owner only if asked to here.
         """
         config_class = type(self.rt.config)
         known = {name: options[name] for name in options if name in config_class.model_fields}
-        return create(self.rt.config, **config_class._emptied(*without) | known)
+        return create(self.rt.config, **_NOT_KEPT | config_class._emptied(*without) | known)
 
     def fresh_plain(self, *without: Role, **options: Any) -> Runtime:
         """Another from its image alone, though this one was built or is a Compose project."""
@@ -92,7 +94,7 @@ class Check:
         A check that can prove nothing, such as that of `gc` on a backend that lists no sandboxes,
         logs the reason and returns.
         """
-        async with create(spec) as rt:
+        async with create(create(spec).config, **_NOT_KEPT) as rt:
             if reason := await self._run_in(rt):
                 log.warning("The check %s was skipped: %s.", self.name, reason)
 

@@ -1,9 +1,9 @@
 """The checks. None is destructive, since `runtime probe` runs them all on the user's machine."""
 
 from .._check import Check
-from . import commands, files, flags, killing, leaks, lifecycle, network, sessions
+from . import commands, files, flags, killing, leaks, lifecycle, network, reconnecting, sessions
 
-_MODULES = (commands, killing, files, lifecycle, leaks, sessions, flags)
+_MODULES = (commands, killing, files, lifecycle, leaks, reconnecting, sessions, flags)
 _DEFINED = [value for module in _MODULES for value in vars(module).values()]
 CHECKS: tuple[Check, ...] = tuple(
     v for v in (*_DEFINED, *flags.REFUSALS, *vars(network).values()) if isinstance(v, Check)

@@ -13,7 +13,7 @@ from typing import Any
 from ..._core.capabilities import Capability
 from ..._core.config import Network
 from ..._core.errors import StartFailed, UnknownUser, Unsupported
-from ..._core.inventory import list_snapshots
+from ..._core.inventory import connect, list_snapshots
 from ..._core.runtime import Runtime
 from .._check import Check, MissingProgram, Subject, check, exists, expect, raises, same
 
@@ -204,6 +204,25 @@ def _refusal(name: str, flag: Capability, *uses: Callable[[Subject], object]) ->
     return Check(name, needs=frozenset(), refuses=flag, programs=(), _body=body)
 
 
+def _lingering(option: str) -> Callable[[Subject], object]:
+    """A sandbox that lost the flag only at its start can have it with this option, or not start."""
+
+    def use(s: Subject) -> object:
+        if Capability.RECONNECT in s.fresh().capabilities:
+            return s.rt.detach()
+        options: dict[str, Any] = {option: 1}
+        return s.fresh(**options)
+
+    return use
+
+
+def _connecting(s: Subject) -> object:
+    """Where only this sandbox lacks the flag, `connect` serves the backend's others."""
+    if Capability.RECONNECT in type(s.rt).capabilities:
+        return s.rt.detach()
+    return connect(s.rt.config, s.rt.name)
+
+
 REFUSALS = (
     _refusal("images_are_refused", Capability.TASK_IMAGES, lambda s: s.fresh(image="some-image")),
     _refusal(
@@ -250,4 +269,13 @@ REFUSALS = (
         lambda s: s.fresh(snapshot="some-id"),
     ),
     _refusal("terminals_are_refused", Capability.PTY, lambda s: s.rt.spawn(["true"], pty=True)),
+    _refusal(
+        "reconnecting_is_refused",
+        Capability.RECONNECT,
+        lambda s: s.rt.detach(),
+        lambda s: s.rt.set_lifetime("1h"),
+        _lingering("linger"),
+        _lingering("keep_on_error"),
+        _connecting,
+    ),
 )

@@ -37,19 +37,19 @@ _LIFETIME = 600
 _HOLD_PIPE = """trap '' HUP; exec 3>"$1"; while [ -p "$1" ]; do sleep 0.05 || sleep 1; done"""
 
 
-def _lists_nothing(rt: Runtime) -> str | None:
+def lists_nothing(rt: Runtime) -> str | None:
     has_provider = rt.provider_class.list_sandboxes is not Provider.list_sandboxes
     if has_provider or type(rt)._list is not Runtime._list:
         return None
     return "it does not list its sandboxes, so what they leave behind cannot be seen"
 
 
-@check(skip_if=_lists_nothing)
+@check(skip_if=lists_nothing)
 async def a_sandbox_is_listed_until_it_stops(s: Subject) -> None:
     """Catches a sandbox that `ls` cannot attribute, and a `stop()` that leaves it behind."""
     labels = {**s.rt.config.labels, "anyruntime-check": "listed"}
     rt = s.fresh(labels=labels)
-    async with _removed_on_failure(rt.config, rt.name):
+    async with removed_on_failure(rt.config, rt.name):
         async with rt:
             found = await _expect_listed(rt.config, rt.name)
             # A backend need not keep the config's labels, but must not change them.
@@ -57,7 +57,7 @@ async def a_sandbox_is_listed_until_it_stops(s: Subject) -> None:
             same(ours, {**labels, NAME_LABEL: rt.name}, "the listed labels")
             same(found.owner, _as_owner(os.getpid()), "the listed owner")
             same(found.owner_state, "alive", "the state of the listed owner")
-        await _expect_unlisted(rt.config, rt.name, "a stopped sandbox is still listed")
+        await expect_unlisted(rt.config, rt.name, "a stopped sandbox is still listed")
 
 
 @check("sleep", skip_if=cannot_run_in_a_child)
@@ -68,14 +68,14 @@ async def a_killed_harness_leaves_nothing(s: Subject) -> None:
     processes is watched too. Where neither is possible, no harness is killed.
     """
     config = s.fresh(lifetime=_LIFETIME, idle_timeout=None).config
-    is_listed = not _lists_nothing(s.rt)
+    is_listed = not lists_nothing(s.rt)
     async with AsyncExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         os.mkfifo(path := os.path.join(folder, "pipe"))
         pipe = stack.enter_context(FileIO(os.open(path, os.O_RDONLY | os.O_NONBLOCK)))
         is_local = await _can_write_to(s.rt, path) and bool(pipe.read(1))
         if not (is_listed or is_local):
-            raise Skipped(_lists_nothing(s.rt))
+            raise Skipped(lists_nothing(s.rt))
         job = ["sh", "-c", _HOLD_PIPE, "sh", path] if is_local else ["sleep", str(_LIFETIME)]
 
         async def job_runs() -> bool:
@@ -87,7 +87,7 @@ async def a_killed_harness_leaves_nothing(s: Subject) -> None:
         harness = await Harness.spawn(tempfile.gettempdir() if is_listed else folder)
         stack.push_async_callback(lambda: uninterrupted(harness.stop()))
         name = await harness.start(config, job, key_folder=folder)
-        await after_the_child.enter_async_context(_removed_on_failure(config, name))
+        await after_the_child.enter_async_context(removed_on_failure(config, name))
         await harness.wait_until_started()
         if is_local:
             await eventually(job_runs, "the sandbox's command never started")
@@ -97,12 +97,12 @@ async def a_killed_harness_leaves_nothing(s: Subject) -> None:
         harness.process.kill()
         await harness.end()
         if is_local:
-            await _wait_while(job_runs, "a command outlived its killed harness")
+            await wait_while(job_runs, "a command outlived its killed harness")
         if is_listed:
-            await _expect_unlisted(config, name, "a sandbox outlived its killed harness")
+            await expect_unlisted(config, name, "a sandbox outlived its killed harness")
 
 
-@check(skip_if=_lists_nothing)
+@check(skip_if=lists_nothing)
 async def gc_takes_a_sandbox_once_its_owner_is_dead(s: Subject) -> None:
     """Catches a wrong owner label, a list that hides orphans, and a removal that does nothing.
 
@@ -111,26 +111,26 @@ async def gc_takes_a_sandbox_once_its_owner_is_dead(s: Subject) -> None:
     """
     rt = s.fresh(lifetime=_LIFETIME, idle_timeout=None)
     config, name = rt.config, rt.name
-    async with _removed_on_failure(config, name), AsyncExitStack() as stack:
+    async with removed_on_failure(config, name), AsyncExitStack() as stack:
         owner = await ProcessLink.open([sys.executable, "-I", "-c", "open(0).read()"])
         stack.push_async_callback(lambda: uninterrupted(owner.end()))
         with labelled_as_owned_by(owner.process.pid, name):
             await stack.enter_async_context(rt)
         if (await _expect_listed(config, name)).owner == _as_owner(os.getpid()):
             raise Skipped("its labels do not come from owner_labels(self.name) during the start")
-        expect(not await _find_orphan(config, name), "gc would take a living owner's sandbox")
+        expect(not await find_orphan(config, name), "gc would take a living owner's sandbox")
         await owner.end()
-        if not (orphan := await _find_orphan(config, name)):
+        if not (orphan := await find_orphan(config, name)):
             failure = "gc would not take a dead owner's sandbox"
             expect(not await _find(config, name), failure)
-            await _wait_while(rt.alive, failure)
+            await wait_while(rt.alive, failure)
             raise Skipped("something else removed the dead owner's sandbox first")
         try:
             await remove_sandbox(config, orphan)
         except Unsupported as error:
             raise CheckFailed("it lists its sandboxes, but gc cannot remove them") from error
-        await _wait_while(rt.alive, "a sandbox that gc removed is still alive")
-        await _expect_unlisted(config, name, "a sandbox that gc removed is still listed")
+        await wait_while(rt.alive, "a sandbox that gc removed is still alive")
+        await expect_unlisted(config, name, "a sandbox that gc removed is still listed")
 
 
 def _as_owner(pid: int) -> str:
@@ -147,11 +147,11 @@ async def _find(config: RuntimeConfig, name: str) -> SandboxInfo | None:
     return next((found for found in await list_sandboxes(config) if found.name == name), None)
 
 
-async def _find_orphan(config: RuntimeConfig, name: str) -> SandboxInfo | None:
+async def find_orphan(config: RuntimeConfig, name: str) -> SandboxInfo | None:
     return next((found for found in await gc(config, dry_run=True) if found.name == name), None)
 
 
-async def _wait_while(condition: Callable[[], Awaitable[object]], failure: str) -> None:
+async def wait_while(condition: Callable[[], Awaitable[object]], failure: str) -> None:
     await until_false(condition, failure, seconds=_PATIENCE, **_PAUSES)
 
 
@@ -160,11 +160,11 @@ async def _expect_listed(config: RuntimeConfig, name: str) -> SandboxInfo:
     return await eventually(partial(_find, config, name), failure, seconds=_PATIENCE, **_PAUSES)
 
 
-async def _expect_unlisted(config: RuntimeConfig, name: str, failure: str) -> None:
-    await _wait_while(partial(_find, config, name), failure)
+async def expect_unlisted(config: RuntimeConfig, name: str, failure: str) -> None:
+    await wait_while(partial(_find, config, name), failure)
 
 
-def _removed_on_failure(config: RuntimeConfig, name: str) -> on_failure:
+def removed_on_failure(config: RuntimeConfig, name: str) -> on_failure:
     """Remove the sandbox if the block fails. An error is logged, so that it hides no failure."""
 
     async def remove() -> None:
