@@ -323,7 +323,9 @@ class ReconnectingRuntime(ChannelRuntime):
 
     async def _stop(self) -> None:
         if self.__connection is not None or self._connects_to:
-            is_unwanted = self._lifecycle.is_dropped or (self._connects_to and not self.__is_ready)
+            is_unwanted = self._lifecycle.is_dropped or (
+                self._connects_to and not self._is_connected
+            )
             self.__is_leaving |= bool(is_unwanted and self.config.linger)
             await self.__say_goodbye()
             for resource in self._sandbox_resources() if self.is_owner else ():
