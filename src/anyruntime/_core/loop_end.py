@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
 from contextvars import Context, copy_context
 from weakref import WeakSet
@@ -37,6 +37,26 @@ class AtLoopEnd:
 
     async def _on_loop_end(self) -> None:
         await self._clean_up()
+
+
+def after_last_task(clean_up: Callable[[], Awaitable[object]]) -> None:
+    """Await `clean_up()` once an ending loop has waited for the tasks that it has cancelled.
+
+    That is when the loop closes its async generators.
+    """
+
+    async def wait() -> AsyncGenerator[None]:
+        try:
+            yield
+        finally:
+            _waiting.discard(generator)
+            if os.getpid() == pid:
+                await clean_up()
+
+    generator, pid = wait(), os.getpid()
+    _waiting.add(generator)  # The loop holds it only weakly.
+    with suppress(StopIteration):
+        generator.asend(None).send(None)
 
 
 def is_ending(loop: asyncio.AbstractEventLoop) -> bool:
@@ -90,5 +110,6 @@ class _Standby:
             del _standbys[self.loop]
 
 
+_waiting: set[AsyncGenerator[None]] = set()
 _standbys: dict[asyncio.AbstractEventLoop, _Standby] = {}
 _cancelled: WeakSet[asyncio.AbstractEventLoop] = WeakSet()

@@ -36,6 +36,7 @@ from .._core.errors import (
     printable,
 )
 from .._core.events import log
+from .._core.loop_end import after_last_task
 from .._core.owner import KEY_LABEL, LINGER_LABEL, Owner, SandboxInfo
 from .._core.requests import NetworkRequest
 from .._core.tasks import on_failure
@@ -319,6 +320,8 @@ class ReconnectingRuntime(ChannelRuntime):
             self.__is_leaving = True  # Another harness may be its owner by now.
             error = gone(self.name, "lost")
             error.args = (f"Contact with sandbox {self.name} was lost. Use connect() to go on.",)
+        if loop_closing and self.config.linger:  # A cancelled `async with` may yet stop it.
+            after_last_task(self._lifecycle._stop_after_drop)
         super()._on_end(error, loop_closing)
 
     async def _stop(self) -> None:
