@@ -93,7 +93,7 @@ async def connect(
     runtime.name, runtime.id = found.name, found.id
     runtime._connects_to, runtime._required = found, required
     await runtime.start()
-    runtime._defaults, runtime._is_connected = runtime._twin._defaults, True
+    runtime._defaults, runtime._was_returned = runtime._twin._defaults, True
     return runtime
 
 

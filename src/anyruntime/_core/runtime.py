@@ -99,7 +99,7 @@ class Runtime(ABC):
     is_owner = True
     """False for a visitor, which `connect` has found beside a living owner."""
     _connects_to: SandboxInfo | None = None
-    _is_connected = False
+    _was_returned = False
     """Whether `connect` has returned it. Until then, a stop must leave the sandbox running."""
     _can_reconnect: ClassVar[bool] = False
     _required: frozenset[Capability] = frozenset()

@@ -327,7 +327,7 @@ class ReconnectingRuntime(ChannelRuntime):
     async def _stop(self) -> None:
         if self.__connection is not None or self._connects_to:
             is_unwanted = self._lifecycle.is_dropped or (
-                self._connects_to and not self._is_connected
+                self._connects_to and not self._was_returned
             )
             self.__is_leaving |= bool(is_unwanted and self.config.linger)
             await self.__say_goodbye()
