@@ -16,8 +16,9 @@ from .._core.errors import (
     Unsupported,
     printable,
 )
+from .._core.owner import LINGER_LABEL
 from .._core.provider import Provider
-from .._core.retries import retrying, unless_status
+from .._core.retries import poll, retrying, unless_status
 from .._core.snapshots import Snapshot
 from .._core.tasks import in_turn, on_failure
 from .._images.names import SNAPSHOT_ID, SNAPSHOT_REPOSITORY, check_snapshot_id, short_name
@@ -30,6 +31,11 @@ _ID_LABEL, _SOURCE_LABEL = "anyruntime.snapshot", "anyruntime.snapshot.source"
 _CONFLICT = 409
 # The container of a sandbox that another process has just stopped may hold its image this long.
 _REMOVAL_TIME = 2.0
+_LONGEST_PAUSE_WHILE_HELD = 30.0
+
+# These are the snapshots that this process has taken with `keep=False`.
+_temporary: set[str] = set()
+os.register_at_fork(after_in_child=_temporary.clear)
 
 
 class _SnapshotImage(EngineResource):
@@ -41,6 +47,21 @@ class _SnapshotImage(EngineResource):
             with suppress(EngineError):  # Something else rests on it.
                 await self._delete_untagged(found.get("Parent"))
         return bool(found)
+
+    async def is_held(self) -> bool:
+        """Whether a sandbox that may outlive its harness runs on it."""
+        filters = {"ancestor": [self.name], "label": [f"{LINGER_LABEL}=yes"]}
+        return bool(await self._engine.get("/containers/json", filters=filters))
+
+    async def outlast(self) -> bool:
+        """The engine deletes no image that is in use, and a sandbox may linger for days."""
+
+        async def is_free() -> bool:
+            return not await retrying(Exception, seconds=self.patience, pause=1)(self.is_held)
+
+        with suppress(Exception):
+            await poll(is_free, pause=0.25, growth=1.25, longest=_LONGEST_PAUSE_WHILE_HELD)
+        return True
 
     async def _delete_untagged(self, parent: str | None) -> None:
         """A deleted snapshot stays, untagged, while a snapshot of its sandbox rests on it."""
@@ -62,6 +83,8 @@ async def take(rt: ContainerSandbox, keep: bool) -> Snapshot:
         await undo.enter_async_context(on_failure(image.remove))
     if keep:
         image.disown()
+    else:
+        _temporary.add(image.name)
     return Snapshot(rt, id=image.name, created=time.time(), source=rt.name)
 
 
@@ -189,12 +212,16 @@ async def remove(engine: Engine, name: str) -> None:
     try:
         await retrying(_is_in_use, seconds=_REMOVAL_TIME, pause=0.05, longest=0.25)(image.delete)
     except RemovalFailed as error:
-        if _is_in_use(error):
+        if not _is_in_use(error):
+            raise
+        if not (name in _temporary and await image.is_held()):
             raise SandboxError(
                 f"The snapshot {name} is in use ({error.__cause__}). "
                 "Stop its sandboxes, and try again."
             ) from None
-        raise
+        image.own()
+        image.hand_over()  # It goes once the last of them has ended, whenever this process does.
+    _temporary.discard(name)
     image.disown()
 
 
