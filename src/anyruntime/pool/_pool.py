@@ -147,12 +147,17 @@ class Pool:
     async def acquire(self, timeout: Seconds | None = None) -> AsyncIterator[Runtime]:
         """Yield a sandbox that nobody has used. It is destroyed, in the background, on exit.
 
-        Raises PoolTimeout, or the error that keeps sandboxes from starting.
+        With `keep_on_error`, a block that fails leaves it running. Raises PoolTimeout, or the
+        error that keeps sandboxes from starting.
         """
         slot = await self._twin._take(parse_duration(timeout, "timeout"))
         slot.is_used = True
         try:
             yield slot.rt
+        except Exception as error:
+            if self.config.keep_on_error:  # The runtime leaves its sandbox, as after its own block.
+                await slot.rt.__aexit__(type(error), error, error.__traceback__)
+            raise
         finally:
             if not self._is_inherited():
                 slot.wake.set()

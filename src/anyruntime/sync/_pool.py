@@ -57,6 +57,9 @@ class Pool(ContextWrapper[AsyncPool]):
         stack = AsyncExitStack()
         try:  # An interrupt may come just as the sandbox is handed over.
             yield Runtime(call(stack.enter_async_context(self._inner.acquire(timeout))))
+        except Exception as error:  # `keep_on_error` needs to see it.
+            call(stack.__aexit__(type(error), error, error.__traceback__))
+            raise
         finally:
             call(stack.aclose())
 
