@@ -1,0 +1,1 @@
+from ..support.reconnecting import lingering, plain  # noqa: F401
