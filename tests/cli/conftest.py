@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from ..support.reconnecting import lingering, plain  # noqa: F401
+
 
 @pytest.fixture
 def no_engine(monkeypatch, tmp_path):

@@ -1,10 +1,6 @@
 """`spawn(pty=True)`, and `runtime shell` in a terminal."""
 
-import fcntl
-import os
-import select
 import signal
-import struct
 import subprocess
 import sys
 import termios
@@ -14,6 +10,7 @@ import pytest
 import anyruntime as ar
 
 from ..support.specs import on_every_backend
+from ..support.terminal import Terminal
 
 
 async def shown(process):
@@ -52,33 +49,10 @@ async def test_only_a_terminal_has_a_size():
                 await process.resize(*size)
 
 
-class Terminal:
-    def __init__(self):
-        self.ours, self.its = os.openpty()
-        self.modes = termios.tcgetattr(self.its)
-        self.resize(30, 100)
-        command = ["setsid", "--ctty", sys.executable, "-m", "anyruntime", "shell", "subprocess"]
-        self.cli = subprocess.Popen(command, stdin=self.its, stdout=self.its, stderr=self.its)
-
-    def resize(self, rows, columns):
-        fcntl.ioctl(self.ours, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))
-
-    def type(self, keys, until):
-        os.write(self.ours, keys)
-        seen = b""
-        while until not in seen:
-            assert select.select([self.ours], [], [], 60)[0], seen
-            seen += os.read(self.ours, 4096)
-
-
 @pytest.fixture
 def terminal():
-    terminal = Terminal()
-    yield terminal
-    terminal.cli.kill()
-    terminal.cli.wait()
-    os.close(terminal.ours)
-    os.close(terminal.its)
+    with Terminal("shell", "subprocess") as terminal:
+        yield terminal
 
 
 def test_the_shell_follows_the_size_takes_ctrl_c_and_passes_on_its_exit_code(terminal):

@@ -11,17 +11,25 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from .._core import inventory
-from .._core.errors import BackendUnavailable, RemovalFailed, SandboxError
-from .._core.factory import Spec, backend_class
+from .._core.config import LABEL_PREFIX
+from .._core.errors import BackendUnavailable, ConfigError, RemovalFailed, SandboxError
+from .._core.factory import Spec
 from .._core.owner import SandboxInfo
-from .._core.registry import backend_names
 from .._core.snapshots import Snapshot
 from . import options
 from .output import brief_age, print_json, print_table, say
+from .search import unbilled_configs
 
 _Found = TypeVar("_Found", SandboxInfo, Snapshot)
 
 AnySpec = Annotated[str | None, typer.Argument(metavar="[SPEC]", help=options.SPEC_HELP)]
+LabelOption = Annotated[
+    list[str] | None,
+    typer.Option("--label", metavar="KEY[=VALUE]", help="List only those that have this label."),
+]
+
+# Compose's labels are no more the user's than ours are.
+_OWN_LABELS = (LABEL_PREFIX, "com.docker.compose.")
 
 snapshots = typer.Typer(
     help="List or remove snapshots.", rich_markup_mode=None, no_args_is_help=True
@@ -30,11 +38,17 @@ snapshots = typer.Typer(
 
 def ls(
     spec: AnySpec = None,
+    labels: LabelOption = None,
     settings: options.SetOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
-    """List anyruntime's sandboxes, with their owners and ages."""
-    sandboxes = _collect(inventory.list_sandboxes, spec, settings)
+    """List anyruntime's sandboxes, with their owners, ages and labels."""
+    wanted = [_parse_label(text) for text in labels or ()]
+    sandboxes = [
+        found
+        for found in _collect(inventory.list_sandboxes, spec, settings)
+        if all(key in found.labels and value in (None, found.labels[key]) for key, value in wanted)
+    ]
     if as_json:
         print_json(sandboxes=[_as_json(sandbox) for sandbox in sandboxes])
     else:
@@ -108,27 +122,36 @@ def _collect(
     overrides = options.parse_overrides(None, settings)
     if spec:
         return asyncio.run(action(options.configure(spec, overrides)))
-    configs = []
-    for name in backend_names():
-        try:
-            if not backend_class(name).billed:
-                configs.append(options.configure_where_possible(name, overrides))
-        except BackendUnavailable as error:
-            say(f"Skipped {name}. {error}", "yellow", to_stderr=True)
-    options.check_all_taken(overrides, configs)
     found: dict[str, _Found] = {}
     failure = None
-    for config in configs:
+    for config in unbilled_configs(overrides, _say_skipped):
         try:
             # Two backends may share one engine.
             found = {s.id: s for s in asyncio.run(action(config))} | found
         except RemovalFailed as error:  # It must not shield the other backends' sandboxes.
             failure = failure or error
         except BackendUnavailable as error:
-            say(f"Skipped {config.type}. {error}", "yellow", to_stderr=True)
+            _say_skipped(config.type, error)
     if failure:
         raise failure
     return sorted(found.values(), key=lambda sandbox: sandbox.created)
+
+
+def _say_skipped(backend: str, error: BackendUnavailable) -> None:
+    say(f"Skipped {backend}. {error}", "yellow", to_stderr=True)
+
+
+def _parse_label(text: str) -> tuple[str, str | None]:
+    """Return the key, and the value unless any will do."""
+    key, equals, value = text.partition("=")
+    if not key.strip():
+        raise ConfigError(f"--label takes KEY or KEY=VALUE, such as run=7, and not {text!r}.")
+    return key.strip(), value if equals else None
+
+
+def _users_labels(sandbox: SandboxInfo) -> str:
+    labels = sorted(sandbox.labels.items())
+    return ",".join(f"{key}={value}" for key, value in labels if not key.startswith(_OWN_LABELS))
 
 
 def _age_of(found: SandboxInfo | Snapshot) -> int:
@@ -136,7 +159,7 @@ def _age_of(found: SandboxInfo | Snapshot) -> int:
 
 
 def _as_json(sandbox: SandboxInfo) -> dict[str, object]:
-    fields = ("type", "id", "name", "owner", "owner_state", "labels")
+    fields = ("type", "id", "name", "owner", "owner_state", "labels", "lingers")
     return {name: getattr(sandbox, name) for name in fields} | {"age_seconds": _age_of(sandbox)}
 
 
@@ -151,7 +174,11 @@ def _print(sandboxes: list[SandboxInfo], if_none: str) -> None:
             s.owner or "?",
             s.owner_state,
             brief_age(_age_of(s)),
+            "yes" if s.lingers else "no",
+            _users_labels(s) or "-",
         ]
         for s in sandboxes
     ]
-    return print_table(["type", "name", "id", "owner", "owner is", "age"], rows)
+    return print_table(
+        ["type", "name", "id", "owner", "owner is", "age", "lingers", "labels"], rows
+    )

@@ -7,10 +7,13 @@ import typer
 
 from .._core.errors import ConfigError, SandboxError
 from .cache import cache
+from .cp import cp
+from .exec import attach, exec_
 from .images import images
 from .inventory import gc, ls, snapshots
 from .output import say
 from .probe import matrix, probe
+from .rm import rm
 from .run import run, shell
 
 BAD_USAGE = 2
@@ -24,8 +27,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (probe, matrix, run, shell, ls, gc):
-    app.command()(_command)
+for _command in (probe, matrix, run, shell, exec_, attach, cp, ls, rm, gc):
+    app.command(_command.__name__.removesuffix("_"))(_command)
 app.add_typer(snapshots, name="snapshots")
 app.add_typer(images, name="images")
 app.add_typer(cache, name="cache")
