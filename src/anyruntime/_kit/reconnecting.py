@@ -36,6 +36,7 @@ from .._core.errors import (
     printable,
 )
 from .._core.events import log
+from .._core.loop_end import after_last_task
 from .._core.owner import KEY_LABEL, LINGER_LABEL, Owner, SandboxInfo
 from .._core.requests import NetworkRequest
 from .._core.tasks import on_failure, start_task
@@ -345,11 +346,15 @@ class ReconnectingRuntime(ChannelRuntime):
             self.__is_leaving = True  # Another harness may be its owner by now.
             error = gone(self.name, "lost")
             error.args = (f"Contact with sandbox {self.name} was lost. Use connect() to go on.",)
+        if loop_closing and self.config.linger:  # A cancelled `async with` may yet stop it.
+            after_last_task(self._lifecycle._stop_after_drop)
         super()._on_end(error, loop_closing)
 
     async def _stop(self) -> None:
         if self.__connection is not None or self._connects_to:
-            is_unwanted = self._lifecycle.is_dropped or (self._connects_to and not self.__is_ready)
+            is_unwanted = self._lifecycle.is_dropped or (
+                self._connects_to and not self._was_returned
+            )
             self.__is_leaving |= bool(is_unwanted and self.config.linger)
             await self.__say_goodbye()
             for resource in self._sandbox_resources() if self.is_owner else ():
