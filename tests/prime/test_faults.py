@@ -89,13 +89,13 @@ async def test_a_command_outlasts_an_outage_of_jobs(cloud, route, fault):
 
 
 async def test_a_quiet_command_outlasts_an_outage_of_the_gateway(cloud):
-    cloud.configure(job_seconds=50)
+    cloud.configure(job_seconds=20)
     async with ar.create("prime", idle_timeout=0.6, **short_deadlines()) as rt:
         job = await rt.start_job(["true"])
         await until(lambda: cloud.requests("job_batch"))
         cloud.inject("start", 502, times=8)
         await until(lambda: sum(bool(r["fault"]) for r in cloud.requests("start")) == 8)
-        cloud.advance(50)
+        cloud.advance(20)
         assert (await job.wait()).ok
 
 

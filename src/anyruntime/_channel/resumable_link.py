@@ -35,6 +35,7 @@ class ResumableLink(Link):
         """Until this is set, a cut is the end."""
         self._replay = framing.Replay()
         self._received = self._confirmed = self._repeated = self._attempts = 0
+        self._last_progress: tuple[tuple[int, int] | None, float] = None, 0.0
         self._resuming: asyncio.Task[None] | None = None
         self._has_room = asyncio.Event()
         self._is_cut = self._is_closed = False
@@ -100,7 +101,7 @@ class ResumableLink(Link):
             and replay.start <= received <= replay.start + len(replay.data)
             and 0 <= start <= self._received
         )
-        if not is_sound:  # The guest has given us up, or it lies.
+        if not is_sound or self._is_stuck(received):  # The guest may have given us up, or lie.
             link.close()
             return
         self._carrier.close()
@@ -110,6 +111,14 @@ class ResumableLink(Link):
         if replay.data:
             link.write(bytes(replay.data))
         self._note_resumed()
+
+    def _is_stuck(self, received: int) -> bool:
+        """Whether new streams have carried nothing for as long as a cut may last."""
+        now, counts = asyncio.get_running_loop().time(), (received, self._received)
+        has_all = received == self._replay.start + len(self._replay.data)
+        if has_all or counts != self._last_progress[0]:
+            self._last_progress = None if has_all else counts, now
+        return now > self._last_progress[1] + self._timeout
 
     def _note_resumed(self) -> None:
         log.info("The stream of sandbox %s was cut, and has been resumed.", self._name)

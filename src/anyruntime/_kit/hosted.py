@@ -83,8 +83,8 @@ class HostedRuntime(ReconnectingRuntime):
 
     async def _start_or_connect(self) -> None:
         await super()._start_or_connect()
-        # The bill would run until this process ends.
-        self.__at_loop_end = AtLoopEnd(self._lifecycle.stop_as_dropped)
+        if not self.config.linger:  # The bill would run until this process ends.
+            self.__at_loop_end = AtLoopEnd(self._lifecycle.stop_as_dropped)
 
     async def _stop(self) -> None:
         if self.__at_loop_end:

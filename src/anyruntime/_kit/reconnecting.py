@@ -347,7 +347,7 @@ class ReconnectingRuntime(ChannelRuntime):
             error = gone(self.name, "lost")
             error.args = (f"Contact with sandbox {self.name} was lost. Use connect() to go on.",)
         if loop_closing and self.config.linger:  # A cancelled `async with` may yet stop it.
-            after_last_task(self._lifecycle._stop_after_drop)
+            after_last_task(self._lifecycle.stop_as_dropped)
         super()._on_end(error, loop_closing)
 
     async def _stop(self) -> None:

@@ -39,16 +39,16 @@ if copy and not os.fork():
     os._exit(0)
 if copy and os.wait()[1]:
     os._exit(1)
+exec({hiding!a})
+if os.fork():
+    os._exit(os.wait()[1] and 1)
 os.setsid()
 if os.fork():
-    try:
-        exec({hiding!a})
-    finally:
-        os.closerange(0, 3)
-        status = os.wait()[1]
-        with open({exit_file!a}, "w") as file:
-            file.write(str(128 + status % 128 if status % 128 else status >> 8))
-        os._exit(0)
+    os.closerange(0, 3)
+    status = os.wait()[1]
+    with open({exit_file!a}, "w") as file:
+        file.write(str(128 + status % 128 if status % 128 else status >> 8))
+    os._exit(0)
 os.write(1, b"\\0")
 """
 
@@ -118,5 +118,4 @@ class Launcher:
             parts = shlex.join(archives)
             script += f"cat {parts} | tar -xzof - -C {self.folder} && rm {parts} || exit\n"
         python = self.python(args) if archives else shlex.join(("python3", *args))
-        # With `exit`, bash does not make way for Python, which could then have no session.
-        return f"{script}{python}; exit"
+        return f"{script}exec {python}"

@@ -106,7 +106,7 @@ class VirtualMachine(HostedRuntime):
             ),
             workdir=config.workdir or survey.workdir or config.fallback_workdir,
             image_user=survey.user if driver.launcher.is_root else None,
-            base_env=survey.env,
+            base_env={name: text for name, text in survey.env.items() if name not in _OF_ACCOUNT},
             image_env={name: survey.env[name] for name in _OF_ACCOUNT if name in survey.env},
             orphan_timeout=ORPHAN_TIMEOUT if config.linger else None,
             door=Door(resumes=True, facts={"image": image}),
