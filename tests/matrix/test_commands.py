@@ -30,19 +30,14 @@ async def rt(spec):
 
 
 @pytest.fixture
-def patience(spec):
-    """Each of Prime's calls starts processes, which takes a while."""
-    return allowing_for_load(2.5 if spec.type == "prime" else 1)
+def patience():
+    return allowing_for_load(1)
 
 
 @pytest.fixture
 async def impatient_rt(spec, patience):
-    if spec.type == "prime":
-        async with ar.create(spec, response_timeout=patience) as rt:
-            yield rt
-    else:
-        async with ar.create(spec) as rt, impatient(rt, patience):
-            yield rt
+    async with ar.create(spec) as rt, impatient(rt, patience):
+        yield rt
 
 
 @pytest.mark.slow("prime")

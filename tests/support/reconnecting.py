@@ -15,7 +15,7 @@ from .waiting import until
 # No test waits this long, so a sandbox that ends has another reason.
 LONG = 600
 
-on_reconnecting_backends = on_containers(needs=["reconnect"])
+on_reconnecting_backends = on_containers(needs=["reconnect"], with_prime=True)
 
 
 @pytest.fixture

@@ -34,10 +34,11 @@ def on_channel_backends(needs=()):
     return pytest.mark.parametrize("spec", matrix(needs, specs=SPECS))
 
 
-def on_containers(needs=(), bare=False):
+def on_containers(needs=(), bare=False, with_prime=False):
     """On Docker and on bubblewrap, in an image with no Python if `bare`."""
     specs = [BARE_DOCKER, BARE_BUBBLEWRAP] if bare else [DOCKER, BUBBLEWRAP]
-    return pytest.mark.parametrize("spec", matrix(needs, specs=specs))
+    hosted = on_standin(matrix, needs, specs=[PRIME]) if with_prime else []
+    return pytest.mark.parametrize("spec", [*matrix(needs, specs=specs), *hosted])
 
 
 def on_every_backend(needs=()):

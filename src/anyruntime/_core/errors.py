@@ -70,8 +70,7 @@ class SandboxUnreachable(SandboxError):
 class SandboxFull(SandboxError):
     """The sandbox has no room to start a command, which did not run.
 
-    What runs in it has used up its processes, memory or descriptors. On Prime it is the disk, which
-    can also fail a file call, or lose the output of a command that did run.
+    What runs in it has used up its processes, memory or descriptors.
     """
 
 

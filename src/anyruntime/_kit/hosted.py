@@ -55,10 +55,11 @@ class HostedRuntime(ReconnectingRuntime):
         """
 
     @abstractmethod
-    async def _wait_for_python(self, python_args: Sequence[str]) -> None:
+    async def _wait_for_python(self, python_args: Sequence[str], quiet_since: float) -> None:
         """Run a program as the guest's user, and return once it has exited, holding no stream.
 
-        It is safe to return early or to raise, which opens a stream again.
+        `quiet_since` is a time of the event loop, by which to space out polls. It is safe to return
+        early or to raise, which opens a stream again.
         """
 
     @abstractmethod
@@ -102,13 +103,16 @@ class HostedRuntime(ReconnectingRuntime):
     def _terms_of_stream(self, door: Door) -> dict[str, object]:
         return super()._terms_of_stream(door) | {"parks": True}
 
+    @property
+    def __quiet(self) -> float:
+        return min(_QUIET, self.config.response_timeout * _QUIET_SHARE_OF_TIMEOUT)
+
     def _carry_on(self, link: Link, door: Door) -> Link:
-        timeout = self.config.response_timeout
         return ParkingLink(
             link,
             self.name,
-            timeout,
-            quiet=min(_QUIET, timeout * _QUIET_SHARE_OF_TIMEOUT),
+            self.config.response_timeout,
+            quiet=self.__quiet,
             # A connection from the sandbox must not wait for a poll.
             may_park=lambda: not self._channel.serves_sandbox,
             wait_for_news=self.__wait_for_news,
@@ -125,7 +129,7 @@ class HostedRuntime(ReconnectingRuntime):
             if not (idle_timeout and self.is_owner):
                 await loop.create_future()
             await asyncio.sleep(self._channel.last_active() + (idle_timeout or 0) - loop.time())
-        await self._wait_for_python(self.__say("watch", received, sent))
+        await self._wait_for_python(self.__say("watch", received, sent), loop.time() - self.__quiet)
 
     async def __beat(self) -> None:
         """Keep the guest from giving us up, and the VM from idling out. Return if it is no use."""

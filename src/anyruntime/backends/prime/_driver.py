@@ -120,14 +120,14 @@ class Driver:
     async def run_python(self, python_args: Sequence[str]) -> int:
         return (await self._execute(self.launcher.python(python_args), self.launcher.account))[0]
 
-    async def wait_for_python(self, python_args: Sequence[str]) -> None:
+    async def wait_for_python(self, python_args: Sequence[str], quiet_since: float) -> None:
         sandbox, user = self.sandbox, self.launcher.account
         # The SDK never removes a job's files.
         command = f"{self._last_job}exec {self.launcher.python(python_args)}"
         async with sandbox.calling():
             job = await sandbox.client.start_background_job(sandbox.id, command, "/", user=user)
         self._last_job = f"rm -rf /tmp/job_{shlex.quote(job.job_id)}.*; "
-        await sandbox.account.poller.wait(job, self._config.response_timeout)
+        await sandbox.account.poller.wait(job, quiet_since, self._config.response_timeout)
 
     async def inspect_exit(self, ask_args: Sequence[str]) -> GuestExit:
         """If the VM itself has ended, the calls in flight have been failed with Prime's reason."""

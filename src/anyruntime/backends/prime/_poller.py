@@ -19,8 +19,6 @@ _BACKOFF, _SHORTEST_WAIT, _LONGEST_WAIT = 0.25, 0.02, 3.0
 _GAP_PER_JOB, _LONGEST_GAP = 0.002, 0.25
 _WAIT_AFTER_FAILURE, _FAILURES_BEFORE_DOUBT, _LONGEST_PATIENCE = 1.0, 2, 15.0
 _GRACE_BEFORE_DELETE = 0.5
-# A job waits for work that has been quiet for some seconds already.
-_AGE_AT_LAUNCH = 2.0
 
 
 @dataclass(eq=False)
@@ -41,12 +39,10 @@ class Poller:
         self._timer: asyncio.TimerHandle | None = None
         self._last_round = 0.0
 
-    async def wait(self, job: BackgroundJob, patience: float) -> None:
+    async def wait(self, job: BackgroundJob, began: float, patience: float) -> None:
         """Return once the job has completed, or the platform finds fault with it, or fails."""
         patience = min(patience, _LONGEST_PATIENCE)
-        watch = _Watch(
-            job, self._loop.time() - _AGE_AT_LAUNCH, patience, self._loop.create_future()
-        )
+        watch = _Watch(job, began, patience, self._loop.create_future())
         self._ask_again(watch)
         try:
             await watch.completed

@@ -125,8 +125,8 @@ class VirtualMachine(HostedRuntime):
     async def _run_python(self, python_args: Sequence[str]) -> int:
         return await self._driver.run_python(python_args)
 
-    async def _wait_for_python(self, python_args: Sequence[str]) -> None:
-        await self._driver.wait_for_python(python_args)
+    async def _wait_for_python(self, python_args: Sequence[str], quiet_since: float) -> None:
+        await self._driver.wait_for_python(python_args, quiet_since)
 
     def _sandbox_resources(self) -> Sequence[OwnedResource]:
         resource, launcher = self._driver.resource, self._driver.launcher
