@@ -17,7 +17,7 @@ from ..._core.runtime import Runtime
 from ..._core.tasks import uninterrupted
 from .._check import Subject, check, eventually, exists, expect, raises, same
 from .._harness import Harness, cannot_run_in_a_child
-from .leaks import expect_unlisted, find_orphan, removed_on_failure, wait_while
+from .leaks import expect_unlisted, find_orphan, lists_nothing, removed_on_failure, wait_while
 
 _NEEDS = [Capability.RECONNECT]
 # These outlast a check, and bound the bill if the probe itself is killed.
@@ -76,6 +76,8 @@ async def an_unclaimed_sandbox_ends_with_its_linger(s: Subject) -> None:
 @check("sleep", needs=_NEEDS, skip_if=cannot_run_in_a_child)
 async def another_harness_carries_on_after_a_kill(s: Subject) -> None:
     """Catches a watchdog or a `gc` that takes a lingering sandbox, and jobs that die with it."""
+    # Such a backend could neither find the killed harness's sandbox nor let us remove it.
+    expect(not lists_nothing(s.rt), "it does not list its sandboxes, so connect() finds none")
     config, path = s.fresh(**_LINGERING).config, _scratch_path()
     async with AsyncExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
