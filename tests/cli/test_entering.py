@@ -20,7 +20,7 @@ from ..support.reconnecting import (
     on_reconnecting_backends,
     until_none_is_left,
 )
-from ..support.specs import BUBBLEWRAP
+from ..support.specs import BUBBLEWRAP, on_containers
 from ..support.terminal import Terminal
 from ..support.waiting import have_ended
 
@@ -36,6 +36,7 @@ async def test_exec_passes_stdio_and_leaves_the_sandbox_running(spec, lingering,
     data = bytes(range(256)) * 10_000
     script = 'cat; echo "$A $B $PWD $(id -un)" >&2; sleep 600 >/dev/null 2>&1 & echo $! > p; exit 7'
     options = ("--user", "nobody", "--cwd", "/tmp", "--env", "B=b=c", "--set", "start_timeout=99")
+    options += ("--on", spec.type) * ar.backend_class(spec.type).billed
     done = runtime("exec", name, *options, "--", "sh", "-c", script, input=data, code=7)
     assert (done.stdout, done.stderr) == (data, b"a b=c /tmp nobody\n")
     done = runtime("exec", name, "--on", spec.type, "-u", "no-such-user", "--", "true", code=125)
@@ -100,7 +101,7 @@ async def test_cp_copies_into_a_folder_or_to_a_new_name(spec, lingering, runtime
         assert (await again.shell("stat -c %U /tmp/a:tree/file")).stdout == "nobody\n"
 
 
-@on_reconnecting_backends
+@on_containers()
 async def test_ls_filters_by_label_and_rm_goes_on_after_a_failure(plain, lingering, runtime):
     ours = f"test={plain.labels['test']}"
     kept = await left_running(lingering, labels={**plain.labels, "task": "a=\x1b"})

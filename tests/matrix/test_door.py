@@ -9,7 +9,7 @@ from anyruntime._guest.framing import DOOR_PYTHON, door_address
 from anyruntime._kit.keys import Secret
 
 from ..support.reconnecting import left_running, listed, on_reconnecting_backends
-from ..support.specs import DOCKER
+from ..support.specs import DOCKER, on_containers
 from ..support.waiting import exists, until
 
 # Elsewhere no program is run in the sandbox to reach the door.
@@ -81,7 +81,7 @@ def test_a_record_shows_nothing_and_opens_with_its_own_secret_alone():
             other.unseal(text)
 
 
-@on_reconnecting_backends
+@on_containers()
 async def test_the_proxys_port_cannot_be_taken_while_there_is_no_owner(spec, lingering):
     async with (
         ar.create(lingering, network=ar.Network(allow=["good.test"])) as owner,

@@ -17,12 +17,15 @@ from ..support.reconnecting import (
     until_none_is_left,
 )
 from ..support.servers import echo, serving, serving_files
-from ..support.specs import BUSYBOX, DEBIAN, DOCKER, source_of
+from ..support.specs import BARE_PRIME, BUSYBOX, DEBIAN, DOCKER, on_containers, source_of
 from ..support.waiting import exists, until
 
-# An image with no Python is small, so its snapshots are quick.
-SMALL = {"image": BUSYBOX, "network": "none"}
 GOOD, OTHER = ar.Network(allow=["good.test"]), ar.Network(allow=["other.test"])
+
+
+def small(spec):
+    """An image with no Python is small, so its snapshots are quick. Prime needs bash in it."""
+    return {"image": BARE_PRIME.image if spec.type == "prime" else BUSYBOX, "network": "none"}
 
 
 @pytest.fixture
@@ -43,7 +46,7 @@ async def has_route(rt):
     return len((await rt.read_text("/proc/net/route")).splitlines()) > 1
 
 
-@on_reconnecting_backends
+@on_containers()
 async def test_a_policy_holds_with_no_owner_and_works_under_the_next(spec, lingering, web):
     later = "until [ -e go ]; do sleep 0.05; done; curl -sf good.test/page > a; mv a fetched"
     async with ar.create(lingering, network=GOOD) as first:
@@ -64,7 +67,7 @@ async def test_a_policy_holds_with_no_owner_and_works_under_the_next(spec, linge
         assert await second.read_text("fetched") == "served"
 
 
-@on_reconnecting_backends
+@on_containers()
 async def test_visitors_and_the_next_owner_follow_a_changed_policy(spec, lingering, web):
     async with ar.create(lingering) as first, await ar.connect(spec, first.name) as visitor:
         assert await has_route(visitor)
@@ -114,7 +117,7 @@ async def until_no_snapshot_is_left(config, name):
 
 @on_reconnecting_backends
 async def test_the_next_owner_forks_and_a_copy_outlives_it(spec, lingering, caplog):
-    name = await left_running(lingering, **SMALL)
+    name = await left_running(lingering, **small(spec))
     async with await ar.connect(spec, name) as source:
         await source.write_text("state", "saved")
         await (await source.snapshot()).delete()
@@ -133,7 +136,7 @@ async def test_the_next_owner_forks_and_a_copy_outlives_it(spec, lingering, capl
 @on_reconnecting_backends
 async def test_a_killed_harness_leaves_no_snapshot_under_a_lingering_copy(spec, plain, harness):
     program = harness(f"""
-        with ar.sync.create({source_of(plain)}, **{SMALL}) as source:
+        with ar.sync.create({source_of(plain)}, **{small(spec)}) as source:
             (copy,) = source.fork(1, linger={LONG})
         print(source.name, copy.name)
         input()
@@ -155,7 +158,9 @@ async def test_a_pool_keeps_only_the_sandbox_of_a_failed_block(spec, lingering):
             sources.append(rt.name)
             rt.write_text("state", "saved")
 
-        with ar.sync.Pool(lingering, size=0, setup=setup, keep_on_error=LONG, **SMALL) as pool:
+        with ar.sync.Pool(
+            lingering, size=0, setup=setup, keep_on_error=LONG, **small(spec)
+        ) as pool:
             with pool.acquire() as rt:
                 rt.run(["true"])
             with pytest.raises(KeyError) as caught, pool.acquire() as rt:
@@ -174,7 +179,7 @@ async def test_a_pool_keeps_only_the_sandbox_of_a_failed_block(spec, lingering):
     await until_no_snapshot_is_left(spec, source)
 
 
-@on_reconnecting_backends
+@on_containers()
 async def test_the_next_owner_has_the_same_options(spec, lingering, tmp_path):
     options = {
         "name": "Org/task",

@@ -3,6 +3,7 @@ import pytest
 import anyruntime as ar
 from anyruntime._kit import resources
 
+from ..support.reconnecting import lingering, plain  # noqa: F401
 from ..support.specs import PRIME
 
 
