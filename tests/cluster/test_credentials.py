@@ -7,6 +7,7 @@ from kubernetes_asyncio.config import incluster_config
 
 import anyruntime as ar
 
+from ..support.cuts import resumes_of
 from ..support.relay import Proxy
 from .cluster import POD, STATE, apply, kubectl, pod_of, pods, soon, write_kubeconfig
 
@@ -107,9 +108,10 @@ async def test_https_proxy_and_no_proxy(namespace, monkeypatch):
             assert (await rt.run(["true"])).ok
             assert proxy.asked[0].startswith("CONNECT 10.200.0.1:6443 ")
             assert "Proxy-Authorization: Basic YW5uOnNlY3JldA==" in proxy.asked[0]
-            proxy.cut()
-            with pytest.raises((ar.SandboxUnreachable, ar.SandboxGone)):
-                await rt.run(["true"])
+            tunnels = len(proxy.asked)
+            with resumes_of(rt) as resumes:  # The stream goes through it, and so does the next.
+                await resumes.after(proxy.cut)
+            assert len(proxy.asked) > tunnels
 
         for scheme, cause in (("http", "the proxy said 407"), ("socks5", "SOCKS")):
             monkeypatch.setenv(

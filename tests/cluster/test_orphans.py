@@ -11,6 +11,7 @@ import pytest
 
 import anyruntime as ar
 
+from ..support.waiting import allowing_for_load
 from .cluster import phases, pods, running_containers, soon
 
 HOLD = """
@@ -66,7 +67,7 @@ def runtime(command, spec, *words):
 
 
 async def test_a_pod_ends_itself_and_gc_removes_it_alone(hold, namespace, spec):
-    doomed = await hold()
+    doomed = await hold(response_timeout=allowing_for_load(4))  # Its guest waits that out.
     (orphan,) = await ar.list_sandboxes(spec)
     async with ar.create(spec, labels={"task": "any text/é"}) as rt:
         await doomed.kill(helpers_too=True)
