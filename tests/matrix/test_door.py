@@ -131,3 +131,6 @@ async def test_the_door_closes_once_users_can_change_its_python(spec, lingering)
         with pytest.raises(ar.SandboxUnreachable, match="no user but root"):
             await ar.connect(spec, rt.name)
         assert await rt.alive()
+        with pytest.raises(ar.Unsupported, match="Nobody could connect"):
+            await rt.detach()
+        assert await rt.alive()

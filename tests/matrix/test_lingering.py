@@ -85,22 +85,27 @@ async def test_a_dropped_runtime_lingers(spec, lingering):
 
 
 @on_reconnecting_backends
-async def test_the_end_of_a_loop_leaves_what_no_block_stops(spec, lingering, harness):
+async def test_the_end_of_a_loop_destroys_nothing_under_the_next_owner(spec, lingering, harness):
     program = harness(f"""
         async def use(rt):
             async with rt:
                 await asyncio.sleep(600)
         async def main():
             global task
-            kept, used = [await ar.create({source_of(lingering)}).start() for _ in range(2)]
-            task = asyncio.create_task(use(used))
+            both = [await ar.create({source_of(lingering)}).start() for _ in range(2)]
+            task = asyncio.create_task(use(both[1]))
             await asyncio.sleep(0)
-            return kept
-        rt = asyncio.run(main())
+            return both
+        async def take_back(name):
+            async with await ar.connect({source_of(spec)}, name) as rt:
+                return rt.is_owner
+        rt, used = asyncio.run(main())
+        print(asyncio.run(take_back(used.name)))
         print(rt.name)
         input()
         asyncio.run(rt.stop())
     """)
+    assert await program.line() == "True"
     async with await as_owner(spec, await program.line()) as rt:
         program.process.stdin.write("\n")
         program.process.stdin.flush()
@@ -120,7 +125,9 @@ async def test_a_failed_block_keeps_its_sandbox_and_says_how_to_enter(
             await rt.write_text("evidence", "here")
             raise error
     (note,) = caught.value.__notes__
-    assert f"kept for 600 s (`keep_on_error`). Enter it with `runtime attach {rt.name}" in note
+    assert (
+        f"kept for up to 600 s (`keep_on_error`). Enter it with `runtime attach {rt.name}" in note
+    )
     assert note in caplog.messages
     await (await ar.connect(spec, rt.name)).detach()
     async with await ar.connect(spec, rt.name) as again:

@@ -1,6 +1,7 @@
 """A sandbox passes from owner to owner, and visitors come and go beside them."""
 
 import asyncio
+import dataclasses
 import os
 import signal
 
@@ -21,6 +22,7 @@ from ..support.reconnecting import (
     on_reconnecting_backends,
     until_ended,
     until_none_is_left,
+    watchdogs,
 )
 from ..support.specs import source_of
 from ..support.waiting import (
@@ -100,6 +102,36 @@ async def test_detach_fails_calls_in_flight_and_spares_their_commands(spec, ling
         await until(lambda: exists(second, "saw-the-end"))
         await until(lambda: have_ended(second, on_terminal))
         assert not await have_ended(second, (await second.read_text("waiter")).strip())
+
+
+async def test_a_command_that_loses_its_input_to_a_leaving_gives_no_result(spec, lingering):
+    async with ar.create(lingering) as owner:
+        for rt in (await ar.connect(spec, owner.name), owner):
+            waiting = [(await rt.spawn(["cat"])).wait() for _ in range(10)]
+            outcomes = asyncio.gather(*waiting, return_exceptions=True)
+            await rt.detach()
+            assert {*map(type, await outcomes)} == {ar.SandboxGone}
+
+
+async def test_a_record_of_another_version_destroys_nothing(spec, lingering, monkeypatch):
+    def with_new_option(secret, text, unseal=keys.Secret.unseal):
+        record = unseal(secret, text)
+        return record | {"options": record["options"] | {"of_the_future": 1}}
+
+    name = await left_running(lingering)
+    with monkeypatch.context() as patch, pytest.raises(ar.Unsupported, match="of_the_future"):
+        patch.setattr(keys.Secret, "unseal", with_new_option)
+        await ar.connect(spec, name)
+    async with await ar.connect(spec, name) as rt:
+        assert rt.is_owner
+
+
+async def test_one_watchdog_waits_however_many_harnesses_leave(spec, lingering, scratch_root):
+    before, name = watchdogs(scratch_root), await left_running(lingering)
+    for _ in range(3):
+        await (await ar.connect(spec, name)).detach()
+    await until(lambda: len(watchdogs(scratch_root) - before) == 1)
+    assert "key" not in str([dataclasses.asdict(found) for found in await listed(lingering)])
 
 
 async def test_without_the_options_a_sandbox_goes_with_its_owner(spec, plain, harness):

@@ -97,6 +97,15 @@ async def test_meddling_loses_no_result(restless, meddling):
     assert (result.stdout, result.exit_code) == ("done\n", 3)
 
 
+@pytest.mark.parametrize("meddling", ["pkill -x sh", "cat /dev/zero > /tmp/big 2>&-"])
+async def test_a_job_that_is_lost_unnoticed_hides_no_result(restless, prime, monkeypatch, meddling):
+    monkeypatch.setattr("anyruntime._kit.hosted._LONGEST_BETWEEN_BEATS", 0.5)
+    prime.configure(batch_notices_lost_jobs=False)
+    wait = "until [ -e /tmp/job_*.stderr.log ]; do sleep 0.05; done"
+    result = await restless.shell(f"{wait}; {meddling}; sleep 0.5; exit 3", shell="bash")
+    assert result.exit_code == 3
+
+
 async def test_killing_python_by_name_spares_the_guest(rt):
     await check_only_own_pythons_die(rt)
 

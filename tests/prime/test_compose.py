@@ -34,6 +34,8 @@ async def test_a_project_with_a_build_binds_a_secret_and_a_policy(prime, tmp_pat
         (sandbox,) = prime.sandboxes()
         assert (rt.id, sandbox["policy"]["allowlist"]) == (sandbox["id"], [])
         assert (sandbox["request"]["memory_gb"], sandbox["request"]["disk_size_gb"]) == (4, 20)
+        with pytest.raises(ar.Unsupported, match="Compose project"):
+            await ar.connect("prime", rt.name)
         result = await rt.shell("cat /data/f /run/secrets/key; curl -s side/built; echo $A; id -un")
         assert result.stdout == "boundsecretbuilt\nb\nnobody\n"
         endpoint = await rt.service("side").expose(80)

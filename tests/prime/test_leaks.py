@@ -95,6 +95,19 @@ async def test_a_delete_that_failed_is_tried_again_at_the_end_of_another_sandbox
     assert cloud.sandboxes() == []
 
 
+def test_a_failed_stop_can_be_repeated_on_another_loop(cloud):
+    async def fail_to_stop():
+        await rt.start()
+        cloud.inject("delete", 400)
+        with pytest.raises(ar.BackendUnavailable):
+            await rt.stop()
+
+    rt = ar.create("prime")
+    asyncio.run(fail_to_stop())
+    assert cloud.sandboxes()
+    asyncio.run(rt.stop())
+
+
 def test_a_sandbox_is_deleted_when_its_event_loop_ends(cloud):
     rt = asyncio.run(ar.create("prime").start())
     assert [sandbox["status"] for sandbox in cloud.sandboxes(active=False)] == ["TERMINATED"]

@@ -4,9 +4,9 @@ import pytest
 
 import anyruntime as ar
 
-from ..support.reconnecting import LONG, as_owner
+from ..support.reconnecting import LONG, as_owner, left_running
 from ..support.specs import PRIME, source_of
-from ..support.waiting import until
+from ..support.waiting import allowing_for_load, until
 
 pytestmark = pytest.mark.parametrize("spec", [PRIME], ids=["prime"])
 
@@ -47,7 +47,7 @@ async def test_the_platform_ends_what_no_watchdog_is_left_for(prime, spec, plain
     await until(lambda: not prime.sandboxes()[0]["streams"])
     await program.kill(helpers_too=True)
     prime.advance(LONG)
-    assert (len(prime.sandboxes()), await ar.gc(spec)) == (1, [])
+    assert len(prime.sandboxes()) == 1
     prime.advance(200)
     assert prime.sandboxes() == []
 
@@ -66,3 +66,43 @@ async def test_a_new_lifetime_is_the_platforms_too(prime, spec):
         with pytest.raises(ar.SandboxGone) as caught:
             await rt.run(["true"])
         assert caught.value.reason == "lifetime"
+
+
+async def test_gc_takes_one_once_its_guest_has_ended(prime, spec, plain, harness):
+    config = ar.create(plain, linger=allowing_for_load(2)).config
+    program = harness(f"rt = ar.sync.create({source_of(config)}).start(); print(rt.name); input()")
+    name = await program.line()
+    await program.kill(helpers_too=True)
+    assert await ar.gc(spec) == []
+    assert [found.name for found in await until(lambda: ar.gc(spec))] == [name]
+
+
+async def test_a_connect_that_the_platform_fails_can_be_repeated(prime, spec, lingering):
+    name = await left_running(lingering)
+    prime.inject("set_egress", 500)
+    with pytest.raises(ar.BackendUnavailable):
+        await ar.connect(spec, name)
+    async with await ar.connect(spec, name) as rt:
+        assert rt.is_owner
+
+
+async def test_a_stop_deletes_it_though_its_gateway_is_down(prime, spec, lingering):
+    rt = await ar.create(lingering, response_timeout=allowing_for_load(2)).start()
+    await until(lambda: not prime.sandboxes()[0]["streams"])
+    prime.inject("start", 502, times=None)
+    await rt.stop()
+    assert prime.sandboxes() == []
+
+
+async def test_beats_that_fail_do_not_cost_an_owner_its_place(prime, spec, lingering, monkeypatch):
+    """Every time is a thirtieth of the real one, unless the machine is busy."""
+    unit = allowing_for_load(1 / 30)
+    times = {"_QUIET": 5, "_LONGEST_BETWEEN_BEATS": 60}
+    for name, seconds in (times | {"_TIME_FOR_BEAT": 20, "_PAUSE_AFTER_FAILED_BEAT": 5}).items():
+        monkeypatch.setattr(f"anyruntime._kit.hosted.{name}", seconds * unit)
+    monkeypatch.setattr("anyruntime.backends.prime._vm.ORPHAN_TIMEOUT", 180 * unit)
+    prime.inject("start", "stall", match="- beat")
+    prime.inject("start", 502, times=2, match="- beat")
+    async with ar.create(lingering) as rt:
+        assert (await rt.run(["sleep", str(200 * unit)])).ok
+    assert sum(bool(request["fault"]) for request in prime.requests("start")) == 3

@@ -164,6 +164,7 @@ async def test_expiry_on_the_platform_gives_its_reason(
 ):
     cloud.configure(idle_report=idle_report)
     async with ar.create("prime", **options) as rt:
+        await until(lambda: not cloud.sandboxes()[0]["streams"])  # A stream counts as activity.
         cloud.advance(seconds - 30)
         assert await rt.alive()
         cloud.advance(30)

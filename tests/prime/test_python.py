@@ -30,6 +30,22 @@ async def test_it_is_fetched_once_and_stays_out_of_sight(prime, monkeypatch):
     assert [entry.kind for entry in _cache.entries()] == ["python"]
 
 
+async def test_an_unpaid_account_is_not_blamed_on_the_image(prime):
+    prime.inject("create", 402, skip=1, times=None)
+    with pytest.raises(ar.PaymentRequired):
+        await ar.create(BARE_PRIME).start()
+
+
+async def test_a_snapshot_with_no_copy_of_python_is_given_one(prime):
+    """That is what the first release took."""
+    async with ar.create(BARE_PRIME) as source:
+        await source.shell("echo kept > /kept; rm -r /var/lib/.anyruntime", check=True)
+        snapshot = await source.snapshot()
+    async with ar.create(BARE_PRIME, snapshot=snapshot.id) as copy:
+        assert await copy.read_text("/kept") == "kept\n"
+    await snapshot.delete()
+
+
 async def test_a_guest_image_with_no_python_is_named(prime, derive):
     other = derive(base=BARE_PRIME.image)
     with pytest.raises(ar.StartFailed, match=r"no usable Python.*`guest_image`"):

@@ -95,5 +95,9 @@ async def test_root_runs_nothing_that_another_user_has_planted(prime, derive, mo
         await (await ar.connect(PRIME, rt.name)).stop()
         assert len(prime.requests("launch")) >= 2
         assert await rt.read_text("/tmp/spied") == "65534\n"
+        (copy,) = await rt.fork(1)
+        async with copy:  # /tmp is new in it.
+            seen = await copy.run(["/bin/sh", "-c", 'echo "$PATH $BASH_ENV" /tmp/spie*'])
+            assert seen.stdout == "/opt/bin:/usr/bin /opt/bin/start /tmp/spie*\n"
         listing = ["/bin/ls", "/var/lib/.anyruntime", "/dev/.anyruntime-door"]
         assert (await rt.run(listing, user="nobody")).stderr.count("Permission denied") == 2

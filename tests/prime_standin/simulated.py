@@ -50,6 +50,8 @@ class SimulatedGuest:
             stdout = b"" if state == "running" else f"{state}\n".encode()
         elif text == "echo 'sandbox ready'":
             stdout = b"sandbox ready\n"
+        elif "anyruntime-survey $EUID" in text:
+            stdout = b"anyruntime-survey 0\n"
         elif "anyruntime-survey" in text:
             stdout = SURVEY
         elif guest.exit_code and not command.launch:

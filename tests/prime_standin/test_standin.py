@@ -65,6 +65,7 @@ async def test_the_clock(simulated_prime, simulated):
     simulated_prime.advance(101)
     assert (await simulated.get(idle)).status == "TIMEOUT"
     assert not (await simulated.get_background_jobs([job]))[0].completed
+    await simulated.execute_command(busy, "true")
     assert len(simulated_prime.requests("auth")) == 1
 
 

@@ -78,3 +78,13 @@ def test_a_subclass_refuses_what_its_backend_lacks(backend, options):
 
     with pytest.raises(ar.Unsupported, match=next(iter(options))):
         Mine(Mine.config_class(**options))
+
+
+def test_a_mixin_leaves_the_capabilities_to_the_backend():
+    class Traced(ar.Runtime):
+        pass
+
+    class Mine(Traced, ar.DockerRuntime):
+        pass
+
+    assert Mine.capabilities == ar.DockerRuntime.capabilities

@@ -227,6 +227,7 @@ class Channel:
             if (reason := message.get("reason")) in ("lifetime", "idle", "stopped"):
                 self.end(reason)
             elif reason == "host_gone":
+                self._link._is_dismissed = True
                 self.give_up("it heard nothing from us for its `orphan_timeout`, and ended")
             else:
                 self.end("lost", f"its guest crashed ({printable(str(message.get('detail')), 80)})")

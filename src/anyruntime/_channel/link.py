@@ -23,6 +23,8 @@ class Link(ABC):
     """The guest's stdin and stdout. A broken link reads as ended, and never raises."""
 
     _booted = False
+    _is_dismissed = False
+    """Whether the guest has said that it has given this harness up."""
     __stderr = b""
 
     @abstractmethod

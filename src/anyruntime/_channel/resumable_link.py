@@ -95,6 +95,7 @@ class ResumableLink(Link):
             link, answer, rest = await knock(
                 {"attempt": self._attempts, "received": self._received}
             )
+        self._is_dismissed = answer.get("is_dismissed") is True
         received, start, replay = answer.get("received", -1), answer.get("start", -1), self._replay
         is_sound = (
             type(received) is type(start) is int

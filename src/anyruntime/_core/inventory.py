@@ -27,6 +27,9 @@ class _HookProvider(Provider):
     async def list_sandboxes(self) -> list[SandboxInfo]:
         return await self._runtime._list()
 
+    async def still_lingers(self, sandbox: SandboxInfo) -> bool:
+        return await self._runtime._own_provider.still_lingers(sandbox)
+
     async def remove_sandbox(self, sandbox: SandboxInfo) -> None:
         await self._runtime._remove(sandbox)
 
@@ -110,7 +113,8 @@ async def gc(spec: Spec, *, dry_run: bool = False, **options: Any) -> list[Sandb
     """
     provider = _provider(spec, options)
     listed = await provider.list_sandboxes()
-    orphans = [found for found in listed if found.owner_state == "dead" and not found.lingers]
+    of_the_dead = (found for found in listed if found.owner_state == "dead")
+    orphans = [found for found in of_the_dead if not await provider.still_lingers(found)]
     failure = None
     for sandbox in [] if dry_run else orphans:
         try:

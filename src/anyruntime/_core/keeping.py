@@ -22,7 +22,7 @@ def tell_how_to_enter(name: str, backend: str | None, seconds: float, error: Bas
     """Say it in the traceback too, as a program need not show our log."""
     where = f"{name} --on {backend}" if backend else name
     text = (
-        f"Sandbox {name} is kept for {seconds:g} s (`keep_on_error`). "
+        f"Sandbox {name} is kept for up to {seconds:g} s (`keep_on_error`). "
         f"Enter it with `runtime attach {where}`, or remove it with `runtime rm {where}`."
     )
     log.warning("%s", text)

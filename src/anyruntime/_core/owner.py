@@ -133,7 +133,7 @@ class SandboxInfo:
     labels: Mapping[str, str] = field(repr=False, hash=False)
     is_running: bool = field(default=True, compare=False)
     """False if the backend knows that it has not started yet, or has ended."""
-    _key: str = field(default="", repr=False, compare=False)
+    _key = ""  # It is no field, so that `dataclasses.asdict` leaves the secret out.
 
     @classmethod
     def from_labels(
@@ -149,8 +149,11 @@ class SandboxInfo:
         name = labels[NAME_LABEL]
         at = timestamp_of(datetime.fromisoformat(created)) if isinstance(created, str) else created
         key = (labels := dict(labels)).pop(KEY_LABEL, "")
-        fields = {"type": type, "id": id or name, "name": name}
-        return cls(**fields, created=at, labels=labels, is_running=is_running, _key=key)
+        info = cls(
+            type=type, id=id or name, name=name, created=at, labels=labels, is_running=is_running
+        )
+        object.__setattr__(info, "_key", key)
+        return info
 
     @property
     def lingers(self) -> bool:

@@ -32,6 +32,10 @@ class Provider:
         """Return every sandbox that has the labels of `owner_labels`, whoever owns it."""
         return []
 
+    async def still_lingers(self, sandbox: SandboxInfo) -> bool:
+        """For `gc`, of one whose starter is dead. Override it if a VM outlives its guest."""
+        return sandbox.lingers
+
     async def remove_sandbox(self, sandbox: SandboxInfo) -> None:
         """Remove one that was listed. It is no error if it has gone since."""
         raise Unsupported(f"The {self.config.type} backend cannot remove {sandbox.id} by id.")

@@ -10,7 +10,6 @@ import re
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeVar, cast
@@ -114,7 +113,8 @@ class Runtime(ABC):
         if "__init__" in vars(cls):
             cls.__init__ = _on_twin(cls.__init__)  # type: ignore[method-assign]
         # A backend that declares every flag may have been written before there was this one.
-        if not cls._can_reconnect and isinstance(cls.capabilities, frozenset):
+        flags = cls.capabilities if isinstance(cls.capabilities, frozenset) else frozenset()
+        if Capability.RECONNECT in flags and not cls._can_reconnect:
             cls.capabilities -= {Capability.RECONNECT}
 
     @_on_twin
@@ -226,6 +226,9 @@ class Runtime(ABC):
         await self._start()
         self._check_required()  # A start may take a capability away.
 
+    async def _check_way_back(self) -> None:  # noqa: B027
+        """Raise Unsupported if no harness could connect to the sandbox any more."""
+
     async def _prepare_to_leave(self, linger: float | None) -> None:
         """Make the `_stop` that follows leave the sandbox running. Never cancelled."""
         self._refuse(Capability.RECONNECT, "detach()")
@@ -312,8 +315,11 @@ class Runtime(ABC):
             return
         keep, error = self.config.keep_on_error, _[0] if _ else None
         if keep and self.is_owner and self._lifecycle.running and is_worth_debugging(error):
-            with suppress(SandboxError):
+            try:
                 await self._leave(keep)
+            except SandboxError as failure:
+                events.log.warning("Sandbox %s was not kept. %s", self.name, failure)
+            else:
                 tell_how_to_enter(self.name, self.config.type if self.billed else None, keep, error)
         with self._lifecycle.logging_failed_removal():
             await self._lifecycle.stop(quietly=exc_type is not None)
@@ -322,6 +328,7 @@ class Runtime(ABC):
         """Let go of a sandbox that has `linger`, and leave it running for `connect`.
 
         Its commands run on, but calls in flight raise SandboxGone. A visitor only leaves.
+        Raises Unsupported, and keeps the sandbox, if nobody could connect to it.
         """
         self._require(Capability.RECONNECT, "detach()")
         if self.is_owner and not self.config.linger:
@@ -336,6 +343,7 @@ class Runtime(ABC):
         async def leave() -> None:
             async with in_turn((self._lifecycle, "network")):  # A change must end first.
                 self._lifecycle.check_running()
+                await self._twin._check_way_back()
                 try:
                     with events.lifecycle(self, "detach"):
                         await self._twin._prepare_to_leave(linger)

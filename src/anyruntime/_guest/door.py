@@ -11,7 +11,7 @@ from _operator import _compare_digest
 
 from . import door_python
 from .accelerated import dumps, loads
-from .framing import DOOR_FOLDER, Message, door_address
+from .framing import DOOR_FOLDER, DOOR_PYTHON, Message, door_address
 from .loop import READABLE, Loop
 from .process_tree import ON_GVISOR
 
@@ -77,8 +77,12 @@ class Door:
 
     def recheck(self) -> None:
         self._is_recheck_due = False
-        if self._python and not self._python.keep_if_safe():
-            self._python = None
+        if self._python:
+            self._python.remove_unless_safe()
+
+    def is_shut(self) -> bool:
+        self.recheck()
+        return bool(self._python) and not os.path.exists(DOOR_PYTHON)
 
     def _accept(self) -> None:
         try:

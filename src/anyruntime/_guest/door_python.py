@@ -22,6 +22,7 @@ def _files_in_use() -> set[str]:
     """Return what this Python has loaded, and the folders that it would look in."""
     with open("/proc/self/maps", "rb") as maps:
         paths = {os.fsdecode(line[line.index(b"/") : -1]) for line in maps if b" /" in line}
+    paths.update(("/etc/ld.so.preload", "/etc/ld.so.cache"))
     for module in list(sys.modules.values()):
         paths.update(getattr(module, name, None) or "/" for name in ("__file__", "__cached__"))
     for name in ("LD_LIBRARY_PATH", "LD_PRELOAD", "LD_AUDIT"):
@@ -73,12 +74,10 @@ class Shortcut:
             raise OSError(f"users other than root can change {path[:1000]}, a part of its Python")
         os.symlink(os.path.realpath(sys.executable), DOOR_PYTHON)
 
-    def keep_if_safe(self) -> bool:
-        """Remove the link for good unless that is so, as a change would outlast its chance."""
-        if not _open_to_others(self._files):
-            return True
+    def remove_unless_safe(self) -> None:
+        """It goes for good, as a file may be changed before it is given back to root."""
         try:
-            os.unlink(DOOR_PYTHON)
+            if _open_to_others(self._files):
+                os.unlink(DOOR_PYTHON)
         except OSError:
             pass
-        return False

@@ -43,11 +43,20 @@ class End(_OwnersCall):
         raise Expired("host_gone", "stopped")
 
 
+class CheckDoor(Call):
+    is_activity = False
+
+    def begin(self, request: Message) -> None:
+        assert self.sandbox.door
+        self.finish({"is_shut": self.sandbox.door.is_shut()})
+
+
 class Leave(Call):
     is_activity = False
 
     def begin(self, request: Message) -> None:
         self.finish({})
+        self.wire.mute()  # A command that loses its input must not report a result.
         self.harness.resume_within = None
         self.sandbox.release(self.harness)
 
@@ -76,17 +85,16 @@ class Recall(_WaitingCall):
 class Claim(_WaitingCall):
     """Makes the caller the owner if there is none.
 
-    An owner whose stream is cut may yet come back. The caller may know that it is alive or dead,
-    and otherwise waits to see.
+    An owner whose stream is cut may yet come back. The caller waits to see, unless it knows that
+    the owner has gone.
     """
 
     def begin(self, request: Message) -> None:
         sandbox, owner = self.sandbox, self.sandbox.owner
         self.harness.expect_beats(request["orphan_timeout"])
-        state = request["owner_state"] if owner and owner.number == request["owner"] else "unknown"
-        if owner and state == "dead":
+        if owner and owner.number == request["gone_owner"]:
             owner.dismiss()
-        elif owner and owner.wire.is_cut and not owner.parks and state != "alive":
+        elif owner and owner.wire.is_cut and not owner.parks:
             self.look_again(request)
             return
         if sandbox.owner is None:

@@ -17,15 +17,16 @@ def take_word(harnesses: dict[int, Harness], line: bytes, fd: int) -> None:
         word, *counts = line.split()
         number, received, sent = map(int, counts)
         harness = harnesses.get(number)
-        # If bytes of the harness's are missing, it must come back to send them.
-        if harness and word == b"watch" and harness.wire.received == sent:
+        # If either end lacks bytes, the harness must come back.
+        is_level = bool(harness and (harness.wire.sent, harness.wire.received) == (received, sent))
+        if harness and word == b"watch" and is_level:
             harness.wake()
             harness.watcher, harness.seen = os.dup(fd), received
         elif harness and word == b"gone":
             harness.dismiss()
         elif harness and word == b"beat":
             harness.note_heard()
-        if word != b"watch" and (harness or word != b"beat"):
+        if word in (b"ask", b"gone") or (word == b"beat" and is_level):
             os.write(fd, b"y")
     except (OSError, ValueError):
         pass

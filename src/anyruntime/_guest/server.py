@@ -16,7 +16,7 @@ from .framing import Message
 from .harness import Harness
 from .loop import LONGEST_TURN, READABLE
 from .network import AnswerLookup, NextLookup, OwnNames, SetUpNetwork
-from .ownership import Claim, End, Leave, Recall, Remember, SetLifetime
+from .ownership import CheckDoor, Claim, End, Leave, Recall, Remember, SetLifetime
 from .parking import take_word
 from .sandbox import Expired, Sandbox
 from .sessions import EndInterrupt, Interrupt, Script
@@ -70,6 +70,7 @@ _CALLS: dict[str, type[Call]] = {
     "remember": Remember,
     "recall": Recall,
     "claim": Claim,
+    "check_door": CheckDoor,
     "leave": Leave,
     "end": End,
     "set_lifetime": SetLifetime,

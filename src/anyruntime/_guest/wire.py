@@ -80,6 +80,10 @@ class Wire:
         self._detach()
         self.on_cut()
 
+    def mute(self) -> None:
+        """Drop what is sent from now on. What is queued still leaves."""
+        self._is_closed = True
+
     def close(self) -> None:
         """End the stream for good. What is sent from now on is dropped."""
         self._detach()

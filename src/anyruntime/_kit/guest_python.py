@@ -67,14 +67,13 @@ class GuestPython:
 
     @staticmethod
     @cache
-    def vm_copy_program(folder: str, *, for_guest: bool) -> str:
+    def vm_copy_program(folder: str) -> str:
         """Source code that copies the Python which runs it to `folder`, in a VM.
 
-        The copy runs what reaches the guest's door and, with `for_guest`, the guest too. Start it
-        as `FOLDER/loader --library-path FOLDER/shared FOLDER/bin/guest`.
+        The copy has only what the guest needs. Start it as
+        `FOLDER/loader --library-path FOLDER/shared FOLDER/bin/guest`.
         """
-        imports = import_guest_source() if for_guest else "import _ctypes, _socket, select\n"
-        return _packed(imports + copier_program("copy_for_vm", folder))
+        return _packed(import_guest_source() + copier_program("copy_for_vm", folder))
 
     @staticmethod
     def hiding_program() -> str:

@@ -23,6 +23,8 @@ from .reconnecting import ReconnectingRuntime
 # A stream is closed after this many quiet seconds, and before the channel would ping.
 _QUIET, _QUIET_SHARE_OF_TIMEOUT = 5.0, 0.1
 _LONGEST_BETWEEN_BEATS = 60.0
+# Several beats can fail before the guest gives its harness up.
+_TIME_FOR_BEAT, _PAUSE_AFTER_FAILED_BEAT = 20.0, 5.0
 
 # It exits with 0 for a yes, and with 3 if no guest listens.
 _SAY = (
@@ -30,6 +32,11 @@ _SAY = (
     "s.connect_ex({as_user!a} if posix.getuid() else {as_root!a}) and posix._exit(3);"
     "s.send({line!a});posix._exit(0 if s.recv(1) else 2)"
 )
+
+
+def _saying(sandbox: str, words: str) -> tuple[str, ...]:
+    addresses = {"as_user": door_address(1, sandbox), "as_root": door_address(0, sandbox)}
+    return *PYTHON_OPTIONS, "-c", _SAY.format(**addresses, line=f"- {words}\n".encode())
 
 
 class HostedRuntime(ReconnectingRuntime):
@@ -66,6 +73,10 @@ class HostedRuntime(ReconnectingRuntime):
     async def _enforce_policy(self, request: NetworkRequest) -> None:
         """Return once the platform applies it. If that stays in doubt, end the sandbox."""
 
+    @abstractmethod
+    async def _restore_policy(self) -> None:
+        """For a new owner: have the platform apply `config.network`. A failure ends nothing."""
+
     def _ask_args(self) -> tuple[str, ...]:
         """Return Python's arguments for a program that exits with 0 if the guest runs."""
         return self.__say("ask")
@@ -75,12 +86,16 @@ class HostedRuntime(ReconnectingRuntime):
         return self.__say("gone")
 
     def __say(self, word: str, received: int = 0, sent: int = 0) -> tuple[str, ...]:
-        program = _SAY.format(
-            as_user=door_address(1, self.name),
-            as_root=door_address(0, self.name),
-            line=f"- {word} {self._harness_number} {received} {sent}\n".encode(),
-        )
-        return *PYTHON_OPTIONS, "-c", program
+        return _saying(self.name, f"{word} {self._harness_number} {received} {sent}")
+
+    @staticmethod
+    def _starters_farewell_args(sandbox: str) -> tuple[str, ...]:
+        """The farewell of the harness that has started a sandbox, for `gc`."""
+        return _saying(sandbox, "gone 0 0 0")
+
+    @property
+    def _is_parked(self) -> bool:
+        return isinstance(self._link, ParkingLink) and self._link._is_parked
 
     async def _start_or_connect(self) -> None:
         await super()._start_or_connect()
@@ -96,9 +111,6 @@ class HostedRuntime(ReconnectingRuntime):
         async with self._kept_awake():
             await self._enforce_policy(request)
         await self._egress.change(request.policy)
-
-    async def _restore_policy(self) -> None:
-        await self._enforce_policy(NetworkRequest(policy=self.config.network))
 
     def _terms_of_stream(self, door: Door) -> dict[str, object]:
         return super()._terms_of_stream(door) | {"parks": True}
@@ -119,7 +131,7 @@ class HostedRuntime(ReconnectingRuntime):
         )
 
     async def __wait_for_news(self, received: int, sent: int) -> None:
-        async with as_tasks(self.__watch(received, sent), self.__beat()) as tasks:
+        async with as_tasks(self.__watch(received, sent), self.__beat(received, sent)) as tasks:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
 
     async def __watch(self, received: int, sent: int) -> None:
@@ -131,13 +143,19 @@ class HostedRuntime(ReconnectingRuntime):
             await asyncio.sleep(self._channel.last_active() + (idle_timeout or 0) - loop.time())
         await self._wait_for_python(self.__say("watch", received, sent), loop.time() - self.__quiet)
 
-    async def __beat(self) -> None:
-        """Keep the guest from giving us up, and the VM from idling out. Return if it is no use."""
-        if not (self._channel.is_busy or self._may_linger):
+    async def __beat(self, received: int, sent: int) -> None:
+        """Keep the guest from giving us up, and the VM from idling out.
+
+        Return if the guest has news, as a command can kill the watch without the platform's notice.
+        """
+        if self.is_owner and not (self._channel.is_busy or self._may_linger):
             await asyncio.get_running_loop().create_future()
-        pause = min(_LONGEST_BETWEEN_BEATS, (self.config.idle_timeout or float("inf")) / 3)
+        pause = usual = min(_LONGEST_BETWEEN_BEATS, (self.config.idle_timeout or float("inf")) / 3)
         while True:
             await asyncio.sleep(pause)
-            with suppress(SandboxUnreachable, BackendUnavailable):  # The watch may still be well.
-                if await self._run_python(self.__say("beat")):
-                    return
+            pause = min(usual, _PAUSE_AFTER_FAILED_BEAT)
+            with suppress(SandboxUnreachable, BackendUnavailable, TimeoutError):
+                async with asyncio.timeout(_TIME_FOR_BEAT):
+                    if await self._run_python(self.__say("beat", received, sent)):
+                        return
+                pause = usual

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import os
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -49,6 +50,12 @@ from .resources import OwnedResource
 _GUESTS_PATIENCE = 1.25
 _LARGEST_RECORD = 16 * 1024 * 1024
 _MOST_HARNESSES = 2**24
+# Otherwise a harness that connects over a network, and then vanishes, would stay for ever.
+_ORPHAN_TIMEOUT = 180.0
+
+# These are the sandboxes that this process owns on a live channel, with its number in each.
+_held: set[tuple[str, int]] = set()
+os.register_at_fork(after_in_child=_held.clear)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +77,7 @@ class ReconnectingRuntime(ChannelRuntime):
     _is_vm = False
     __connection: dict[str, Any] | None = None
     _harness_number = 0
-    __is_leaving = __is_ready = False
+    __is_leaving = __is_ready = __is_ending = False
 
     @abstractmethod
     async def _find_sandbox(self, sandbox: SandboxInfo) -> Door:
@@ -171,6 +178,7 @@ class ReconnectingRuntime(ChannelRuntime):
     async def __take_charge(self) -> None:
         """A start waits for the guest only if it must then outlive us."""
         call = await self.__remember(self.config.linger)
+        _held.add((self.name, self._harness_number))
         if self.config.linger:
             await self.__result_of(call)
 
@@ -261,10 +269,10 @@ class ReconnectingRuntime(ChannelRuntime):
         self.capabilities = frozenset(map(Capability, record["capabilities"]))
         self._check_required()
         (number, label), timeout = record["owner"], record["connection"]["orphan_timeout"]
-        owner = Owner.from_label(label)
+        timeout = timeout or (_ORPHAN_TIMEOUT if isinstance(self._link, ResumableLink) else None)
         self._beat_within(timeout)
-        state = owner.state() if owner else "unknown"
-        answer = await self.__ask("claim", owner=number, owner_state=state, orphan_timeout=timeout)
+        gone_owner = number if _has_gone(Owner.from_label(label), self.name, number) else None
+        answer = await self.__ask("claim", gone_owner=gone_owner, orphan_timeout=timeout)
         if answer.get("is_owner") is not True:
             return record
         record = await self.__recall()
@@ -334,28 +342,40 @@ class ReconnectingRuntime(ChannelRuntime):
 
     # Leaving.
 
+    async def _check_way_back(self) -> None:
+        if self.is_owner and (await self.__ask("check_door")).get("is_shut"):
+            raise Unsupported(
+                f"Nobody could connect to sandbox {self.name} again: its Python has been removed, "
+                "or users other than root can now change it. Finish its work with this runtime."
+            )
+
     async def _prepare_to_leave(self, linger: float | None) -> None:
         if self.is_owner:
+            self.__is_leaving = bool(self.config.linger)
             remembering = await self.__remember(linger)
             self.__is_leaving = True
             await self.__result_of(remembering)
         await self.__ask("leave")
 
     def _on_end(self, error: SandboxError, loop_closing: bool) -> None:
-        if isinstance(error, SandboxUnreachable) and self.config.linger and self.__is_ready:
-            self.__is_leaving = True  # Another harness may be its owner by now.
-            error = gone(self.name, "lost")
+        """Once its stream has closed, a sandbox that lingers may have another owner."""
+        _held.discard((self.name, self._harness_number))
+        lingers = self.config.linger and self.__is_ready
+        is_wanted = not self.__is_ending or (self._link and self._link._is_dismissed)
+        if lingers and is_wanted and isinstance(error, SandboxUnreachable):
+            self.__is_leaving, error = True, gone(self.name, "lost")
             error.args = (f"Contact with sandbox {self.name} was lost. Use connect() to go on.",)
-        if loop_closing and self.config.linger:  # A cancelled `async with` may yet stop it.
+            if self.is_owner:
+                log.warning("%s It is left to linger.", error)
+        if lingers and loop_closing and not self.__is_ending:
+            self.__is_leaving = True
             after_last_task(self._lifecycle.stop_as_dropped)
         super()._on_end(error, loop_closing)
 
     async def _stop(self) -> None:
         if self.__connection is not None or self._connects_to:
-            is_unwanted = self._lifecycle.is_dropped or (
-                self._connects_to and not self._was_returned
-            )
-            self.__is_leaving |= bool(is_unwanted and self.config.linger)
+            self.__is_leaving |= bool(self._connects_to and not self._was_returned)
+            self.__is_leaving |= bool(self._lifecycle.is_dropped and self.config.linger)
             await self.__say_goodbye()
             for resource in self._sandbox_resources() if self.is_owner else ():
                 self.__settle(resource)
@@ -369,11 +389,14 @@ class ReconnectingRuntime(ChannelRuntime):
         if self._lifecycle.is_detached:
             self._channel.fail(self._lifecycle.why_gone())
         elif stays or self.config.linger or type(self._link) is ResumableLink:
+            self.__is_ending = not stays
             call = self._channel.open({"op": "leave" if stays else "end"}, is_activity=False)
             self._channel.flush()
-            # The answer may be that another harness has become the owner.
-            if stays or self.config.linger:
+            if stays:
                 await call.settle()
+            elif self.config.linger:  # The answer may be that another harness is the owner by now.
+                with suppress(SandboxError, Refused, TimeoutError):
+                    await asyncio.wait_for(call.result(), self.config.response_timeout)
 
     def __settle(self, resource: OwnedResource) -> None:
         if not self.__is_leaving:
@@ -384,6 +407,13 @@ class ReconnectingRuntime(ChannelRuntime):
         except OSError as error:  # It must not be removed, so what it leaves is for `gc`.
             log.warning("Nothing will clean up after sandbox %s: %s", self.name, error)
             resource.disown()
+
+
+def _has_gone(owner: Owner | None, sandbox: str, number: int) -> bool:
+    """Over a network, the guest may not have noticed yet."""
+    if owner == Owner.current():
+        return (sandbox, number) not in _held
+    return bool(owner and owner.state() == "dead")
 
 
 def _plain(value: object) -> object:

@@ -169,21 +169,31 @@ class OwnedResource(ABC):
             self.disown()
 
     async def outlast(self) -> bool:
-        """Wait until a lingering sandbox has ended. Return False if that cannot be found out.
+        """Wait until a lingering sandbox has ended. Return False if it must be left alone.
 
-        The watchdog calls this first. Another harness may own the sandbox by now.
+        The watchdog calls this first. Another harness may own the sandbox by now, and a later
+        watchdog takes this one's place.
         """
         if not (linger := self.__linger):
             return True
 
-        async def has_ended() -> bool:
+        from .turns import Turn  # Only a watchdog needs what it imports.
+
+        turn, has_ended = Turn(self.__key), False
+
+        async def need_not_wait() -> bool:
+            nonlocal has_ended
             ask = retrying(Exception, seconds=linger + self.patience, pause=1, longest=longest)
-            return not await ask(self._is_running)
+            has_ended = not await ask(self._is_running)
+            return has_ended or turn.is_over
 
         longest = min(max(1.0, linger / 20), _LONGEST_PAUSE_WHILE_LINGERING)
-        with suppress(Exception):
-            return bool(await poll(has_ended, pause=0.25, growth=1.25, longest=longest))
-        return False
+        try:
+            with suppress(Exception):
+                await poll(need_not_wait, pause=0.25, growth=1.25, longest=longest)
+        finally:
+            turn.end()
+        return has_ended
 
     async def remove(self, *, grace: float | None = None) -> None:
         """Remove it if it is owned, however far its creation got. Safe to repeat.

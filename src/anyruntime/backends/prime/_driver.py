@@ -22,6 +22,7 @@ from ._streams import LiveProcessLink
 
 _LARGEST_UPLOAD = 16 * 1024 * 1024
 _EXIT_NEWS_WAIT = 5.0
+_KEEP_AWAKE_EVERY = 20.0
 
 
 class Driver:
@@ -57,7 +58,7 @@ class Driver:
         self._account = await Account.acquire(self._credentials)
         self.resource.id, self.resource.has_network = listed.id, True
         self._stand_for(self._account, listed.id)
-        self.launcher = await self._choose_user(is_root((await self._execute(WHO))[1]))
+        self.launcher = await self._ask_for_user()
 
     def _stand_for(self, account: Account, sandbox_id: str) -> None:
         self.sandbox = Sandbox(account, sandbox_id, self._name, self._config, self._on_end)
@@ -74,10 +75,25 @@ class Driver:
         return done.exit_code, done.stdout
 
     async def survey(self) -> Survey:
+        """A snapshot has its source's, since its users may have planted what bash would run."""
+        if self._config.snapshot:
+            self.launcher = launcher = await self._ask_for_user()
+            said = (await self._execute(launcher.show_survey(), launcher.account))[1]
+            if survey := Survey.from_json(said):
+                return survey
         if not (survey := Survey.parse((await self._execute(SURVEY, env={}))[1])):
             raise StartFailed(f"The bash of sandbox {self._name} does not work. Check its image.")
         self.launcher = await self._choose_user(survey.uid == 0)
         return survey
+
+    async def _ask_for_user(self) -> Launcher:
+        return await self._choose_user(is_root((await self._execute(WHO))[1]))
+
+    async def keep_awake(self) -> None:
+        while True:
+            await asyncio.sleep(_KEEP_AWAKE_EVERY)
+            with suppress(SandboxUnreachable):
+                await self._execute(":")
 
     async def _choose_user(self, default_is_root: bool) -> Launcher:
         """The image may have no account for root, and the platform may ignore the request."""
@@ -87,7 +103,9 @@ class Driver:
                     return Launcher(is_root=True, account="root")
         return Launcher(is_root=default_is_root, account=None)
 
-    async def start_guest(self, python_args: Sequence[str], python: bytes = b"") -> Link:
+    async def start_guest(
+        self, python_args: Sequence[str], survey: Survey, python: bytes = b""
+    ) -> Link:
         """`python` is the archive of one to use in place of the image's."""
         sandbox, seconds, parts = self.sandbox, self._config.start_timeout, []
         for at in range(0, len(python), _LARGEST_UPLOAD):
@@ -95,8 +113,10 @@ class Driver:
             async with sandbox.calling(seconds):
                 piece = python[at : at + _LARGEST_UPLOAD]
                 await sandbox.client.upload_bytes(sandbox.id, path, piece, "python")
-        # No command has run yet, so the image's own PATH may lead to its Python.
-        link = await self._open(self.launcher.start(python_args, parts), {})
+        # The image's own PATH leads to its Python, and is safe only while no command has run.
+        is_restored = bool(self._config.snapshot)
+        command = self.launcher.start(python_args, survey, parts, is_restored)
+        link = await self._open(command, SAFE_ENV if is_restored else {})
         try:
             await boot_guest(link, sandbox=self._name, timeout=seconds, preamble=PREAMBLE)
         except NoUsablePython:
@@ -152,7 +172,7 @@ class Driver:
                 sandbox.is_being_deleted |= self.resource.is_owned
                 sandbox.end(why)
                 await sandbox.close()
-                for link in self._links:
+                for link in (link for link in self._links if not link.sending.done()):
                     link.close()
                     await asyncio.wait([link.sending])
             await self.resource.remove()

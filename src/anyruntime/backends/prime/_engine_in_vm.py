@@ -63,6 +63,10 @@ class _Host(VirtualMachine):
 
     on_end: Callable[[SandboxGone], None]
 
+    def _reconnect_labels(self) -> dict[str, str]:
+        """Whoever connects to the project's name would expect its main service."""
+        return {}
+
     async def _greet_guest(self, connection: Connection, **more: object) -> dict[str, Any]:
         """Only the project knows whether its services are idle."""
         return await super()._greet_guest(connection, **more, idle_timeout=None)

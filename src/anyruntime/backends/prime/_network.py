@@ -43,14 +43,18 @@ async def await_policy(sandbox: Sandbox) -> None:
     await _until(sandbox, "the network policy", is_applied)
 
 
-async def set_policy(sandbox: Sandbox, policy: NetworkPolicy) -> None:
-    """Change the egress policy. If the outcome is unknown, the sandbox is stopped."""
+async def apply_policy(sandbox: Sandbox, policy: NetworkPolicy) -> None:
     kind, entries = egress_lists(policy)
     allow, deny = (entries, None) if kind == "allow" else (None, entries)
     request = partial(sandbox.client.set_network, sandbox.id, allow=allow, deny=deny)
+    if not (await _call(sandbox, "change the network policy", request)).applied:
+        await await_policy(sandbox)
+
+
+async def set_policy(sandbox: Sandbox, policy: NetworkPolicy) -> None:
+    """Change the egress policy. If the outcome is unknown, the sandbox is stopped."""
     try:
-        if not (await _call(sandbox, "change the network policy", request)).applied:
-            await await_policy(sandbox)
+        await apply_policy(sandbox, policy)
     except (BackendUnavailable, SandboxUnreachable) as error:
         await sandbox.explain("")
         if isinstance(error, PlatformError) and error.status in (400, 422) and not sandbox.ended:

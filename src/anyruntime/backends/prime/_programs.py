@@ -6,17 +6,22 @@ user, so that is a copy which is made before any of them runs.
 
 from __future__ import annotations
 
+import json
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+
+from pydantic import TypeAdapter, ValidationError
 
 from .. import GuestPython
 
 _MARK = "anyruntime-survey"
 # Only bash's own commands are needed. `id` tells whether the group is the account's usual one.
 SURVEY = f"""
-printf '\\0{_MARK}\\0%s\\0%s\\0%s\\0%s\\0' "$EUID" "$GROUPS" "$(id -g "$(id -un)")" "$PWD"
+usual_gid() (PATH=/usr/bin:/bin; id -g "$(id -un)")
+printf '\\0{_MARK}\\0%s\\0%s\\0%s\\0%s\\0' "$EUID" "$GROUPS" "$(usual_gid)" "$PWD"
 while IFS= read -rd '' pair; do printf '%s\\0' "$pair"; done </proc/$$/environ
 """
 WHO = f'echo "{_MARK} $EUID"'
@@ -25,10 +30,14 @@ PREAMBLE = rb"[^\0]*"
 
 # The first release kept the input and output of commands here, and its snapshots hold them.
 _CLEAR = """
-for old in {{/var/lib,/var/tmp,/tmp}}/anyruntime-*; do
+for old in {/var/lib,/var/tmp,/tmp}/anyruntime-*; do
     [[ ! -O $old || ! -f $old/helper || ! -d $old/killed ]] || rm -rf "$old" || exit
 done
-rm -rf {folder} && mkdir -p {folder} && chmod 700 {folder} || exit
+"""
+_NEW_FOLDER = "rm -rf {folder} && mkdir -p {folder} && chmod 700 {folder} || exit\n"
+_KEPT_FOLDER = """
+[[ -O {folder} && -e {folder}/loader ]] || {{ echo "the snapshot has no copy of one" >&2; exit 1; }}
+rm -f {folder}/exit
 """
 # The guest must outlive the process that the platform has started. Its parent notes how it ends.
 _PRELUDE = """
@@ -73,6 +82,12 @@ class Survey:
         user = uid if gid == usual_gid else f"{uid}:{gid}"
         return cls(int(uid), user, folder if is_chosen else None, env)
 
+    @classmethod
+    def from_json(cls, text: str) -> Survey | None:
+        with suppress(ValidationError):
+            return TypeAdapter(cls).validate_json(text)
+        return None
+
 
 def is_root(said: str) -> bool:
     """Read the output of WHO."""
@@ -107,15 +122,26 @@ class Launcher:
             f'read -r code <{self.exit_file}; printf %s "$code"; exit $asked'
         )
 
-    def start(self, python_args: Sequence[str], archives: Sequence[str] = ()) -> str:
-        """With `archives`, the parts of a Python from another image, the image's is not used."""
+    def show_survey(self) -> str:
+        return f"[[ -O {self.folder} ]] && cat {self.folder}/survey-v1"
+
+    def start(
+        self, python_args: Sequence[str], survey: Survey, archives: Sequence[str], is_restored: bool
+    ) -> str:
+        """`archives` are the parts of a Python from another image.
+
+        Without them, a restored VM uses the copy that its source has made, and any other its own.
+        """
         *options, loader = python_args
-        copy = "" if archives else GuestPython.vm_copy_program(self.folder, for_guest=False)
+        has_copy, folder = archives or is_restored, self.folder
+        copy = "" if has_copy else GuestPython.vm_copy_program(folder)
         hiding = GuestPython.hiding_program()
         program = _PRELUDE.format(copy=copy, hiding=hiding, exit_file=self.exit_file) + loader
-        script, args = _CLEAR.format(folder=self.folder), (*options, program)
+        prepare = _KEPT_FOLDER if is_restored and not archives else _NEW_FOLDER
+        script, args = _CLEAR + prepare.format(folder=folder), (*options, program)
         if archives:
             parts = shlex.join(archives)
-            script += f"cat {parts} | tar -xzof - -C {self.folder} && rm {parts} || exit\n"
-        python = self.python(args) if archives else shlex.join(("python3", *args))
-        return f"{script}exec {python}"
+            script += f"cat {parts} | tar -xzof - -C {folder} && rm {parts} || exit\n"
+            script += f"chmod 700 {folder} || exit\n"
+        script += f"printf %s {shlex.quote(json.dumps(asdict(survey)))} >{folder}/survey-v1\n"
+        return f"{script}exec {self.python(args) if has_copy else shlex.join(('python3', *args))}"

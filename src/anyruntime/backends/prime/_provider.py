@@ -6,7 +6,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
-from .. import Provider, SandboxInfo, Snapshot
+from .. import HostedRuntime, Provider, SandboxInfo, Snapshot
+from ..errors import SandboxError, gone
 from ..utils import import_sdk
 from ._config import PrimeConfig
 
@@ -47,6 +48,23 @@ class PrimeProvider(Provider):
             from ._resources import list_sandboxes
 
             return await list_sandboxes(account, self.config)
+
+    async def still_lingers(self, sandbox: SandboxInfo) -> bool:
+        """Its guest may have ended, or may not know that its harness has. In doubt it stays."""
+        if not sandbox.lingers:
+            return False
+        credentials = await self.load()
+        from ._driver import Driver
+
+        driver = Driver(self.config, sandbox.name, credentials, lambda _: None)
+        try:
+            await driver.find(sandbox)
+            code = await driver.run_python(HostedRuntime._starters_farewell_args(sandbox.name))
+        except SandboxError:
+            return True
+        finally:
+            await driver.close(gone(sandbox.name, "stopped"))
+        return code != HostedRuntime.NO_GUEST
 
     async def remove_sandbox(self, sandbox: SandboxInfo) -> None:
         async with self._account() as account:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ... import _cache as cache
 from .. import GuestPython, NoUsablePython, Runtime
-from ..errors import SandboxError, printable
+from ..errors import BackendUnavailable, SandboxError, printable
 from ..utils import in_thread, progress
 from ._config import PrimeConfig
 
@@ -20,7 +20,7 @@ async def python_archive(config: PrimeConfig, create: Callable[[PrimeConfig], Ru
     image, arch = config.guest_image, config._arch() or "amd64"
     if image == config._vm_image() and not config.snapshot:
         raise NoUsablePython("that is the same image")
-    program = GuestPython.vm_copy_program(_FOLDER, for_guest=True)
+    program = GuestPython.vm_copy_program(_FOLDER)
 
     async def fetch(draft: Path) -> cache.Facts:
         progress.info("Copying Python from %s, which happens once", image)
@@ -34,6 +34,8 @@ async def python_archive(config: PrimeConfig, create: Callable[[PrimeConfig], Ru
                     if not done.ok:
                         raise NoUsablePython(printable(done.stderr, 300))
                 await rt.download(f"{_FOLDER}.tar.gz", draft / _ARCHIVE)
+        except BackendUnavailable:
+            raise
         except SandboxError as error:
             raise NoUsablePython(str(error)) from None
         return {}

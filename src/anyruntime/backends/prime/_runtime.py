@@ -9,6 +9,7 @@ from ..._compose.support import ComposeSupport
 from .. import Capability, Endpoint, NetworkRequest, PortRequest
 from ..errors import Unsupported
 from ._config import PrimeConfig
+from ._provider import PrimeProvider
 from ._vm import VirtualMachine
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ class PrimeRuntime(ComposeSupport, VirtualMachine):
     """Runs commands in a VM on Prime Intellect's platform, or in a Compose project in that VM."""
 
     config: PrimeConfig
+    provider_class = PrimeProvider
     capabilities = frozenset(Capability)
 
     _engine_in_vm: EngineInVM | None = None

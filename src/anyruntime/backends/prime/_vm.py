@@ -27,6 +27,7 @@ from .. import (
     with_guest_python,
 )
 from ..errors import BackendUnavailable, SandboxError, SandboxGone, SandboxUnreachable, StartFailed
+from ..utils import as_tasks
 from ._config import ORPHAN_TIMEOUT, PrimeConfig, egress_lists
 from ._options import apply_options
 from ._provider import PrimeProvider
@@ -96,8 +97,11 @@ class VirtualMachine(HostedRuntime):
             await await_policy(driver.sandbox)
 
         async def launch(python: GuestPython) -> Link:
-            archive = await python_archive(config, VirtualMachine) if python.is_copy else b""
-            return await driver.start_guest(request.python_args, archive)
+            if not python.is_copy:
+                return await driver.start_guest(request.python_args, survey)
+            async with as_tasks(driver.keep_awake()):  # Prime may have an image to build first.
+                archive = await python_archive(config, VirtualMachine)
+            return await driver.start_guest(request.python_args, survey, archive)
 
         key = self._platform_url(), config._origin(), config._arch()
         return Connection(
@@ -138,10 +142,10 @@ class VirtualMachine(HostedRuntime):
         return [resource]
 
     async def _alive(self) -> bool:
-        """The platform is asked first, as it alone knows at once that the VM has ended."""
+        """No stream is opened to ask, as the platform would count that as activity."""
         with suppress(BackendUnavailable):
-            if not await self._driver.sandbox.check_running():
-                return False
+            if not (is_running := await self._driver.sandbox.check_running()) or self._is_parked:
+                return is_running
         return await super()._alive()
 
     async def _inspect_exit(self) -> GuestExit:
@@ -168,6 +172,11 @@ class VirtualMachine(HostedRuntime):
         from ._network import set_policy
 
         await set_policy(self._driver.sandbox, request.policy)
+
+    async def _restore_policy(self) -> None:
+        from ._network import apply_policy
+
+        await apply_policy(self._driver.sandbox, self.config.network)
 
     async def _snapshot(self, request: SnapshotRequest) -> Snapshot:
         async with self._kept_awake():
