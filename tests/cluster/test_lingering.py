@@ -65,6 +65,7 @@ async def test_a_suspended_harness_leaves_the_pod_to_its_new_owner(namespace, sp
         assert phases(namespace.name) == ["Running"]
         assert not await have_ended(rt, job)
     assert pods(namespace.name) == []
+    await lingering.until_removed(spec, name)
 
 
 async def test_a_visitor_ends_with_the_pod_and_cannot_prolong_it(spec):
@@ -89,6 +90,7 @@ async def test_a_failed_block_keeps_its_pod(namespace, spec):
     async with await ar.connect(spec, failed.name) as rt:
         assert (rt.is_owner, await rt.read_text("evidence")) == (True, "hello")
     assert pods(namespace.name) == []
+    await lingering.until_removed(spec, rt.name)
 
 
 async def test_a_lifetime_is_moved_both_ways(spec):

@@ -1,5 +1,9 @@
 """What a sandbox with `linger` must do on any backend, for those that need a setup of their own."""
 
+import os
+from contextlib import suppress
+from pathlib import Path
+
 import pytest
 
 import anyruntime as ar
@@ -35,11 +39,24 @@ async def names(spec):
     return [found.name for found in await ar.list_sandboxes(spec)]
 
 
+def caretakers():
+    """Those of this worker and its harnesses. They are nobody's children, but have its TMPDIR."""
+    found, ours = [], os.fsencode(f"TMPDIR={os.environ['TMPDIR']}")
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if (process / "cmdline").read_bytes().endswith(b"watchdog_main.py\0now\0"):
+                found += [process.name] * (ours in (process / "environ").read_bytes().split(b"\0"))
+    return found
+
+
 async def until_removed(spec, name):
+    """A caretaker whose engine went first would go on asking it for as long as `linger`."""
+
     async def is_removed():
         return name not in await names(spec)
 
     await until(is_removed)
+    await until(lambda: not caretakers())
 
 
 async def check_another_process_carries_on(harness, spec):
@@ -56,6 +73,7 @@ async def check_another_process_carries_on(harness, spec):
         assert (await rt.shell("echo $GREETING $PWD")).stdout == "hello /tmp/work\n"
         await rt.write_text("note", "")
         await rt.detach()
+    await until(caretakers)
     async with await ar.connect(spec, name) as rt:
         assert rt.is_owner
         assert await exists(rt, "note")
