@@ -51,7 +51,7 @@ class Sandbox:
         if _limits(config) != Limits():
             self.folder.cgroup = Cgroup(name)
         self._status: dict[str, int] = {}
-        self._starting = asyncio.Lock()
+        self._starting, self._pid = asyncio.Lock(), os.getpid()
 
     def adopt(self) -> None:
         """Stand for a sandbox that another harness has started."""
@@ -110,7 +110,7 @@ class Sandbox:
                 passed.callback(keep_from_forks(fd))
                 fds[option] = fd
             inherited = [*fds.values()]
-            if has_door:
+            if has_door and os.getpid() == self._pid:  # A fork would take its parent's address.
                 self.door_fd = fd = self.folder.open_door()
                 passed.callback(os.close, fd)
                 passed.callback(keep_from_forks(fd))
