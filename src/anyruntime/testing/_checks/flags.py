@@ -13,6 +13,7 @@ from typing import Any
 from ..._core.capabilities import Capability
 from ..._core.config import Network
 from ..._core.errors import StartFailed, UnknownUser, Unsupported
+from ..._core.factory import backend_class
 from ..._core.inventory import connect, list_snapshots
 from ..._core.runtime import Runtime
 from .._check import Check, MissingProgram, Subject, check, exists, expect, raises, same
@@ -218,7 +219,7 @@ def _lingering(option: str) -> Callable[[Subject], object]:
 
 def _connecting(s: Subject) -> object:
     """Where only this sandbox lacks the flag, `connect` serves the backend's others."""
-    if Capability.RECONNECT in type(s.rt).capabilities:
+    if Capability.RECONNECT in backend_class(s.rt.config.type).capabilities:
         return s.rt.detach()
     return connect(s.rt.config, s.rt.name)
 
