@@ -10,6 +10,7 @@ import pytest
 
 import anyruntime as ar
 from anyruntime._guest import framing
+from anyruntime._kit import reconnecting
 
 from ..support.backends import register
 from ..support.cuts import resumes_of, work_through_cuts
@@ -213,8 +214,7 @@ async def test_a_replaced_owner_does_not_end_the_sandbox_at_its_own_deadline(spe
     """A harness that wakes from a suspension runs its timers before it reads its stream."""
     async with ar.create(spec, linger=600, lifetime=600) as old:
         old.streams[-1].may_read.clear()
-        old._channel.open({"op": "leave"})  # To the guest, that is the same as a long silence.
-        old._channel.flush()
+        reconnecting._held.remove((old.name, 0))  # The next harness takes it for gone.
         async with await ar.connect(spec, old.name) as new:
             assert new.is_owner
             old._watch_lifetime(-10)
