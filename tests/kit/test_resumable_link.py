@@ -14,7 +14,7 @@ from anyruntime._kit import reconnecting
 
 from ..support.backends import register
 from ..support.cuts import resumes_of, work_through_cuts
-from ..support.waiting import until
+from ..support.waiting import allowing_for_load, until
 from .doors import DoorConfig, DoorRuntime, dial
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="its streams are Linux's")
@@ -208,6 +208,16 @@ async def test_a_visitor_resumes_a_stream_of_its_own(spec, rt):
             await resumes.after(lambda: cut(visitor))
         await check_exact(visitor, random.Random(0), rounds=2, largest=MIB)
     assert (await rt.read_text("counted"), len(rt.streams)) == ("\n\n", 1)
+
+
+async def test_a_replaced_owner_whose_stream_is_silent_does_not_stop_the_sandbox(spec):
+    async with ar.create(spec, linger=600, response_timeout=allowing_for_load(2)) as old:
+        old.streams[-1].may_read.clear()
+        reconnecting._held.remove((old.name, 0))
+        async with await ar.connect(spec, old.name) as new:
+            await old.stop()
+            assert (new.is_owner, (await new.run(["true"])).ok) == (True, True)
+        await old.child.end()
 
 
 async def test_a_replaced_owner_does_not_end_the_sandbox_at_its_own_deadline(spec):

@@ -7,6 +7,7 @@ import pytest
 import anyruntime as ar
 
 from ..support.killing_python import check_only_own_pythons_die
+from ..support.reconnecting import until_ended
 from ..support.specs import PRIME, source_of
 from ..support.waiting import allowing_for_load, until
 
@@ -115,6 +116,14 @@ async def test_a_command_that_kills_the_guest_gives_no_exit_code(restless, prime
     with pytest.raises(ar.SandboxGone, match="its guest was killed"):
         await restless.shell(f"sleep {wait}; kill -9 -1")
     await until(lambda: not prime.sandboxes())
+
+
+async def test_alive_asks_the_guest_and_opens_no_stream(restless, prime):
+    await restless.shell("(until [ -e /go ]; do sleep 0.05; done; kill -9 -1) >/dev/null 2>&1 &")
+    await until(lambda: not streams(prime))
+    assert await restless.alive() and restless._is_parked
+    await restless._driver.sandbox.client.execute_command(restless.id, ": > /go")
+    assert await until_ended(restless) == "lost"
 
 
 async def test_a_parked_sandbox_idles_out_by_itself_and_says_so(prime, monkeypatch):

@@ -47,7 +47,7 @@ async def test_the_platform_ends_what_no_watchdog_is_left_for(prime, spec, plain
     await until(lambda: not prime.sandboxes()[0]["streams"])
     await program.kill(helpers_too=True)
     prime.advance(LONG)
-    assert len(prime.sandboxes()) == 1
+    assert (len(prime.sandboxes()), await ar.gc(spec)) == (1, [])
     prime.advance(200)
     assert prime.sandboxes() == []
 
@@ -68,12 +68,11 @@ async def test_a_new_lifetime_is_the_platforms_too(prime, spec):
         assert caught.value.reason == "lifetime"
 
 
-async def test_gc_takes_one_once_its_guest_has_ended(prime, spec, plain, harness):
-    config = ar.create(plain, linger=allowing_for_load(2)).config
+async def test_gc_takes_one_that_the_platform_would_never_end(prime, spec, plain, harness):
+    config = ar.create(plain, keep_on_error=LONG, idle_timeout=None).config
     program = harness(f"rt = ar.sync.create({source_of(config)}).start(); print(rt.name); input()")
     name = await program.line()
     await program.kill(helpers_too=True)
-    assert await ar.gc(spec) == []
     assert [found.name for found in await until(lambda: ar.gc(spec))] == [name]
 
 
@@ -106,3 +105,17 @@ async def test_beats_that_fail_do_not_cost_an_owner_its_place(prime, spec, linge
     async with ar.create(lingering) as rt:
         assert (await rt.run(["sleep", str(200 * unit)])).ok
     assert sum(bool(request["fault"]) for request in prime.requests("start")) == 3
+
+
+@pytest.mark.parametrize("change", ["set_network", "set_lifetime"])
+async def test_a_replaced_owner_changes_nothing_on_the_platform(prime, spec, lingering, change):
+    async with ar.create(lingering, network="none", response_timeout=allowing_for_load(5)) as old:
+        await until(lambda: old._is_parked)
+        await old._run_python(old._farewell_args())  # So does a long suspension.
+        async with await ar.connect(spec, old.name) as new:
+            before = prime.requests("set_egress"), prime.requests("set_timeout")
+            with pytest.raises(ar.SandboxUnreachable):
+                await (old.set_network("open") if change == "set_network" else old.set_lifetime(1))
+            await old.stop()
+            assert (prime.requests("set_egress"), prime.requests("set_timeout")) == before
+            assert (new.is_owner, (await new.run(["true"])).ok) == (True, True)

@@ -166,7 +166,7 @@ async def test_expiry_on_the_platform_gives_its_reason(
     async with ar.create("prime", **options) as rt:
         await until(lambda: not cloud.sandboxes()[0]["streams"])  # A stream counts as activity.
         cloud.advance(seconds - 30)
-        assert await rt.alive()
+        assert cloud.sandboxes()
         cloud.advance(30)
         with pytest.raises(ar.SandboxGone) as caught:
             await rt.run(["true"])

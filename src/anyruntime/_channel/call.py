@@ -15,7 +15,7 @@ from .._guest.framing import ProtocolError
 from .link import Link
 
 # A cancelled caller waits this long for the guest to confirm that the work has ended.
-CANCEL_WAIT = 5.0
+_CANCEL_WAIT = 5.0
 # Larger frames save no more time, and other calls wait behind each.
 _LARGEST_FRAME = 4 * framing.CHUNK
 
@@ -164,7 +164,7 @@ class Call:
     async def settle(self) -> None:
         """Wait, but not for long, until the guest has ended the call one way or another."""
         with suppress(TimeoutError, Refused, SandboxError):
-            async with asyncio.timeout(CANCEL_WAIT):
+            async with asyncio.timeout(_CANCEL_WAIT):
                 await self.result()
 
     def _consumed(self, substream: int, size: int) -> None:

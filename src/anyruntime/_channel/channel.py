@@ -228,7 +228,7 @@ class Channel:
                 self.end(reason)
             elif reason == "host_gone":
                 self._link._is_dismissed = True
-                self.give_up("it heard nothing from us for its `orphan_timeout`, and ended")
+                self.give_up("its guest heard nothing from us for too long, and gave us up")
             else:
                 self.end("lost", f"its guest crashed ({printable(str(message.get('detail')), 80)})")
         else:

@@ -48,9 +48,10 @@ def unknown_user(sandbox: str, user: str | None) -> UnknownUser:
     )
 
 
-def cannot_switch(sandbox: str, user: str | None, advice: str) -> Unsupported:
+def cannot_switch(sandbox: str, user: str | None) -> Unsupported:
     return Unsupported(
-        f"Sandbox {sandbox} is not allowed to act as {_who(user)}, so nothing was done. {advice}"
+        f"Sandbox {sandbox} is not allowed to act as {_who(user)}, so nothing was done. "
+        "user_switching needs a guest that is root, with the id mapped in its namespace."
     )
 
 
@@ -84,8 +85,7 @@ def translate(
     if code == "unmapped_id":
         return unmapped_id(channel.name, user)
     if code == "cannot_switch":
-        advice = "user_switching needs a guest that is root, with the id mapped in its namespace."
-        return cannot_switch(channel.name, user, advice)
+        return cannot_switch(channel.name, user)
     if code == "too_large":
         return too_large(path, max_bytes)
     if code == "arguments_too_long" and command:

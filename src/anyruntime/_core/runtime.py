@@ -318,7 +318,7 @@ class Runtime(ABC):
             try:
                 await self._leave(keep)
             except SandboxError as failure:
-                events.log.warning("Sandbox %s was not kept. %s", self.name, failure)
+                events.log.warning("Sandbox %s may not have been kept. %s", self.name, failure)
             else:
                 tell_how_to_enter(self.name, self.config.type if self.billed else None, keep, error)
         with self._lifecycle.logging_failed_removal():

@@ -63,7 +63,9 @@ class Door:
             if not in_vm and _has_hosts_dev():
                 raise OSError("its /dev is not its own")
             os.mkdir(DOOR_FOLDER, 0o700)
-            self._python = None if in_vm else door_python.Shortcut()
+            if not in_vm:
+                shortcut = door_python.Shortcut()
+                self._python = None if door_python.is_copy() else shortcut
         listener = _socket.socket(_socket.AF_UNIX)
         listener.bind(door_address(os.getuid(), name))
         listener.listen(_MOST_CALLERS)

@@ -12,10 +12,13 @@ import sys
 
 from .framing import DOOR_PYTHON
 
-# A copy of another image's Python is here. Its loader is told where to look.
-_COPY = "/.anyruntime/"
 # A relative entry of LD_LIBRARY_PATH would be looked up from here.
 _FIRST_FOLDER = os.path.realpath("/proc/self/cwd")
+
+
+def is_copy() -> bool:
+    """Whether this is a copy of another image's Python, which is mounted read-only."""
+    return sys.executable.startswith("/.anyruntime/")
 
 
 def _files_in_use() -> set[str]:
@@ -26,7 +29,8 @@ def _files_in_use() -> set[str]:
     for module in list(sys.modules.values()):
         paths.update(getattr(module, name, None) or "/" for name in ("__file__", "__cached__"))
     for name in ("LD_LIBRARY_PATH", "LD_PRELOAD", "LD_AUDIT"):
-        is_overridden = name == "LD_LIBRARY_PATH" and sys.executable.startswith(_COPY)
+        # The loader of a copy is told where to look.
+        is_overridden = name == "LD_LIBRARY_PATH" and is_copy()
         if os.environ.get(name) and not is_overridden:
             paths.update(os.environ[name].replace(" ", ":").replace(";", ":").split(":"))
     return {os.path.join(_FIRST_FOLDER, path) for path in (*paths, *sys.path)}

@@ -136,7 +136,7 @@ class Accounts:
 
 
 def look_up(
-    spec: str, passwd: list[list[str]], group_rows: list[list[str]], is_images: bool = False
+    spec: str, passwd: list[list[str]], group_rows: list[list[str]], is_images: bool
 ) -> Identity:
     user, _, group = spec.partition(":")
     account = _find(passwd, user)

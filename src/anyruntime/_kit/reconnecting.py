@@ -317,7 +317,13 @@ class ReconnectingRuntime(ChannelRuntime):
     async def _change_policy(self, request: NetworkRequest) -> None:
         await super()._set_network(request)
 
+    async def _confirm_ownership(self) -> None:
+        """Call this before changing a sandbox from outside, as another harness may own it now."""
+        if self.config.linger:
+            await self.__result_of(await self.__remember(self.config.linger))
+
     async def _set_network(self, request: NetworkRequest) -> None:
+        await self._confirm_ownership()
         await self._change_policy(request)
         if self.__connection is not None:
             await self.__result_of(await self.__remember(self.config.linger))
@@ -377,6 +383,8 @@ class ReconnectingRuntime(ChannelRuntime):
             self.__is_leaving |= bool(self._connects_to and not self._was_returned)
             self.__is_leaving |= bool(self._lifecycle.is_dropped and self.config.linger)
             await self.__say_goodbye()
+            is_dismissed = self._link and self._link._is_dismissed
+            self.__is_leaving |= bool(is_dismissed and self.config.linger)
             for resource in self._sandbox_resources() if self.is_owner else ():
                 self.__settle(resource)
         await super()._stop()

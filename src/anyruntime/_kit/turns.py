@@ -1,4 +1,4 @@
-"""Which of a user's watchdogs waits for a lingering sandbox.
+"""Which of a user's watchdogs on one host waits for a lingering sandbox.
 
 Each harness that leaves one starts another, as each `runtime exec` does. Only the last is needed.
 """
@@ -17,7 +17,9 @@ class Turn:
 
     def __init__(self, key: str) -> None:
         folder = platformdirs.user_cache_path("anyruntime") / "watchdogs"
-        self._path = folder / hashlib.sha256(key.encode()).hexdigest()[:32]
+        self._path = (
+            folder / hashlib.sha256(os.fsencode(f"{os.uname().nodename} {key}")).hexdigest()[:32]
+        )
         self._token = os.urandom(16)
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)

@@ -30,6 +30,7 @@ from ..errors import AuthError, BackendUnavailable, PaymentRequired, printable, 
 from ..utils import SharedClient, in_thread, retrying, unless_status
 from ._config import PrimeConfig
 from ._poller import Poller
+from ._programs import SAFE_ENV
 
 T = TypeVar("T")
 
@@ -38,11 +39,6 @@ logging.getLogger("prime_sandboxes").addHandler(logging.NullHandler())
 
 # The SDK's errors have two base classes. A reply that it cannot read raises a ValueError.
 SDK_ERRORS = (APIError, RuntimeError, ValueError)
-# An image's own values may name files that another user can write to.
-SAFE_ENV = {
-    "PATH": "/usr/sbin:/usr/bin:/sbin:/bin",
-    **dict.fromkeys(("BASH_ENV", "LD_PRELOAD", "LD_LIBRARY_PATH", "LD_AUDIT"), ""),
-}
 _LOG_IN = "Run `prime login`, or set PRIME_API_KEY"
 _TIME = struct.Struct("d")
 _TICKS = 8

@@ -10,10 +10,10 @@ from contextlib import suppress
 
 from .. import GuestExit, HostedRuntime, Link, NoUsablePython, SandboxInfo, boot_guest
 from ..errors import BackendUnavailable, SandboxError, SandboxGone, SandboxUnreachable, StartFailed
-from ._account import SAFE_ENV, Account, Credentials
+from ._account import Account, Credentials
 from ._config import PrimeConfig
 from ._network import PublicPorts
-from ._programs import PREAMBLE, SURVEY, WHO, Launcher, Survey, is_root
+from ._programs import PREAMBLE, SAFE_ENV, SURVEY, WHO, Launcher, Survey, is_root, parse_stored
 from ._provisioning import wait_until_running
 from ._resources import SandboxResource
 from ._sandbox import Sandbox
@@ -68,23 +68,28 @@ class Driver:
     async def _execute(
         self, command: str, user: str | None = None, env: dict[str, str] | None = None
     ) -> tuple[int, str]:
-        """With an `env`, even an empty one, it has the image's variables and folder."""
+        """With an `env`, even an empty one, it runs in the image's folder, and not in SAFE_ENV."""
         sandbox, folder = self.sandbox, "/" if env is None else None
         async with sandbox.calling():
             done = await sandbox.client.execute_command(sandbox.id, command, folder, env, user=user)
         return done.exit_code, done.stdout
 
     async def survey(self) -> Survey:
-        """A snapshot has its source's, since its users may have planted what bash would run."""
+        """The users of a snapshot may have planted what the image's variables would have bash run.
+
+        So those variables are overridden, and their values are read from where its source put them.
+        """
+        stored = None
         if self._config.snapshot:
-            self.launcher = launcher = await self._ask_for_user()
-            said = (await self._execute(launcher.show_survey(), launcher.account))[1]
-            if survey := Survey.from_json(said):
-                return survey
-        if not (survey := Survey.parse((await self._execute(SURVEY, env={}))[1])):
+            launcher = await self._ask_for_user()
+            stored = parse_stored(
+                (await self._execute(launcher.show_stored(), launcher.account))[1]
+            )
+        said = (await self._execute(SURVEY, env={} if stored is None else SAFE_ENV))[1]
+        if not (survey := Survey.parse(said)):
             raise StartFailed(f"The bash of sandbox {self._name} does not work. Check its image.")
         self.launcher = await self._choose_user(survey.uid == 0)
-        return survey
+        return survey if stored is None else survey.with_own_values(stored)
 
     async def _ask_for_user(self) -> Launcher:
         return await self._choose_user(is_root((await self._execute(WHO))[1]))

@@ -11,12 +11,19 @@ import re
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 
 from pydantic import TypeAdapter, ValidationError
 
-from .. import GuestPython
+from .. import GuestPython, HostedRuntime
 
+# With 127, bash finds no copy of Python, and nobody can reach the guest again.
+GUEST_IS_GONE = (HostedRuntime.NO_GUEST, 127)
+# An image's own values may name files that another user can write to.
+SAFE_ENV = {
+    "PATH": "/usr/sbin:/usr/bin:/sbin:/bin",
+    **dict.fromkeys(("BASH_ENV", "LD_PRELOAD", "LD_LIBRARY_PATH", "LD_AUDIT"), ""),
+}
 _MARK = "anyruntime-survey"
 # Only bash's own commands are needed. `id` tells whether the group is the account's usual one.
 SURVEY = f"""
@@ -82,11 +89,16 @@ class Survey:
         user = uid if gid == usual_gid else f"{uid}:{gid}"
         return cls(int(uid), user, folder if is_chosen else None, env)
 
-    @classmethod
-    def from_json(cls, text: str) -> Survey | None:
-        with suppress(ValidationError):
-            return TypeAdapter(cls).validate_json(text)
-        return None
+    def with_own_values(self, stored: dict[str, str]) -> Survey:
+        """Undo SAFE_ENV, given what the image itself sets of those variables."""
+        others = {name: text for name, text in self.env.items() if name not in SAFE_ENV}
+        return replace(self, env=others | stored)
+
+
+def parse_stored(text: str) -> dict[str, str] | None:
+    with suppress(ValidationError):
+        return TypeAdapter(dict[str, str]).validate_json(text)
+    return None
 
 
 def is_root(said: str) -> bool:
@@ -122,8 +134,8 @@ class Launcher:
             f'read -r code <{self.exit_file}; printf %s "$code"; exit $asked'
         )
 
-    def show_survey(self) -> str:
-        return f"[[ -O {self.folder} ]] && cat {self.folder}/survey-v1"
+    def show_stored(self) -> str:
+        return f"[[ -O {self.folder} ]] && cat {self.folder}/variables-v1"
 
     def start(
         self, python_args: Sequence[str], survey: Survey, archives: Sequence[str], is_restored: bool
@@ -143,5 +155,6 @@ class Launcher:
             parts = shlex.join(archives)
             script += f"cat {parts} | tar -xzof - -C {folder} && rm {parts} || exit\n"
             script += f"chmod 700 {folder} || exit\n"
-        script += f"printf %s {shlex.quote(json.dumps(asdict(survey)))} >{folder}/survey-v1\n"
+        stored = json.dumps({name: text for name, text in survey.env.items() if name in SAFE_ENV})
+        script += f"printf %s {shlex.quote(stored)} >{folder}/variables-v1\n"
         return f"{script}exec {self.python(args) if has_copy else shlex.join(('python3', *args))}"

@@ -10,6 +10,7 @@ from .. import HostedRuntime, Provider, SandboxInfo, Snapshot
 from ..errors import SandboxError, gone
 from ..utils import import_sdk
 from ._config import PrimeConfig
+from ._programs import GUEST_IS_GONE
 
 if TYPE_CHECKING:
     from ._account import Account, Credentials
@@ -50,21 +51,28 @@ class PrimeProvider(Provider):
             return await list_sandboxes(account, self.config)
 
     async def still_lingers(self, sandbox: SandboxInfo) -> bool:
-        """Its guest may have ended, or may not know that its harness has. In doubt it stays."""
+        """Its guest is asked only if Prime would never end the VM, as asking counts as activity."""
         if not sandbox.lingers:
             return False
         credentials = await self.load()
         from ._driver import Driver
 
         driver = Driver(self.config, sandbox.name, credentials, lambda _: None)
+        farewell = HostedRuntime._starters_farewell_args(sandbox.name)
         try:
+            async with self._account() as account:
+                showing = account.client.get(sandbox.id)
+                found = await account.call("show it", showing, self.config.response_timeout)
+            if found.idle_timeout_minutes:
+                return True
             await driver.find(sandbox)
-            code = await driver.run_python(HostedRuntime._starters_farewell_args(sandbox.name))
+            # A guest that the farewell ends gives no answer to it.
+            code = await driver.run_python(farewell) and await driver.run_python(farewell)
         except SandboxError:
             return True
         finally:
             await driver.close(gone(sandbox.name, "stopped"))
-        return code != HostedRuntime.NO_GUEST
+        return code not in GUEST_IS_GONE
 
     async def remove_sandbox(self, sandbox: SandboxInfo) -> None:
         async with self._account() as account:

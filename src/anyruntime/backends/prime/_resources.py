@@ -12,11 +12,12 @@ from contextlib import AbstractAsyncContextManager, suppress
 from prime_sandboxes import CreateSandboxRequest, VolumeMount
 from prime_sandboxes import Sandbox as SandboxRecord
 
-from .. import NAME_LABEL, OWNER_LABEL, HostedRuntime, OwnedResource, SandboxInfo, owner_labels
+from .. import NAME_LABEL, OWNER_LABEL, OwnedResource, SandboxInfo, owner_labels
 from ..errors import AuthError, BackendUnavailable, StartFailed, printable
 from ..utils import timestamp_of
 from ._account import Account, Credentials, PlatformError, repeated_on_500
 from ._config import PrimeConfig, create_fields
+from ._programs import GUEST_IS_GONE
 
 _PAGE_SIZE = 100
 # A guest ends this soon after its `linger`, unless another harness has claimed it.
@@ -100,7 +101,7 @@ class SandboxResource(PrimeResource):
         if not self._has_said_farewell:
             self._has_said_farewell, now = True, asyncio.get_running_loop().time()
             self._deadline.reschedule(now + (self.linger or 0) + _TIME_TO_END)
-        return code != HostedRuntime.NO_GUEST
+        return code not in GUEST_IS_GONE
 
     async def create_from(
         self, account: Account, config: PrimeConfig, labels: Mapping[str, str]

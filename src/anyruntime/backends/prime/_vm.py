@@ -142,10 +142,15 @@ class VirtualMachine(HostedRuntime):
         return [resource]
 
     async def _alive(self) -> bool:
-        """No stream is opened to ask, as the platform would count that as activity."""
+        """No stream is opened for a guest that runs, as failing to would end the sandbox."""
         with suppress(BackendUnavailable):
-            if not (is_running := await self._driver.sandbox.check_running()) or self._is_parked:
-                return is_running
+            if not await self._driver.sandbox.check_running():
+                return False
+        try:
+            if self._is_parked and not await self._run_python(self._ask_args()):
+                return True
+        except SandboxError:
+            return False
         return await super()._alive()
 
     async def _inspect_exit(self) -> GuestExit:
@@ -161,6 +166,7 @@ class VirtualMachine(HostedRuntime):
             await self._driver.close(self._lifecycle.why_gone())
 
     async def _change_lifetime(self, seconds: float) -> None:
+        await self._confirm_ownership()
         await self._driver.sandbox.set_lifetime(seconds)
         await super()._change_lifetime(seconds)
 
