@@ -31,6 +31,7 @@ on_one_backend = pytest.mark.parametrize(
 
 
 @on_reconnecting_backends
+@pytest.mark.slow("prime")
 async def test_exec_passes_stdio_and_leaves_the_sandbox_running(spec, lingering, runtime):
     name = await left_running(lingering, env={"A": "a"}, keep_on_error=LONG)
     data = bytes(range(256)) * 10_000

@@ -85,6 +85,7 @@ async def test_a_dropped_runtime_lingers(spec, lingering):
 
 
 @on_reconnecting_backends
+@pytest.mark.slow("prime")
 async def test_the_end_of_a_loop_destroys_nothing_under_the_next_owner(spec, lingering, harness):
     program = harness(f"""
         async def use(rt):
@@ -116,6 +117,7 @@ async def test_the_end_of_a_loop_destroys_nothing_under_the_next_owner(spec, lin
 
 @on_reconnecting_backends
 @pytest.mark.parametrize("is_group", [False, True], ids=["error", "group"])
+@pytest.mark.slow("prime")
 async def test_a_failed_block_keeps_its_sandbox_and_says_how_to_enter(
     spec, plain, caplog, is_group
 ):
@@ -136,6 +138,7 @@ async def test_a_failed_block_keeps_its_sandbox_and_says_how_to_enter(
 
 
 @on_reconnecting_backends
+@pytest.mark.slow("prime", "docker")
 async def test_a_cancelled_block_keeps_nothing(plain):
     with pytest.raises(TimeoutError):
         async with asyncio.timeout(None) as deadline, ar.create(plain, keep_on_error=LONG) as rt:
@@ -146,6 +149,7 @@ async def test_a_cancelled_block_keeps_nothing(plain):
 
 
 @on_reconnecting_backends
+@pytest.mark.slow("prime", "docker")
 async def test_the_blocking_api_keeps_after_an_error_and_not_after_an_interrupt(spec, plain):
     def fail_twice():
         with pytest.raises(KeyError), ar.sync.create(plain, keep_on_error=LONG) as rt:

@@ -116,6 +116,7 @@ async def until_no_snapshot_is_left(config, name):
 
 
 @on_reconnecting_backends
+@pytest.mark.slow("prime")
 async def test_the_next_owner_forks_and_a_copy_outlives_it(spec, lingering, caplog):
     name = await left_running(lingering, **small(spec))
     async with await ar.connect(spec, name) as source:
@@ -150,6 +151,7 @@ async def test_a_killed_harness_leaves_no_snapshot_under_a_lingering_copy(spec, 
 
 
 @on_reconnecting_backends
+@pytest.mark.slow("prime", "docker")
 async def test_a_pool_keeps_only_the_sandbox_of_a_failed_block(spec, lingering):
     def use_pool():
         sources = []

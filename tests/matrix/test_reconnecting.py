@@ -126,6 +126,7 @@ async def test_a_record_of_another_version_destroys_nothing(spec, lingering, mon
         assert rt.is_owner
 
 
+@pytest.mark.slow("prime")
 async def test_one_watchdog_waits_however_many_harnesses_leave(spec, lingering, scratch_root):
     before, name = watchdogs(scratch_root), await left_running(lingering)
     for _ in range(3):
@@ -167,6 +168,7 @@ async def test_a_visitor_works_and_leaves_but_decides_nothing(spec, plain):
             await until_ended(last)
 
 
+@pytest.mark.slow("prime", "docker")
 async def test_a_stuck_visitor_does_not_stall_the_owner(spec, plain, harness):
     async with ar.create(plain) as owner:
         program = harness(f"""
@@ -197,6 +199,7 @@ async def test_racing_connects_give_one_owner(spec, lingering):
     await until_none_is_left(lingering)
 
 
+@pytest.mark.slow("prime")
 async def test_a_connect_that_is_cancelled_or_refused_destroys_nothing(spec, lingering):
     async with ar.create(lingering) as first:
         first.capabilities -= {ar.Capability.PTY}  # No one option narrows every backend.
@@ -211,6 +214,7 @@ async def test_a_connect_that_is_cancelled_or_refused_destroys_nothing(spec, lin
         assert await rt.alive()
 
 
+@pytest.mark.slow("prime")
 async def test_a_connect_that_is_cancelled_as_it_succeeds_destroys_nothing(
     spec, lingering, monkeypatch
 ):
