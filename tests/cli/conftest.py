@@ -1,9 +1,6 @@
-import os
-import subprocess
-import sys
-
 import pytest
 
+from ..support import cli
 from ..support.reconnecting import lingering, plain  # noqa: F401
 
 
@@ -14,16 +11,7 @@ def no_engine(monkeypatch, tmp_path):
 
 @pytest.fixture
 def runtime():
-    """Runs the command in a pipe, and checks its exit code."""
-
-    def runtime(*args, code=0, input=b""):
-        command = [os.path.join(os.path.dirname(sys.executable), "runtime"), *args]
-        done = subprocess.run(command, input=input, capture_output=True)
-        assert b"Traceback" not in done.stderr
-        assert done.returncode == code, done
-        return done
-
-    return runtime
+    return cli.runtime
 
 
 @pytest.fixture

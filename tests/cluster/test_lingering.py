@@ -93,6 +93,12 @@ async def test_a_failed_block_keeps_its_pod(namespace, spec):
     await lingering.until_removed(spec, rt.name)
 
 
+async def test_the_command_line_debugs_a_failure(namespace, spec, tmp_path):
+    where = "--on", "kubernetes", "--set", f"kubeconfig={spec.kubeconfig}"
+    await lingering.check_the_command_line_debugs_a_failure(spec, tmp_path, *where)
+    assert pods(namespace.name) == []
+
+
 async def test_a_lifetime_is_moved_both_ways(spec):
     async with ar.create(spec, lifetime=(first := allowing_for_load(3))) as rt:
         await rt.set_lifetime(600)

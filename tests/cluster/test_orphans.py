@@ -4,13 +4,12 @@ import asyncio
 import json
 import os
 import signal
-import subprocess
-import sys
 
 import pytest
 
 import anyruntime as ar
 
+from ..support import cli
 from ..support.waiting import allowing_for_load
 from .cluster import phases, pods, running_containers, soon
 
@@ -61,9 +60,8 @@ def hold(namespace, spec, harness):
 
 
 def runtime(command, spec, *words):
-    program = os.path.join(os.path.dirname(sys.executable), "runtime")
-    env = {**os.environ, "KUBECONFIG": str(spec.kubeconfig)}
-    return subprocess.check_output([program, command, "kubernetes", *words], env=env, text=True)
+    setting = f"kubeconfig={spec.kubeconfig}"
+    return cli.runtime(command, "kubernetes", "--set", setting, *words).stdout.decode()
 
 
 async def test_a_pod_ends_itself_and_gc_removes_it_alone(hold, namespace, spec):

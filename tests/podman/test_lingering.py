@@ -24,6 +24,10 @@ async def test_the_policy_holds(tmp_path):
     await lingering.check_the_route_holds(PODMAN)
 
 
+async def test_the_command_line_debugs_a_failure(tmp_path):
+    await lingering.check_the_command_line_debugs_a_failure(PODMAN, tmp_path)
+
+
 async def test_an_ordinary_user_cannot_reach_the_door():
     async with ar.create(PODMAN, linger=600, user="1234") as rt:
         await lingering.check_the_door_is_roots(rt)

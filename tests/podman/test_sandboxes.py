@@ -16,7 +16,7 @@ from anyruntime._engine.client import EngineError
 from anyruntime._engine.mounted_socket import MountedSocket
 from anyruntime.testing import CHECKS
 
-from ..support import leaks
+from ..support import cli, leaks
 from ..support.killing_python import check_only_own_pythons_die
 from ..support.specs import BUSYBOX, DEBIAN, source_of
 from ..support.waiting import started, until
@@ -71,8 +71,8 @@ def on_podmans_host(*python_args):
 
 
 def runtime(*args):
-    command = [sys.executable, "-m", "anyruntime", *args, "podman", "--json"]
-    return {found["name"] for found in json.loads(subprocess.check_output(command))["sandboxes"]}
+    listing = json.loads(cli.runtime(*args, "podman", "--json").stdout)
+    return {found["name"] for found in listing["sandboxes"]}
 
 
 @pytest.mark.timeout(600)

@@ -8,8 +8,10 @@ import pytest
 
 import anyruntime as ar
 
+from .cli import runtime
 from .servers import echo, serving, serving_files
 from .specs import source_of
+from .terminal import Terminal
 from .waiting import exists, have_ended, until
 
 _HOLD = """
@@ -93,6 +95,30 @@ async def check_unclaimed_ones_go(harness, spec):
     await killed.close()
     with pytest.raises(ar.SandboxGone):
         await ar.connect(spec, name)
+
+
+async def check_the_command_line_debugs_a_failure(spec, folder, *where):
+    """This is the guide's example. `where` holds the options that lead to the backend."""
+    with pytest.raises(ZeroDivisionError):
+        async with ar.create(spec, keep_on_error=600, env={"A": "a"}) as rt:
+            await rt.write_text("log", "failed")
+            raise ZeroDivisionError
+    name, data = rt.name, bytes(range(256)) * 4000
+    script = 'cat; echo "$A $(id -un)" >&2; exit 7'
+    done = runtime(
+        "exec", name, *where, "-u", "nobody", "--", "sh", "-c", script, input=data, code=7
+    )
+    assert (done.stdout, done.stderr) == (data, b"a nobody\n")
+    (folder / "patch").write_bytes(data)
+    runtime("cp", *where, f"{folder}/patch", f"{name}:")
+    with Terminal("attach", name, *where) as terminal:
+        terminal.type(b"cat patch >> log; stty size\n", until=b"30 100")
+        terminal.type(b"exit 3\n", until=b"exit")
+        assert terminal.cli.wait(60) == 3
+    runtime("cp", *where, f"{name}:log", str(folder))
+    assert (folder / "log").read_bytes() == b"failed" + data
+    assert runtime("rm", name, *where).stdout.decode() == f"Removed {name}.\n"
+    await until_removed(spec, name)
 
 
 async def has_route(rt):
