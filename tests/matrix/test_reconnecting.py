@@ -114,14 +114,15 @@ async def test_a_command_that_loses_its_input_to_a_leaving_gives_no_result(spec,
 
 
 async def test_a_record_of_another_version_destroys_nothing(spec, lingering, monkeypatch):
-    def with_new_option(secret, text, unseal=keys.Secret.unseal):
-        record = unseal(secret, text)
-        return record | {"options": record["options"] | {"of_the_future": 1}}
-
-    name = await left_running(lingering)
-    with monkeypatch.context() as patch, pytest.raises(ar.Unsupported, match="of_the_future"):
-        patch.setattr(keys.Secret, "unseal", with_new_option)
-        await ar.connect(spec, name)
+    name, unseal = await left_running(lingering), keys.Secret.unseal
+    changes = {
+        "of_the_future": lambda old: old | {"options": old["options"] | {"of_the_future": 1}},
+        "another version": lambda old: old | {"new_field": 1},
+    }
+    for cause, change in changes.items():
+        with monkeypatch.context() as patch, pytest.raises(ar.Unsupported, match=cause):
+            patch.setattr(keys.Secret, "unseal", lambda *args, f=change: f(unseal(*args)))
+            await ar.connect(spec, name)
     async with await ar.connect(spec, name) as rt:
         assert rt.is_owner
 

@@ -121,7 +121,9 @@ async def test_a_command_that_kills_the_guest_gives_no_exit_code(restless, prime
 async def test_alive_asks_the_guest_and_opens_no_stream(restless, prime):
     await restless.shell("(until [ -e /go ]; do sleep 0.05; done; kill -9 -1) >/dev/null 2>&1 &")
     await until(lambda: not streams(prime))
-    assert await restless.alive() and restless._is_parked
+    assert await restless.alive() and restless._link._is_parked
+    prime.inject("start", 502)
+    assert await restless.alive() and prime.requests("start")[-1]["fault"]
     await restless._driver.sandbox.client.execute_command(restless.id, ": > /go")
     assert await until_ended(restless) == "lost"
 

@@ -1,5 +1,7 @@
 """What the platform itself holds for a sandbox that outlives its harness."""
 
+from contextlib import asynccontextmanager
+
 import pytest
 
 import anyruntime as ar
@@ -8,7 +10,10 @@ from ..support.reconnecting import LONG, as_owner, left_running
 from ..support.specs import PRIME, source_of
 from ..support.waiting import allowing_for_load, until
 
-pytestmark = pytest.mark.parametrize("spec", [PRIME], ids=["prime"])
+pytestmark = [
+    pytest.mark.parametrize("spec", [PRIME], ids=["prime"]),
+    pytest.mark.usefixtures("prime"),
+]
 
 
 async def test_the_policy_stays_and_a_public_port_closes(prime, spec, lingering, harness):
@@ -68,12 +73,45 @@ async def test_a_new_lifetime_is_the_platforms_too(prime, spec):
         assert caught.value.reason == "lifetime"
 
 
-async def test_gc_takes_one_that_the_platform_would_never_end(prime, spec, plain, harness):
-    config = ar.create(plain, keep_on_error=LONG, idle_timeout=None).config
-    program = harness(f"rt = ar.sync.create({source_of(config)}).start(); print(rt.name); input()")
+async def orphan_of(harness, config, script=":"):
+    """Return the name of a sandbox whose harness and watchdog were killed after `script`."""
+    program = harness(f"""
+        rt = ar.sync.create({source_of(config)}).start()
+        rt.shell({script!r}, check=True)
+        print(rt.name)
+        input()
+    """)
     name = await program.line()
     await program.kill(helpers_too=True)
-    assert [found.name for found in await until(lambda: ar.gc(spec))] == [name]
+    return name
+
+
+@pytest.mark.parametrize(
+    ("option", "script"),
+    [("keep_on_error", ":"), ("linger", "rm -r /var/lib/.anyruntime")],
+    ids=["guest_ends", "no_way_in"],
+)
+async def test_gc_takes_one_that_prime_would_never_end(spec, plain, harness, option, script):
+    config = ar.create(plain, **{option: "2d"}, idle_timeout=None).config
+    name = await orphan_of(harness, config, script)
+    assert [found.name for found in await ar.gc(spec)] == [name]
+
+
+async def test_gc_takes_no_failure_for_the_end_of_a_guest(prime, spec, plain, harness, derive):
+    config = ar.create(plain, image=derive("USER nobody"), workdir="/tmp", linger="2d").config
+    async with await as_owner(spec, await orphan_of(harness, config)) as rt:
+        prime.inject("start", 502, skip=1, times=3, match="anyruntime-survey")  # Those as root.
+        assert await ar.gc(spec) == []
+        assert sum(bool(request["fault"]) for request in prime.requests("start")) == 3
+        # The loader then exits with 127, as it does when memory is short.
+        await rt.shell("cd /var/lib/.anyruntime && mv bin hidden", user="root", check=True)
+        assert await ar.gc(spec) == []
+
+
+async def test_gc_spares_one_that_is_paused(prime, spec, lingering, harness):
+    await orphan_of(harness, lingering)
+    prime.pause((await ar.list_sandboxes(spec))[0].id)
+    assert (await ar.gc(spec), prime.sandboxes()[0]["status"]) == ([], "PAUSED")
 
 
 async def test_a_connect_that_the_platform_fails_can_be_repeated(prime, spec, lingering):
@@ -107,15 +145,34 @@ async def test_beats_that_fail_do_not_cost_an_owner_its_place(prime, spec, linge
     assert sum(bool(request["fault"]) for request in prime.requests("start")) == 3
 
 
-@pytest.mark.parametrize("change", ["set_network", "set_lifetime"])
-async def test_a_replaced_owner_changes_nothing_on_the_platform(prime, spec, lingering, change):
+CHANGES = {
+    "set_egress": lambda rt: rt.set_network("open"),
+    "set_timeout": lambda rt: rt.set_lifetime(1),
+    "create_network": lambda rt: rt.expose(22, public=True),
+    "checkpoint": lambda rt: rt.snapshot(),
+}
+
+
+@asynccontextmanager
+async def replaced_owner(spec, lingering):
     async with ar.create(lingering, network="none", response_timeout=allowing_for_load(5)) as old:
-        await until(lambda: old._is_parked)
+        await until(lambda: old._link._is_parked)
         await old._run_python(old._farewell_args())  # So does a long suspension.
         async with await ar.connect(spec, old.name) as new:
-            before = prime.requests("set_egress"), prime.requests("set_timeout")
-            with pytest.raises(ar.SandboxUnreachable):
-                await (old.set_network("open") if change == "set_network" else old.set_lifetime(1))
+            yield old
             await old.stop()
-            assert (prime.requests("set_egress"), prime.requests("set_timeout")) == before
             assert (new.is_owner, (await new.run(["true"])).ok) == (True, True)
+
+
+@pytest.mark.parametrize("route", CHANGES)
+async def test_a_replaced_owner_changes_nothing_on_the_platform(prime, spec, lingering, route):
+    async with replaced_owner(spec, lingering) as old:
+        before = prime.requests(route)
+        with pytest.raises(ar.SandboxUnreachable):
+            await CHANGES[route](old)
+        assert prime.requests(route) == before
+
+
+async def test_a_replaced_owner_is_not_alive(spec, lingering):
+    async with replaced_owner(spec, lingering) as old:
+        assert not await old.alive()

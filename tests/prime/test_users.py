@@ -37,6 +37,7 @@ async def test_every_way_to_name_a_user(prime, is_honoured):
 @pytest.mark.parametrize("is_honoured", [True, False])
 async def test_the_images_user_and_workdir_are_the_platforms_to_apply(prime, derive, is_honoured):
     prime.configure(honours_image_user=is_honoured, honours_image_workdir=is_honoured)
+    prime.inject("start", 502, match="anyruntime-root-guest")  # It must not cost the way to root.
     async with ar.create(
         PRIME, image=derive("USER nobody", "WORKDIR /srv"), fallback_workdir="/w"
     ) as rt:
@@ -44,6 +45,14 @@ async def test_the_images_user_and_workdir_are_the_platforms_to_apply(prime, der
         assert seen == (["nobody", "/srv"] if is_honoured else ["root", "/w"])
         await rt.write_bytes("/root/big", bytes(200_000), user="root")
         assert (await rt.run(["wc", "-c", "/root/big"], user="root")).stdout.startswith("200000")
+
+
+async def test_a_copy_has_the_images_workdir_whatever_became_of_it(prime, derive):
+    async with ar.create(PRIME, image=derive("WORKDIR /srv/w", files={"/srv/w/f": ""})) as rt:
+        await rt.shell("mv /srv/w /srv/v && ln -s v /srv/w", check=True)
+        (copy,) = await rt.fork(1)
+        async with copy:
+            assert copy.workdir == rt.workdir == "/srv/w"
 
 
 async def test_an_upload_follows_no_link_that_another_user_planted(rt, tmp_path):

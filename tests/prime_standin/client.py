@@ -78,6 +78,10 @@ class StandIn:
     def lose_node(self, sandbox_id, error_type="NODE_FAILURE"):
         self._call("lose_node", sandbox_id=sandbox_id, error_type=error_type)
 
+    def pause(self, sandbox_id):
+        """Only its status changes, for which its gateway refuses every call."""
+        self._call("pause", sandbox_id=sandbox_id)
+
     def cut_streams(self, sandbox_id):
         self._call("cut_streams", sandbox_id=sandbox_id)
 

@@ -60,6 +60,10 @@ class Control:
         _check(sandbox_id, self.cloud.sandboxes)
         await self.cloud.find(sandbox_id).end("ERROR", error_type, "The sandbox's node was lost")
 
+    async def pause(self, sandbox_id):
+        _check(sandbox_id, self.cloud.sandboxes)
+        self.cloud.find(sandbox_id).status = "PAUSED"
+
     async def cut_streams(self, sandbox_id):
         _check(sandbox_id, self.cloud.sandboxes)
         self.cloud.find(sandbox_id).cut_streams()

@@ -28,7 +28,8 @@ LOADER = (
 PYTHON_OPTIONS = ("-I", "-S", "-B", "-X", "utf8")
 
 _RECEIVE = """
-import marshal, sys
+import gc, marshal, sys
+gc.disable()  # The guest turns it on again. Its imports make no garbage.
 from _frozen_importlib_external import MAGIC_NUMBER
 data = sys.stdin.buffer.read({size})
 if data.startswith(MAGIC_NUMBER):

@@ -6,14 +6,15 @@ import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._core.errors import SandboxError
-from .._core.process import BuiltInProcess, Capture, Process
+from .._core.process import Capture, Process
 from .._core.requests import CommandRequest, InterruptRequest, ScriptRequest
 from .._core.results import Result
 from .._core.session_script import Bash
 from .._core.tasks import uninterrupted
+from .._core.twins import HeldStream
 from .._guest.framing import SCRIPT, SCRIPT_FD, STDERR, STDIN, STDOUT, ProtocolError
 from .call import Call, Receiver, Refused
 from .channel import Channel
@@ -128,9 +129,13 @@ class _Output(AsyncIterator[bytes]):
         raise StopAsyncIteration
 
 
-class _ChannelProcess(BuiltInProcess):
+class _ChannelProcess(Process):
+    """The user gets its twin, which lives for as long as one of its streams is held."""
+
     _allows_job_control = True
     _notes_fd = SCRIPT_FD
+    if not TYPE_CHECKING:
+        stdout, stderr = HeldStream(), HeldStream()
 
     def __init__(self, channel: Channel, call: Call, request: CommandRequest) -> None:
         self._channel, self._call, self._request = channel, call, request

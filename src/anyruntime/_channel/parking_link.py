@@ -23,7 +23,7 @@ class ParkingLink(ResumableLink):
         may_park: Callable[[], bool],
         wait_for_news: Callable[[int, int], Awaitable[None]],
     ) -> None:
-        """It parks after `quiet` seconds. `wait_for_news` gets the bytes received and sent."""
+        """It parks after `quiet` seconds. `wait_for_news` gets the `counts`."""
         super().__init__(first, name, timeout)
         self._quiet, self._may_park, self._wait_for_news = quiet, may_park, wait_for_news
         self._loop = asyncio.get_running_loop()
@@ -31,6 +31,11 @@ class ParkingLink(ResumableLink):
         self._timer = self._loop.call_later(quiet, self._park_if_quiet)
         self._is_parked = self._was_parked = False
         self._waiting: asyncio.Task[None] | None = None
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """How many bytes it has received, and how many it has sent."""
+        return self._received, self._replay.end
 
     def _park_if_quiet(self) -> None:
         left = self._last_traffic + self._quiet - self._loop.time()
@@ -59,7 +64,7 @@ class ParkingLink(ResumableLink):
         self._was_parked = False
 
     async def _wait(self) -> None:
-        await self._wait_for_news(self._received, self._replay.start + len(self._replay.data))
+        await self._wait_for_news(*self.counts)
 
     def _wake(self) -> None:
         self._last_traffic, self._is_parked = self._loop.time(), False

@@ -99,7 +99,7 @@ class ResumableLink(Link):
         received, start, replay = answer.get("received", -1), answer.get("start", -1), self._replay
         is_sound = (
             type(received) is type(start) is int
-            and replay.start <= received <= replay.start + len(replay.data)
+            and replay.start <= received <= replay.end
             and 0 <= start <= self._received
         )
         if not is_sound or self._is_stuck(received):  # The guest may have given us up, or lie.
@@ -116,7 +116,7 @@ class ResumableLink(Link):
     def _is_stuck(self, received: int) -> bool:
         """Whether new streams have carried nothing for as long as a cut may last."""
         now, counts = asyncio.get_running_loop().time(), (received, self._received)
-        has_all = received == self._replay.start + len(self._replay.data)
+        has_all = received == self._replay.end
         if has_all or counts != self._last_progress[0]:
             self._last_progress = None if has_all else counts, now
         return now > self._last_progress[1] + self._timeout

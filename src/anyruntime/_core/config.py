@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Hashable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -316,9 +317,10 @@ class RuntimeConfig(Model):
         return labels
 
     @classmethod
-    def _options_for(cls, *roles: Role) -> list[str]:
+    @cache
+    def _options_for(cls, *roles: Role) -> tuple[str, ...]:
         tables = (vars(base).get("_roles", {}) for base in cls.__mro__)
-        return [name for table in tables for role in roles for name in table.get(role, ())]
+        return tuple(name for table in tables for role in roles for name in table.get(role, ()))
 
     @classmethod
     def _defaults_for(cls, *roles: Role) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from .arguments import (
     Data,
@@ -31,7 +31,7 @@ from .excerpts import last_lines
 from .requests import CommandRequest, InterruptRequest, ScriptRequest
 from .results import OutputBuffer, Result
 from .tasks import gather_all, is_done_within, start_task, uninterrupted
-from .twins import HeldStream, is_inherited
+from .twins import is_inherited
 
 
 class Process(ABC):
@@ -146,13 +146,6 @@ async def split_lines(
             raise OverflowError
     if pending:
         yield bytes(pending)
-
-
-class BuiltInProcess(Process):
-    """The user gets its twin, which lives for as long as one of its streams is held."""
-
-    if not TYPE_CHECKING:
-        stdout, stderr = HeldStream(), HeldStream()
 
 
 class Capture:

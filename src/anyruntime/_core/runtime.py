@@ -226,6 +226,9 @@ class Runtime(ABC):
         await self._start()
         self._check_required()  # A start may take a capability away.
 
+    async def _confirm_ownership(self) -> None:  # noqa: B027
+        """Raise if another harness has become the owner, as it may while this one is suspended."""
+
     async def _check_way_back(self) -> None:  # noqa: B027
         """Raise Unsupported if no harness could connect to the sandbox any more."""
 
@@ -360,6 +363,7 @@ class Runtime(ABC):
         if not (seconds := arguments.parse_duration(duration, "duration")):
             raise ConfigError("duration must be more than 0. To end the sandbox now, call stop().")
         self._lifecycle.check_running()
+        await self._twin._confirm_ownership()
         await uninterrupted(self._twin._change_lifetime(seconds))
 
     async def _stop_or_warn(self) -> None:
@@ -633,6 +637,7 @@ class Runtime(ABC):
         if not isinstance(keep, bool):
             raise WrongType(f"keep must be True or False, not {keep!r}.")
         self._lifecycle.check_running()
+        await self._twin._confirm_ownership()
 
         async def take() -> Snapshot:
             with events.lifecycle(self, "snapshot") as fields:

@@ -164,12 +164,16 @@ class Replay:
         self.data = bytearray()
 
     @property
+    def end(self) -> int:
+        return self.start + len(self.data)
+
+    @property
     def is_full(self) -> bool:
         return len(self.data) > REPLAY_BUFFER
 
     def confirm(self, count: int) -> None:
         """Forget the first `count` bytes of the stream. A count may come late, or twice."""
-        if count > self.start + len(self.data):
+        if count > self.end:
             raise ProtocolError("a receipt for more than was sent")
         if count > self.start:
             del self.data[: count - self.start]

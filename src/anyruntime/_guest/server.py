@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import resource
 import time
@@ -211,6 +212,8 @@ def _watch_children(sandbox: Sandbox) -> None:
 
 
 def _prepare_process() -> None:
+    gc.freeze()
+    gc.enable()
     os.umask(0o022)
     os.chdir("/")
     # The kernel spares PID 1 every signal that it has no handler for.

@@ -13,7 +13,7 @@ from .._channel.networking import Networking
 from .._channel.parking_link import ParkingLink
 from .._channel.runtime import Door
 from .._core.config import RuntimeConfig
-from .._core.errors import BackendUnavailable, SandboxUnreachable
+from .._core.errors import BackendUnavailable, SandboxError, SandboxGone, SandboxUnreachable
 from .._core.loop_end import AtLoopEnd
 from .._core.requests import NetworkRequest
 from .._core.tasks import as_tasks
@@ -93,10 +93,6 @@ class HostedRuntime(ReconnectingRuntime):
         """The farewell of the harness that has started a sandbox, for `gc`."""
         return _saying(sandbox, "gone 0 0 0")
 
-    @property
-    def _is_parked(self) -> bool:
-        return isinstance(self._link, ParkingLink) and self._link._is_parked
-
     async def _start_or_connect(self) -> None:
         await super()._start_or_connect()
         if not self.config.linger:  # The bill would run until this process ends.
@@ -106,6 +102,16 @@ class HostedRuntime(ReconnectingRuntime):
         if self.__at_loop_end:
             self.__at_loop_end.cancel()
         await super()._stop()
+
+    async def _alive(self) -> bool:
+        """No stream is opened for a guest with no news, as failing to would end the sandbox."""
+        if isinstance(link := self._link, ParkingLink) and link._is_parked:
+            try:
+                if not await self._run_python(self.__say("beat", *link.counts)):
+                    return True
+            except SandboxError as error:  # A request that fails says nothing of the sandbox.
+                return not isinstance(error, SandboxGone)
+        return await super()._alive()
 
     async def _change_policy(self, request: NetworkRequest) -> None:
         async with self._kept_awake():

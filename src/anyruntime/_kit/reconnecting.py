@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import os
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -26,7 +25,6 @@ from .._channel.runtime import (
     RouteRequest,
 )
 from .._core.capabilities import Capability
-from .._core.config import Model
 from .._core.errors import (
     ConfigError,
     MachineLacks,
@@ -44,6 +42,7 @@ from .._core.tasks import on_failure, start_task
 from .._guest.framing import STREAMS_OF_A_HARNESS, ProtocolError
 from .keys import Secret
 from .knocking import knock
+from .record import Record, options_to_record
 from .resources import OwnedResource
 
 # The guest waits this much longer for a cut to heal than we do, as it may notice the cut first.
@@ -52,6 +51,7 @@ _LARGEST_RECORD = 16 * 1024 * 1024
 _MOST_HARNESSES = 2**24
 # Otherwise a harness that connects over a network, and then vanishes, would stay for ever.
 _ORPHAN_TIMEOUT = 180.0
+_OTHER_VERSION = "another version of anyruntime started it, which alone can connect to it"
 
 # These are the sandboxes that this process owns on a live channel, with its number in each.
 _held: set[tuple[str, int]] = set()
@@ -75,9 +75,16 @@ class ReconnectingRuntime(ChannelRuntime):
     _dials_door = False
     """True if `_dial_guest` returns a stream to the door itself, and not to a Python."""
     _is_vm = False
-    __connection: dict[str, Any] | None = None
     _harness_number = 0
-    __is_leaving = __is_ready = __is_ending = False
+    __connection: Mapping[str, Any] | None = None
+    """This is for the record. A sandbox with no door has none."""
+    __facts: Mapping[str, Any]
+    __is_ready = False
+    """Whether the start or the `connect` has succeeded."""
+    __is_ending = False
+    """Whether we have told the guest to end. It refuses if we are no longer its owner."""
+    __is_leaving = False
+    """Whether the sandbox is to stay when this runtime stops. Nothing sets it back."""
 
     @abstractmethod
     async def _find_sandbox(self, sandbox: SandboxInfo) -> Door:
@@ -138,12 +145,13 @@ class ReconnectingRuntime(ChannelRuntime):
             self.__lack_door(printable(str(answer["why_no_door"]), 300))
             return answer
         self.__resume_from_now(link)
+        self.__facts = door.facts
         self.__connection = {
+            "workdir": connection.workdir,
             "extra_hosts": dict(connection.extra_hosts),
             "open_env": dict(connection.open_env),
             "mounts": connection.mounts,
             "orphan_timeout": connection.orphan_timeout,
-            "facts": door.facts,
         }
         return answer
 
@@ -183,23 +191,22 @@ class ReconnectingRuntime(ChannelRuntime):
             await self.__result_of(call)
 
     async def __remember(self, linger: float | None) -> Call:
-        config = self.config
-        access = config._options_for("access")
-        options = {name: value for name, value in config._given().items() if name not in access}
-        options |= {"network": self._egress.network, "linger": linger}
-        record = {
-            "options": json.loads(json.dumps(options, default=_plain, skipkeys=True)),
-            "connection": self.__connection,
-            "workdir": self.workdir,
-            "capabilities": sorted(self.capabilities),
-            "guest": [self._guest_account, self._guest_is_on_gvisor],
-            "proxy_port": self._networking.proxy_port,
-            "owner": [self._harness_number, Owner.current().label()],
-        }
+        assert self.__connection
+        record = Record(
+            options=options_to_record(self.config, network=self._egress.network, linger=linger),
+            connection=self.__connection,
+            facts=self.__facts,
+            capabilities=sorted(self.capabilities),
+            guest_account=self._guest_account,
+            is_on_gvisor=self._guest_is_on_gvisor,
+            proxy_port=self._networking.proxy_port,
+            owner_number=self._harness_number,
+            owner_label=Owner.current().label(),
+        )
         request = {
             "op": "remember",
             "visitor_env": await self._networking.variables(self._channel),
-            "record": self._secret.seal(record),
+            "record": self._secret.seal(vars(record)),
             "linger": linger,
         }
         for resource in self._sandbox_resources():  # They must be spared before it lingers.
@@ -208,7 +215,7 @@ class ReconnectingRuntime(ChannelRuntime):
         self._channel.flush()
         return call
 
-    async def __recall(self) -> dict[str, Any]:
+    async def __recall(self) -> Record:
         """An owner may replace the record between two of its pieces, which breaks the seal."""
         for _ in range(3):
             text, size = "", 1
@@ -218,8 +225,12 @@ class ReconnectingRuntime(ChannelRuntime):
                 if not (piece and type(piece) is str and type(size) is int):
                     break
                 text, size = text + piece, min(size, _LARGEST_RECORD)
-            with suppress(ValueError):
-                return self._secret.unseal(text)
+            try:
+                return Record(**self._secret.unseal(text))
+            except ValueError:
+                continue
+            except TypeError:
+                raise self.__cannot_enter(_OTHER_VERSION) from None
         raise self._channel.reject(ProtocolError("a record that no harness has sealed"))
 
     async def __ask(self, operation: str, **arguments: object) -> dict[str, Any]:
@@ -236,9 +247,8 @@ class ReconnectingRuntime(ChannelRuntime):
 
     async def __connect_to(self, sandbox: SandboxInfo) -> None:
         if not self._secret.fits_our_guest:
-            cause = "another version of anyruntime started it, which alone can connect to it"
-            cause = cause if sandbox._key else f"it is a Compose project, or {cause}"
-            raise Unsupported(f"Sandbox {self.name} cannot be entered: {cause}.")
+            unless = "" if sandbox._key else "it is a Compose project, or "
+            raise self.__cannot_enter(unless + _OTHER_VERSION)
         seconds = self.config.start_timeout
         try:
             async with asyncio.timeout(seconds):
@@ -250,9 +260,12 @@ class ReconnectingRuntime(ChannelRuntime):
                 "It may be paused or overloaded."
             ) from None
         self.__take_record(record)
-        await self._adopt(AdoptRequest(facts=record["connection"]["facts"]))
+        await self._adopt(AdoptRequest(facts=record.facts))
         if self.is_owner:
             await self.__take_over()
+
+    def __cannot_enter(self, cause: str) -> Unsupported:
+        return Unsupported(f"Sandbox {self.name} cannot be entered: {cause}.")
 
     async def __enter(self, door: Door) -> None:
         link, answer, rest = await self.__knock(self._terms_of_stream(door))
@@ -263,42 +276,42 @@ class ReconnectingRuntime(ChannelRuntime):
         self.__resume_from_now(link)
         self._make_channel(link, number * STREAMS_OF_A_HARNESS + 1)
 
-    async def __claim(self) -> dict[str, Any]:
+    async def __claim(self) -> Record:
         """Become the owner if there is none, and return the latest record."""
         record = await self.__recall()
-        self.capabilities = frozenset(map(Capability, record["capabilities"]))
+        self.capabilities = frozenset(map(Capability, record.capabilities))
         self._check_required()
-        (number, label), timeout = record["owner"], record["connection"]["orphan_timeout"]
+        timeout = record.connection["orphan_timeout"]
         timeout = timeout or (_ORPHAN_TIMEOUT if isinstance(self._link, ResumableLink) else None)
         self._beat_within(timeout)
-        gone_owner = number if _has_gone(Owner.from_label(label), self.name, number) else None
+        gone_owner = record.owner_number if _has_owner_gone(self.name, record) else None
         answer = await self.__ask("claim", gone_owner=gone_owner, orphan_timeout=timeout)
         if answer.get("is_owner") is not True:
             return record
         record = await self.__recall()
         # No sandbox that lacks `linger` is ever free, whatever its guest says.
-        self.is_owner = bool(record["options"]["linger"])
+        self.is_owner = bool(record.options["linger"])
         if type(left := answer.get("lifetime")) is float and 0 <= left < float("inf"):
             self._watch_lifetime(left)
         return record
 
-    def __take_record(self, record: dict[str, Any]) -> None:
+    def __take_record(self, record: Record) -> None:
         try:
-            config = type(self.config)(**record["options"] | self.config._given())
+            config = type(self.config)(**{**record.options, **self.config._given()})
         except ConfigError as error:
             raise Unsupported(
                 f"Sandbox {self.name} cannot be entered with this backend or version: {error}"
             ) from None
         self._take_config(config)
-        account, self._guest_is_on_gvisor = record["guest"]
-        self._guest_account, self.__connection = tuple(account), record["connection"]
+        self._guest_account = record.guest_account[0], record.guest_account[1]
+        self._guest_is_on_gvisor = record.is_on_gvisor
+        self.__connection, self.__facts = record.connection, record.facts
         self._egress = Egress(self.name, config.network)
         # A proxy of a visitor's own would stay open after the owner had tightened the policy.
         egress = self._egress if self.is_owner and not self._is_vm else None
-        self._networking = Networking(self._current_channel, egress, record["proxy_port"])
-        known = {name: value for name, value in record["connection"].items() if name != "facts"}
+        self._networking = Networking(self._current_channel, egress, record.proxy_port)
         assert self._link
-        self._take_connection(Connection(link=self._link, workdir=record["workdir"], **known))
+        self._take_connection(Connection(link=self._link, **record.connection))
 
     async def __take_over(self) -> None:
         for resource in self._sandbox_resources():
@@ -318,9 +331,8 @@ class ReconnectingRuntime(ChannelRuntime):
         await super()._set_network(request)
 
     async def _confirm_ownership(self) -> None:
-        """Call this before changing a sandbox from outside, as another harness may own it now."""
-        if self.config.linger:
-            await self.__result_of(await self.__remember(self.config.linger))
+        if self.config.linger:  # A guest answers no harness that it has given up.
+            await self.__ask("ping")
 
     async def _set_network(self, request: NetworkRequest) -> None:
         await self._confirm_ownership()
@@ -417,15 +429,8 @@ class ReconnectingRuntime(ChannelRuntime):
             resource.disown()
 
 
-def _has_gone(owner: Owner | None, sandbox: str, number: int) -> bool:
+def _has_owner_gone(sandbox: str, record: Record) -> bool:
     """Over a network, the guest may not have noticed yet."""
-    if owner == Owner.current():
-        return (sandbox, number) not in _held
+    if (owner := Owner.from_label(record.owner_label)) == Owner.current():
+        return (sandbox, record.owner_number) not in _held
     return bool(owner and owner.state() == "dead")
-
-
-def _plain(value: object) -> object:
-    """Turn an option's value into what its config takes as JSON."""
-    if isinstance(value, Model):
-        return {name: getattr(value, name) for name in value.model_fields_set}
-    return sorted(value, key=str) if isinstance(value, set | frozenset) else str(value)

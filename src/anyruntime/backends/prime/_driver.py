@@ -6,14 +6,25 @@ import asyncio
 import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from .. import GuestExit, HostedRuntime, Link, NoUsablePython, SandboxInfo, boot_guest
 from ..errors import BackendUnavailable, SandboxError, SandboxGone, SandboxUnreachable, StartFailed
+from ..utils import retrying
 from ._account import Account, Credentials
 from ._config import PrimeConfig
 from ._network import PublicPorts
-from ._programs import PREAMBLE, SAFE_ENV, SURVEY, WHO, Launcher, Survey, is_root, parse_stored
+from ._programs import (
+    PREAMBLE,
+    SAFE_ENV,
+    SURVEY,
+    WHO,
+    Launcher,
+    Survey,
+    has_root_guest,
+    is_root,
+    parse_stored,
+)
 from ._provisioning import wait_until_running
 from ._resources import SandboxResource
 from ._sandbox import Sandbox
@@ -77,7 +88,7 @@ class Driver:
     async def survey(self) -> Survey:
         """The users of a snapshot may have planted what the image's variables would have bash run.
 
-        So those variables are overridden, and their values are read from where its source put them.
+        They may also have moved its WORKDIR. So both are read from where its source put them.
         """
         stored = None
         if self._config.snapshot:
@@ -85,14 +96,15 @@ class Driver:
             stored = parse_stored(
                 (await self._execute(launcher.show_stored(), launcher.account))[1]
             )
-        said = (await self._execute(SURVEY, env={} if stored is None else SAFE_ENV))[1]
+        said = (await self._execute(SURVEY, env={} if stored is None else None))[1]
         if not (survey := Survey.parse(said)):
             raise StartFailed(f"The bash of sandbox {self._name} does not work. Check its image.")
         self.launcher = await self._choose_user(survey.uid == 0)
         return survey if stored is None else survey.with_own_values(stored)
 
     async def _ask_for_user(self) -> Launcher:
-        return await self._choose_user(is_root((await self._execute(WHO))[1]))
+        said = (await self._execute(WHO))[1]
+        return await self._choose_user(is_root(said), needs_root=has_root_guest(said))
 
     async def keep_awake(self) -> None:
         while True:
@@ -100,11 +112,15 @@ class Driver:
             with suppress(SandboxUnreachable):
                 await self._execute(":")
 
-    async def _choose_user(self, default_is_root: bool) -> Launcher:
-        """The image may have no account for root, and the platform may ignore the request."""
+    async def _choose_user(self, default_is_root: bool, needs_root: bool = False) -> Launcher:
+        """The image may have no account for root, and the platform may ignore the request.
+
+        Its refusal looks like any failed request, so one is not taken for an answer.
+        """
         if not default_is_root:
-            with suppress(SandboxUnreachable):
-                if is_root((await self._execute(WHO, user="root"))[1]):
+            retry = retrying(SandboxUnreachable, attempts=3, pause=0.2)
+            with nullcontext() if needs_root else suppress(SandboxUnreachable):
+                if is_root((await retry(self._execute, WHO, "root"))[1]):
                     return Launcher(is_root=True, account="root")
         return Launcher(is_root=default_is_root, account=None)
 
@@ -143,7 +159,7 @@ class Driver:
         return link
 
     async def run_python(self, python_args: Sequence[str]) -> int:
-        return (await self._execute(self.launcher.python(python_args), self.launcher.account))[0]
+        return (await self._execute(self.launcher.ask(python_args), self.launcher.account))[0]
 
     async def wait_for_python(self, python_args: Sequence[str], quiet_since: float) -> None:
         sandbox, user = self.sandbox, self.launcher.account

@@ -17,8 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from .. import GuestPython, HostedRuntime
 
-# With 127, bash finds no copy of Python, and nobody can reach the guest again.
-GUEST_IS_GONE = (HostedRuntime.NO_GUEST, 127)
+_ROOTS_FOLDER = "/var/lib/.anyruntime"
 # An image's own values may name files that another user can write to.
 SAFE_ENV = {
     "PATH": "/usr/sbin:/usr/bin:/sbin:/bin",
@@ -31,7 +30,8 @@ usual_gid() (PATH=/usr/bin:/bin; id -g "$(id -un)")
 printf '\\0{_MARK}\\0%s\\0%s\\0%s\\0%s\\0' "$EUID" "$GROUPS" "$(usual_gid)" "$PWD"
 while IFS= read -rd '' pair; do printf '%s\\0' "$pair"; done </proc/$$/environ
 """
-WHO = f'echo "{_MARK} $EUID"'
+_HAS_ROOT_GUEST = "anyruntime-root-guest"
+WHO = f'[[ -e {_ROOTS_FOLDER} ]] && echo {_HAS_ROOT_GUEST}; echo "{_MARK} $EUID"'
 PREAMBLE = rb"[^\0]*"
 """bash may print anything as it starts, if the image sets BASH_ENV."""
 
@@ -89,10 +89,15 @@ class Survey:
         user = uid if gid == usual_gid else f"{uid}:{gid}"
         return cls(int(uid), user, folder if is_chosen else None, env)
 
+    def own_values(self) -> dict[str, str]:
+        """Return what a survey of a snapshot cannot trust the platform to give again."""
+        overridden = {name: text for name, text in self.env.items() if name in SAFE_ENV}
+        return overridden | {"PWD": self.workdir or ""}
+
     def with_own_values(self, stored: dict[str, str]) -> Survey:
-        """Undo SAFE_ENV, given what the image itself sets of those variables."""
-        others = {name: text for name, text in self.env.items() if name not in SAFE_ENV}
-        return replace(self, env=others | stored)
+        """Undo SAFE_ENV, given the `own_values` of the image's first survey."""
+        env = {name: text for name, text in self.env.items() if name not in SAFE_ENV} | stored
+        return replace(self, workdir=env.pop("PWD", "") or None, env=env)
 
 
 def parse_stored(text: str) -> dict[str, str] | None:
@@ -106,6 +111,11 @@ def is_root(said: str) -> bool:
     return said.endswith(f"{_MARK} 0\n")
 
 
+def has_root_guest(said: str) -> bool:
+    """Read from the output of WHO whether a guest has run as root on this disk."""
+    return _HAS_ROOT_GUEST in said
+
+
 @dataclass(frozen=True)
 class Launcher:
     """Builds the commands that run as the guest's user."""
@@ -116,7 +126,7 @@ class Launcher:
 
     @property
     def folder(self) -> str:
-        return "/var/lib/.anyruntime" if self.is_root else "/var/tmp/.anyruntime"
+        return _ROOTS_FOLDER if self.is_root else "/var/tmp/.anyruntime"
 
     @property
     def exit_file(self) -> str:
@@ -126,6 +136,14 @@ class Launcher:
         at = self.folder
         argv = f"{at}/loader", "--library-path", f"{at}/shared", f"{at}/bin/guest"
         return shlex.join((*argv, *python_args))
+
+    def ask(self, python_args: Sequence[str]) -> str:
+        """With no copy of Python, nobody can reach the guest again, so it counts as ended.
+
+        bash's own 127 would not show that, as the loader also gives it when memory is short.
+        """
+        check = f"[[ -e {self.folder}/loader ]] || exit {HostedRuntime.NO_GUEST}"
+        return f"{check}; {self.python(python_args)}"
 
     def show_exit(self, ask_args: Sequence[str]) -> str:
         """It prints the guest's exit code, if that is known, and exits as `ask_args` do."""
@@ -155,6 +173,6 @@ class Launcher:
             parts = shlex.join(archives)
             script += f"cat {parts} | tar -xzof - -C {folder} && rm {parts} || exit\n"
             script += f"chmod 700 {folder} || exit\n"
-        stored = json.dumps({name: text for name, text in survey.env.items() if name in SAFE_ENV})
+        stored = json.dumps(survey.own_values())
         script += f"printf %s {shlex.quote(stored)} >{folder}/variables-v1\n"
         return f"{script}exec {self.python(args) if has_copy else shlex.join(('python3', *args))}"

@@ -10,7 +10,6 @@ from .. import HostedRuntime, Provider, SandboxInfo, Snapshot
 from ..errors import SandboxError, gone
 from ..utils import import_sdk
 from ._config import PrimeConfig
-from ._programs import GUEST_IS_GONE
 
 if TYPE_CHECKING:
     from ._account import Account, Credentials
@@ -66,13 +65,15 @@ class PrimeProvider(Provider):
             if found.idle_timeout_minutes:
                 return True
             await driver.find(sandbox)
-            # A guest that the farewell ends gives no answer to it.
-            code = await driver.run_python(farewell) and await driver.run_python(farewell)
+            # A guest that the farewell ends answers neither it, nor one that comes as it exits.
+            for _ in range(3):
+                if (code := await driver.run_python(farewell)) in (0, HostedRuntime.NO_GUEST):
+                    break
         except SandboxError:
             return True
         finally:
             await driver.close(gone(sandbox.name, "stopped"))
-        return code not in GUEST_IS_GONE
+        return code != HostedRuntime.NO_GUEST
 
     async def remove_sandbox(self, sandbox: SandboxInfo) -> None:
         async with self._account() as account:

@@ -12,16 +12,17 @@ from contextlib import AbstractAsyncContextManager, suppress
 from prime_sandboxes import CreateSandboxRequest, VolumeMount
 from prime_sandboxes import Sandbox as SandboxRecord
 
-from .. import NAME_LABEL, OWNER_LABEL, OwnedResource, SandboxInfo, owner_labels
+from .. import NAME_LABEL, OWNER_LABEL, HostedRuntime, OwnedResource, SandboxInfo, owner_labels
 from ..errors import AuthError, BackendUnavailable, StartFailed, printable
 from ..utils import timestamp_of
 from ._account import Account, Credentials, PlatformError, repeated_on_500
 from ._config import PrimeConfig, create_fields
-from ._programs import GUEST_IS_GONE
 
 _PAGE_SIZE = 100
 # A guest ends this soon after its `linger`, unless another harness has claimed it.
 _TIME_TO_END = 90.0
+# Whoever has paused a sandbox wants its files, so one that lingers is spared.
+_LIVE = ("RUNNING", "PAUSED")
 # Every sandbox of ours has this label.
 MARKER_LABEL = "anyruntime"
 
@@ -60,7 +61,7 @@ class PrimeResource(OwnedResource):
 
 async def is_running(account: Account, sandbox_id: str, seconds: float) -> bool:
     found = await account.call_if_exists("show it", account.client.get(sandbox_id), seconds)
-    return bool(found and found.status == "RUNNING")
+    return bool(found and found.status in _LIVE)
 
 
 class SandboxResource(PrimeResource):
@@ -101,7 +102,7 @@ class SandboxResource(PrimeResource):
         if not self._has_said_farewell:
             self._has_said_farewell, now = True, asyncio.get_running_loop().time()
             self._deadline.reschedule(now + (self.linger or 0) + _TIME_TO_END)
-        return code not in GUEST_IS_GONE
+        return code != HostedRuntime.NO_GUEST
 
     async def create_from(
         self, account: Account, config: PrimeConfig, labels: Mapping[str, str]
@@ -159,7 +160,7 @@ async def list_sandboxes(account: Account, config: PrimeConfig) -> list[SandboxI
             {NAME_LABEL: found.name, **from_labels(found.labels)},
             timestamp_of(found.created_at),
             found.id,
-            is_running=found.status == "RUNNING",
+            is_running=found.status in _LIVE,
         )
         for found in await _list_labelled(account, MARKER_LABEL, config.response_timeout)
     ]

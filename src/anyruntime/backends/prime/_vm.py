@@ -136,21 +136,15 @@ class VirtualMachine(HostedRuntime):
         resource, launcher = self._driver.resource, self._driver.launcher
         resource.guest = (
             launcher.account,
-            launcher.python(self._farewell_args()),
-            launcher.python(self._ask_args()),
+            launcher.ask(self._farewell_args()),
+            launcher.ask(self._ask_args()),
         )
         return [resource]
 
     async def _alive(self) -> bool:
-        """No stream is opened for a guest that runs, as failing to would end the sandbox."""
         with suppress(BackendUnavailable):
             if not await self._driver.sandbox.check_running():
                 return False
-        try:
-            if self._is_parked and not await self._run_python(self._ask_args()):
-                return True
-        except SandboxError:
-            return False
         return await super()._alive()
 
     async def _inspect_exit(self) -> GuestExit:
@@ -166,12 +160,12 @@ class VirtualMachine(HostedRuntime):
             await self._driver.close(self._lifecycle.why_gone())
 
     async def _change_lifetime(self, seconds: float) -> None:
-        await self._confirm_ownership()
         await self._driver.sandbox.set_lifetime(seconds)
         await super()._change_lifetime(seconds)
 
     async def _expose_publicly(self, request: PortRequest) -> Endpoint:
         self._require_owner(Capability.PORT_EXPOSURE, "A public port")
+        await self._confirm_ownership()
         return await self._driver.public_ports.expose(request.port)
 
     async def _enforce_policy(self, request: NetworkRequest) -> None:
