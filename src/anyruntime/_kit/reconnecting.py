@@ -201,7 +201,7 @@ class ReconnectingRuntime(ChannelRuntime):
             is_on_gvisor=self._guest_is_on_gvisor,
             proxy_port=self._networking.proxy_port,
             owner_number=self._harness_number,
-            owner_label=Owner.current().label(),
+            owner_label=Owner.current().label() if self._connects_to else None,
         )
         request = {
             "op": "remember",
@@ -253,7 +253,7 @@ class ReconnectingRuntime(ChannelRuntime):
         try:
             async with asyncio.timeout(seconds):
                 await self.__enter(await self._find_sandbox(sandbox))
-                record = await self.__claim()
+                record = await self.__claim(sandbox)
         except TimeoutError:
             raise SandboxUnreachable(
                 f"Sandbox {self.name} gave no answer in {seconds:g} s (`start_timeout`). "
@@ -276,7 +276,7 @@ class ReconnectingRuntime(ChannelRuntime):
         self.__resume_from_now(link)
         self._make_channel(link, number * STREAMS_OF_A_HARNESS + 1)
 
-    async def __claim(self) -> Record:
+    async def __claim(self, sandbox: SandboxInfo) -> Record:
         """Become the owner if there is none, and return the latest record."""
         record = await self.__recall()
         self.capabilities = frozenset(map(Capability, record.capabilities))
@@ -284,7 +284,7 @@ class ReconnectingRuntime(ChannelRuntime):
         timeout = record.connection["orphan_timeout"]
         timeout = timeout or (_ORPHAN_TIMEOUT if isinstance(self._link, ResumableLink) else None)
         self._beat_within(timeout)
-        gone_owner = record.owner_number if _has_owner_gone(self.name, record) else None
+        gone_owner = record.owner_number if _has_owner_gone(sandbox, record) else None
         answer = await self.__ask("claim", gone_owner=gone_owner, orphan_timeout=timeout)
         if answer.get("is_owner") is not True:
             return record
@@ -429,8 +429,9 @@ class ReconnectingRuntime(ChannelRuntime):
             resource.disown()
 
 
-def _has_owner_gone(sandbox: str, record: Record) -> bool:
+def _has_owner_gone(sandbox: SandboxInfo, record: Record) -> bool:
     """Over a network, the guest may not have noticed yet."""
-    if (owner := Owner.from_label(record.owner_label)) == Owner.current():
-        return (sandbox, record.owner_number) not in _held
+    owner = Owner.from_label(record.owner_label) if record.owner_label else sandbox._owner
+    if owner == Owner.current():
+        return (sandbox.name, record.owner_number) not in _held
     return bool(owner and owner.state() == "dead")

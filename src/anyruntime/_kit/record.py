@@ -24,7 +24,8 @@ class Record:
     is_on_gvisor: bool
     proxy_port: int
     owner_number: int
-    owner_label: str
+    owner_label: str | None
+    """The harness that has started the sandbox gives none, as the sandbox's labels name it."""
 
 
 def options_to_record(config: RuntimeConfig, **changes: object) -> dict[str, Any]:
