@@ -3,9 +3,13 @@
 import asyncio
 import os
 import shutil
+import signal
 import ssl
 import subprocess
 import sys
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 import trustme
@@ -13,6 +17,8 @@ import trustme
 import anyruntime as ar
 
 from ..support import leaks
+from ..support.cuts import work_through_cuts
+from ..support.relay import Relay
 from ..support.specs import DEBIAN, DOCKER
 from ..support.waiting import until
 
@@ -87,6 +93,13 @@ async def test_a_real_engine_builds_and_runs_over_tls(real_tls, tmp_path, engine
     async with ar.create(DOCKER, image=None, dockerfile=task) as rt:
         assert await rt.read_bytes("/data") == data
     engine.api.remove_image(rt._image_in_use())
+
+
+async def test_work_is_exact_through_cuts_of_tls(real_tls, main_engine, tmp_path):
+    async with Relay(lambda: urlsplit(main_engine.tls_host).port) as relay:
+        host = relay.url.replace("https", "tcp")
+        async with ar.create(DOCKER, docker_host=host, network="none") as rt:
+            await work_through_cuts(rt, relay.cut, tmp_path, cuts=5)
 
 
 def another_ca(folder):
@@ -179,9 +192,9 @@ async def test_precedence_is_the_docker_commands(proxy, monkeypatch, variables):
         await ar.create(DOCKER).start()
 
 
-@needs_cli
-async def test_ssh_runs_the_remote_docker_command(proxy, monkeypatch, tmp_path):
-    """The stand-in for ssh runs the command here."""
+@pytest.fixture
+def ssh_host(proxy, monkeypatch, tmp_path):
+    """The stand-in for ssh runs the command here, and notes its own arguments."""
     ssh = tmp_path / "ssh"
     ssh.write_text(
         f"#!{sys.executable} -S\nimport os, sys\n"
@@ -190,8 +203,27 @@ async def test_ssh_runs_the_remote_docker_command(proxy, monkeypatch, tmp_path):
     )
     ssh.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    assert await goes_through(proxy, docker_host=f"ssh://me@box.invalid:2222{proxy.socket}")
+    return f"ssh://me@box.invalid:2222{proxy.socket}"
+
+
+@needs_cli
+async def test_ssh_runs_the_remote_docker_command(proxy, ssh_host, tmp_path):
+    assert await goes_through(proxy, docker_host=ssh_host)
     assert "-l me -p 2222 -- box.invalid docker" in (tmp_path / "args").read_text()
+    await until(lambda: not leaks.descendants(os.getpid()))
+
+
+@needs_cli
+async def test_work_is_exact_though_ssh_dies(ssh_host, tmp_path):
+    def kill_ssh():
+        for pid in leaks.descendants(os.getpid()):
+            with suppress(OSError):
+                if b"dial-stdio" in Path(f"/proc/{pid}/cmdline").read_bytes():
+                    os.kill(pid, signal.SIGKILL)
+
+    async with ar.create(DOCKER, docker_host=ssh_host, network="none") as rt:
+        await work_through_cuts(rt, kill_ssh, tmp_path, cuts=5)
+    await leaks.removals()
     await until(lambda: not leaks.descendants(os.getpid()))
 
 

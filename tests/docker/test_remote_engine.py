@@ -11,7 +11,7 @@ from ..support import lingering
 from ..support.cuts import resumes_of, work_through_cuts
 from ..support.relay import EngineRelay
 from ..support.specs import BUSYBOX, DOCKER
-from ..support.waiting import allowing_for_load, started
+from ..support.waiting import allowing_for_load, have_ended, started, until
 
 pytestmark = pytest.mark.docker
 
@@ -66,3 +66,19 @@ async def test_the_cause_of_an_end_is_known_after_a_resume(engine, relay, spec):
 
 async def test_another_process_carries_on(harness, spec):
     await lingering.check_another_process_carries_on(harness, spec)
+
+
+async def test_a_visitor_that_falls_silent_is_given_up(relay, spec, monkeypatch):
+    """Its command's input then ends. It never knocks, as its own timeout is far off."""
+    monkeypatch.setattr("anyruntime._kit.reconnecting._ORPHAN_TIMEOUT", allowing_for_load(1))
+    async with ar.create(DOCKER, network="none") as owner:
+        async with await ar.connect(spec, owner.name, response_timeout=3600) as visitor:
+            reader = await visitor.spawn(["sh", "-c", "echo $$; exec cat"])
+            pid = (await anext(reader.stdout)).decode().strip()
+            assert not await have_ended(owner, pid)
+            relay.silence()
+            await until(lambda: have_ended(owner, pid))
+            relay.cut()
+            with pytest.raises(ar.SandboxUnreachable, match="gave us up"):
+                await reader.wait()
+        assert await owner.alive()

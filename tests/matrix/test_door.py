@@ -119,10 +119,11 @@ async def test_a_python_that_users_can_change_is_not_used(spec, plain, lingering
 
 
 @on_docker
-async def test_the_door_closes_once_users_can_change_its_python(spec, lingering):
+@pytest.mark.parametrize("part", ["/usr/lib/python3.*", "/etc/ld.so.cache"])
+async def test_the_door_closes_once_users_can_change_its_python(spec, lingering, part):
     async with ar.create(lingering) as rt:
         assert await exists(rt, DOOR_PYTHON)
-        await rt.shell("chown nobody /usr/lib/python3.*", check=True)
+        await rt.shell(f"chown nobody {part}", check=True)
 
         async def is_closed():
             return not await exists(rt, DOOR_PYTHON)

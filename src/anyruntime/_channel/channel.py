@@ -20,6 +20,7 @@ from .link import Link
 _TICKS_PER_TIMEOUT = 8
 _TICKS_BEFORE_PING = 2
 _TICKS_BEFORE_NEW_STREAM = 4
+DISMISSED = "its guest heard nothing from us for too long, and gave us up"
 
 
 class Channel:
@@ -228,7 +229,7 @@ class Channel:
                 self.end(reason)
             elif reason == "host_gone":
                 self._link._is_dismissed = True
-                self.give_up("its guest heard nothing from us for too long, and gave us up")
+                self.give_up(DISMISSED)
             else:
                 self.end("lost", f"its guest crashed ({printable(str(message.get('detail')), 80)})")
         else:

@@ -39,7 +39,7 @@ from .._guest import framing
 from . import commands, files
 from .boot import LOADER, PYTHON_OPTIONS, NoUsablePython, boot
 from .call import Refused
-from .channel import Channel, unreachable
+from .channel import DISMISSED, Channel, unreachable
 from .egress import Egress
 from .failures import translate
 from .link import Link
@@ -267,6 +267,8 @@ class ChannelRuntime(Runtime):
         return own
 
     async def _explain_end(self) -> SandboxError:
+        if self._link and self._link._is_dismissed:  # The guest runs, so no exit is to be awaited.
+            return unreachable(self.name, DISMISSED)
         end = await self._inspect_exit()
         if end.expiry:  # The goodbye is lost if we wrote to the closed stream before we read it.
             return gone(self.name, end.expiry)
