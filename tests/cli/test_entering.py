@@ -12,6 +12,7 @@ import pytest
 
 import anyruntime as ar
 
+from ..support.lingering import check_the_command_line_debugs_a_failure
 from ..support.reconnecting import (
     LONG,
     as_owner,
@@ -44,6 +45,11 @@ async def test_exec_passes_stdio_and_leaves_the_sandbox_running(spec, lingering,
     assert (b"no-such-user" in done.stderr, b"is kept" in done.stderr) == (True, False)
     async with await as_owner(spec, name) as rt:
         assert not await have_ended(rt, (await rt.read_text("/tmp/p")).strip())
+
+
+@on_reconnecting_backends
+async def test_a_failure_is_debugged_as_the_guide_shows(plain, tmp_path):
+    await check_the_command_line_debugs_a_failure(plain, tmp_path)
 
 
 @on_one_backend

@@ -94,8 +94,7 @@ async def test_a_failed_block_keeps_its_pod(namespace, spec):
 
 
 async def test_the_command_line_debugs_a_failure(namespace, spec, tmp_path):
-    where = "--on", "kubernetes", "--set", f"kubeconfig={spec.kubeconfig}"
-    await lingering.check_the_command_line_debugs_a_failure(spec, tmp_path, *where)
+    await lingering.check_the_command_line_debugs_a_failure(spec, tmp_path)
     assert pods(namespace.name) == []
 
 

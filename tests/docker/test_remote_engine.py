@@ -6,6 +6,7 @@ from contextlib import suppress
 import pytest
 
 import anyruntime as ar
+from anyruntime._channel.resumable_link import ResumableLink
 
 from ..support import lingering
 from ..support.cuts import resumes_of, work_through_cuts
@@ -30,6 +31,11 @@ def spec(relay):
 async def test_all_work_is_exact_through_cuts(relay, spec, tmp_path):
     async with ar.create(spec) as rt:
         await work_through_cuts(rt, relay.cut, tmp_path, cuts=20)
+
+
+async def test_only_a_remote_stream_is_kept_to_be_sent_again(spec):
+    async with ar.create(spec) as remote, ar.create(DOCKER, network="none") as local:
+        assert [isinstance(rt._link, ResumableLink) for rt in (remote, local)] == [True, False]
 
 
 async def test_a_stream_that_goes_silent_heals(relay, spec):

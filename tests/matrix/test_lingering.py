@@ -6,7 +6,7 @@ import gc
 import pytest
 
 import anyruntime as ar
-from anyruntime._core.keeping import is_worth_debugging
+from anyruntime._core.keeping import is_worth_debugging, way_to
 
 from ..support.reconnecting import (
     LONG,
@@ -135,6 +135,40 @@ async def test_a_failed_block_keeps_its_sandbox_and_says_how_to_enter(
     async with await ar.connect(spec, rt.name) as again:
         assert (again.is_owner, await again.read_text("evidence")) == (True, "here")
     await until_none_is_left(plain)
+
+
+@pytest.mark.parametrize(
+    ("config", "billed", "words"),
+    [
+        (ar.DockerConfig(start_timeout=5, docker_host=None), False, ""),
+        (
+            ar.DockerConfig(docker_host="ssh://a:pw@b:2"),
+            False,
+            "--on docker --set docker_host=ssh://a@b:2",
+        ),
+        (ar.PrimeConfig(api_key="secret", team_id="t"), True, "--on prime --set team_id=t"),
+    ],
+    ids=["local", "remote", "billed"],
+)
+def test_the_way_to_a_kept_sandbox_is_whole_and_holds_no_secret(config, billed, words):
+    assert way_to(config, billed) == words.split()
+
+
+@on_reconnecting_backends
+@pytest.mark.slow("prime", "docker")
+async def test_a_heartbeat_does_not_shorten_how_long_a_failed_block_is_kept(spec, plain):
+    async def beat():
+        while True:
+            await rt.set_lifetime(LONG)
+
+    with pytest.raises(KeyError):
+        async with ar.create(plain, linger=LONG / 2, keep_on_error=LONG) as rt:
+            beats = asyncio.gather(*(beat() for _ in range(4)), return_exceptions=True)
+            await rt.run(["true"])
+            raise KeyError
+    assert {*map(type, await beats)} == {ar.SandboxGone}
+    async with await ar.connect(spec, rt.name) as kept:
+        assert kept.config.linger == LONG
 
 
 @on_reconnecting_backends

@@ -1,13 +1,12 @@
 """What a sandbox keeps from one owner to the next: its options, its policy and its snapshots."""
 
 import asyncio
-import json
 import os
 
 import pytest
 
 import anyruntime as ar
-from anyruntime._kit.reconnecting import _plain
+from anyruntime._kit.record import options_to_record
 
 from ..support.reconnecting import (
     LONG,
@@ -270,5 +269,7 @@ _POD = {
     ids=lambda config: config.type,
 )
 def test_options_survive_as_json(config):
-    text = json.dumps(config._given(), default=_plain)
-    assert type(config)(**json.loads(text)) == config
+    recorded, access = options_to_record(config), config._options_for("access")
+    assert recorded.keys().isdisjoint(access)
+    callers = {name: value for name, value in config._given().items() if name in access}
+    assert type(config)(**recorded, **callers) == config

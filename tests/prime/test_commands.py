@@ -123,9 +123,17 @@ async def test_alive_asks_the_guest_and_opens_no_stream(restless, prime):
     await until(lambda: not streams(prime))
     assert await restless.alive() and restless._link._is_parked
     prime.inject("start", 502)
-    assert await restless.alive() and prime.requests("start")[-1]["fault"]
+    assert await restless.alive() and prime.requests("start")[-2]["fault"]
     await restless._driver.sandbox.client.execute_command(restless.id, ": > /go")
     assert await until_ended(restless) == "lost"
+
+
+async def test_a_vm_that_never_answers_is_not_alive_and_is_not_ended(prime):
+    async with ar.create(PRIME, response_timeout=allowing_for_load(2)) as rt:
+        await until(lambda: rt._link._is_parked)
+        prime.inject("start", 502, times=None, match="- beat")
+        assert not await rt.alive()
+        assert (await rt.run(["true"])).ok
 
 
 async def test_a_parked_sandbox_idles_out_by_itself_and_says_so(prime, monkeypatch):

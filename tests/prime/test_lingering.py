@@ -108,10 +108,29 @@ async def test_gc_takes_no_failure_for_the_end_of_a_guest(prime, spec, plain, ha
         assert await ar.gc(spec) == []
 
 
+async def test_a_guest_that_began_without_root_is_found(prime, spec, plain, harness, derive):
+    config = ar.create(plain, image=derive("USER nobody"), workdir="/tmp", linger="2d").config
+    prime.inject("start", 502, times=3, match="anyruntime-root-guest")
+    name = await orphan_of(harness, config)
+    assert await ar.gc(spec) == []
+    async with await as_owner(spec, name) as rt:
+        assert "user_switching" not in rt.capabilities
+
+
+async def test_a_sandbox_with_no_way_back_is_not_let_go_of(lingering):
+    async with ar.create(lingering) as rt:
+        await rt.shell("rm -r /var/lib/.anyruntime", check=True)
+        with pytest.raises(ar.Unsupported, match="Nobody could connect"):
+            await rt.detach()
+        assert (await rt.run(["true"])).ok
+
+
 async def test_gc_spares_one_that_is_paused(prime, spec, lingering, harness):
-    await orphan_of(harness, lingering)
+    name = await orphan_of(harness, lingering)
     prime.pause((await ar.list_sandboxes(spec))[0].id)
     assert (await ar.gc(spec), prime.sandboxes()[0]["status"]) == ([], "PAUSED")
+    with pytest.raises(ar.SandboxUnreachable, match="is paused"):
+        await ar.connect(spec, name)
 
 
 async def test_a_connect_that_the_platform_fails_can_be_repeated(prime, spec, lingering):

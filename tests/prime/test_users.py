@@ -55,6 +55,17 @@ async def test_a_copy_has_the_images_workdir_whatever_became_of_it(prime, derive
             assert copy.workdir == rt.workdir == "/srv/w"
 
 
+async def test_a_copy_that_cannot_reach_root_does_not_start_without(prime, derive):
+    async with ar.create(PRIME, image=derive("USER nobody"), workdir="/tmp") as rt:
+        prime.inject("start", 502, skip=1, times=3, match="anyruntime-root-guest")
+        with pytest.raises(ar.StartFailed):
+            await rt.fork(1)
+        prime.inject("start", 502, skip=2, times=3, match="anyruntime-root-guest")
+        (copy,) = await rt.fork(1)  # It has asked twice, and needs no more.
+        async with copy:
+            assert "user_switching" in copy.capabilities
+
+
 async def test_an_upload_follows_no_link_that_another_user_planted(rt, tmp_path):
     (tmp_path / "sub").mkdir()
     (tmp_path / "sub" / "f").write_text("new")

@@ -1,6 +1,8 @@
 """What a sandbox with `linger` must do on any backend, for those that need a setup of their own."""
 
 import os
+import re
+import shlex
 from contextlib import suppress
 from pathlib import Path
 
@@ -97,13 +99,14 @@ async def check_unclaimed_ones_go(harness, spec):
         await ar.connect(spec, name)
 
 
-async def check_the_command_line_debugs_a_failure(spec, folder, *where):
-    """This is the guide's example. `where` holds the options that lead to the backend."""
-    with pytest.raises(ZeroDivisionError):
+async def check_the_command_line_debugs_a_failure(spec, folder):
+    """This is the guide's example, with the options that the error's note gives."""
+    with pytest.raises(ZeroDivisionError) as caught:
         async with ar.create(spec, keep_on_error=600, env={"A": "a"}) as rt:
             await rt.write_text("log", "failed")
             raise ZeroDivisionError
-    name, data = rt.name, bytes(range(256)) * 4000
+    name, *where = shlex.split(re.search("`runtime attach (.*?)`", caught.value.__notes__[0])[1])
+    data = bytes(range(256)) * 4000
     script = 'cat; echo "$A $(id -un)" >&2; exit 7'
     done = runtime(
         "exec", name, *where, "-u", "nobody", "--", "sh", "-c", script, input=data, code=7

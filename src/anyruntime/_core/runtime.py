@@ -20,7 +20,7 @@ from .capabilities import Capability, parse_capabilities
 from .copies import start_copies
 from .endpoint import Endpoint
 from .errors import ConfigError, SandboxError, Unsupported, UnsupportedOption, WrongType, suggestion
-from .keeping import detached, is_worth_debugging, tell_how_to_enter
+from .keeping import detached, is_worth_debugging, tell_how_to_enter, way_to
 from .lifecycle import Lifecycle
 from .process import Job, Process, checked, input_bytes, run_to_completion
 from .provider import Provider
@@ -323,7 +323,7 @@ class Runtime(ABC):
             except SandboxError as failure:
                 events.log.warning("Sandbox %s may not have been kept. %s", self.name, failure)
             else:
-                tell_how_to_enter(self.name, self.config.type if self.billed else None, keep, error)
+                tell_how_to_enter(self.name, way_to(self.config, self.billed), keep, error)
         with self._lifecycle.logging_failed_removal():
             await self._lifecycle.stop(quietly=exc_type is not None)
 

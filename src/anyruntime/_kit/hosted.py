@@ -13,9 +13,10 @@ from .._channel.networking import Networking
 from .._channel.parking_link import ParkingLink
 from .._channel.runtime import Door
 from .._core.config import RuntimeConfig
-from .._core.errors import BackendUnavailable, SandboxError, SandboxGone, SandboxUnreachable
+from .._core.errors import AuthError, BackendUnavailable, SandboxError, SandboxUnreachable
 from .._core.loop_end import AtLoopEnd
 from .._core.requests import NetworkRequest
+from .._core.retries import retrying
 from .._core.tasks import as_tasks
 from .._guest.framing import door_address
 from .reconnecting import ReconnectingRuntime
@@ -37,6 +38,11 @@ _SAY = (
 def _saying(sandbox: str, words: str) -> tuple[str, ...]:
     addresses = {"as_user": door_address(1, sandbox), "as_root": door_address(0, sandbox)}
     return *PYTHON_OPTIONS, "-c", _SAY.format(**addresses, line=f"- {words}\n".encode())
+
+
+def _is_transient(error: BaseException) -> bool:
+    is_outage = isinstance(error, SandboxUnreachable | BackendUnavailable)
+    return is_outage and not isinstance(error, AuthError)
 
 
 class HostedRuntime(ReconnectingRuntime):
@@ -106,12 +112,22 @@ class HostedRuntime(ReconnectingRuntime):
     async def _alive(self) -> bool:
         """No stream is opened for a guest with no news, as failing to would end the sandbox."""
         if isinstance(link := self._link, ParkingLink) and link._is_parked:
+            ask = retrying(_is_transient, pause=0.2, longest=2)
             try:
-                if not await self._run_python(self.__say("beat", *link.counts)):
-                    return True
-            except SandboxError as error:  # A request that fails says nothing of the sandbox.
-                return not isinstance(error, SandboxGone)
+                async with asyncio.timeout(self.config.response_timeout):
+                    if not await ask(self._run_python, self.__say("beat", *link.counts)):
+                        return True
+            except (SandboxError, TimeoutError):
+                return False
         return await super()._alive()
+
+    async def _is_door_shut(self) -> bool:
+        """The guest cannot know whether the Python of our hooks is still there."""
+        if await super()._is_door_shut():
+            return True
+        with suppress(SandboxUnreachable, BackendUnavailable):
+            return await self._run_python(self._ask_args()) == self.NO_GUEST
+        return False
 
     async def _change_policy(self, request: NetworkRequest) -> None:
         async with self._kept_awake():

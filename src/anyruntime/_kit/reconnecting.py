@@ -296,9 +296,11 @@ class ReconnectingRuntime(ChannelRuntime):
         return record
 
     def __take_record(self, record: Record) -> None:
+        assert self._link
         try:
             config = type(self.config)(**{**record.options, **self.config._given()})
-        except ConfigError as error:
+            connection = Connection(link=self._link, **record.connection)
+        except (ConfigError, TypeError) as error:
             raise Unsupported(
                 f"Sandbox {self.name} cannot be entered with this backend or version: {error}"
             ) from None
@@ -310,8 +312,7 @@ class ReconnectingRuntime(ChannelRuntime):
         # A proxy of a visitor's own would stay open after the owner had tightened the policy.
         egress = self._egress if self.is_owner and not self._is_vm else None
         self._networking = Networking(self._current_channel, egress, record.proxy_port)
-        assert self._link
-        self._take_connection(Connection(link=self._link, **record.connection))
+        self._take_connection(connection)
 
     async def __take_over(self) -> None:
         for resource in self._sandbox_resources():
@@ -360,8 +361,11 @@ class ReconnectingRuntime(ChannelRuntime):
 
     # Leaving.
 
+    async def _is_door_shut(self) -> bool:
+        return bool((await self.__ask("check_door")).get("is_shut"))
+
     async def _check_way_back(self) -> None:
-        if self.is_owner and (await self.__ask("check_door")).get("is_shut"):
+        if self.is_owner and await self._is_door_shut():
             raise Unsupported(
                 f"Nobody could connect to sandbox {self.name} again: its Python has been removed, "
                 "or users other than root can now change it. Finish its work with this runtime."

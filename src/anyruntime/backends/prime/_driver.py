@@ -14,17 +14,7 @@ from ..utils import retrying
 from ._account import Account, Credentials
 from ._config import PrimeConfig
 from ._network import PublicPorts
-from ._programs import (
-    PREAMBLE,
-    SAFE_ENV,
-    SURVEY,
-    WHO,
-    Launcher,
-    Survey,
-    has_root_guest,
-    is_root,
-    parse_stored,
-)
+from ._programs import PREAMBLE, SAFE_ENV, SURVEY, WHO, Launcher, Survey, Who, parse_stored
 from ._provisioning import wait_until_running
 from ._resources import SandboxResource
 from ._sandbox import Sandbox
@@ -69,7 +59,10 @@ class Driver:
         self._account = await Account.acquire(self._credentials)
         self.resource.id, self.resource.has_network = listed.id, True
         self._stand_for(self._account, listed.id)
-        self.launcher = await self._ask_for_user()
+        default = await self._who()
+        self.launcher = Launcher(is_root=default.is_root, account=None)
+        if default.sees_root_guest:  # A guest that has started without root is not found by it.
+            self.launcher = await self._choose_user(default)
 
     def _stand_for(self, account: Account, sandbox_id: str) -> None:
         self.sandbox = Sandbox(account, sandbox_id, self._name, self._config, self._on_end)
@@ -90,21 +83,17 @@ class Driver:
 
         They may also have moved its WORKDIR. So both are read from where its source put them.
         """
-        stored = None
+        stored = launcher = None
         if self._config.snapshot:
-            launcher = await self._ask_for_user()
+            launcher = await self._choose_user(await self._who())
             stored = parse_stored(
                 (await self._execute(launcher.show_stored(), launcher.account))[1]
             )
         said = (await self._execute(SURVEY, env={} if stored is None else None))[1]
         if not (survey := Survey.parse(said)):
             raise StartFailed(f"The bash of sandbox {self._name} does not work. Check its image.")
-        self.launcher = await self._choose_user(survey.uid == 0)
+        self.launcher = launcher or await self._choose_user(Who(is_root=survey.uid == 0))
         return survey if stored is None else survey.with_own_values(stored)
-
-    async def _ask_for_user(self) -> Launcher:
-        said = (await self._execute(WHO))[1]
-        return await self._choose_user(is_root(said), needs_root=has_root_guest(said))
 
     async def keep_awake(self) -> None:
         while True:
@@ -112,17 +101,21 @@ class Driver:
             with suppress(SandboxUnreachable):
                 await self._execute(":")
 
-    async def _choose_user(self, default_is_root: bool, needs_root: bool = False) -> Launcher:
-        """The image may have no account for root, and the platform may ignore the request.
+    async def _who(self, user: str | None = None) -> Who:
+        return Who.parse((await self._execute(WHO, user))[1])
 
-        Its refusal looks like any failed request, so one is not taken for an answer.
+    async def _choose_user(self, default: Who) -> Launcher:
+        """Try for root, if the default user is another.
+
+        The image may have no account for root, and the platform may ignore the request. A refusal
+        looks like any failed request, so it is believed only if it lasts and root has never run.
         """
-        if not default_is_root:
+        if not default.is_root:
             retry = retrying(SandboxUnreachable, attempts=3, pause=0.2)
-            with nullcontext() if needs_root else suppress(SandboxUnreachable):
-                if is_root((await retry(self._execute, WHO, "root"))[1]):
+            with nullcontext() if default.sees_root_guest else suppress(SandboxUnreachable):
+                if (await retry(self._who, "root")).is_root:
                     return Launcher(is_root=True, account="root")
-        return Launcher(is_root=default_is_root, account=None)
+        return Launcher(is_root=default.is_root, account=None)
 
     async def start_guest(
         self, python_args: Sequence[str], survey: Survey, python: bytes = b""

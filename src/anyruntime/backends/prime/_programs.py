@@ -106,14 +106,17 @@ def parse_stored(text: str) -> dict[str, str] | None:
     return None
 
 
-def is_root(said: str) -> bool:
-    """Read the output of WHO."""
-    return said.endswith(f"{_MARK} 0\n")
+@dataclass(frozen=True, kw_only=True)
+class Who:
+    """What WHO has found out."""
 
+    is_root: bool
+    sees_root_guest: bool = False
+    """Whether a guest has run as root on this disk."""
 
-def has_root_guest(said: str) -> bool:
-    """Read from the output of WHO whether a guest has run as root on this disk."""
-    return _HAS_ROOT_GUEST in said
+    @classmethod
+    def parse(cls, text: str) -> Who:
+        return cls(is_root=text.endswith(f"{_MARK} 0\n"), sees_root_guest=_HAS_ROOT_GUEST in text)
 
 
 @dataclass(frozen=True)
@@ -141,8 +144,9 @@ class Launcher:
         """With no copy of Python, nobody can reach the guest again, so it counts as ended.
 
         bash's own 127 would not show that, as the loader also gives it when memory is short.
+        A user who cannot look in /var/lib may have been taken for the guest's by mistake.
         """
-        check = f"[[ -e {self.folder}/loader ]] || exit {HostedRuntime.NO_GUEST}"
+        check = f"[[ -e {self.folder}/loader || ! -x /var/lib ]] || exit {HostedRuntime.NO_GUEST}"
         return f"{check}; {self.python(python_args)}"
 
     def show_exit(self, ask_args: Sequence[str]) -> str:

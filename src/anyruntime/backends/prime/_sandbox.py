@@ -44,7 +44,7 @@ class Sandbox:
         self.account, self.client = account, account.client
         self.id, self.name, self.config = sandbox_id, name, config
         self.ended: SandboxGone | None = None
-        self.is_being_deleted = False
+        self.is_being_deleted = self._is_paused = False
         self._on_end = on_end
         self._interrupts: set[asyncio.Timeout] = set()
         self._settled = asyncio.Event()
@@ -108,6 +108,8 @@ class Sandbox:
             await self.check_running()
         if self.ended:
             return copy.copy(self.ended)
+        if self._is_paused:
+            return SandboxUnreachable(f"Sandbox {self.name} is paused. Resume it on Prime first.")
         return SandboxUnreachable(f"A call to sandbox {self.name} failed: {cause}. Try again.")
 
     async def set_lifetime(self, seconds: float) -> None:
@@ -132,6 +134,7 @@ class Sandbox:
             said = found.error_message or found.termination_reason or found.error_type
             cause = self.account.redact(f"Prime reports {said or found.status}")
             self.end(gone(self.name, _reason(found), cause))
+        self._is_paused = found.status == "PAUSED"
         return found.status == "RUNNING"
 
 
