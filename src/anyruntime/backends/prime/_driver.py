@@ -61,7 +61,7 @@ class Driver:
         self._stand_for(self._account, listed.id)
         default = await self._who()
         self.launcher = Launcher(is_root=default.is_root, account=None)
-        if default.sees_root_guest:  # A guest that has started without root is not found by it.
+        if default.sees_root_guest:  # Otherwise the guest began as the default user, and stays so.
             self.launcher = await self._choose_user(default)
 
     def _stand_for(self, account: Account, sandbox_id: str) -> None:
