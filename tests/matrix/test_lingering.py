@@ -6,6 +6,7 @@ import gc
 import pytest
 
 import anyruntime as ar
+from anyruntime._cli.options import configure, parse_overrides
 from anyruntime._core.keeping import is_worth_debugging, way_to
 
 from ..support.reconnecting import (
@@ -147,11 +148,24 @@ async def test_a_failed_block_keeps_its_sandbox_and_says_how_to_enter(
             "--on docker --set docker_host=ssh://a@b:2",
         ),
         (ar.PrimeConfig(api_key="secret", team_id="t"), True, "--on prime --set team_id=t"),
+        (ar.DockerConfig(docker_host="a:pw@b:2"), False, "--on docker --set docker_host=a@b:2"),
     ],
-    ids=["local", "remote", "billed"],
+    ids=["local", "remote", "billed", "no_scheme"],
 )
 def test_the_way_to_a_kept_sandbox_is_whole_and_holds_no_secret(config, billed, words):
     assert way_to(config, billed) == words.split()
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        ar.DockerConfig(docker_host="unix:///run/a:b@c/docker.sock"),
+        *(ar.KubernetesConfig(context=name) for name in ("oidc:al@prod", "[prod] é", '"a\\b')),
+    ],
+)
+def test_the_command_line_reads_the_way_to_a_kept_sandbox_back(config):
+    _, backend, _, setting = way_to(config, billed=True)
+    assert configure(backend, parse_overrides(None, [setting])) == config
 
 
 @on_reconnecting_backends

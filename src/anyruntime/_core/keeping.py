@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import re
 import shlex
-from typing import TypeGuard
+from typing import TYPE_CHECKING, TypeGuard
 
-from .config import RuntimeConfig
 from .errors import SandboxGone, printable
 from .events import log
 
+if TYPE_CHECKING:
+    from .config import RuntimeConfig
+
 _INTERRUPTS = (asyncio.CancelledError, KeyboardInterrupt, SystemExit, GeneratorExit)
-_PASSWORD = re.compile(r":[^/]*@")
-_OF_ANY_BACKEND = RuntimeConfig._options_for("access")
 
 
 def is_worth_debugging(error: object) -> TypeGuard[BaseException]:
@@ -25,12 +26,22 @@ def is_worth_debugging(error: object) -> TypeGuard[BaseException]:
 
 def way_to(config: RuntimeConfig, billed: bool) -> list[str]:
     """Return the command line's options that lead to a sandbox of this config, with no secret."""
+    from .config import RuntimeConfig  # `import anyruntime` must not load pydantic.
+
+    of_backend = {*config._options_for("access")} - {*RuntimeConfig._options_for("access")}
     fields, words = type(config).model_fields, []
     for name, value in sorted(config._given().items()):
-        is_of_backend = name in config._options_for("access") and name not in _OF_ANY_BACKEND
-        if is_of_backend and fields[name].repr and value != fields[name].default:
-            words += ["--set", _PASSWORD.sub("@", f"{name}={value}")]
+        if name in of_backend and fields[name].repr and value != fields[name].default:
+            words += ["--set", _setting(name, str(value))]
     return ["--on", config.type, *words] if billed or words else []
+
+
+def _setting(name: str, text: str) -> str:
+    """Leave out a URL's password. An engine's address is a URL that may lack its scheme."""
+    scheme = r"(?:[\w+]+://)" + ("?" if name.endswith("_host") else "")
+    text = re.sub(rf"^(\s*{scheme}[^/:]*):[^/]*@", r"\1@", text)
+    is_read_as_toml = text.lstrip().startswith(("[", "{", '"'))
+    return f"{name}={json.dumps(text, ensure_ascii=False) if is_read_as_toml else text}"
 
 
 def tell_how_to_enter(name: str, way: list[str], seconds: float, error: BaseException) -> None:
