@@ -1,6 +1,7 @@
 """What is particular to a guest in one of Prime's VMs."""
 
 import asyncio
+import time
 
 import pytest
 
@@ -134,6 +135,20 @@ async def test_a_vm_that_never_answers_is_not_alive_and_is_not_ended(prime):
         prime.inject("start", 502, times=None, match="- beat")
         assert not await rt.alive()
         assert (await rt.run(["true"])).ok
+
+
+async def test_a_blocked_loop_does_not_make_a_vm_seem_dead(prime, monkeypatch):
+    seconds = allowing_for_load(2)
+    async with ar.create(PRIME, response_timeout=seconds) as rt:
+        await until(lambda: rt._link._is_parked)
+        run_python = rt._driver.run_python
+
+        async def with_a_stall(args):
+            asyncio.get_running_loop().call_soon(time.sleep, seconds * 1.2)
+            return await run_python(args)
+
+        monkeypatch.setattr(rt._driver, "run_python", with_a_stall)
+        assert await rt.alive()
 
 
 async def test_a_parked_sandbox_idles_out_by_itself_and_says_so(prime, monkeypatch):

@@ -88,8 +88,12 @@ async def orphan_of(harness, config, script=":"):
 
 @pytest.mark.parametrize(
     ("option", "script"),
-    [("keep_on_error", ":"), ("linger", "rm -r /var/lib/.anyruntime")],
-    ids=["guest_ends", "no_way_in"],
+    [
+        ("keep_on_error", ":"),
+        ("linger", "rm -r /var/lib/.anyruntime"),
+        ("linger", "rm -r /var/lib"),
+    ],
+    ids=["guest_ends", "no_way_in", "no_var_lib"],
 )
 async def test_gc_takes_one_that_prime_would_never_end(spec, plain, harness, option, script):
     config = ar.create(plain, **{option: "2d"}, idle_timeout=None).config
@@ -115,6 +119,29 @@ async def test_a_guest_that_began_without_root_is_found(prime, spec, plain, harn
     assert await ar.gc(spec) == []
     async with await as_owner(spec, name) as rt:
         assert "user_switching" not in rt.capabilities
+
+
+async def test_gc_takes_no_silence_of_bash_for_an_answer(prime, spec, plain, harness, monkeypatch):
+    await orphan_of(harness, ar.create(plain, linger="2d").config)
+    monkeypatch.setattr("anyruntime.backends.prime._driver.WHO", "exit 137")
+    assert (await ar.gc(spec), len(prime.sandboxes())) == ([], 1)
+
+
+async def test_a_root_guest_that_the_default_user_cannot_see_is_found(spec, plain, derive):
+    options = {"image": derive("USER nobody"), "workdir": "/tmp", "linger": "2d"}
+    async with ar.create(plain, **options) as first:
+        await first.run(["chmod", "700", "/var/lib"], user="root", check=True)
+        await first.detach()
+    async with await as_owner(spec, first.name) as rt:
+        assert (await rt.run(["id", "-u"], user="root")).stdout == "0\n"
+
+
+async def test_a_quiet_sandbox_with_no_way_back_is_not_let_go_of(lingering):
+    async with ar.create(lingering, response_timeout=allowing_for_load(2)) as rt:
+        await rt.shell("rm -r /var/lib/.anyruntime", check=True)
+        await until(lambda: rt._link._is_parked)
+        with pytest.raises(ar.Unsupported, match="Nobody could connect"):
+            await rt.detach()
 
 
 async def test_a_sandbox_with_no_way_back_is_not_let_go_of(lingering):

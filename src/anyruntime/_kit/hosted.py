@@ -17,7 +17,7 @@ from .._core.errors import AuthError, BackendUnavailable, SandboxError, SandboxU
 from .._core.loop_end import AtLoopEnd
 from .._core.requests import NetworkRequest
 from .._core.retries import retrying
-from .._core.tasks import as_tasks
+from .._core.tasks import as_tasks, until_done, within
 from .._guest.framing import door_address
 from .reconnecting import ReconnectingRuntime
 
@@ -112,22 +112,29 @@ class HostedRuntime(ReconnectingRuntime):
     async def _alive(self) -> bool:
         """No stream is opened for a guest with no news, as failing to would end the sandbox."""
         if isinstance(link := self._link, ParkingLink) and link._is_parked:
-            ask = retrying(_is_transient, pause=0.2, longest=2)
-            try:
-                async with asyncio.timeout(self.config.response_timeout):
-                    if not await ask(self._run_python, self.__say("beat", *link.counts)):
+            async with as_tasks(self.__has_news(*link.counts)) as (asking,):
+                if not await within(self.config.response_timeout, lambda: until_done(asking)):
+                    return False
+                try:
+                    if not asking.result():
                         return True
-            except (SandboxError, TimeoutError):
-                return False
+                except SandboxError:
+                    return False
         return await super()._alive()
 
+    async def __has_news(self, received: int, sent: int) -> bool:
+        retry = retrying(_is_transient, pause=0.2, longest=2)
+        return bool(await retry(self._run_python, self.__say("beat", received, sent)))
+
     async def _is_door_shut(self) -> bool:
-        """The guest cannot know whether the Python of our hooks is still there."""
-        if await super()._is_door_shut():
-            return True
+        """The guest cannot know whether the Python of our hooks is still there.
+
+        That is tried first, as without it no stream can be opened to ask the guest.
+        """
         with suppress(SandboxUnreachable, BackendUnavailable):
-            return await self._run_python(self._ask_args()) == self.NO_GUEST
-        return False
+            if await self._run_python(self._ask_args()) == self.NO_GUEST:
+                return True
+        return await super()._is_door_shut()
 
     async def _change_policy(self, request: NetworkRequest) -> None:
         async with self._kept_awake():

@@ -368,7 +368,7 @@ class ReconnectingRuntime(ChannelRuntime):
         if self.is_owner and await self._is_door_shut():
             raise Unsupported(
                 f"Nobody could connect to sandbox {self.name} again: its Python has been removed, "
-                "or users other than root can now change it. Finish its work with this runtime."
+                "or users other than root can now change it. This runtime is still its owner."
             )
 
     async def _prepare_to_leave(self, linger: float | None) -> None:

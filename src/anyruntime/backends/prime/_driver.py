@@ -60,9 +60,9 @@ class Driver:
         self.resource.id, self.resource.has_network = listed.id, True
         self._stand_for(self._account, listed.id)
         default = await self._who()
-        self.launcher = Launcher(is_root=default.is_root, account=None)
-        if default.sees_root_guest:  # Otherwise the guest began as the default user, and stays so.
-            self.launcher = await self._choose_user(default)
+        # A guest that began as the default user stays so, even if root can be had by now.
+        root = None if default.sees_root_guest is False else await self._try_root(default)
+        self.launcher = _launcher(default, as_root=bool(root and root.sees_root_guest))
 
     def _stand_for(self, account: Account, sandbox_id: str) -> None:
         self.sandbox = Sandbox(account, sandbox_id, self._name, self._config, self._on_end)
@@ -102,10 +102,16 @@ class Driver:
                 await self._execute(":")
 
     async def _who(self, user: str | None = None) -> Who:
-        return Who.parse((await self._execute(WHO, user))[1])
+        code, said = await self._execute(WHO, user)
+        if not (who := Who.parse(said)):
+            raise await self.sandbox.explain(f"its bash exited with code {code} and gave no answer")
+        return who
 
     async def _choose_user(self, default: Who) -> Launcher:
-        """Try for root, if the default user is another.
+        return _launcher(default, as_root=bool(await self._try_root(default)))
+
+    async def _try_root(self, default: Who) -> Who | None:
+        """Return root's answer, if the default user is another and root can be had.
 
         The image may have no account for root, and the platform may ignore the request. A refusal
         looks like any failed request, so it is believed only if it lasts and root has never run.
@@ -113,9 +119,9 @@ class Driver:
         if not default.is_root:
             retry = retrying(SandboxUnreachable, attempts=3, pause=0.2)
             with nullcontext() if default.sees_root_guest else suppress(SandboxUnreachable):
-                if (await retry(self._who, "root")).is_root:
-                    return Launcher(is_root=True, account="root")
-        return Launcher(is_root=default.is_root, account=None)
+                root: Who = await retry(self._who, "root")
+                return root if root.is_root else None
+        return None
 
     async def start_guest(
         self, python_args: Sequence[str], survey: Survey, python: bytes = b""
@@ -197,3 +203,7 @@ class Driver:
         finally:
             if account:
                 await account.release()
+
+
+def _launcher(default: Who, *, as_root: bool) -> Launcher:
+    return Launcher(is_root=as_root or default.is_root, account="root" if as_root else None)

@@ -30,8 +30,11 @@ usual_gid() (PATH=/usr/bin:/bin; id -g "$(id -un)")
 printf '\\0{_MARK}\\0%s\\0%s\\0%s\\0%s\\0' "$EUID" "$GROUPS" "$(usual_gid)" "$PWD"
 while IFS= read -rd '' pair; do printf '%s\\0' "$pair"; done </proc/$$/environ
 """
-_HAS_ROOT_GUEST = "anyruntime-root-guest"
-WHO = f'[[ -e {_ROOTS_FOLDER} ]] && echo {_HAS_ROOT_GUEST}; echo "{_MARK} $EUID"'
+_CANNOT_LOOK = "( -d /var/lib && ! -x /var/lib )"
+WHO = f"""
+seen=no; [[ {_CANNOT_LOOK} ]] && seen=unknown; [[ -e {_ROOTS_FOLDER} ]] && seen=yes
+echo "anyruntime-root-guest $seen {_MARK} $EUID"
+"""
 PREAMBLE = rb"[^\0]*"
 """bash may print anything as it starts, if the image sets BASH_ENV."""
 
@@ -111,12 +114,14 @@ class Who:
     """What WHO has found out."""
 
     is_root: bool
-    sees_root_guest: bool = False
-    """Whether a guest has run as root on this disk."""
+    sees_root_guest: bool | None = False
+    """Whether a guest has run as root on this disk. It is None if this user cannot look."""
 
     @classmethod
-    def parse(cls, text: str) -> Who:
-        return cls(is_root=text.endswith(f"{_MARK} 0\n"), sees_root_guest=_HAS_ROOT_GUEST in text)
+    def parse(cls, text: str) -> Who | None:
+        if not (said := re.search(rf" (yes|no|unknown) {_MARK} ([0-9]+)\n\Z", text)):
+            return None
+        return cls(is_root=said[2] == "0", sees_root_guest={"yes": True, "no": False}.get(said[1]))
 
 
 @dataclass(frozen=True)
@@ -146,8 +151,8 @@ class Launcher:
         bash's own 127 would not show that, as the loader also gives it when memory is short.
         A user who cannot look in /var/lib may have been taken for the guest's by mistake.
         """
-        check = f"[[ -e {self.folder}/loader || ! -x /var/lib ]] || exit {HostedRuntime.NO_GUEST}"
-        return f"{check}; {self.python(python_args)}"
+        may_have_copy = f"[[ -e {self.folder}/loader || {_CANNOT_LOOK} ]]"
+        return f"{may_have_copy} || exit {HostedRuntime.NO_GUEST}; {self.python(python_args)}"
 
     def show_exit(self, ask_args: Sequence[str]) -> str:
         """It prints the guest's exit code, if that is known, and exits as `ask_args` do."""

@@ -104,6 +104,7 @@ class Sandbox:
 
     async def explain(self, cause: str) -> SandboxError:
         """Return the error for a failed call, after asking Prime whether the sandbox has ended."""
+        self._is_paused = False
         with suppress(BackendUnavailable):
             await self.check_running()
         if self.ended:
