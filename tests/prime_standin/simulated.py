@@ -51,7 +51,7 @@ class SimulatedGuest:
         elif text == "echo 'sandbox ready'":
             stdout = b"sandbox ready\n"
         elif "anyruntime-survey $EUID" in text:
-            stdout = b"anyruntime-survey 0\n"
+            stdout = b"anyruntime-root-guest no anyruntime-survey 0\n"
         elif "anyruntime-survey" in text:
             stdout = SURVEY
         elif guest.exit_code and not command.launch:
