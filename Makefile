@@ -123,10 +123,18 @@ frameworks: $(INSTALLED)
 # Another project, in an environment of its own. It gets our Python, so that timings compare.
 ENV_PYTHON = $(BIN)/python
 .tools/envs/harbor/installed: ENV_PYTHON = $(or $(ANYRUNTIME_TEST_PYTHON312),3.12)
-.tools/envs/%/installed: tests/environments/%.txt | $(INSTALLED)
+.tools/envs/%/installed: tests/environments/%.txt tests/environments/%.lock | $(INSTALLED)
 	$(BIN)/uv venv --quiet --clear --no-project --python $(ENV_PYTHON) $(@D)
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) --requirements $<
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) --requirements $< \
+		--constraints $(<:.txt=.lock)
 	@touch $@
+
+# Pins all that those projects depend on, as a new release of any of it can break them.
+.PHONY: locks
+locks: $(INSTALLED)
+	$(foreach file,$(wildcard tests/environments/*.txt),$(BIN)/uv pip compile --quiet --universal \
+		--python-version $(if $(findstring harbor,$(file)),3.12,3.11) --no-header --no-annotate \
+		--no-emit-package anyruntime --output-file $(file:.txt=.lock) $(file) &&) true
 
 $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed. Name one, as in: make PYTHON=python3.12")'
