@@ -49,7 +49,12 @@ async def each(items, action, at_once):
 
 
 async def median_ms(actions):
-    return 1000 * statistics.median([(await timed(action))[0] for action in actions])
+    """Each is timed alone: the removal that follows a stop would slow the next one, by chance."""
+    times = []
+    for action in actions:
+        times.append((await timed(action))[0])
+        await leaks.removals()
+    return 1000 * statistics.median(times)
 
 
 class Crowd:
@@ -136,7 +141,6 @@ class Crowd:
                 stack.push_async_callback(rt.stop)
             start = await median_ms(rt.start for rt in extra)
             stop = await median_ms(rt.stop for rt in extra)
-        await leaks.removals()
         count = len(self._alive)
         batch = await self._grow(count + BATCH)
         seconds, _ = await timed(lambda: self._shrink(count))
