@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from anyruntime.backends import OwnedResource
+from anyruntime.backends.utils import SharedClient
 
 
 class Refused(Exception):
@@ -39,3 +40,18 @@ class File(OwnedResource):
 
     def _was_refused(self, error):
         return isinstance(error, Refused)
+
+
+class Client(SharedClient):
+    async def _open(self): ...
+    async def _close(self): ...
+
+
+class RemoteFile(File):
+    """Each try needs a client, as an engine's resource does."""
+
+    pauses = (0, 0)
+
+    async def _delete(self):
+        async with Client.using("key"):
+            return await super()._delete()

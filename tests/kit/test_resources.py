@@ -19,7 +19,7 @@ from anyruntime._kit import background, resources
 from ..support import leaks
 from ..support.frameworks import ENVIRONMENTS
 from ..support.waiting import until
-from .files import File, Refused
+from .files import File, Refused, RemoteFile
 
 ROOT = str(Path(__file__).parents[2])
 PYTHON312 = ENVIRONMENTS / "harbor/bin/python"  # It has our dependencies too.
@@ -367,6 +367,23 @@ def test_an_event_loop_that_ends_waits_for_a_removal_in_the_background(tmp_path)
 
     file = asyncio.run(main())
     assert (file.path.exists(), leaks.is_watched(file.name)) == (False, False)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_removals_that_share_a_client_are_finished_whenever_their_loop_ends(tmp_path, count):
+    async def main(turns):
+        files = [RemoteFile(tmp_path / str(n), [ConnectionError()] * 3) for n in range(count)]
+        for file in files:
+            await file.create(file.touch)
+        for file in files:
+            await file.remove_in_background()
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        return files
+
+    for turns in range(40):
+        files = asyncio.run(main(turns))
+        assert [file.name for file in files if file.path.exists() or file.is_owned] == [], turns
 
 
 async def test_a_removal_in_the_background_that_fails_is_logged_and_stays_owned(tmp_path, caplog):

@@ -74,8 +74,11 @@ class SharedClient(ABC, Generic[K]):
     @classmethod
     async def acquire(cls, key: K) -> Self:
         """Return the open client for this key. The caller must `release` it once."""
-        client: Self = _clients.get((cls, asyncio.get_running_loop(), key)) or cls(key)
-        _clients[client.__entry] = client
+        client: Self | None = _clients.get((cls, asyncio.get_running_loop(), key))
+        # A loop that ends cancels an opening, and the removals that it waits for need a new one.
+        if client is None or client.__opening.cancelling():
+            client = cls(key)
+            _clients[client.__entry] = client
         client.__users += 1
         async with on_failure(client.release):
             await uninterrupted(client.__opening)
