@@ -158,7 +158,7 @@ def pytest_runtest_protocol(item):
 
 
 @pytest.fixture(autouse=True)
-def leaves_nothing(request, scratch_root):
+def leaves_nothing(request, scratch_root, caplog):
     engine = (
         request.getfixturevalue("engine") if request.node.get_closest_marker("docker") else None
     )
@@ -168,7 +168,9 @@ def leaves_nothing(request, scratch_root):
     yield
     leaks.wait_for_removals()
     leaks.wait_for_watchdogs(scratch_root, before)
-    assert leaks.snapshot(scratch_root, engine) - before == set()
+    left = leaks.snapshot(scratch_root, engine) - before
+    records = [*caplog.get_records("call"), *caplog.get_records("teardown")]
+    assert not left, f"{left} stayed. The log ends: {[r.getMessage() for r in records[-3:]]}"
 
 
 @pytest.fixture(scope="session")

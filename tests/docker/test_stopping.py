@@ -8,6 +8,7 @@ import pytest
 
 import anyruntime as ar
 from anyruntime._engine import container, trials
+from anyruntime._kit import resources
 
 from ..support import leaks
 from ..support.specs import BARE_DOCKER, DOCKER, source_of
@@ -80,8 +81,11 @@ async def test_a_failed_removal_is_raised_while_anything_may_live(proxy, local, 
 
 
 @pytest.mark.usefixtures("patience")
-async def test_a_failed_removal_of_the_dead_is_logged_and_tried_again(proxy, local, caplog):
-    proxy.fail(REMOVE, 500, times=1)
+async def test_a_failed_removal_of_the_dead_is_logged_and_tried_again(
+    proxy, local, caplog, monkeypatch
+):
+    monkeypatch.setattr(resources, "_RETRY_TIME_IN_BACKGROUND", 60)
+    proxy.fail(REMOVE, 500, times=3)
     async with ar.create(local) as dead:
         pass
     await leaks.removals()

@@ -30,6 +30,12 @@ def one_look(monkeypatch):
     monkeypatch.setattr(resources, "_LOOKS_WHEN_IN_DOUBT", 1)
 
 
+@pytest.fixture(autouse=True)
+def every_try_in_the_background(monkeypatch):
+    """Their number must not depend on how busy the machine is."""
+    monkeypatch.setattr(resources, "_RETRY_TIME_IN_BACKGROUND", 60)
+
+
 async def made(path, *errors, **options):
     await (file := File(path, errors, **options)).create(file.touch)
     return file
@@ -358,15 +364,16 @@ async def test_the_backlog_spares_a_resource_that_took_over_a_name_meanwhile(tmp
     await others[0].remove()
 
 
-def test_an_event_loop_that_ends_waits_for_a_removal_in_the_background(tmp_path):
+@pytest.mark.parametrize("errors", [[ConnectionError()] * 3, [KeyError()] * 2])
+def test_an_event_loop_that_ends_waits_for_a_removal_in_the_background(tmp_path, errors, caplog):
     async def main():
-        file = await made(tmp_path / "f", *[ConnectionError()] * 3)
+        file = await made(tmp_path / "f", *errors)
         await file.remove_in_background()
         assert file.path.exists()
         return file
 
     file = asyncio.run(main())
-    assert (file.path.exists(), leaks.is_watched(file.name)) == (False, False)
+    assert (file.path.exists(), leaks.is_watched(file.name), caplog.text) == (False, False, "")
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -387,7 +394,7 @@ def test_removals_that_share_a_client_are_finished_whenever_their_loop_ends(tmp_
 
 
 async def test_a_removal_in_the_background_that_fails_is_logged_and_stays_owned(tmp_path, caplog):
-    file = await made(tmp_path / "f", KeyError("stuck"))
+    file = await made(tmp_path / "f", *[KeyError("stuck")] * 3)
     await file.remove_in_background()
     await until(lambda: "stuck" in caplog.text)
     assert (file.path.exists(), leaks.is_watched(file.name)) == (True, True)

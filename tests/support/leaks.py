@@ -7,7 +7,10 @@ import os
 import subprocess
 import time
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+
+import docker
 
 from anyruntime._core.watchdog import watchdog
 from anyruntime._kit import resources
@@ -54,6 +57,10 @@ def containers_of(engine, pid):
 
 
 def engine_resources(engine, pid):
+    return [(kind, found.get("Id") or found["Name"]) for kind, found in _listed(engine, pid)]
+
+
+def _listed(engine, pid):
     filters = {"label": "anyruntime.owner"}
     listed = {
         "container": engine.api.containers(all=True, filters=filters),
@@ -61,11 +68,22 @@ def engine_resources(engine, pid):
         "volume": engine.api.volumes(filters=filters)["Volumes"] or [],
     }
     return [
-        (kind, found.get("Id") or found["Name"])
+        (kind, found)
         for kind in listed
         for found in listed[kind]
         if json.loads(found["Labels"]["anyruntime.owner"])["pid"] == pid
+        and not _is_only_listed(engine, found)
     ]
+
+
+def _is_only_listed(engine, found):
+    """The last step of a removal takes a container off the list, after it has ceased to exist."""
+    if found.get("State") in ("removing", "dead"):
+        try:
+            engine.api.inspect_container(found["Id"])
+        except docker.errors.NotFound:
+            return True
+    return False
 
 
 def scratch_folders(root):
@@ -124,8 +142,23 @@ async def removals():
         await asyncio.to_thread(wait_for_removals)
 
 
+@dataclass(frozen=True)
+class EngineItem:
+    """Its `details` tell a removal that we gave up from one that the engine has confirmed."""
+
+    id: str
+    details: str = field(compare=False)
+
+    @classmethod
+    def of(cls, found):
+        name = found["Labels"].get("anyruntime.name")
+        owned = "still owned" if is_watched(name) else "no longer owned"
+        return cls(found.get("Id") or found["Name"], f"{name}, {found.get('State')}, {owned}")
+
+
 def snapshot(scratch_root, engine):
-    resources = engine_resources(engine, os.getpid()) if engine else []
+    listed = _listed(engine, os.getpid()) if engine else []
+    resources = [(kind, EngineItem.of(found)) for kind, found in listed]
     if engine:
         for adapter in engine.api.adapters.values():  # The witness's own connections.
             adapter.close()

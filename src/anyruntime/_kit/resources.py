@@ -37,6 +37,8 @@ _RETRY_TIME_IN_DOUBT = 2.0
 _WATCHDOG_TIMEOUT = 60.0
 # A later try holds up the removal of another resource, so it is short and is not made often.
 _LATER_TRY_TIMEOUT, _LATER_TRY_INTERVAL = 5.0, 60.0
+# No later removal may come to make up for one in the background, so a quick failure is not final.
+_TRIES_IN_BACKGROUND, _RETRY_TIME_IN_BACKGROUND = 3, 2.0
 _LONGEST_PAUSE_WHILE_LINGERING = 30.0
 _MAIN_SCRIPT = ("__main__", "__mp_main__")
 
@@ -231,13 +233,17 @@ class OwnedResource(ABC):
         """Begin `remove`, and return. Call it once nothing that is left can run or cost money.
 
         It waits for the removal if many are under way, or if this process has closed an event
-        loop under one. A loop that is shut down waits too, as does a process that ends. A failure
-        is logged, and tried again like any other.
+        loop under one. A loop that is shut down waits too, as does a process that ends. After up
+        to three tries a failure is logged, and is tried again later like any other.
         """
 
         async def remove_or_warn() -> None:
+            seconds = _RETRY_TIME_IN_BACKGROUND
+            retry = retrying(
+                RemovalFailed, attempts=_TRIES_IN_BACKGROUND, seconds=seconds, pause=0.1
+            )
             try:
-                await self.remove()
+                await retry(self.remove)
             except (RemovalFailed, AuthError) as error:
                 log.warning("%s", error)
 
