@@ -3,7 +3,9 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PEERS := $(foreach name,docker verifiers swe-rex,.tools/envs/$(name)/installed)
 FRAMEWORKS := $(foreach name,harbor inspect verifiers,.tools/envs/$(name)/installed)
-DOWNLOAD := $(BIN)/python -m pip download --quiet --disable-pip-version-check
+DOWNLOAD = $(BIN)/python -m pip download --quiet --disable-pip-version-check \
+	--dest $(@D) --requirement $< --constraint $(<:.txt=.lock)
+LOCKED := $(wildcard tests/environments/*.txt) tests/installs/requirements.txt
 FOR_TEST_IMAGE := --only-binary :all: --python-version 3.11 $(foreach glibc,2014 _2_28 _2_34,\
 	--platform manylinux$(glibc)_$(subst arm64,aarch64,$(shell uname -m)))
 
@@ -109,15 +111,16 @@ frameworks: $(INSTALLED)
 	@$(MAKE) --silent --keep-going $(FRAMEWORKS) || [ "$$CI" != true ]
 
 # What the tests install in sandboxes, for this Python and for the test image's.
-.tools/wheels/fetched: tests/installs/requirements.txt | $(INSTALLED)
-	$(DOWNLOAD) -d $(@D) -r $<
-	$(DOWNLOAD) -d $(@D) -r $< $(FOR_TEST_IMAGE)
+.tools/wheels/fetched: tests/installs/requirements.txt tests/installs/requirements.lock | $(INSTALLED)
+	rm -rf $(@D)
+	$(DOWNLOAD)
+	$(DOWNLOAD) $(FOR_TEST_IMAGE)
 	@touch $@
 
 # SWE-ReX's server, for the benchmark's image.
-.tools/swe-rex-wheels/fetched: tests/environments/swe-rex.txt | $(INSTALLED)
+.tools/swe-rex-wheels/fetched: tests/environments/swe-rex.txt tests/environments/swe-rex.lock | $(INSTALLED)
 	rm -rf $(@D)
-	$(DOWNLOAD) -d $(@D) -r $< $(FOR_TEST_IMAGE)
+	$(DOWNLOAD) $(FOR_TEST_IMAGE)
 	@touch $@
 
 # Another project, in an environment of its own. It gets our Python, so that timings compare.
@@ -129,12 +132,14 @@ ENV_PYTHON = $(BIN)/python
 		--constraints $(<:.txt=.lock)
 	@touch $@
 
-# Pins all that those projects depend on, as a new release of any of it can break them.
+# Pins all that those projects and the wheels depend on, as a new release can break them.
+# One version must serve every Python, since pip also downloads for one that is not its own.
 .PHONY: locks
 locks: $(INSTALLED)
-	$(foreach file,$(wildcard tests/environments/*.txt),$(BIN)/uv pip compile --quiet --universal \
+	$(foreach file,$(LOCKED),$(BIN)/uv pip compile --quiet --universal \
 		--python-version $(if $(findstring harbor,$(file)),3.12,3.11) --no-header --no-annotate \
-		--no-emit-package anyruntime --output-file $(file:.txt=.lock) $(file) &&) true
+		--fork-strategy fewest --no-emit-package anyruntime \
+		--output-file $(file:.txt=.lock) $(file) &&) true
 
 $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed. Name one, as in: make PYTHON=python3.12")'
