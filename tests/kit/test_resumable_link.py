@@ -10,7 +10,7 @@ import pytest
 
 import anyruntime as ar
 from anyruntime._guest import framing
-from anyruntime._kit import reconnecting
+from anyruntime._kit.record import owned_here
 
 from ..support.backends import register
 from ..support.cuts import resumes_of, work_through_cuts
@@ -213,7 +213,7 @@ async def test_a_visitor_resumes_a_stream_of_its_own(spec, rt):
 async def test_a_replaced_owner_whose_stream_is_silent_does_not_stop_the_sandbox(spec):
     async with ar.create(spec, linger=600, response_timeout=allowing_for_load(2)) as old:
         old.streams[-1].may_read.clear()
-        reconnecting._held.remove((old.name, 0))
+        owned_here.remove((old.name, 0))
         async with await ar.connect(spec, old.name) as new:
             await old.stop()
             assert (new.is_owner, (await new.run(["true"])).ok) == (True, True)
@@ -224,7 +224,7 @@ async def test_a_replaced_owner_does_not_end_the_sandbox_at_its_own_deadline(spe
     """A harness that wakes from a suspension runs its timers before it reads its stream."""
     async with ar.create(spec, linger=600, lifetime=600) as old:
         old.streams[-1].may_read.clear()
-        reconnecting._held.remove((old.name, 0))  # The next harness takes it for gone.
+        owned_here.remove((old.name, 0))  # The next harness takes it for gone.
         async with await ar.connect(spec, old.name) as new:
             assert new.is_owner
             old._watch_lifetime(-10)

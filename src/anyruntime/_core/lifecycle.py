@@ -91,6 +91,11 @@ class Lifecycle:
         return self._running_on is not None and not self._is_inherited
 
     @property
+    def has_started(self) -> bool:
+        """Whether the start or the `connect` has succeeded, even if the sandbox has ended since."""
+        return bool(self._running_since)
+
+    @property
     def _is_inherited(self) -> bool:
         """Whether this is a forked child, which must leave its parent's sandbox alone."""
         return self._pid not in (None, os.getpid())
@@ -210,7 +215,7 @@ class Lifecycle:
     def end(self, why: SandboxGone) -> None:
         """Record why the sandbox is over, and begin to remove what is left of it."""
         self.note_end(why)
-        has_begun = self._starting or self._running_since
+        has_begun = self._starting or self.has_started
         is_handled = self._stopping or self._is_making_task or self._is_removed
         if has_begun and not (is_handled or self._is_inherited):
             self._is_making_task = True  # An eager task comes back here before it is returned.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -42,20 +41,15 @@ from .._core.tasks import on_failure, start_task
 from .._guest.framing import STREAMS_OF_A_HARNESS, ProtocolError
 from .keys import Secret
 from .knocking import knock
-from .record import Record, options_to_record
+from .record import Record, fetch_record, options_to_record, owned_here
 from .resources import OwnedResource
 
 # The guest waits this much longer for a cut to heal than we do, as it may notice the cut first.
 _GUESTS_PATIENCE = 1.25
-_LARGEST_RECORD = 16 * 1024 * 1024
 _MOST_HARNESSES = 2**24
 # Otherwise a harness that connects over a network, and then vanishes, would stay for ever.
 _ORPHAN_TIMEOUT = 180.0
 _OTHER_VERSION = "another version of anyruntime started it, which alone can connect to it"
-
-# These are the sandboxes that this process owns on a live channel, with its number in each.
-_held: set[tuple[str, int]] = set()
-os.register_at_fork(after_in_child=_held.clear)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,8 +73,6 @@ class ReconnectingRuntime(ChannelRuntime):
     __connection: Mapping[str, Any] | None = None
     """This is for the record. A sandbox with no door has none."""
     __facts: Mapping[str, Any]
-    __is_ready = False
-    """Whether the start or the `connect` has succeeded."""
     __is_ending = False
     """Whether we have told the guest to end. It refuses if we are no longer its owner."""
     __is_leaving = False
@@ -126,7 +118,6 @@ class ReconnectingRuntime(ChannelRuntime):
             await super()._start_or_connect()
             if self.__connection is not None:
                 await self.__take_charge()
-        self.__is_ready = True
 
     async def _greet_guest(self, connection: Connection, **more: object) -> dict[str, Any]:
         if not (door := connection.door):
@@ -186,7 +177,7 @@ class ReconnectingRuntime(ChannelRuntime):
     async def __take_charge(self) -> None:
         """A start waits for the guest only if it must then outlive us."""
         call = await self.__remember(self.config.linger)
-        _held.add((self.name, self._harness_number))
+        owned_here.add((self.name, self._harness_number))
         if self.config.linger:
             await self.__result_of(call)
 
@@ -216,22 +207,13 @@ class ReconnectingRuntime(ChannelRuntime):
         return call
 
     async def __recall(self) -> Record:
-        """An owner may replace the record between two of its pieces, which breaks the seal."""
-        for _ in range(3):
-            text, size = "", 1
-            while len(text) < size:
-                answer = await self.__ask("recall", offset=len(text))
-                piece, size = answer.get("piece"), answer.get("size", 0)
-                if not (piece and type(piece) is str and type(size) is int):
-                    break
-                text, size = text + piece, min(size, _LARGEST_RECORD)
-            try:
-                return Record(**self._secret.unseal(text))
-            except ValueError:
-                continue
-            except TypeError:
-                raise self.__cannot_enter(_OTHER_VERSION) from None
-        raise self._channel.reject(ProtocolError("a record that no harness has sealed"))
+        fields = await fetch_record(partial(self.__ask, "recall"), self._secret)
+        if fields is None:
+            raise self._channel.reject(ProtocolError("a record that no harness has sealed"))
+        try:
+            return Record(**fields)
+        except TypeError:
+            raise self.__cannot_enter(_OTHER_VERSION) from None
 
     async def __ask(self, operation: str, **arguments: object) -> dict[str, Any]:
         request = {"op": operation, **arguments}
@@ -284,7 +266,7 @@ class ReconnectingRuntime(ChannelRuntime):
         timeout = record.connection["orphan_timeout"]
         timeout = timeout or (_ORPHAN_TIMEOUT if isinstance(self._link, ResumableLink) else None)
         self._beat_within(timeout)
-        gone_owner = record.owner_number if _has_owner_gone(sandbox, record) else None
+        gone_owner = record.owner_number if record.has_owner_gone(sandbox) else None
         answer = await self.__ask("claim", gone_owner=gone_owner, orphan_timeout=timeout)
         if answer.get("is_owner") is not True:
             return record
@@ -361,6 +343,11 @@ class ReconnectingRuntime(ChannelRuntime):
 
     # Leaving.
 
+    @property
+    def __is_dismissed(self) -> bool:
+        """Whether the guest has given this harness up, so that another may be the owner."""
+        return bool(self._link and self._link._is_dismissed)
+
     async def _is_door_shut(self) -> bool:
         return bool((await self.__ask("check_door")).get("is_shut"))
 
@@ -381,9 +368,9 @@ class ReconnectingRuntime(ChannelRuntime):
 
     def _on_end(self, error: SandboxError, loop_closing: bool) -> None:
         """Once its stream has closed, a sandbox that lingers may have another owner."""
-        _held.discard((self.name, self._harness_number))
-        lingers = self.config.linger and self.__is_ready
-        is_wanted = not self.__is_ending or (self._link and self._link._is_dismissed)
+        owned_here.discard((self.name, self._harness_number))
+        lingers = self.config.linger and self._lifecycle.has_started
+        is_wanted = not self.__is_ending or self.__is_dismissed
         if lingers and is_wanted and isinstance(error, SandboxUnreachable):
             self.__is_leaving, error = True, gone(self.name, "lost")
             error.args = (f"Contact with sandbox {self.name} was lost. Use connect() to go on.",)
@@ -396,11 +383,12 @@ class ReconnectingRuntime(ChannelRuntime):
 
     async def _stop(self) -> None:
         if self.__connection is not None or self._connects_to:
-            self.__is_leaving |= bool(self._connects_to and not self._was_returned)
-            self.__is_leaving |= bool(self._lifecycle.is_dropped and self.config.linger)
+            is_failed_connect = self._connects_to and not self._was_returned
+            if is_failed_connect or (self.config.linger and self._lifecycle.is_dropped):
+                self.__is_leaving = True
             await self.__say_goodbye()
-            is_dismissed = self._link and self._link._is_dismissed
-            self.__is_leaving |= bool(is_dismissed and self.config.linger)
+            if self.config.linger and self.__is_dismissed:
+                self.__is_leaving = True
             for resource in self._sandbox_resources() if self.is_owner else ():
                 self.__settle(resource)
         await super()._stop()
@@ -431,11 +419,3 @@ class ReconnectingRuntime(ChannelRuntime):
         except OSError as error:  # It must not be removed, so what it leaves is for `gc`.
             log.warning("Nothing will clean up after sandbox %s: %s", self.name, error)
             resource.disown()
-
-
-def _has_owner_gone(sandbox: SandboxInfo, record: Record) -> bool:
-    """Over a network, the guest may not have noticed yet."""
-    owner = Owner.from_label(record.owner_label) if record.owner_label else sandbox._owner
-    if owner == Owner.current():
-        return (sandbox.name, record.owner_number) not in _held
-    return bool(owner and owner.state() == "dead")

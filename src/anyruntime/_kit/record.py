@@ -3,11 +3,23 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from .._core.config import Model, RuntimeConfig
+from .._core.owner import Owner, SandboxInfo
+from .keys import Secret
+
+_LARGEST_RECORD = 16 * 1024 * 1024
+# An owner may replace the record between two of its pieces, which breaks the seal.
+_TRIES = 3
+
+# These are the sandboxes that this process owns on a live channel, with its number in each.
+owned_here: set[tuple[str, int]] = set()
+os.register_at_fork(after_in_child=owned_here.clear)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -26,6 +38,30 @@ class Record:
     owner_number: int
     owner_label: str | None
     """The harness that has started the sandbox gives none, as the sandbox's labels name it."""
+
+    def has_owner_gone(self, sandbox: SandboxInfo) -> bool:
+        """Whether we know that it has. Over a network, the guest may not have noticed yet."""
+        owner = Owner.from_label(self.owner_label) if self.owner_label else sandbox._owner
+        if owner == Owner.current():
+            return (sandbox.name, self.owner_number) not in owned_here
+        return bool(owner and owner.state() == "dead")
+
+
+async def fetch_record(
+    ask: Callable[..., Awaitable[dict[str, Any]]], secret: Secret
+) -> dict[str, Any] | None:
+    """Return the fields of a guest's record, or None if this secret has not sealed it."""
+    for _ in range(_TRIES):
+        text, size = "", 1
+        while len(text) < size:
+            answer = await ask(offset=len(text))
+            piece, size = answer.get("piece"), answer.get("size", 0)
+            if not (piece and type(piece) is str and type(size) is int):
+                break
+            text, size = text + piece, min(size, _LARGEST_RECORD)
+        with suppress(ValueError):
+            return secret.unseal(text)
+    return None
 
 
 def options_to_record(config: RuntimeConfig, **changes: object) -> dict[str, Any]:
