@@ -145,7 +145,9 @@ async def test_a_blocked_loop_does_not_make_a_vm_seem_dead(prime, monkeypatch):
 
         async def with_a_stall(args):
             asyncio.get_running_loop().call_soon(time.sleep, seconds * 1.2)
-            return await run_python(args)
+            code = await run_python(args)
+            await asyncio.sleep(0.6)  # A real service is slower than the stand-in.
+            return code
 
         monkeypatch.setattr(rt._driver, "run_python", with_a_stall)
         assert await rt.alive()

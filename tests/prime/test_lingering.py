@@ -127,11 +127,17 @@ async def test_gc_takes_no_silence_of_bash_for_an_answer(prime, spec, plain, har
     assert (await ar.gc(spec), len(prime.sandboxes())) == ([], 1)
 
 
-async def test_a_root_guest_that_the_default_user_cannot_see_is_found(spec, plain, derive):
+@pytest.mark.parametrize("closed", ["/var/lib", "/var"])
+async def test_a_root_guest_that_the_default_user_cannot_see_is_found(
+    prime, spec, plain, derive, closed
+):
     options = {"image": derive("USER nobody"), "workdir": "/tmp", "linger": "2d"}
     async with ar.create(plain, **options) as first:
-        await first.run(["chmod", "700", "/var/lib"], user="root", check=True)
+        await first.run(["chmod", "700", closed], user="root", check=True)
         await first.detach()
+    prime.inject("start", 502, skip=1, times=3, match="anyruntime-root-guest")
+    with pytest.raises(ar.SandboxUnreachable, match="Bad Gateway"):
+        await ar.connect(spec, first.name)
     async with await as_owner(spec, first.name) as rt:
         assert (await rt.run(["id", "-u"], user="root")).stdout == "0\n"
 
@@ -141,6 +147,16 @@ async def test_a_quiet_sandbox_with_no_way_back_is_not_let_go_of(lingering):
         await rt.shell("rm -r /var/lib/.anyruntime", check=True)
         await until(lambda: rt._link._is_parked)
         with pytest.raises(ar.Unsupported, match="Nobody could connect"):
+            await rt.detach()
+
+
+async def test_a_detach_from_a_quiet_sandbox_says_that_its_guest_has_ended(lingering):
+    async with ar.create(lingering, response_timeout=allowing_for_load(2)) as rt:
+        guest = int((await rt.shell("echo $PPID")).stdout)
+        await until(lambda: rt._link._is_parked)
+        script = f"kill -9 {guest}; while [ -e /proc/{guest} ]; do sleep 0.02; done"
+        await rt._driver.sandbox.client.execute_command(rt.id, script)
+        with pytest.raises(ar.SandboxGone, match="137"):
             await rt.detach()
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import docker
 
+from anyruntime._core.owner import Owner
 from anyruntime._core.watchdog import watchdog
 from anyruntime._kit import resources
 from anyruntime._linux.id_mapping import IdMapping
@@ -71,9 +72,14 @@ def _listed(engine, pid):
         (kind, found)
         for kind in listed
         for found in listed[kind]
-        if json.loads(found["Labels"]["anyruntime.owner"])["pid"] == pid
-        and not _is_only_listed(engine, found)
+        if _is_owned_by(pid, found) and not _is_only_listed(engine, found)
     ]
+
+
+def _is_owned_by(pid, found):
+    """A harness in another PID namespace may have the same number."""
+    owner = json.loads(found["Labels"]["anyruntime.owner"])
+    return owner["pid"] == pid and owner["namespace"] == Owner.current().namespace
 
 
 def _is_only_listed(engine, found):

@@ -19,6 +19,7 @@ _log = logging.getLogger("anyruntime")
 
 _turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 _LAST_MOMENTS, _STEP, _SHORTEST_STALL, _MOST_EXTENSIONS = 0.5, 0.05, 0.02, 4
+_TICKS = 8
 
 
 class TaskSet(set[asyncio.Task[Any]]):
@@ -231,6 +232,28 @@ async def within(seconds: float, wait: Callable[[], Awaitable[object]]) -> bool:
         if now >= due:
             return False
         step_end = min(now + _STEP, due)
+
+
+@asynccontextmanager
+async def silent_at_most(seconds: float) -> AsyncIterator[None]:
+    """Raise TimeoutError after this long. A stall of our event loop counts as an eighth at most."""
+    loop, ticks = asyncio.get_running_loop(), 0
+    timer: asyncio.TimerHandle
+
+    def tick() -> None:
+        nonlocal ticks, timer
+        ticks += 1
+        if ticks < _TICKS:
+            timer = loop.call_later(seconds / _TICKS, tick)
+        else:
+            deadline.reschedule(0)
+
+    async with asyncio.timeout(None) as deadline:
+        timer = loop.call_later(min(seconds / _TICKS, 1e9), tick)
+        try:
+            yield
+        finally:
+            timer.cancel()
 
 
 async def is_done_within(seconds: float | None, task: asyncio.Future[Any]) -> bool:

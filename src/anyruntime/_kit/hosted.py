@@ -17,7 +17,7 @@ from .._core.errors import AuthError, BackendUnavailable, SandboxError, SandboxU
 from .._core.loop_end import AtLoopEnd
 from .._core.requests import NetworkRequest
 from .._core.retries import retrying
-from .._core.tasks import as_tasks, until_done, within
+from .._core.tasks import as_tasks, silent_at_most
 from .._guest.framing import door_address
 from .reconnecting import ReconnectingRuntime
 
@@ -64,7 +64,8 @@ class HostedRuntime(ReconnectingRuntime):
     async def _run_python(self, python_args: Sequence[str]) -> int:
         """Run a short program as the guest's user, and return its exit code.
 
-        It must keep the platform from counting the VM as idle.
+        It must keep the platform from counting the VM as idle. If that Python is known to have been
+        removed, return NO_GUEST.
         """
 
     @abstractmethod
@@ -112,27 +113,23 @@ class HostedRuntime(ReconnectingRuntime):
     async def _alive(self) -> bool:
         """No stream is opened for a guest with no news, as failing to would end the sandbox."""
         if isinstance(link := self._link, ParkingLink) and link._is_parked:
-            async with as_tasks(self.__has_news(*link.counts)) as (asking,):
-                if not await within(self.config.response_timeout, lambda: until_done(asking)):
-                    return False
-                try:
-                    if not asking.result():
+            retry = retrying(_is_transient, pause=0.2, longest=2)
+            try:
+                async with silent_at_most(self.config.response_timeout):
+                    if await retry(self._run_python, self.__say("beat", *link.counts)) == 0:
                         return True
-                except SandboxError:
-                    return False
+            except (SandboxError, TimeoutError):
+                return False
         return await super()._alive()
-
-    async def __has_news(self, received: int, sent: int) -> bool:
-        retry = retrying(_is_transient, pause=0.2, longest=2)
-        return bool(await retry(self._run_python, self.__say("beat", received, sent)))
 
     async def _is_door_shut(self) -> bool:
         """The guest cannot know whether the Python of our hooks is still there.
 
-        That is tried first, as without it no stream can be opened to ask the guest.
+        That is tried first, as without it no stream can be opened to ask the guest. The program
+        is empty, so that a guest which has ended is not taken for a missing Python.
         """
         with suppress(SandboxUnreachable, BackendUnavailable):
-            if await self._run_python(self._ask_args()) == self.NO_GUEST:
+            if await self._run_python((*PYTHON_OPTIONS, "-c", "pass")) == self.NO_GUEST:
                 return True
         return await super()._is_door_shut()
 

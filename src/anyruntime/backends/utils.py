@@ -20,6 +20,7 @@ from .._core.tasks import cancel_all as cancel_all
 from .._core.tasks import gather_all as gather_all
 from .._core.tasks import gather_or_cancel as gather_or_cancel
 from .._core.tasks import on_failure as on_failure
+from .._core.tasks import silent_at_most as silent_at_most
 from .._core.tasks import start_task as start_task
 from .._core.tasks import uninterrupted as uninterrupted
 from .._core.tasks import until_readable as until_readable

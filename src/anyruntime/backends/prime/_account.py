@@ -10,8 +10,7 @@ import os
 import re
 import struct
 import time
-from collections.abc import AsyncIterator, Awaitable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from typing import Self, TypeVar
 
@@ -27,7 +26,7 @@ from prime_sandboxes import (
 from prime_sandboxes.core import Config
 
 from ..errors import AuthError, BackendUnavailable, PaymentRequired, printable, without_login
-from ..utils import SharedClient, in_thread, retrying, unless_status
+from ..utils import SharedClient, in_thread, retrying, silent_at_most, unless_status
 from ._config import PrimeConfig
 from ._poller import Poller
 from ._programs import SAFE_ENV
@@ -41,7 +40,6 @@ logging.getLogger("prime_sandboxes").addHandler(logging.NullHandler())
 SDK_ERRORS = (APIError, RuntimeError, ValueError)
 _LOG_IN = "Run `prime login`, or set PRIME_API_KEY"
 _TIME = struct.Struct("d")
-_TICKS = 8
 
 
 @dataclass(frozen=True)
@@ -233,26 +231,3 @@ class _Pacer:
                 return float(interval - passed)
             os.pwrite(file.fileno(), _TIME.pack(time.time()), 0)
         return 0.0
-
-
-@asynccontextmanager
-async def silent_at_most(seconds: float) -> AsyncIterator[None]:
-    """Raise TimeoutError after this long, not counting a stall of our own event loop."""
-    loop, ticks = asyncio.get_running_loop(), 0
-
-    timer: asyncio.TimerHandle
-
-    def tick() -> None:
-        nonlocal ticks, timer
-        ticks += 1
-        if ticks < _TICKS:
-            timer = loop.call_later(seconds / _TICKS, tick)
-        else:
-            deadline.reschedule(0)
-
-    async with asyncio.timeout(None) as deadline:
-        timer = loop.call_later(min(seconds / _TICKS, 1e9), tick)
-        try:
-            yield
-        finally:
-            timer.cancel()

@@ -118,7 +118,8 @@ class Driver:
         """
         if not default.is_root:
             retry = retrying(SandboxUnreachable, attempts=3, pause=0.2)
-            with nullcontext() if default.sees_root_guest else suppress(SandboxUnreachable):
+            has_never_run = default.sees_root_guest is False
+            with suppress(SandboxUnreachable) if has_never_run else nullcontext():
                 root: Who = await retry(self._who, "root")
                 return root if root.is_root else None
         return None

@@ -30,7 +30,7 @@ usual_gid() (PATH=/usr/bin:/bin; id -g "$(id -un)")
 printf '\\0{_MARK}\\0%s\\0%s\\0%s\\0%s\\0' "$EUID" "$GROUPS" "$(usual_gid)" "$PWD"
 while IFS= read -rd '' pair; do printf '%s\\0' "$pair"; done </proc/$$/environ
 """
-_CANNOT_LOOK = "( -d /var/lib && ! -x /var/lib )"
+_CANNOT_LOOK = "( -d /var/lib && ! -x /var/lib || -d /var && ! -x /var )"
 WHO = f"""
 seen=no; [[ {_CANNOT_LOOK} ]] && seen=unknown; [[ -e {_ROOTS_FOLDER} ]] && seen=yes
 echo "anyruntime-root-guest $seen {_MARK} $EUID"
@@ -149,7 +149,8 @@ class Launcher:
         """With no copy of Python, nobody can reach the guest again, so it counts as ended.
 
         bash's own 127 would not show that, as the loader also gives it when memory is short.
-        A user who cannot look in /var/lib may have been taken for the guest's by mistake.
+        A user who cannot look in /var/lib may have been taken for the guest's by mistake, so a
+        missing copy then proves nothing.
         """
         may_have_copy = f"[[ -e {self.folder}/loader || {_CANNOT_LOOK} ]]"
         return f"{may_have_copy} || exit {HostedRuntime.NO_GUEST}; {self.python(python_args)}"

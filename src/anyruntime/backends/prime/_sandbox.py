@@ -23,8 +23,8 @@ from ..errors import (
     SandboxUnreachable,
     gone,
 )
-from ..utils import TaskSet, cancel_all, timestamp_of
-from ._account import SDK_ERRORS, Account, silent_at_most
+from ..utils import TaskSet, cancel_all, silent_at_most, timestamp_of
+from ._account import SDK_ERRORS, Account
 from ._config import PrimeConfig
 
 _STATUS_TIMEOUT = 10.0
