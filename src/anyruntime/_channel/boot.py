@@ -56,7 +56,7 @@ _SOURCES_WANTED = framing.frame(0, framing.OPEN)
 _HELLO = framing.frame(0, framing.HELLO)
 _NO_WORD = "it exited without a word"
 
-# The guest's bytecode takes about 250 KiB.
+# The guest's bytecode takes about 300 KiB.
 _LARGEST_BYTECODE = 1024 * 1024
 _MOST_CACHED = 64
 # This holds what sandboxes have compiled. The entry that was used last comes last.
