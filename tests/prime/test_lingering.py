@@ -121,6 +121,19 @@ async def test_a_guest_that_began_without_root_is_found(prime, spec, plain, harn
         assert "user_switching" not in rt.capabilities
 
 
+async def test_a_guest_without_root_is_found_though_it_cannot_look(prime, spec, plain, derive):
+    options = {"image": derive("USER nobody"), "workdir": "/tmp", "linger": "2d"}
+    prime.inject("start", 502, times=3, match="anyruntime-root-guest")
+    async with ar.create(plain, **options) as first:
+        client = first._driver.sandbox.client
+        closed = await client.execute_command(first.id, "chmod 700 /var/lib", user="root")
+        assert closed.exit_code == 0
+        await first.detach()
+    prime.inject("start", 502, skip=1, times=3, match="anyruntime-root-guest")
+    async with await ar.connect(spec, first.name) as rt:
+        assert "user_switching" not in rt.capabilities
+
+
 async def test_gc_takes_no_silence_of_bash_for_an_answer(prime, spec, plain, harness, monkeypatch):
     await orphan_of(harness, ar.create(plain, linger="2d").config)
     monkeypatch.setattr("anyruntime.backends.prime._driver.WHO", "exit 137")

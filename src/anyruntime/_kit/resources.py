@@ -37,7 +37,7 @@ _RETRY_TIME_IN_DOUBT = 2.0
 _WATCHDOG_TIMEOUT = 60.0
 # A later try holds up the removal of another resource, so it is short and is not made often.
 _LATER_TRY_TIMEOUT, _LATER_TRY_INTERVAL = 5.0, 60.0
-# No later removal may come to make up for one in the background, so a quick failure is not final.
+# There may be no later removal to retry one in the background, so a quick failure is not final.
 _TRIES_IN_BACKGROUND, _RETRY_TIME_IN_BACKGROUND = 3, 2.0
 _LONGEST_PAUSE_WHILE_LINGERING = 30.0
 _MAIN_SCRIPT = ("__main__", "__mp_main__")

@@ -118,8 +118,7 @@ class Driver:
         """
         if not default.is_root:
             retry = retrying(SandboxUnreachable, attempts=3, pause=0.2)
-            has_never_run = default.sees_root_guest is False
-            with suppress(SandboxUnreachable) if has_never_run else nullcontext():
+            with suppress(SandboxUnreachable) if default.may_lack_root else nullcontext():
                 root: Who = await retry(self._who, "root")
                 return root if root.is_root else None
         return None

@@ -17,7 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from .. import GuestPython, HostedRuntime
 
-_ROOTS_FOLDER = "/var/lib/.anyruntime"
+_ROOTS_FOLDER, _USERS_FOLDER = "/var/lib/.anyruntime", "/var/tmp/.anyruntime"
 # An image's own values may name files that another user can write to.
 SAFE_ENV = {
     "PATH": "/usr/sbin:/usr/bin:/sbin:/bin",
@@ -33,6 +33,7 @@ while IFS= read -rd '' pair; do printf '%s\\0' "$pair"; done </proc/$$/environ
 _CANNOT_LOOK = "( -d /var/lib && ! -x /var/lib || -d /var && ! -x /var )"
 WHO = f"""
 seen=no; [[ {_CANNOT_LOOK} ]] && seen=unknown; [[ -e {_ROOTS_FOLDER} ]] && seen=yes
+[[ $seen = unknown && -O {_USERS_FOLDER} ]] && seen=own
 echo "anyruntime-root-guest $seen {_MARK} $EUID"
 """
 PREAMBLE = rb"[^\0]*"
@@ -116,12 +117,18 @@ class Who:
     is_root: bool
     sees_root_guest: bool | None = False
     """Whether a guest has run as root on this disk. It is None if this user cannot look."""
+    may_lack_root: bool = True
+    """Whether root has left no folder, or else this user cannot look and has one of its own."""
 
     @classmethod
     def parse(cls, text: str) -> Who | None:
-        if not (said := re.search(rf" (yes|no|unknown) {_MARK} ([0-9]+)\n\Z", text)):
+        if not (said := re.search(rf" (yes|no|unknown|own) {_MARK} ([0-9]+)\n\Z", text)):
             return None
-        return cls(is_root=said[2] == "0", sees_root_guest={"yes": True, "no": False}.get(said[1]))
+        return cls(
+            is_root=said[2] == "0",
+            sees_root_guest={"yes": True, "no": False}.get(said[1]),
+            may_lack_root=said[1] in ("no", "own"),
+        )
 
 
 @dataclass(frozen=True)
@@ -134,7 +141,7 @@ class Launcher:
 
     @property
     def folder(self) -> str:
-        return _ROOTS_FOLDER if self.is_root else "/var/tmp/.anyruntime"
+        return _ROOTS_FOLDER if self.is_root else _USERS_FOLDER
 
     @property
     def exit_file(self) -> str:
