@@ -148,6 +148,19 @@ async def test_a_name_that_is_taken_by_a_create_still_at_work_stays_in_doubt(pro
     leaks.forget(rt.name)
 
 
+async def test_a_container_that_is_listed_after_its_removal_is_no_sandbox(proxy, engine):
+    async with through(proxy) as rt:
+        (listed,) = engine.api.containers(filters={"id": rt.id})
+
+        async def list_as_dead(request):
+            request.reply(200, [{**listed, "State": "dead"}])
+
+        proxy.on("GET /containers/json", list_as_dead)
+        assert [found.id for found in await ar.list_sandboxes(rt.config)] == [rt.id]
+    await leaks.removals()
+    assert await ar.list_sandboxes(rt.config) == []
+
+
 async def test_a_container_that_is_listed_before_it_can_be_found_is_removed(proxy, engine):
     """Engine 20.10 answers so while it is still making one."""
     proxy.on(CREATE, lambda request: request.forward(lose_reply=True))

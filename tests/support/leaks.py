@@ -83,7 +83,7 @@ def _is_owned_by(pid, found):
 
 
 def _is_only_listed(engine, found):
-    """The last step of a removal takes a container off the list, after it has ceased to exist."""
+    """The engine's list is the last place that a removed container leaves."""
     if found.get("State") in ("removing", "dead"):
         try:
             engine.api.inspect_container(found["Id"])

@@ -318,7 +318,16 @@ def exit_of(inspected: Mapping[str, Any] | None) -> GuestExit:
 async def list_ours(engine: Engine, label: str = NAME_LABEL) -> list[dict[str, Any]]:
     listed = await engine.get("/containers/json", all=1, filters={"label": [label]})
     # An image committed from a sandbox passes its labels on to other tools' containers.
-    return [found for found in listed if f"/{found['Labels'].get(NAME_LABEL)}" in found["Names"]]
+    ours = [found for found in listed if f"/{found['Labels'].get(NAME_LABEL)}" in found["Names"]]
+    return [found for found in ours if not await _is_only_listed(engine, found)]
+
+
+async def _is_only_listed(engine: Engine, found: dict[str, Any]) -> bool:
+    """A busy engine lists a container for some milliseconds after it has confirmed the removal."""
+    if found["State"] in ("dead", "removing"):
+        with suppress(EngineError):
+            return await engine.get(f"/containers/{found['Id']}/json") is None
+    return False
 
 
 def project_of(listed: dict[str, Any]) -> str | None:
