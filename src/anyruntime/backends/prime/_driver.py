@@ -61,8 +61,8 @@ class Driver:
         self._stand_for(self._account, listed.id)
         default = await self._who()
         # A guest that began as the default user stays so, even if root can be had by now.
-        root = None if default.sees_root_guest is False else await self._try_root(default)
-        self.launcher = _launcher(default, as_root=bool(root and root.sees_root_guest))
+        root = None if default.root_guest == "no" else await self._try_root(default)
+        self.launcher = _launcher(default, as_root=bool(root and root.root_guest == "yes"))
 
     def _stand_for(self, account: Account, sandbox_id: str) -> None:
         self.sandbox = Sandbox(account, sandbox_id, self._name, self._config, self._on_end)
@@ -114,11 +114,13 @@ class Driver:
         """Return root's answer, if the default user is another and root can be had.
 
         The image may have no account for root, and the platform may ignore the request. A refusal
-        looks like any failed request, so it is believed only if it lasts and root has never run.
+        looks like any failed request, so it is believed only if it lasts and the disk suggests that
+        root has never run. A command can fake that where the default user cannot search /var/lib.
         """
         if not default.is_root:
             retry = retrying(SandboxUnreachable, attempts=3, pause=0.2)
-            with suppress(SandboxUnreachable) if default.may_lack_root else nullcontext():
+            may_lack_root = default.root_guest in ("no", "own")
+            with suppress(SandboxUnreachable) if may_lack_root else nullcontext():
                 root: Who = await retry(self._who, "root")
                 return root if root.is_root else None
         return None

@@ -115,20 +115,15 @@ class Who:
     """What WHO has found out."""
 
     is_root: bool
-    sees_root_guest: bool | None = False
-    """Whether a guest has run as root on this disk. It is None if this user cannot look."""
-    may_lack_root: bool = True
-    """Whether root has left no folder, or else this user cannot look and has one of its own."""
+    root_guest: str = "no"
+    """Whether a guest has run as root on this disk: "yes" or "no". If this user cannot look, it is
+    "own" where the user has a guest's folder of its own, and otherwise "unknown"."""
 
     @classmethod
     def parse(cls, text: str) -> Who | None:
         if not (said := re.search(rf" (yes|no|unknown|own) {_MARK} ([0-9]+)\n\Z", text)):
             return None
-        return cls(
-            is_root=said[2] == "0",
-            sees_root_guest={"yes": True, "no": False}.get(said[1]),
-            may_lack_root=said[1] in ("no", "own"),
-        )
+        return cls(is_root=said[2] == "0", root_guest=said[1])
 
 
 @dataclass(frozen=True)
