@@ -157,6 +157,8 @@ async def test_a_container_that_is_listed_after_its_removal_is_no_sandbox(proxy,
 
         proxy.on("GET /containers/json", list_as_dead)
         assert [found.id for found in await ar.list_sandboxes(rt.config)] == [rt.id]
+        proxy.on(f"GET /containers/{rt.id}/json", lambda request: request.hang(), times=1)
+        assert [found.id for found in await ar.list_sandboxes(rt.config)] == [rt.id]
     await leaks.removals()
     assert await ar.list_sandboxes(rt.config) == []
 

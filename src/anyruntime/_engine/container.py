@@ -45,6 +45,8 @@ _OOM_CAUSES_GVISORS_EXIT_WITHIN = 120.0
 _GVISORS_OWN_EXIT_WAIT = 5.0
 # A guest that has not exited by then is paused, stuck or hostile, so the engine must kill it.
 _OWN_EXIT_WAIT = 0.25
+# The engine says at once that it has no such container.
+_GONE_ANSWER_WAIT = 3.0
 _KILLED = 137
 # Unless the engine has seen it first, the kernel calls an unmapped id an invalid argument.
 _UNMAPPED_ID = re.compile(
@@ -325,8 +327,9 @@ async def list_ours(engine: Engine, label: str = NAME_LABEL) -> list[dict[str, A
 async def _is_only_listed(engine: Engine, found: dict[str, Any]) -> bool:
     """A busy engine lists a container for some milliseconds after it has confirmed the removal."""
     if found["State"] in ("dead", "removing"):
-        with suppress(EngineError):
-            return await engine.get(f"/containers/{found['Id']}/json") is None
+        with suppress(EngineError, EngineUnreachable):  # A stuck removal holds up its inspection.
+            path = f"/containers/{found['Id']}/json"
+            return await engine.get(path, timeout=_GONE_ANSWER_WAIT) is None
     return False
 
 
