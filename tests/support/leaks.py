@@ -77,9 +77,12 @@ def _listed(engine, pid):
 
 
 def _is_owned_by(pid, found):
-    """A harness in another PID namespace may have the same number."""
-    owner = json.loads(found["Labels"]["anyruntime.owner"])
-    return owner["pid"] == pid and owner["namespace"] == Owner.current().namespace
+    """A harness in another PID namespace may have the same number.
+
+    The label is empty in a snapshot's image, and so in another test's plain container of one.
+    """
+    owner = json.loads(found["Labels"]["anyruntime.owner"] or "{}")
+    return owner.get("pid") == pid and owner["namespace"] == Owner.current().namespace
 
 
 def _is_only_listed(engine, found):
