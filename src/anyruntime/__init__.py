@@ -34,6 +34,7 @@ from ._core.results import Result
 from ._core.runtime import Runtime
 from ._core.session import Session
 from ._core.snapshots import Snapshot
+from ._core.terminal import Terminal
 
 __all__ = [
     "AuthError",
@@ -81,6 +82,7 @@ __all__ = [
     "StartFailed",
     "SubprocessConfig",
     "SubprocessRuntime",
+    "Terminal",
     "UnknownUser",
     "Unsupported",
     "backend_class",

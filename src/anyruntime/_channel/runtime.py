@@ -35,6 +35,7 @@ from .._core.requests import (
 )
 from .._core.results import Result
 from .._core.runtime import Runtime
+from .._core.urls import UrlRequest
 from .._guest import framing
 from . import commands, files
 from .boot import LOADER, PYTHON_OPTIONS, NoUsablePython, boot
@@ -388,6 +389,9 @@ class ChannelRuntime(Runtime):
 
     async def _reach_host(self, request: PortRequest) -> Endpoint:
         return await self._networking.reach_host(request.port, request.at)
+
+    async def _forward_to_url(self, request: UrlRequest) -> Endpoint:
+        return await self._networking.reach_url(request)
 
     async def _set_network(self, request: NetworkRequest) -> None:
         await change_policy(self, self._egress, self._networking, self._set_route, request.policy)

@@ -43,6 +43,7 @@ class ComposeSupport(Runtime):
     _download = _forwarded(Runtime._download)
     _expose = _forwarded(Runtime._expose)
     _reach_host = _forwarded(Runtime._reach_host)
+    _forward_to_url = _forwarded(Runtime._forward_to_url)
 
     def __init__(self, config: RuntimeConfig) -> None:
         if config.compose:

@@ -37,7 +37,9 @@ from .results import Result
 from .session import Session
 from .snapshots import Snapshot
 from .tasks import in_turn, uninterrupted
+from .terminal import Terminal, open_terminal
 from .twins import Holds, WeakLink, twin_of
+from .urls import UrlRequest, url_request
 
 if TYPE_CHECKING:
     from .config import Network, RuntimeConfig
@@ -98,6 +100,8 @@ class Runtime(ABC):
     is_owner = True
     """False for a visitor, which `connect` has found beside a living owner."""
     _connects_to: SandboxInfo | None = None
+    _event_labels: Mapping[str, str] = MappingProxyType({})
+    """What a pool's `acquire` adds to the labels of its events."""
     _was_returned = False
     """Whether `connect` has returned it. Until then, a stop must leave the sandbox running."""
     _can_reconnect: ClassVar[bool] = False
@@ -213,6 +217,12 @@ class Runtime(ABC):
 
     async def _reach_host(self, request: PortRequest) -> Endpoint:
         self._refuse(Capability.HOST_ACCESS, "reach_host()")
+
+    async def _forward_to_url(self, request: UrlRequest) -> Endpoint:
+        raise Unsupported(
+            f"reach_url() needs a guest, and the {self.config.type} backend has none. "
+            "Run a proxy of your own, and pass its port to reach_host()."
+        )
 
     async def _set_network(self, request: NetworkRequest) -> None:
         """Called for one change at a time, and never cancelled."""
@@ -489,6 +499,24 @@ class Runtime(ABC):
         session = await Session(self._twin, await self._twin._spawn(request), request)._open()
         return self._holds.handle_for(session, self)
 
+    async def terminal(
+        self,
+        argv: Sequence[StrPath] | None = None,
+        *,
+        rows: int = 24,
+        columns: int = 80,
+        cwd: StrPath | None = None,
+        env: Env | None = None,
+        user: User | None = None,
+    ) -> Terminal:
+        """Start a program, by default a shell, on a terminal whose screen can be read.
+
+        It needs the capability `pty` and the extra `terminal`.
+        """
+        self._require(Capability.PTY, "terminal()")
+        view = self._twin.bind(cwd=cwd, env=env, user=user)
+        return self._holds.handle_for(await open_terminal(view, argv, rows, columns), self)
+
     async def _run_checked(self, request: CommandRequest, check: bool) -> Result:
         result = await events.command(self, "run", request, self._twin._run(request))
         return checked(result, request, check)
@@ -580,6 +608,17 @@ class Runtime(ABC):
             await endpoint.close()
             raise Unsupported(f"The {self.config.type} backend picks the port. Leave `at` out.")
         return self._holds.handle_for(endpoint, self)
+
+    async def reach_url(self, url: str, headers: Mapping[str, str] | None = None) -> Endpoint:
+        """An address inside the sandbox whose HTTP requests the harness forwards to `url`.
+
+        The harness sets `headers` on each, so the sandbox can use a key that it never holds.
+        Requests go to that origin alone, whatever the network policy.
+        """
+        self._require(Capability.HOST_ACCESS, "reach_url()")
+        request = url_request(url, headers)
+        self._lifecycle.check_running()
+        return self._holds.handle_for(await self._twin._forward_to_url(request), self)
 
     async def set_network(self, policy: str | Network) -> None:
         """Change the egress policy, even if cancelled meanwhile. Returns once it is enforced."""

@@ -10,6 +10,7 @@ from .._core.factory import DEFAULT_SPEC, Spec
 from .._core.owner import SandboxInfo
 from .._core.runtime import Runtime as AsyncRuntime
 from .._core.shared_snapshots import stop_all
+from ._terminal import Terminal
 from ._wrapper import ContextWrapper, T, Wrapper, blocking, blocking_as, call, forwarded
 
 if TYPE_CHECKING:
@@ -125,9 +126,11 @@ class Runtime(ContextWrapper[AsyncRuntime]):
 
     spawn = blocking_as(Process, AsyncRuntime.spawn)
     session = blocking_as(Session, AsyncRuntime.session)
+    terminal = blocking_as(Terminal, AsyncRuntime.terminal)
     start_job = blocking_as(Job, AsyncRuntime.start_job)
     expose = blocking_as(Endpoint, AsyncRuntime.expose)
     reach_host = blocking_as(Endpoint, AsyncRuntime.reach_host)
+    reach_url = blocking_as(Endpoint, AsyncRuntime.reach_url)
     snapshot = blocking_as(Snapshot, AsyncRuntime.snapshot)
 
     @property

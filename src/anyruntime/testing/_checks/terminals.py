@@ -1,0 +1,1 @@
+"""Terminals with a screen."""

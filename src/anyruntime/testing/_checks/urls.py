@@ -1,0 +1,1 @@
+"""Forwarding HTTP from the sandbox to a URL."""
