@@ -155,6 +155,25 @@ def test_a_bad_argument_is_refused_at_construction(arguments, message):
             pool_class("subprocess", **arguments)
 
 
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        ({"task": 7}, "labels.task: Input should be a valid string"),
+        ({" ": "a"}, "is empty"),
+        ({"AnyRuntime.owner": "me"}, "is reserved"),
+        ({"task": "a\0"}, "NUL"),
+        ("task=7", "labels: Input should be a valid dictionary"),
+    ],
+    ids=repr,
+)
+async def test_bad_labels_cost_no_sandbox(site, labels, message):
+    async with ar.Pool("plain", size=0) as pool:
+        with pytest.raises(ar.ConfigError, match=message):
+            async with pool.acquire(labels=labels):
+                pass
+    assert site.made == []
+
+
 async def test_misuse(site):
     with pytest.raises(ar.Unsupported, match="compose"):
         ar.Pool("plain", require={"compose"})

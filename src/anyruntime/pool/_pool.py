@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import itertools
 import logging
-import math
 import os
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Self
 
 from .._core.arguments import Seconds, parse_duration
+from .._core.config import RuntimeConfig
 from .._core.errors import (
     AuthError,
     ConfigError,
@@ -28,6 +29,8 @@ from .._core.runtime import Runtime
 from .._core.tasks import cancel_all, to_the_end
 from .._core.twins import DropWatch, twin_of
 from ._factory import SandboxFactory, Setup, SetupFailed, is_transient
+from ._limit import PoolLimit, check_count, check_limit
+from ._scheduler import Counts, Report, Scheduler
 
 _log = logging.getLogger("anyruntime.pool")
 
@@ -40,6 +43,9 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
 # After this many failures in a row, the error is raised to every waiting caller.
 _OUTAGE = 3
 
+# Callers draw from this, which puts those of different pools in order.
+_tickets = itertools.count()
+
 
 class _Slot:
     """A slot holds one sandbox's place in the pool, from before its start until its removal."""
@@ -49,7 +55,7 @@ class _Slot:
 
     def __init__(self) -> None:
         self.wake = asyncio.Event()
-        self.is_used = False
+        self.is_used = self.is_evicted = False
 
 
 class Pool:
@@ -57,7 +63,7 @@ class Pool:
 
     `setup` runs once and is snapshotted where the backend can. Otherwise, or with `setup_each`,
     it runs in every sandbox. At most `max_live` sandboxes exist at once, and at most
-    `max_starting` are starting or being set up.
+    `max_starting` are starting or being set up. `limit` sets the same bounds on many pools at once.
     """
 
     def __init__(
@@ -69,12 +75,13 @@ class Pool:
         setup_each: bool = False,
         max_live: int | None = None,
         max_starting: int | None = 8,
+        limit: PoolLimit | None = None,
         require: Iterable[str] = (),
         **options: Any,
     ) -> None:
-        self._size = _count(size, "size", 0)
-        self._max_live = _limit(max_live, "max_live")
-        self._max_starting = _limit(max_starting, "max_starting")
+        self._size = check_count(size, "size", 0)
+        self._max_live = check_limit(max_live, "max_live")
+        self._max_starting = check_limit(max_starting, "max_starting")
         if size > self._max_live:
             raise ConfigError(f"size ({size}) is more than max_live ({max_live}). Lower it.")
         if setup is not None and not callable(setup):
@@ -83,6 +90,11 @@ class Pool:
             )
         if not isinstance(setup_each, bool):
             raise WrongType(f"setup_each must be True or False, not {setup_each!r}.")
+        if limit is not None and not isinstance(limit, PoolLimit):
+            raise WrongType(
+                f"limit cannot be {type(limit).__name__}. Pass a PoolLimit, or use max_live."
+            )
+        self._limit = limit
         template = create(spec, require=require, **options)
         self.config, self.capabilities = template.config, template.capabilities
         self._check_every = _CHECK_BILLED_EVERY if template.billed else _CHECK_EVERY
@@ -93,7 +105,9 @@ class Pool:
         self._spares: OrderedDict[_Slot, None] = OrderedDict()
         self._reserved: set[_Slot] = set()  # These are at their last check before a caller.
         self._in_use: set[_Slot] = set()
-        self._callers: OrderedDict[asyncio.Future[_Slot], None] = OrderedDict()
+        self._preparing: _Slot | None = None
+        self._scheduler: Scheduler | None = None
+        self._callers: OrderedDict[asyncio.Future[_Slot], int] = OrderedDict()
         self._warm_waiters: set[asyncio.Future[None]] = set()
         self._failures = 0
         self._timer: asyncio.TimerHandle | None = None
@@ -120,6 +134,7 @@ class Pool:
     async def start(self) -> Self:
         """Begin to fill the pool, and return at once."""
         if self._loop is None:
+            self._scheduler = (self._limit or PoolLimit())._scheduler_here()
             self._loop, self._context = asyncio.get_running_loop(), contextvars.copy_context()
             # Tasks and timers get the twin, so that a pool which the user has dropped is collected.
             self._pid, self._twin = os.getpid(), twin_of(self)
@@ -134,7 +149,10 @@ class Pool:
         return self
 
     async def warm(self) -> None:
-        """Wait until `size` spares are ready, or as many as `max_live` leaves room for."""
+        """Wait until `size` spares are ready, or as many as `max_live` and `limit` have room for.
+
+        It evicts no spare of another pool.
+        """
         warm: asyncio.Future[None] = self._check_open().create_future()
         self._warm_waiters.add(warm)
         self._twin._resume()
@@ -142,16 +160,21 @@ class Pool:
             await warm
         finally:
             self._warm_waiters.discard(warm)
+            self._twin._balance()
 
     @asynccontextmanager
-    async def acquire(self, timeout: Seconds | None = None) -> AsyncIterator[Runtime]:
+    async def acquire(
+        self, timeout: Seconds | None = None, *, labels: Mapping[str, str] | None = None
+    ) -> AsyncIterator[Runtime]:
         """Yield a sandbox that nobody has used. It is destroyed, in the background, on exit.
 
-        With `keep_on_error`, a block that fails leaves it running. Raises PoolTimeout, or the
-        error that keeps sandboxes from starting.
+        `labels` are added to those of its events, but not to those that the backend lists. With
+        `keep_on_error`, a block that fails leaves it running. Raises PoolTimeout, or the error
+        that keeps sandboxes from starting.
         """
+        event_labels = {} if labels is None else _check_labels(labels)
         slot = await self._twin._take(parse_duration(timeout, "timeout"))
-        slot.is_used = True
+        slot.is_used, slot.rt._event_labels = True, event_labels
         try:
             yield slot.rt
         except Exception as error:
@@ -215,8 +238,10 @@ class Pool:
         began = loop.time()
         limit = max(timeout, _CHECK_GRACE) if timeout is not None and self._spares else timeout
         turn: asyncio.Future[_Slot] = loop.create_future()
-        self._callers[turn] = None
+        self._callers[turn] = next(_tickets)
         self._resume()
+        assert self._scheduler
+        self._scheduler.note_use(self)
         try:
             await asyncio.wait([turn], timeout=limit)
         except asyncio.CancelledError:
@@ -224,16 +249,23 @@ class Pool:
                 turn.result().wake.set()  # It was not used, so it becomes a spare again.
             raise
         finally:
-            self._callers.pop(turn, None)
+            if self._callers.pop(turn, None) is not None:
+                self._balance()
         if not turn.done():
-            raise PoolTimeout(
-                f"No sandbox was ready in {timeout:g} s: {self.live} are live, of which "
-                f"{len(self._starting)} are starting. Raise `timeout`, `size` or `max_live`."
-            )
+            raise PoolTimeout(f"No sandbox was ready in {timeout:g} s: {self._why_none_is_ready()}")
         slot = turn.result()
         self._check_open()
         _log.debug("Lent sandbox %s after %.3f s", slot.rt.name, loop.time() - began)
         return slot
+
+    def _why_none_is_ready(self) -> str:
+        own = f"{self.live} are live, of which {len(self._starting)} are starting."
+        if not (limit := self._limit):
+            return f"{own} Raise `timeout`, `size` or `max_live`."
+        return (
+            f"{own} The pools that share its {limit!r} have {limit.live} live, of which "
+            f"{limit.starting} are starting. Raise `timeout`, or the limit that has been reached."
+        )
 
     def _mark_closed(self) -> None:
         if self._is_closed:
@@ -243,6 +275,7 @@ class Pool:
             slot.task.cancel()
         self._pause(None)
         self._tell_waiters(_closed(), [*self._callers])
+        self._twin._balance()
 
     async def _empty(self) -> None:
         async with self._closing:
@@ -261,22 +294,20 @@ class Pool:
 
     def _balance(self) -> None:
         """Reserve spares for waiting callers, and start what is missing. Every change calls it."""
-        if self._is_closed:
+        if not self._scheduler or self._is_inherited():
             return
         while self._spares and len(self._reserved) < len(self._callers):
             slot, _ = self._spares.popitem(last=False)
             self._reserved.add(slot)
             slot.wake.set()
-        for _ in range(self._starts_due()):
-            slot = _Slot()
-            slot.task = asyncio.create_task(self._serve(slot), context=self._context.copy())
-            slot.task.add_done_callback(partial(self._free_slot, slot))
-            self._live.add(slot)
-            self._starting.add(slot)
         if self._warm_waiters and self._is_warm():
-            for warm in self._warm_waiters:
-                if not warm.done():
-                    warm.set_result(None)
+            self._end_warming()
+        self._scheduler.update(self)
+
+    def _end_warming(self) -> None:
+        while self._warm_waiters:
+            if not (warm := self._warm_waiters.pop()).done():
+                warm.set_result(None)
 
     def _starts_due(self) -> int:
         # After a failure, one start finds out whether the others are worth making.
@@ -284,7 +315,7 @@ class Pool:
         wanted = len(self._callers) + (0 if self._is_paused else spares)
         missing = wanted - self.ready - len(self._reserved) - len(self._starting)
         at_once = self._max_starting
-        if not self._factory.is_prepared:
+        if not self._factory.is_prepared or self._preparing in self._starting:
             missing, at_once = int(bool(self._callers) or not self._is_paused), 1
         return int(min(missing, at_once - len(self._starting), self._max_live - self.live))
 
@@ -318,15 +349,68 @@ class Pool:
         pause = min(_SHORTEST_PAUSE * 2 ** min(self._failures - 1, 16), _LONGEST_PAUSE)
         self._pause(pause if is_transient(failure) else None)
 
+    # What the scheduler calls.
+
+    def _report(self) -> Report:
+        live, starting = self.live, len(self._starting)
+        if self._is_closed:
+            return Report(Counts(live=live, starting=starting, leaving=live), is_closed=True)
+        coming = self.ready + len(self._reserved) + starting
+        leaving = live - coming - len(self._in_use)
+        unserved, due = max(0, len(self._callers) - coming), max(0, self._starts_due())
+        counts = Counts(
+            live=live,
+            starting=starting,
+            leaving=leaving,
+            preparing=int(self._preparing in self._starting),
+            unserved=int(min(unserved, self._max_live - live + leaving)),
+            startable=min(unserved, due),
+        )
+        return Report(
+            counts,
+            ticket=self._ticket_at(coming) if counts.startable else None,
+            has_spare=bool(self._spares),
+            wants_spare=due > unserved,
+            is_warming=bool(self._warm_waiters),
+        )
+
+    def _ticket_at(self, place: int) -> int:
+        """Count from the nearer end, as thousands may be waiting."""
+        tickets, behind = self._callers.values(), len(self._callers) - 1 - place
+        line = reversed(tickets) if behind < place else iter(tickets)
+        return next(itertools.islice(line, min(place, behind), None))
+
+    def _start_one(self) -> None:
+        self._live.add(slot := _Slot())
+        self._starting.add(slot)
+        if not self._factory.is_prepared:
+            self._preparing = slot
+        slot.task = asyncio.create_task(self._serve(slot), context=self._context.copy())
+        slot.task.add_done_callback(partial(self._free_slot, slot))
+
+    def _evict_one(self) -> None:
+        slot, _ = self._spares.popitem(last=False)
+        _log.info("The spare %s is evicted, as another pool's caller needs its room", slot.rt.name)
+        slot.is_evicted = True
+        slot.task.cancel()
+
+    def _warm_without_room(self) -> None:
+        """End `warm`, unless a spare is still on its way."""
+        if not self._starting or len(self._starting) + len(self._reserved) <= len(self._callers):
+            self._end_warming()
+
     # One sandbox's life.
 
     async def _serve(self, slot: _Slot) -> None:
         try:
             made = await self._factory.make()
         except Exception as error:
-            return self._fail(error)
+            self._starting.remove(slot)
+            self._fail(error)
+            return self._balance()
         if made is None:
             self._failures = 0
+            self._starting.remove(slot)
             return self._resume()
         slot.rt, max_wait = made
         try:
@@ -388,7 +472,7 @@ class Pool:
     def _free_slot(self, slot: _Slot, task: asyncio.Task[None]) -> None:
         self._withdraw(slot)
         self._live.remove(slot)
-        if task.cancelled():  # Either `close` or the end of the event loop cancelled it.
+        if task.cancelled() and not slot.is_evicted:  # It was `close`, or the event loop's end.
             self._mark_closed()
         self._balance()
 
@@ -404,11 +488,9 @@ def _closed() -> SandboxError:
     return SandboxError("The pool is closed. Make a new one to go on.")
 
 
-def _count(value: int, what: str, least: int) -> int:
-    if type(value) is not int or value < least:
-        raise ConfigError(f"{what} must be a whole number from {least} up, not {value!r}.")
-    return value
-
-
-def _limit(value: int | None, what: str) -> float:
-    return math.inf if value is None else _count(value, what, 1)
+def _check_labels(labels: Mapping[str, str]) -> dict[str, str]:
+    try:
+        return RuntimeConfig(type="any", labels=labels).labels
+    except ConfigError as error:
+        error.args = (str(error).replace("Invalid RuntimeConfig", "Invalid argument", 1),)
+        raise

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, contextmanager
 from typing import Any, Final, Self
 
@@ -53,10 +53,12 @@ class Pool(ContextWrapper[AsyncPool]):
         return self.start()
 
     @contextmanager
-    def acquire(self, timeout: Seconds | None = None) -> Iterator[Runtime]:
-        stack = AsyncExitStack()
+    def acquire(
+        self, timeout: Seconds | None = None, *, labels: Mapping[str, str] | None = None
+    ) -> Iterator[Runtime]:
+        stack, acquiring = AsyncExitStack(), self._inner.acquire(timeout, labels=labels)
         try:  # An interrupt may come just as the sandbox is handed over.
-            yield Runtime(call(stack.enter_async_context(self._inner.acquire(timeout))))
+            yield Runtime(call(stack.enter_async_context(acquiring)))
         except Exception as error:  # `keep_on_error` needs to see it.
             call(stack.__aexit__(type(error), error, error.__traceback__))
             raise
