@@ -173,11 +173,11 @@ class Source:
 
     @classmethod
     def parse(cls, source: StrPath, extras: Iterable[str] = ()) -> Source:
-        text = check_path(source, "source").strip()
+        text = os.path.expanduser(check_path(source, "source").strip())
         named = extras.split(",") if isinstance(extras, str) else list(extras)
         match = re.fullmatch(r"(.*?)\s*\[([^\]]*)\]", text)
         stem, inline = match.groups() if match and not os.path.exists(text) else (text, "")
-        path = Path(os.path.expanduser(stem))
+        path = Path(stem)
         is_url = re.match(r"[\w.-]+\s*(\[[^\]]*\]\s*)?@\s*[\w+]+:", text)
         looks_like_path = "/" in stem or stem.startswith((".", "~")) or stem.endswith(_ARCHIVES)
         if isinstance(source, os.PathLike) or (looks_like_path and not is_url) or _builds(path):
