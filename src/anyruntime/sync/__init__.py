@@ -3,6 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from ..pool import PoolLimit
 from ._pool import Pool
 from ._runtime import (
     Endpoint,
@@ -24,6 +25,7 @@ __all__ = [
     "Endpoint",
     "Job",
     "Pool",
+    "PoolLimit",
     "Process",
     "Runtime",
     "Session",
