@@ -16,10 +16,13 @@ from .._core.container_options import HOST_GATEWAY
 from .._core.endpoint import Endpoint, authority
 from .._core.errors import SandboxError
 from .._core.events import log
+from .._core.forks import import_between_forks
 from .._core.policy import Address
 from .._core.retries import retrying
 from .._core.tasks import in_turn, uninterrupted
-from .admission import Clients
+from .._core.threads import in_thread
+from .._core.urls import UrlRequest
+from .admission import Clients, OutboundSlots
 from .call import Refused
 from .channel import Channel
 from .egress import Egress, Route, Unreachable
@@ -30,6 +33,8 @@ from .sockets import GuestSocket
 _HOSTNAME = re.compile(r"[\w.-]{1,253}", re.ASCII)
 # glibc then sends no query, which an older engine's resolver would leave unanswered.
 _WITHOUT_LOOKUPS = {"RES_OPTIONS": "attempts:0"}
+# A request to a model costs money for as long as it runs, so it ends soon after its client.
+_GRACE_FOR_URLS = 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +82,10 @@ class Networking:
     def _clients(self) -> Clients:
         return Clients()
 
+    @cached_property
+    def _url_slots(self) -> OutboundSlots:
+        return OutboundSlots()
+
     async def expose(self, target: int | str, path: str | None = None) -> Endpoint:
         """`target` may be a Unix socket, which is then offered at `path` on the harness."""
         await self._channel()
@@ -86,6 +95,17 @@ class Networking:
     async def reach_host(self, port: int, at: int | None = None) -> Endpoint:
         listener = Listener(partial(relay_to_harness, port), at or 0)
         return self._endpoint(await self._listen(listener))
+
+    async def reach_url(self, request: UrlRequest) -> Endpoint:
+        # httpx takes a tenth of a second to import, which the event loop is spared.
+        await in_thread(import_between_forks, ".reverse_proxy", __package__)
+        from .origin import Origin
+        from .reverse_proxy import ReverseProxy
+
+        proxy = ReverseProxy(await Origin.of(request), self._clients, self._url_slots)
+        listener = Listener(proxy.serve, clients=self._clients, grace=_GRACE_FOR_URLS)
+        await self._listen(listener)
+        return self._endpoint(listener, request.url_at(LOOPBACK, listener.number))
 
     async def variables(self, channel: Channel | None = None) -> dict[str, str]:
         """What points a command at the proxy, which is opened for the first that needs it.
@@ -270,8 +290,8 @@ class Networking:
             raise
         return listener
 
-    def _endpoint(self, port: Port) -> Endpoint:
-        return Endpoint(LOOPBACK, port.number, partial(self._close, port))
+    def _endpoint(self, port: Port, url: str | None = None) -> Endpoint:
+        return Endpoint(LOOPBACK, port.number, partial(self._close, port), url)
 
     async def _close(self, port: Port) -> None:
         await port.close()

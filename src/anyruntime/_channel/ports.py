@@ -110,13 +110,18 @@ class Listener(Port):
         host: str = LOOPBACK,
         clients: Clients | None = None,
         is_proxy: bool = False,
+        grace: float | None = None,
     ) -> None:
-        """Without `clients` to keep their number down, those past MAX_OUTBOUND wait."""
+        """Without `clients` to keep their number down, those past MAX_OUTBOUND wait.
+
+        `grace` is how long a handler may go on after its client has left.
+        """
         super().__init__()
         self._handler, self.number, self._host, self._clients = handler, number, host, clients
         self._channel: Channel | None = None
         self._accepting: asyncio.Task[None] | None = None
         self._closed, self._is_proxy = False, is_proxy
+        self._grace = _GRACE_AFTER_DISCONNECT if grace is None else grace
 
     async def listen(self, channel: Channel) -> None:
         """With a new guest, this takes the same number again."""
@@ -169,7 +174,7 @@ class Listener(Port):
 
     def _serve(self, client: GuestSocket, slots: asyncio.Semaphore) -> None:
         task = self._tasks.start(self._handler(client))
-        watcher = self._tasks.start(_end_after_disconnect(client, task))
+        watcher = self._tasks.start(_end_after_disconnect(client, task, self._grace))
         task.add_done_callback(lambda _: client.close())
         task.add_done_callback(lambda _: watcher.cancel())
         if self._clients:
@@ -202,9 +207,11 @@ class Listener(Port):
         await self.stop_listening()
 
 
-async def _end_after_disconnect(client: GuestSocket, serving: asyncio.Task[None]) -> None:
+async def _end_after_disconnect(
+    client: GuestSocket, serving: asyncio.Task[None], grace: float
+) -> None:
     await client.wait_broken()
-    await asyncio.sleep(_GRACE_AFTER_DISCONNECT)
+    await asyncio.sleep(grace)
     serving.cancel()
 
 

@@ -15,16 +15,15 @@ from .._core.policy import Address, parse_host, split_port
 from .._core.tasks import as_tasks
 from .._guest.network_files import OWN_ADDRESS
 from .egress import Denied, Dial, Route, Unreachable
+from .peer import MAX_HEAD, Peer
 from .ports import LOOPBACK
 from .sockets import GuestSocket, Socket, TlsSocket, splice
-
-MAX_HEAD = 128 * 1024
 
 _REQUEST_LINE = re.compile(rb"(\S+) ([^\x00-\x20\x7f]+) (.*)", re.DOTALL)
 _URL = re.compile(rb"(https?)://(?:[^/?#@]*@)?([^/?#@]+)([/?#].*)?", re.IGNORECASE)
 _HOP_BY_HOP = (b"keep-alive", b"proxy-authorization", b"proxy-connection")
 _ONLY_FOR_UPGRADES = (b"connection", b"upgrade")
-_SWITCHING_PROTOCOLS, _PROXY_WANTS_LOGIN = 101, 407
+_SWITCHING_PROTOCOLS = 101
 
 
 class BadRequest(Exception):
@@ -100,27 +99,6 @@ def proxy_variables(port: int, direct: Iterable[str] = ()) -> dict[str, str]:
     return variables | {name.upper(): value for name, value in variables.items()}
 
 
-class _Peer:
-    def __init__(self, socket: Socket, http: h11.Connection) -> None:
-        self.socket, self.http = socket, http
-
-    async def receive(self) -> object:
-        while (event := self.http.next_event()) is h11.NEED_DATA:
-            self.http.receive_data(await self.socket.read())
-        return event
-
-    async def send(self, event: h11.Event) -> None:
-        if data := self.http.send(event):
-            await self.socket.write(data)
-
-    async def send_body_of(self, source: _Peer) -> None:
-        while isinstance(event := await source.receive(), h11.Data):
-            await self.send(event)
-        takes_trailers = self.http.their_http_version != b"1.0"
-        is_end = isinstance(event, h11.EndOfMessage) and takes_trailers
-        await self.send(event if is_end else h11.EndOfMessage())  # type: ignore[arg-type]
-
-
 async def serve(dial: Dial, socket: GuestSocket) -> None:
     """Each request is checked and dialled afresh, as one connection may name many hosts."""
     unread = b""
@@ -128,7 +106,7 @@ async def serve(dial: Dial, socket: GuestSocket) -> None:
         try:
             while True:
                 parser = RequestParser()
-                client = _Peer(socket, parser.http)
+                client = Peer(socket, parser.http)
                 if not (request := await _read_head(parser, socket, unread)):
                     break
                 if request.head.method == b"CONNECT":
@@ -140,15 +118,12 @@ async def serve(dial: Dial, socket: GuestSocket) -> None:
                     break
                 unread = client.http.trailing_data[0]
         except Denied as denial:
-            await _refuse(client, 403, str(denial))
+            await client.refuse(403, str(denial))
         except Unreachable as failure:
-            await _refuse(client, 502, str(failure))
+            await client.refuse(502, str(failure))
         except (BadRequest, h11.RemoteProtocolError):
-            await _refuse(client, 400, "The proxy takes CONNECT host:port, and absolute URLs")
-        await socket.write_end()
-        while await socket.read():  # Closing on unread input would reset the answer away.
-            pass
-        await socket.wait_closed()
+            await client.refuse(400, "The proxy takes CONNECT host:port, and absolute URLs")
+        await client.hang_up()
     return None
 
 
@@ -160,16 +135,7 @@ async def _read_head(parser: RequestParser, socket: Socket, data: bytes) -> Requ
     return request
 
 
-async def _refuse(client: _Peer, status: int, reason: str) -> None:
-    """The reason is in the status line too, which is all that a CONNECT client shows."""
-    body = f"{reason}.\n".encode()
-    headers = [("Content-Length", str(len(body))), ("Connection", "close")]
-    await client.send(h11.Response(status_code=status, reason=reason.encode(), headers=headers))
-    with suppress(h11.LocalProtocolError):  # An answer to HEAD has no body.
-        await client.send(h11.Data(data=body))
-
-
-async def _tunnel(dial: Dial, client: _Peer, socket: GuestSocket, request: Request) -> None:
+async def _tunnel(dial: Dial, client: Peer, socket: GuestSocket, request: Request) -> None:
     if not isinstance(await client.receive(), h11.EndOfMessage):
         raise BadRequest
     async with dial(request.host, request.port, False) as route:
@@ -190,14 +156,14 @@ def _asks_for_upgrade(request: Request) -> bool:
     return any(name == b"upgrade" for name, _ in request.head.headers)
 
 
-async def _forward(dial: Dial, client: _Peer, socket: GuestSocket, request: Request) -> None:
+async def _forward(dial: Dial, client: Peer, socket: GuestSocket, request: Request) -> None:
     # Another proxy would drop an upgrade, and may answer TRACE with the login that we gave it.
     is_plain = not (
         request.needs_tls or _asks_for_upgrade(request) or request.head.method.upper() == b"TRACE"
     )
     async with dial(request.host, request.port, is_plain) as route:
         stream = await _secured(route.socket, request) if request.needs_tls else route.socket
-        server = _Peer(stream, h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEAD))
+        server = Peer(stream, h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEAD))
         await _send_head(server, request, route)
         # Both at once, as a server may answer early, or say "100 Continue".
         sending = _send_request_body(client, socket, server)
@@ -222,7 +188,7 @@ async def _secured(socket: Socket, request: Request) -> Socket:
         raise Unreachable(f"TLS with {where} failed: {type(error).__name__}") from None
 
 
-async def _send_head(server: _Peer, request: Request, route: Route) -> None:
+async def _send_head(server: Peer, request: Request, route: Route) -> None:
     # The Host is the one that was checked, whatever the client's header says.
     headers = [(b"Host", request.authority)]
     if _asks_for_upgrade(request):
@@ -239,7 +205,7 @@ async def _send_head(server: _Peer, request: Request, route: Route) -> None:
     await server.socket.write(b"%b %b%b" % (method, target, head[len(method) + 2 :]))
 
 
-async def _send_request_body(client: _Peer, socket: GuestSocket, server: _Peer) -> bool:
+async def _send_request_body(client: Peer, socket: GuestSocket, server: Peer) -> bool:
     """Send the body, then raise once the client leaves, so that its connection is freed."""
     with suppress(BrokenPipeError):  # The server's answer says why it stopped reading.
         await server.send_body_of(client)
@@ -252,7 +218,7 @@ async def _send_request_body(client: _Peer, socket: GuestSocket, server: _Peer) 
     raise ConnectionResetError
 
 
-async def _relay_response(server: _Peer, client: _Peer, request: Request, route: Route) -> bool:
+async def _relay_response(server: Peer, client: Peer, request: Request, route: Route) -> bool:
     """Returns whether the two have switched to another protocol."""
     try:
         while isinstance(head := await server.receive(), h11.InformationalResponse):
@@ -265,9 +231,7 @@ async def _relay_response(server: _Peer, client: _Peer, request: Request, route:
         head = None
     if not isinstance(head, h11.Response):
         raise Unreachable(f"{request.authority.decode()} gave no HTTP answer")
-    # Squid's error pages can quote the request, with the login that we added (CVE-2025-62168).
-    is_squids = any(name == b"x-squid-error" for name, _ in head.headers)
-    if route.proxy and (is_squids or head.status_code == _PROXY_WANTS_LOGIN):
+    if route.proxy and route.proxy.may_quote(head.status_code, head.headers):
         raise Unreachable(f"The harness's own proxy answered {head.status_code}")
     status, headers = head.status_code, _end_to_end(head, *_ONLY_FOR_UPGRADES)
     await client.send(h11.Response(status_code=status, reason=head.reason, headers=headers))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from ipaddress import ip_address, ip_network
@@ -16,6 +16,7 @@ from .._core.policy import Address
 from .sockets import Socket
 
 _MAX_ANSWER = 64 * 1024
+_WANTS_LOGIN = 407
 _STATUS_LINE = re.compile(rb"HTTP/1\.[01] (\d{3})\b")
 
 
@@ -52,6 +53,14 @@ class Upstream:
         needs_tls = url.scheme == "https"
         port = url.port or (443 if needs_tls else 80)
         return cls(url.hostname, port, needs_tls, (header,) if login != b":" else ())
+
+    @staticmethod
+    def may_quote(status: int, headers: Iterable[tuple[bytes, bytes]]) -> bool:
+        """Whether an answer is a proxy's error page, which can quote the logins that we added.
+
+        Squid's do (CVE-2025-62168).
+        """
+        return status == _WANTS_LOGIN or any(n.lower() == b"x-squid-error" for n, _ in headers)
 
     async def tunnel(self, socket: Socket, host: str | Address, port: int) -> Socket:
         """Ask the proxy at the far end of `socket` for a connection."""
