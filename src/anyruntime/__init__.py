@@ -27,7 +27,9 @@ from ._core.errors import (
     UnknownUser,
     Unsupported,
 )
+from ._core.event_types import CommandEvent, Event, FileEvent, LifecycleEvent
 from ._core.factory import backend_class, create, register_backend
+from ._core.files import FileInfo
 from ._core.process import Job, Process
 from ._core.registry import backend_names
 from ._core.results import Result
@@ -35,6 +37,7 @@ from ._core.runtime import Runtime
 from ._core.session import Session
 from ._core.snapshots import Snapshot
 from ._core.terminal import Terminal
+from ._core.usage import Usage
 
 __all__ = [
     "AuthError",
@@ -43,6 +46,7 @@ __all__ = [
     "BubblewrapRuntime",
     "Capability",
     "ChannelRuntime",
+    "CommandEvent",
     "CommandFailed",
     "CommandTimeout",
     "Compose",
@@ -50,11 +54,15 @@ __all__ = [
     "DockerConfig",
     "DockerRuntime",
     "Endpoint",
+    "Event",
+    "FileEvent",
+    "FileInfo",
     "FileTooLarge",
     "InstallFailed",
     "Job",
     "KubernetesConfig",
     "KubernetesRuntime",
+    "LifecycleEvent",
     "Mount",
     "Network",
     "PaymentRequired",
@@ -85,6 +93,7 @@ __all__ = [
     "Terminal",
     "UnknownUser",
     "Unsupported",
+    "Usage",
     "backend_class",
     "backend_names",
     "connect",

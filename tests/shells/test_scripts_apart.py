@@ -267,8 +267,8 @@ async def test_the_state_stays_however_slow_the_shell_is_to_answer(
     spec, shell, tmp_path, monkeypatch
 ):
     """The first waits are far too short, as any fixed one is on some host."""
-    monkeypatch.setattr("anyruntime._core.session._WAIT_AFTER_INTERRUPT", 0.0001)
-    monkeypatch.setattr("anyruntime._core.session._INTERRUPTS", 20)
+    monkeypatch.setattr("anyruntime._core.session_shell._WAIT_AFTER_INTERRUPT", 0.0001)
+    monkeypatch.setattr("anyruntime._core.session_shell._INTERRUPTS", 20)
 
     async def time_out_again_and_again(rt):
         async with await open_session(rt, shell, tmp_path) as session:

@@ -208,8 +208,8 @@ async def test_the_end_of_the_shell_is_reported(script, code):
 
 
 async def test_a_shell_that_cannot_be_interrupted_is_closed(monkeypatch):
-    monkeypatch.setattr("anyruntime._core.session._WAIT_AFTER_INTERRUPT", 0.01)
-    monkeypatch.setattr("anyruntime._core.session._INTERRUPTS", 3)
+    monkeypatch.setattr("anyruntime._core.session_shell._WAIT_AFTER_INTERRUPT", 0.01)
+    monkeypatch.setattr("anyruntime._core.session_shell._INTERRUPTS", 3)
     async with ar.create() as rt, await rt.session() as session:
         await session.run("trap '' USR2")
         with pytest.raises(ar.CommandTimeout, match="the session was closed"):

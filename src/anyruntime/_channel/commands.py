@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._core.errors import SandboxError
 from .._core.process import Capture, Process
-from .._core.requests import CommandRequest, InterruptRequest, ScriptRequest
+from .._core.requests import CommandRequest, InterruptRequest, ScriptRequest, ScriptVerdict
 from .._core.results import Result
 from .._core.session_script import Bash
 from .._core.tasks import uninterrupted
@@ -29,7 +29,7 @@ def _open(
     announce: bool,
     is_service: bool = False,
 ) -> Call:
-    message = {
+    message: dict[str, object] = {
         "op": "command",
         "argv": request.argv,
         "cwd": request.cwd,
@@ -42,6 +42,10 @@ def _open(
         "is_service": is_service,
         "is_session": request.is_session,
     }
+    if request._merges_stderr or request._grace:
+        message |= {"merges": request._merges_stderr, "grace": request._grace}
+    if announce:
+        message |= {"size": request._terminal_size, "keeps_notes": request._keeps_notes}
     return channel.open(message, receivers, is_activity=not is_service)
 
 
@@ -50,6 +54,10 @@ def _exit_code(channel: Channel, answer: dict[str, Any]) -> int:
     if type(code) is not int or not 0 <= code <= 255:
         raise channel.reject(ProtocolError("an impossible exit code"))
     return code
+
+
+def _out_of_memory(answer: dict[str, Any]) -> bool | None:
+    return verdict if type(verdict := answer.get("out_of_memory")) is bool else None
 
 
 def _translate(refused: Refused, channel: Channel, request: CommandRequest) -> Exception:
@@ -66,13 +74,15 @@ async def _abandon(channel: Channel, call: Call) -> None:
 
 async def run(channel: Channel, request: CommandRequest) -> Result:
     capture = Capture(request)
-    receivers = {STDOUT: Receiver(capture.stdout.append), STDERR: Receiver(capture.stderr.append)}
+    receivers = {STDOUT: Receiver(capture.sink("stdout")), STDERR: Receiver(capture.sink("stderr"))}
     given = ((STDIN, request.input), (SCRIPT, request.script))
     inputs = {substream: data for substream, data in given if data}
     call = _open(channel, request, receivers, list(inputs), announce=False)
     overdue = None
     if request.timeout is not None:
-        overdue = asyncio.create_task(_give_up_after(channel, request.timeout))
+        overdue = asyncio.create_task(
+            _give_up_after(channel, request.timeout + (request._grace or 0))
+        )
     try:
         if len(inputs) == 1:
             await call.send(*inputs.popitem(), end=True)
@@ -87,7 +97,7 @@ async def run(channel: Channel, request: CommandRequest) -> Result:
     finally:
         if overdue:
             overdue.cancel()
-    exit_code = _exit_code(channel, answer)
+    exit_code, capture.out_of_memory = _exit_code(channel, answer), _out_of_memory(answer)
     if answer.get("timed_out") and request.timeout is not None:
         raise capture.timed_out(exit_code)
     result, seconds = capture.result(exit_code), answer.get("seconds")
@@ -106,6 +116,8 @@ async def _give_up_after(channel: Channel, timeout: float) -> None:
 async def spawn(channel: Channel, request: CommandRequest, is_service: bool = False) -> Process:
     """A service does not keep the sandbox from idling out."""
     receivers = {STDOUT: Receiver(), STDERR: Receiver()}
+    if request._keeps_notes:
+        receivers[SCRIPT] = Receiver()
     call = _open(channel, request, receivers, [STDIN], announce=True, is_service=is_service)
     try:
         await call.wait_until_started()
@@ -163,7 +175,9 @@ class _ChannelProcess(Process):
                 await self._call.send(STDIN, b"", end=True)
 
     async def wait(self) -> int:
-        return _exit_code(self._channel, await self._result_of(self._call))
+        answer = await self._result_of(self._call)
+        self._out_of_memory = _out_of_memory(answer)
+        return _exit_code(self._channel, answer)
 
     async def _result_of(self, call: Call) -> dict[str, Any]:
         try:
@@ -187,11 +201,13 @@ class _ChannelProcess(Process):
             await super()._resize(rows, columns)
         await self._control("resize", rows=rows, columns=columns)
 
-    def _watch_script(self, request: ScriptRequest) -> asyncio.Future[bool] | None:
+    def _watch_script(self, request: ScriptRequest) -> asyncio.Future[ScriptVerdict] | None:
         message = {
             "op": "script",
             "command": self._call.stream,
+            "is_noted": request.is_noted,
             "timeout": request.timeout,
+            "grace": request.grace,
             "begun": request.begun,
             "ended": request.ended,
             "signal": request.interrupt.signal,
@@ -201,10 +217,14 @@ class _ChannelProcess(Process):
         }
         call = self._channel.open(message)  # It leaves together with the script.
 
-        async def has_timed_out() -> bool:
-            return (await self._result_of(call)).get("timed_out") is True
+        async def verdict() -> ScriptVerdict:
+            answer = await self._result_of(call)
+            return ScriptVerdict(answer.get("timed_out") is True, _out_of_memory(answer))
 
-        return None if request.timeout is None else asyncio.create_task(has_timed_out())
+        return asyncio.create_task(verdict()) if request.is_noted else None
+
+    async def _last_notes(self) -> bytes:
+        return await self._call.read(SCRIPT)
 
     async def _interrupt(self, request: InterruptRequest) -> None:
         await self._control("interrupt")

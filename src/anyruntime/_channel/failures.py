@@ -14,6 +14,7 @@ from .._core.errors import (
     Unsupported,
     printable,
 )
+from .._core.files import too_large
 from .._core.requests import CommandRequest
 from .._guest.tree import max_entries
 from .call import Refused
@@ -21,12 +22,6 @@ from .channel import Channel
 
 _ERRNO_BY_NAME = {name: number for number, name in errno.errorcode.items()}
 _DESCRIPTIONS = {errno.EINVAL: "Not a regular file, or an invalid name"}
-
-
-def too_large(path: str, max_bytes: int | None) -> FileTooLarge:
-    return FileTooLarge(
-        f"{path!r} is larger than max_bytes ({max_bytes}). Raise it, or pass None for no limit."
-    )
 
 
 def download_too_large(path: str, max_bytes: int | None) -> FileTooLarge:

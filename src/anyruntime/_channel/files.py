@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import io
-from collections.abc import AsyncIterator, Iterator
+import math
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, closing
 
 from .._core.requests import ReadRequest, TransferRequest, WriteRequest
@@ -19,16 +20,16 @@ _BATCH = 8 * CHUNK
 
 
 @asynccontextmanager
-async def _file_call(
+async def file_call(
     channel: Channel,
     operation: str,
     path: str,
     user: str | None,
     receiver: Receiver | None = None,
     max_bytes: int | None = None,
-    mode: int | None = None,
+    **more: object,
 ) -> AsyncIterator[Call]:
-    request = {"op": operation, "path": path, "user": user, "max_bytes": max_bytes, "mode": mode}
+    request = {"op": operation, "path": path, "user": user, "max_bytes": max_bytes, **more}
     call = channel.open(request, {STDOUT: receiver} if receiver else {})
     try:
         yield call
@@ -45,39 +46,48 @@ async def _file_call(
             await uninterrupted(call.settle())
 
 
-async def read(channel: Channel, request: ReadRequest) -> bytes:
-    content = io.BytesIO()
+async def read(
+    channel: Channel, request: ReadRequest, offset: int = 0, length: int | None = None
+) -> bytes:
+    content, part = io.BytesIO(), {"offset": offset, "length": length}
+    most = min((n for n in (request.max_bytes, length) if n is not None), default=math.inf)
 
     def keep(data: memoryview) -> None:
         content.write(data)
-        if request.max_bytes is not None and content.tell() > request.max_bytes:
+        if content.tell() > most:
             raise ProtocolError("more of a file than was asked for")
 
-    async with _file_call(
-        channel, "read", request.path, request.user, Receiver(keep), request.max_bytes
+    async with file_call(
+        channel, "read", request.path, request.user, Receiver(keep), request.max_bytes, **part
     ):
         pass
     return content.getvalue()
 
 
 async def write(channel: Channel, request: WriteRequest) -> None:
-    async with _file_call(channel, "write", request.path, request.user, mode=request.mode) as call:
+    async with file_call(channel, "write", request.path, request.user, mode=request.mode) as call:
         await call.send(STDIN, request.data, end=True)
 
 
-async def upload(channel: Channel, request: TransferRequest) -> None:
-    with closing(tree.pack(request.local)) as records:
+async def upload(channel: Channel, request: TransferRequest, exclude: Sequence[str] = ()) -> None:
+    with closing(tree.pack(request.local, exclude)) as records:
         batch = await in_thread(_next_batch, records)
-        async with _file_call(channel, "upload", request.remote, request.user) as call:
+        async with file_call(channel, "upload", request.remote, request.user) as call:
             while await call.send(STDIN, batch, end=not batch) and batch:
                 batch = await in_thread(_next_batch, records)
 
 
-async def download(channel: Channel, request: TransferRequest) -> None:
+async def download(channel: Channel, request: TransferRequest, exclude: Sequence[str] = ()) -> None:
     receiver = Receiver(window=BULK_WINDOW)
     with closing(tree.Unpacker(request.local, False, request.max_bytes)) as unpacker:
-        async with _file_call(
-            channel, "download", request.remote, request.user, receiver, request.max_bytes
+        async with file_call(
+            channel,
+            "download",
+            request.remote,
+            request.user,
+            receiver,
+            request.max_bytes,
+            exclude=exclude,
         ) as call:
             while data := await call.read(STDOUT):
                 await in_thread(unpacker.feed, data)
@@ -86,6 +96,6 @@ async def download(channel: Channel, request: TransferRequest) -> None:
 
 def _next_batch(records: Iterator[bytes]) -> bytes:
     batch = bytearray()
-    while len(batch) < _BATCH and (record := next(records, None)):
+    while len(batch) < _BATCH and (record := next(records, None)) is not None:
         batch += record
     return bytes(batch)

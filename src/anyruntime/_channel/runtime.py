@@ -24,6 +24,7 @@ from .._core.errors import (
     gone,
     printable,
 )
+from .._core.operations import Operations
 from .._core.process import Process
 from .._core.requests import (
     CommandRequest,
@@ -45,6 +46,7 @@ from .egress import Egress
 from .failures import translate
 from .link import Link
 from .networking import Networking, OwnFiles
+from .operations import GuestOperations
 
 # The guest keeps the lifetime. The host steps in this much later, if the guest has not.
 _LIFETIME_GRACE = 2.0
@@ -96,6 +98,9 @@ class Connection:
     policy, the guest then points the resolver and the package managers at the proxy."""
     door: Door | None = None
     """For a ReconnectingRuntime. Without one, the sandbox lacks the capability `reconnect`."""
+    has_own_cgroup: bool = False
+    """Whether the guest's cgroup holds this sandbox alone, as a container's or a VM's does. `usage`
+    and `out_of_memory` then come from it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,6 +128,7 @@ class RouteRequest:
 class ChannelRuntime(Runtime):
     """A backend that makes a sandbox, opens a stream and removes it. The guest does the rest."""
 
+    _has_guest = True
     _link: Link | None = None
     _channel: Channel
     _guest_account: tuple[str, ...] = ()
@@ -242,6 +248,7 @@ class ChannelRuntime(Runtime):
             "idle_timeout": config.idle_timeout,
             "orphan_timeout": connection.orphan_timeout,
             "ulimits": dict(connection.ulimits),
+            "has_own_cgroup": connection.has_own_cgroup,
             **more,
         }
         try:
@@ -383,6 +390,9 @@ class ChannelRuntime(Runtime):
 
     async def _download(self, request: TransferRequest) -> None:
         await files.download(await self._current_channel(), request)
+
+    async def _file_operations(self) -> Operations:
+        return GuestOperations(await self._current_channel())
 
     async def _expose(self, request: PortRequest) -> Endpoint:
         return await self._networking.expose(request.port)

@@ -26,7 +26,7 @@ from .._core.runtime import Runtime
 from .._core.tasks import gather_or_cancel
 from .._engine.client import Engine, EngineError, EngineUnreachable, engine_errors
 from .._engine.config import ContainerConfig
-from .._engine.limits import check_service_limits, checked_info, forget_info
+from .._engine.limits import check_service_limits, checked_info, forget_info, gives_cgroups
 from .._engine.networks import EngineNetwork, bridge_options, default_bridge, taken_subnets
 from .._engine.trials import (
     Testbed,
@@ -138,7 +138,7 @@ class Project:
         self._plan = plan = Plan(model, self._name, config)
         with engine_errors(StartFailed, f"start sandbox {self._name}"):
             self._engine = engine = await self._host.connect()
-            check_service_limits(plan.services, await checked_info(engine, config))
+            check_service_limits(plan.services, info := await checked_info(engine, config))
             proxies = {} if self._host.is_disposable else configured_proxies(engine.endpoint.host)
             is_open, variables = config.network == "open", config.compose.variables
             gives_proxies = is_open and bool(proxies)
@@ -154,7 +154,16 @@ class Project:
             containers = await self._create(engine)
             hostnames = (found["Config"]["Hostname"].lower() for found in containers.values())
             resolvable = [*plan.resolvable(), *filter(None, hostnames)]
-            shared = Shared(self._owner, config, plan, engine, self._egress, proxies, resolvable)
+            shared = Shared(
+                self._owner,
+                config,
+                plan,
+                engine,
+                self._egress,
+                proxies,
+                resolvable,
+                gives_cgroups(info),
+            )
             for key, container in containers.items():
                 self.services[key] = Service(shared, key, container, images.pythons[key])
                 await self.services[key].start()

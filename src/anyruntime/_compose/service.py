@@ -16,6 +16,7 @@ from .._channel.proxy import proxy_variables
 from .._channel.runtime import ChannelRuntime, Connection, ConnectRequest
 from .._core.capabilities import Capability
 from .._core.errors import RemovalFailed, SandboxError, SandboxGone, SandboxUnreachable, gone
+from .._core.listeners import Audience, Listeners
 from .._core.requests import NetworkRequest
 from .._core.retries import unless_status
 from .._core.runtime import Runtime
@@ -49,6 +50,7 @@ class Shared:
     """These proxy variables come from Docker's settings, and are for an open network."""
     resolvable: list[str]
     """The engine's resolver answers for these names and domains."""
+    has_cgroups: bool
 
 
 class Service(ChannelRuntime):
@@ -186,6 +188,7 @@ class Service(ChannelRuntime):
             open_env={name: value for name, value in proxies.items() if name not in env},
             ulimits=self.config.ulimits,
             extra_hosts=self.config.extra_hosts,
+            has_own_cgroup=self._project.has_cgroups,
         )
 
     async def _why_ended(self, patience: float = 0.0) -> SandboxGone | None:
@@ -243,6 +246,15 @@ class Service(ChannelRuntime):
                 f"{self._engine.endpoint.product} could not stop {self.name}: "
                 f"{str(error).rstrip('.')}. Try again, or stop the project."
             ) from None
+
+    def _report_to(self) -> Audience | None:
+        """The project's callbacks hear of a service's calls too."""
+        owner = self._project.owner
+        if not (self._event_listeners or owner._event_listeners):
+            return None
+        listeners = Listeners(owner._event_listeners | self._event_listeners)
+        self._event_labels = owner._event_labels
+        return listeners, self._twin, self._defaults.as_arguments()
 
     async def _set_network(self, request: NetworkRequest) -> None:
         await self._project.owner.set_network(request.policy)

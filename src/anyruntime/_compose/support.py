@@ -41,6 +41,7 @@ class ComposeSupport(Runtime):
     _write = _forwarded(Runtime._write)
     _upload = _forwarded(Runtime._upload)
     _download = _forwarded(Runtime._download)
+    _file_operations = _forwarded(Runtime._file_operations)
     _expose = _forwarded(Runtime._expose)
     _reach_host = _forwarded(Runtime._reach_host)
     _forward_to_url = _forwarded(Runtime._forward_to_url)

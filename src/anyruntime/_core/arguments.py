@@ -6,7 +6,7 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from types import UnionType
 
@@ -14,9 +14,12 @@ from .errors import ConfigError, WrongType
 
 StrPath = str | os.PathLike[str]
 Data = bytes | bytearray | memoryview
+User = str | int
 Seconds = float | str | timedelta
 
 MAX_OUTPUT = 10 * 1024 * 1024
+MAX_READ = 100 * 1024 * 1024
+_MOST_PATTERNS = 10_000
 
 # These are Linux's limits. They apply on every system, before anything is sent to the sandbox.
 _MAX_ARGUMENT_BYTES = 128 * 1024 - 1
@@ -139,6 +142,31 @@ def check_limit(limit: int | None, what: str) -> int | None:
     if limit is not None and (type(limit) is not int or limit < 0):
         raise ConfigError(f"{what} must be a whole number of bytes or None, not {limit!r}.")
     return limit
+
+
+def check_switch(value: bool, what: str) -> bool:
+    if not isinstance(value, bool):
+        raise WrongType(f"{what} must be True or False, not {value!r}.")
+    return value
+
+
+def check_patterns(exclude: str | Iterable[str] | None) -> list[str]:
+    """Return the lines of gitignore patterns. Each item may be the text of a whole file."""
+    items = () if exclude is None else [exclude] if isinstance(exclude, str) else exclude
+    advice = "Pass gitignore patterns, such as ['*.pyc', '.git/']."
+    check_type(items, Iterable, "exclude", advice)
+    lines: list[str] = []
+    for item in items:
+        encoded(item, "A pattern in exclude")
+        lines += filter(None, re.split(r"\r?\n|\r\Z", item.removeprefix("\ufeff")))
+        if len(lines) > _MOST_PATTERNS:
+            break
+    if len(lines) > _MOST_PATTERNS or any(len(line) > _MAX_PATH_BYTES for line in lines):
+        raise ConfigError(
+            f"exclude takes up to {_MOST_PATTERNS:,} patterns of up to {_MAX_PATH_BYTES:,} "
+            "characters each. Use fewer or shorter ones."
+        )
+    return lines
 
 
 def check_port(port: int) -> int:

@@ -15,6 +15,9 @@ GoneReason = Literal["stopped", "lifetime", "idle", "out_of_memory", "lost"]
 class SandboxError(Exception):
     """The root of every error, except the built-in `OSError` types for files."""
 
+    retryable: bool = False
+    """True if the attempt says nothing of the agent, and may well work in a new sandbox."""
+
 
 class ConfigError(SandboxError, ValueError):
     """An option, a profile or an argument is not valid. Nothing was started."""
@@ -35,9 +38,13 @@ class Unsupported(SandboxError):
 class BackendUnavailable(SandboxError):
     """The backend cannot be used from this machine now."""
 
+    retryable = True
+
 
 class AuthError(BackendUnavailable):
     """Credentials are missing or were rejected."""
+
+    retryable = False
 
 
 class PaymentRequired(AuthError):
@@ -50,9 +57,13 @@ class RemovalFailed(BackendUnavailable):
     The call can be repeated. What this process owns is also tried again when the process ends.
     """
 
+    retryable = False  # The attempt is over, and its result stands.
+
 
 class StartFailed(SandboxError):
     """The sandbox did not start. Whatever had been made for it is removed."""
+
+    retryable = True
 
 
 class SandboxGone(SandboxError):
@@ -61,10 +72,13 @@ class SandboxGone(SandboxError):
     def __init__(self, message: str, reason: GoneReason = "lost") -> None:
         super().__init__(message)
         self.reason = reason
+        self.retryable = reason not in ("lifetime", "out_of_memory")  # An agent can cause those.
 
 
 class SandboxUnreachable(SandboxError):
     """Contact was lost, so the call may or may not have taken effect."""
+
+    retryable = True
 
 
 class SandboxFull(SandboxError):
@@ -96,7 +110,7 @@ class UnknownUser(SandboxError):
 
 
 class FileTooLarge(SandboxError):
-    """A read or a download would exceed `max_bytes`, or the entries which that allows."""
+    """A read, a download or a listing would exceed its limit on bytes or on entries."""
 
 
 class InstallFailed(SandboxError):
@@ -113,6 +127,8 @@ class SessionEnded(SandboxError):
 
 class PoolTimeout(SandboxError, TimeoutError):
     """A pool had no sandbox ready before the caller's deadline."""
+
+    retryable = True
 
 
 class WrongType(ConfigError, TypeError):
@@ -134,6 +150,8 @@ class MachineLacks(UnsupportedOption):
 class ToolMissing(MachineLacks, BackendUnavailable):
     """A capability takes a program that is not installed here."""
 
+    retryable = False
+
 
 _OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 _ADVICE: dict[GoneReason, tuple[str, str]] = {
@@ -153,6 +171,10 @@ def gone(sandbox: str, reason: GoneReason, cause: str = "") -> SandboxGone:
 def cannot_honour(backend: str, option: str, advice: str, cause: str = "") -> UnsupportedOption:
     problem = f"The {backend} backend cannot honour {option!r}{cause and ': '}{cause}"
     return UnsupportedOption(f"{problem}. {advice}.", option)
+
+
+def needs_guest(backend: str, feature: str, advice: str) -> Unsupported:
+    return Unsupported(f"{feature} needs a guest, and the {backend} backend has none. {advice}.")
 
 
 def lacks_descriptors(error: BaseException | None) -> bool:

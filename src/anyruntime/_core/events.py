@@ -9,15 +9,16 @@ import logging
 import re
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from .errors import printable
+from .event_types import LifecycleEvent
+from .listeners import Listeners, Source
 from .results import Result
 from .tasks import in_background
 
 if TYPE_CHECKING:
-    from .config import RuntimeConfig
     from .requests import CommandRequest
 
 T = TypeVar("T", Result, int)
@@ -29,12 +30,10 @@ _lifecycle = logging.getLogger("anyruntime.lifecycle")
 _commands = logging.getLogger("anyruntime.commands")
 
 
-class Named(Protocol):
-    """The part of a runtime that a log record shows."""
+class Named(Source, Protocol):
+    """The part of a runtime that a log record shows, and who hears of its events."""
 
-    id: str
-    name: str
-    config: RuntimeConfig
+    _event_listeners: Listeners
 
 
 def _emit(
@@ -62,13 +61,28 @@ def _timed(
         _emit(logger, rt, event, time.monotonic() - began, fields)
 
 
-def lifecycle(rt: Named, event: str) -> AbstractContextManager[dict[str, object]]:
-    """Logs when the block ends, with the fields that it has added."""
-    return _timed(_lifecycle, rt, event, {})
+@contextmanager
+def lifecycle(rt: Named, event: str, **arguments: object) -> Iterator[dict[str, object]]:
+    """Log when the block ends, with any field that it has added. That is the event's result."""
+    began, failure = time.monotonic(), None
+    try:
+        with _timed(_lifecycle, rt, event, {}) as fields:
+            yield fields
+    except BaseException as error:
+        failure = error
+        raise
+    finally:
+        if rt._event_listeners:
+            result = None if failure else next(iter(fields.values()), None)
+            outcome = {"arguments": arguments, "result": result, "error": failure}
+            rt._event_listeners.emit(LifecycleEvent, event, rt, time.monotonic() - began, **outcome)
+        del failure  # Its traceback holds this frame.
 
 
 def ended(rt: Named, reason: str, age: float) -> None:
     _emit(_lifecycle, rt, "end", age, {"reason": reason})
+    if rt._event_listeners:
+        rt._event_listeners.emit(LifecycleEvent, "end", rt, age, arguments={}, result=reason)
 
 
 async def command(rt: Named, event: str, request: CommandRequest, work: Awaitable[T]) -> T:

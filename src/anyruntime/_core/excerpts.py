@@ -19,7 +19,8 @@ _CUT_SLACK = 3
 
 def last_lines(result: Result, request: CommandRequest) -> str:
     """The end of stderr, escaped, with the values of the command's `env` masked."""
-    data, limit = result.stderr_bytes, request.max_output or 0
+    data = result.stdout_bytes if request._merges_stderr else result.stderr_bytes
+    limit = request.max_output or 0
     is_cut = result.truncated and len(data) >= limit - 2 * _CUT_SLACK
     lines = data[limit // 2 if is_cut else 0 :].rstrip().rsplit(b"\n", _LINES)
     text = b"\n".join(lines[-_LINES:]).decode(errors="replace")

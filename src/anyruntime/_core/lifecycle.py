@@ -255,10 +255,10 @@ class Lifecycle:
 
     def note_end(self, why: SandboxGone) -> None:
         """Like `end`, but it starts no task, as a closing loop cannot. A later stop() cleans up."""
-        if self.running:
-            events.ended(self._runtime, why.reason, time.monotonic() - self._running_since)
+        was_running, self._running_on = self.running, None
         self._gone = self._gone or why
-        self._running_on = None
+        if was_running:
+            events.ended(self._runtime, why.reason, time.monotonic() - self._running_since)
         if self._drop_watch:
             self._drop_watch.cancel()
             self._drop_watch = None
@@ -274,9 +274,15 @@ class Lifecycle:
         if earlier and earlier.done() and (earlier.cancelled() or earlier.exception()):
             self._stopping = None  # Try again.
         self.end(gone(self._name, "stopped"))
-        stopping = self._stopping
-        if stopping is None:
-            return
+        try:
+            if stopping := self._stopping:
+                await self._wait_for(stopping, quietly)
+        except Exception:
+            await self._runtime._event_listeners.finish()
+            raise
+        await self._runtime._event_listeners.finish()
+
+    async def _wait_for(self, stopping: asyncio.Task[None], quietly: bool) -> None:
         self._waiting_stops += 1
         try:
             await uninterrupted(stopping, self._not_removed)

@@ -7,14 +7,16 @@ import codecs
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Self
 
 from .arguments import (
     Data,
     Seconds,
     check_bytes,
+    check_switch,
     check_terminal_size,
     parse_duration,
     text_as_bytes,
@@ -22,13 +24,14 @@ from .arguments import (
 from .errors import (
     CommandFailed,
     CommandTimeout,
+    ConfigError,
     SandboxGone,
     SandboxUnreachable,
     Unsupported,
     printable,
 )
 from .excerpts import last_lines
-from .requests import CommandRequest, InterruptRequest, ScriptRequest
+from .requests import CommandRequest, InterruptRequest, ScriptRequest, ScriptVerdict, Stream
 from .results import OutputBuffer, Result
 from .tasks import gather_all, is_done_within, start_task, uninterrupted
 from .twins import is_inherited
@@ -44,6 +47,8 @@ class Process(ABC):
     """Whether `kill` and `_interrupt` reach other process groups, as a session's jobs then are."""
     _notes_fd: int | None = None
     """The descriptor on which a session's shell can write to a guest, for `_watch_script`."""
+    _out_of_memory: bool | None = None
+    """It is set by `wait`."""
 
     @property
     @abstractmethod
@@ -80,11 +85,15 @@ class Process(ABC):
     async def _resize(self, rows: int, columns: int) -> None:
         raise Unsupported("Only a process spawned with pty=True has a size to change.")
 
-    def _watch_script(self, request: ScriptRequest) -> asyncio.Future[bool] | None:
+    def _watch_script(self, request: ScriptRequest) -> asyncio.Future[ScriptVerdict] | None:
         """A session's script follows. A guest notes which processes are there already, and keeps
-        the deadline. The future, if there is a deadline, tells whether it interrupted the script.
+        the deadline. There is a future if the shell tells the guest how far the script has got.
         """
         return None
+
+    async def _last_notes(self) -> bytes:
+        """For a session's shell that has exited: the end of what it wrote to the guest."""
+        return b""
 
     async def _interrupt(self, request: InterruptRequest) -> None:
         """For a session: signal its shell, and kill the rest but for those spared and their
@@ -156,33 +165,73 @@ class Capture:
         self._began = time.monotonic()
         self.stdout = OutputBuffer(request.max_output)
         self.stderr = OutputBuffer(request.max_output)
+        self.out_of_memory: bool | None = None
+
+    def sink(self, stream: Stream) -> Callable[[bytes | memoryview], None]:
+        """Return the function that takes the command's output on this stream."""
+        stream = "stdout" if self._request._merges_stderr else stream
+        buffer = self.stdout if stream == "stdout" else self.stderr
+        if (on_output := self._request._on_output) is None:
+            return buffer.append
+
+        def keep_and_pass_on(data: bytes | memoryview) -> None:
+            buffer.append(data)
+            on_output(stream, data)
+
+        return keep_and_pass_on
 
     def result(self, exit_code: int) -> Result:
+        stdout, stderr = self.stdout.value(), self.stderr.value()
         return Result(
             exit_code,
-            self.stdout.value(),
-            self.stderr.value(),
+            stdout,
+            stderr,
             self.stdout.truncated or self.stderr.truncated,
             time.monotonic() - self._began,
+            stdout_omitted=self.stdout.total - len(stdout),
+            stderr_omitted=self.stderr.total - len(stderr),
+            out_of_memory=self.out_of_memory,
+            _cuts=(self.stdout.cut, self.stderr.cut),
         )
 
     def timed_out(self, exit_code: int, what: str = "", outcome: str = "") -> CommandTimeout:
         """`what` was killed, by default the program. `outcome` is a sentence on what is left."""
+        how = "interrupted" if self._request._grace else "killed"
         return CommandTimeout(
-            f"{what or printable(self._request.argv[0], 100)} was killed at its timeout of "
+            f"{what or printable(self._request.argv[0], 100)} was {how} at its timeout of "
             f"{self._request.timeout:g} s. {outcome and outcome + ' '}Its output so far is in "
             ".result; raise `timeout` if it needs longer.",
             self.result(exit_code),
         )
 
 
+def with_options(
+    request: CommandRequest, merge_stderr: bool, timeout_grace: Seconds | None
+) -> CommandRequest:
+    """A grace means nothing without a timeout, so a harness may always pass one."""
+    if merge_stderr is False and timeout_grace is None:
+        return request
+    grace = parse_duration(timeout_grace, "timeout_grace")
+    if grace is None and timeout_grace is not None:
+        raise ConfigError("timeout_grace must have an end. Pass seconds, or leave it out.")
+    return replace(
+        request,
+        _merges_stderr=check_switch(merge_stderr, "merge_stderr"),
+        _grace=None if request.timeout is None else grace,
+    )
+
+
 def checked(result: Result, request: CommandRequest, check: bool) -> Result:
     if check and not result.ok:
         ending = last_lines(result, request)
         raise CommandFailed(
-            f"{printable(request.argv[0], 100)} exited with code {result.exit_code}. "
+            f"{printable(request.argv[0], 100)} exited with code {result.exit_code}"
+            f"{' after a kill for lack of memory' if result.out_of_memory else ''}. "
             "Its output is in .result.stdout and .result.stderr."
-            + (ending and f" Its stderr ends:\n{ending}"),
+            + (
+                ending
+                and f" Its {'output' if request._merges_stderr else 'stderr'} ends:\n{ending}"
+            ),
             result,
         )
     return result
@@ -223,14 +272,16 @@ class Job:
                     await self._process.write(data)
                 await self._process.close_stdin()
 
-        async def drain(chunks: AsyncIterator[bytes], buffer: OutputBuffer) -> None:
+        async def drain(chunks: AsyncIterator[bytes], sink: Callable[[bytes], None]) -> None:
             async for chunk in chunks:
-                buffer.append(chunk)
+                sink(chunk)
 
-        stdout = drain(self._process.stdout, self._capture.stdout)
-        stderr = drain(self._process.stderr, self._capture.stderr)
+        stdout = drain(self._process.stdout, self._capture.sink("stdout"))
+        stderr = drain(self._process.stderr, self._capture.sink("stderr"))
         await gather_all([feed(), stdout, stderr])
-        return self._capture.result(await self._process.wait())
+        exit_code = await self._process.wait()
+        self._capture.out_of_memory = self._process._out_of_memory
+        return self._capture.result(exit_code)
 
 
 async def run_to_completion(process: Process, request: CommandRequest) -> Result:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from .config import NetworkPolicy
+
+Stream = Literal["stdout", "stderr"]
+OnOutput = Callable[[Stream, bytes], object]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +30,14 @@ class CommandRequest:
     """Only for `_spawn`, and only where `pty` is declared."""
     is_session: bool = False
     """Only for `_spawn`: the command is the shell of a session. A backend may ignore this."""
+    # These are for a guest. On a backend with none, they are seen to above its hooks.
+    _merges_stderr: bool = field(default=False, repr=False)
+    _grace: float | None = field(default=None, repr=False)
+    _on_output: Callable[[Stream, bytes | memoryview], None] | None = field(
+        default=None, repr=False, compare=False
+    )
+    _terminal_size: tuple[int, int] = field(default=(24, 80), repr=False)
+    _keeps_notes: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,13 +55,24 @@ class InterruptRequest:
 
 @dataclass(frozen=True, kw_only=True)
 class ScriptRequest:
+    is_noted: bool
+    """Whether the shell writes to the guest at all. If not, the next four mean nothing."""
     timeout: float | None
+    grace: float | None
     begun: str
     """What the shell writes to the guest as it begins a script that has a timeout."""
     ended: str
-    """What it writes once that script has ended."""
+    """What it writes once any script has ended, before the exit code and a newline."""
     interrupt: InterruptRequest
     """What to do at the deadline."""
+
+
+@dataclass(frozen=True)
+class ScriptVerdict:
+    """What a guest says of a script that has ended, or that it has interrupted."""
+
+    timed_out: bool = False
+    out_of_memory: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 _SHOWN_AT_EACH_END = 100
@@ -18,13 +18,23 @@ class Result:
     stderr_bytes: bytes = b""
     truncated: bool = False
     duration: float = 0.0
+    # Equality leaves these out, as programs compare results with ones that they have made.
+    stdout_omitted: int = field(default=0, kw_only=True, compare=False)
+    """How many bytes `max_output` left out of stdout."""
+    stderr_omitted: int = field(default=0, kw_only=True, compare=False)
+    """How many bytes `max_output` left out of stderr."""
+    out_of_memory: bool | None = field(default=None, kw_only=True, compare=False)
+    """Whether the kernel killed a process of this command for memory. None is unknown."""
+    _cuts: tuple[int, int] = field(default=(0, 0), kw_only=True, compare=False)
+    """Where in each stream the omitted bytes were."""
 
     def __repr__(self) -> str:
         return (
             f"{type(self).__qualname__}(exit_code={self.exit_code!r}, "
             f"stdout_bytes={_shortened(self.stdout_bytes)}, "
             f"stderr_bytes={_shortened(self.stderr_bytes)}, "
-            f"truncated={self.truncated!r}, duration={self.duration!r})"
+            f"truncated={self.truncated!r}, duration={self.duration!r}"
+            f"{', out_of_memory=True' if self.out_of_memory else ''})"
         )
 
     @property
@@ -38,6 +48,24 @@ class Result:
     @cached_property
     def stderr(self) -> str:
         return self.stderr_bytes.decode(errors="replace")
+
+    def text(self) -> str:
+        """Stdout and then stderr, for a model to read. A line at each cut says what is missing."""
+        pieces = [
+            *_around_cut(self.stdout_bytes, self._cuts[0], self.stdout_omitted),
+            *_around_cut(self.stderr_bytes, self._cuts[1], self.stderr_omitted),
+        ]
+        if self.truncated and not (self.stdout_omitted or self.stderr_omitted):
+            pieces.append("[... some output was omitted ...]\n")  # Its backend did the cutting.
+        *ended, last = [*filter(None, pieces)] or [""]
+        return "".join([*(text if text[-1] == "\n" else f"{text}\n" for text in ended), last])
+
+
+def _around_cut(output: bytes, cut: int, omitted: int) -> list[str]:
+    if not omitted:
+        return [output.decode(errors="replace")]
+    line = f"[... {omitted} {'byte' if omitted == 1 else 'bytes'} omitted ...]\n"
+    return [output[:cut].decode(errors="replace"), line, output[cut:].decode(errors="replace")]
 
 
 def _shortened(output: bytes) -> str:
@@ -55,8 +83,15 @@ class OutputBuffer:
         self._head = io.BytesIO()  # Its value takes no copy.
         self._tail = bytearray()
         self.truncated = False
+        self.total = 0
+
+    @property
+    def cut(self) -> int:
+        """Where in its value the head ends."""
+        return len(head := self._head.getvalue()) - _unfinished(head) if self.truncated else 0
 
     def append(self, data: bytes | memoryview) -> None:
+        self.total += len(data)
         if self._limit is None:
             self._head.write(data)
             return
@@ -76,7 +111,7 @@ class OutputBuffer:
         whole = self._head.getvalue()
         if not self.truncated:
             return whole
-        head = memoryview(whole)[: len(whole) - _unfinished(whole)]
+        head = memoryview(whole)[: self.cut]
         return b"".join((head, memoryview(self._tail)[_orphaned(self._tail) :]))
 
 

@@ -5,50 +5,60 @@ from __future__ import annotations
 import asyncio
 import functools
 import os
-import posixpath
 import re
 import weakref
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeVar, cast
 
-from . import arguments, events, registry, session_script
+from . import arguments, events, guestless, paths, registry, session_script
 from .arguments import MAX_OUTPUT, Data, Seconds, StrPath
+from .arguments import User as User
+from .callbacks import LiveOutput
 from .capabilities import Capability, parse_capabilities
 from .copies import start_copies
 from .endpoint import Endpoint
-from .errors import ConfigError, SandboxError, Unsupported, UnsupportedOption, WrongType, suggestion
+from .errors import (
+    ConfigError,
+    SandboxError,
+    Unsupported,
+    UnsupportedOption,
+    WrongType,
+    needs_guest,
+    suggestion,
+)
+from .event_types import CommandEvent, Event
+from .file_calls import FileCalls
 from .keeping import detached, is_worth_debugging, tell_how_to_enter, way_to
 from .lifecycle import Lifecycle
-from .process import Job, Process, checked, input_bytes, run_to_completion
+from .listeners import Audience, Listeners, reported
+from .operations import Operations
+from .process import Job, Process, checked, input_bytes, run_to_completion, with_options
 from .provider import Provider
 from .requests import (
     CommandRequest,
     NetworkRequest,
+    OnOutput,
     PortRequest,
-    ReadRequest,
     SnapshotRequest,
-    TransferRequest,
-    WriteRequest,
 )
 from .results import Result
 from .session import Session
 from .snapshots import Snapshot
-from .tasks import in_turn, uninterrupted
+from .tasks import in_turn, on_failure, uninterrupted
 from .terminal import Terminal, open_terminal
 from .twins import Holds, WeakLink, twin_of
 from .urls import UrlRequest, url_request
+from .usage import Usage
 
 if TYPE_CHECKING:
     from .config import Network, RuntimeConfig
     from .owner import SandboxInfo
 
-MAX_READ = 100 * 1024 * 1024
 _LONGEST_SCRIPT_ARGUMENT = 64 * 1024
 
-User = str | int
 Env = Mapping[str, str]
 _Init = TypeVar("_Init", bound=Callable[..., None])
 
@@ -59,6 +69,10 @@ class _Defaults:
     user: str | None = None
     cwd: str = ""
     is_view: bool = False
+
+    def as_arguments(self) -> dict[str, object]:
+        """What an event shows of these. The variables may hold the harness's own secrets."""
+        return {name: value for name, value in (("user", self.user), ("cwd", self.cwd)) if value}
 
 
 def _on_twin(init: _Init) -> _Init:
@@ -76,7 +90,7 @@ def _on_twin(init: _Init) -> _Init:
     return cast(_Init, construct)
 
 
-class Runtime(ABC):
+class Runtime(FileCalls):
     """A sandbox. Make one with `anyruntime.create`.
 
     The public methods check arguments and capabilities, then call the hooks that a backend
@@ -105,6 +119,7 @@ class Runtime(ABC):
     _was_returned = False
     """Whether `connect` has returned it. Until then, a stop must leave the sandbox running."""
     _can_reconnect: ClassVar[bool] = False
+    _has_guest: ClassVar[bool] = False
     _required: frozenset[Capability] = frozenset()
     _why_lacking: Mapping[Capability, str] = MappingProxyType({})
     _optional: ClassVar[bool] = False
@@ -136,6 +151,7 @@ class Runtime(ABC):
         self.network_policy = config.network
         """The egress policy in force: the config's, until `set_network` changes it."""
         self._defaults = _Defaults(env=dict(config.env))
+        self._event_listeners = Listeners()
         self._lifecycle = Lifecycle(self, self._users_object)
         for option, capability in config._needs().items():
             if capability not in self.capabilities:
@@ -189,23 +205,14 @@ class Runtime(ABC):
     @abstractmethod
     async def _spawn(self, request: CommandRequest) -> Process: ...
 
-    @abstractmethod
-    async def _read(self, request: ReadRequest) -> bytes: ...
-
-    @abstractmethod
-    async def _write(self, request: WriteRequest) -> None: ...
-
-    @abstractmethod
-    async def _upload(self, request: TransferRequest) -> None: ...
-
-    @abstractmethod
-    async def _download(self, request: TransferRequest) -> None: ...
-
     async def _run(self, request: CommandRequest) -> Result:
         return await run_to_completion(await self._spawn(request), request)
 
     async def _start_job(self, request: CommandRequest) -> Job:
         return Job(await self._spawn(request), request)
+
+    async def _file_operations(self) -> Operations:
+        return guestless.ThroughHooks(self.config.type, self._run, self._read)
 
     async def _expose(self, request: PortRequest) -> Endpoint:
         self._refuse(Capability.PORT_EXPOSURE, "expose()")
@@ -219,10 +226,8 @@ class Runtime(ABC):
         self._refuse(Capability.HOST_ACCESS, "reach_host()")
 
     async def _forward_to_url(self, request: UrlRequest) -> Endpoint:
-        raise Unsupported(
-            f"reach_url() needs a guest, and the {self.config.type} backend has none. "
-            "Run a proxy of your own, and pass its port to reach_host()."
-        )
+        advice = "Run a proxy of your own, and pass its port to reach_host()"
+        raise needs_guest(self.config.type, "reach_url()", advice)
 
     async def _set_network(self, request: NetworkRequest) -> None:
         """Called for one change at a time, and never cancelled."""
@@ -236,10 +241,10 @@ class Runtime(ABC):
         await self._start()
         self._check_required()  # A start may take a capability away.
 
-    async def _confirm_ownership(self) -> None:  # noqa: B027
+    async def _confirm_ownership(self) -> None:
         """Raise if another harness has become the owner, as it may while this one is suspended."""
 
-    async def _check_way_back(self) -> None:  # noqa: B027
+    async def _check_way_back(self) -> None:
         """Raise Unsupported if no harness could connect to the sandbox any more."""
 
     async def _prepare_to_leave(self, linger: float | None) -> None:
@@ -387,6 +392,24 @@ class Runtime(ABC):
         self._lifecycle.check_running()
         return await self._twin._alive()
 
+    async def usage(self) -> Usage:
+        """What this sandbox uses now. Asking does not keep it from idling out."""
+        self._lifecycle.check_running()
+        return await (await self._twin._file_operations()).usage()
+
+    def on_event(self, callback: Callable[[Event], object]) -> Callable[[], None]:
+        """Have `callback` hear of each command, file call and lifecycle event, as it ends.
+
+        It may be a coroutine function, which gets them in order while the work goes on. An error
+        in it is logged. Returns a function that ends the calls.
+        """
+        return self._event_listeners.add(callback, is_awaited=False)
+
+    def _report_to(self) -> Audience | None:
+        if not self._event_listeners:
+            return None
+        return self._event_listeners, self._twin, self._defaults.as_arguments()
+
     def bind(
         self, *, user: User | None = None, env: Env | None = None, cwd: StrPath | None = None
     ) -> Self:
@@ -397,7 +420,7 @@ class Runtime(ABC):
             user=self._user(user),
             cwd=base.cwd
             if cwd is None
-            else posixpath.join(base.cwd, arguments.check_path(cwd, "cwd")),
+            else paths.joined(base.cwd, arguments.check_path(cwd, "cwd")),
             is_view=True,
         )
         twin = self._new_alias(defaults)
@@ -411,6 +434,7 @@ class Runtime(ABC):
 
     # Commands.
 
+    @reported(CommandEvent)
     async def run(
         self,
         argv: Sequence[StrPath],
@@ -422,15 +446,25 @@ class Runtime(ABC):
         timeout: Seconds | None = None,
         max_output: int | None = MAX_OUTPUT,
         check: bool = False,
+        merge_stderr: bool = False,
+        on_output: OnOutput | None = None,
+        timeout_grace: Seconds | None = None,
     ) -> Result:
         """Run a program until it exits. A timeout or a cancellation kills all that it started.
+
+        With `merge_stderr`, all output is in `stdout`, in the order written. `on_output` is called
+        with "stdout" or "stderr" and bytes as they come, and may be a coroutine function. With
+        `timeout_grace`, the deadline brings SIGINT, and the kill comes that much later.
 
         Raises CommandTimeout, UnknownUser, an OSError for a bad `cwd`, and with `check`,
         CommandFailed.
         """
         request = self._command(argv, cwd, env, user, input, timeout, max_output)
-        return await self._run_checked(request, check)
+        return await self._run_checked(
+            with_options(request, merge_stderr, timeout_grace), check, on_output
+        )
 
+    @reported(CommandEvent)
     async def shell(
         self,
         script: str,
@@ -443,6 +477,9 @@ class Runtime(ABC):
         timeout: Seconds | None = None,
         max_output: int | None = MAX_OUTPUT,
         check: bool = False,
+        merge_stderr: bool = False,
+        on_output: OnOutput | None = None,
+        timeout_grace: Seconds | None = None,
     ) -> Result:
         """Like `run`, for a script of any length. `shell` may hold options, as in "bash -l"."""
         text = arguments.encoded(script, "script")
@@ -454,8 +491,11 @@ class Runtime(ABC):
         request = self._command(argv, cwd, env, user, input, timeout, max_output)
         if not fits:
             request = replace(request, script=text)
-        return await self._run_checked(request, check)
+        return await self._run_checked(
+            with_options(request, merge_stderr, timeout_grace), check, on_output
+        )
 
+    @reported(CommandEvent, ends_later=True)
     async def spawn(
         self,
         argv: Sequence[StrPath],
@@ -472,10 +512,26 @@ class Runtime(ABC):
         if pty:
             self._require(Capability.PTY, "spawn(pty=True)")
         request = replace(self._command(argv, cwd, env, user), pty=bool(pty))
-        process = await self._twin._spawn(request)
+        return await self._spawn_logged(request)
+
+    @reported(CommandEvent, "spawn", ends_later=True)
+    async def _spawn_on_terminal(self, argv: Sequence[StrPath], rows: int, columns: int) -> Process:
+        """With a guest, the program has this size from its start."""
+        request = replace(
+            self._command(argv, None, None, None), pty=True, _terminal_size=(rows, columns)
+        )
+        process = await self._spawn_logged(request)
+        if not self._has_guest:
+            async with on_failure(process.__aexit__):
+                await process.resize(rows, columns)
+        return process
+
+    async def _spawn_logged(self, request: CommandRequest) -> Process:
+        process = await self._twin._spawn(await self._placed(request))
         events.follow(self._twin, "spawn", request, process.wait)
         return self._holds.handle_for(process, self)
 
+    @reported(CommandEvent, "job", ends_later=True)
     async def start_job(
         self,
         argv: Sequence[StrPath],
@@ -487,17 +543,28 @@ class Runtime(ABC):
     ) -> Job:
         """Start a program in the background, with no input."""
         request = self._command(argv, cwd, env, user, max_output=max_output)
-        job = await self._twin._start_job(request)
+        job = await self._twin._start_job(await self._placed(request))
         events.follow(self._twin, "job", request, job.wait)
         return self._holds.handle_for(job, self)
 
     async def session(
-        self, *, user: User | None = None, cwd: StrPath | None = None, env: Env | None = None
+        self,
+        *,
+        user: User | None = None,
+        cwd: StrPath | None = None,
+        env: Env | None = None,
+        restart: bool = False,
     ) -> Session:
-        """Open a shell in which `cd`, variables and functions last from one script to the next."""
-        request = replace(self._command(session_script.LAUNCH, cwd, env, user), is_session=True)
-        session = await Session(self._twin, await self._twin._spawn(request), request)._open()
-        return self._holds.handle_for(session, self)
+        """Open a shell in which `cd`, variables and functions last from one script to the next.
+
+        With `restart`, a shell that has ended, as by `exit`, is replaced for the next script. The
+        new one has the last folder and exported variables.
+        """
+        if arguments.check_switch(restart, "restart") and not self._has_guest:
+            raise needs_guest(self.config.type, "session(restart=True)", "Open a new one instead")
+        request = await self._placed(self._command(session_script.LAUNCH, cwd, env, user))
+        request = replace(request, is_session=True, _keeps_notes=restart)
+        return self._holds.handle_for(await Session._open(self._twin, request), self)
 
     async def terminal(
         self,
@@ -517,71 +584,14 @@ class Runtime(ABC):
         view = self._twin.bind(cwd=cwd, env=env, user=user)
         return self._holds.handle_for(await open_terminal(view, argv, rows, columns), self)
 
-    async def _run_checked(self, request: CommandRequest, check: bool) -> Result:
-        result = await events.command(self, "run", request, self._twin._run(request))
-        return checked(result, request, check)
-
-    # Files.
-
-    async def read_bytes(
-        self, path: StrPath, *, user: User | None = None, max_bytes: int | None = MAX_READ
-    ) -> bytes:
-        """Read a regular file. Raises FileTooLarge, or the OSError that open() would."""
-        limit = arguments.check_limit(max_bytes, "max_bytes")
-        request = ReadRequest(user=self._user(user), max_bytes=limit, path=self._path(path))
-        return await self._twin._read(request)
-
-    async def read_text(
-        self,
-        path: StrPath,
-        *,
-        user: User | None = None,
-        max_bytes: int | None = MAX_READ,
-        encoding: str = "utf-8",
-        errors: str = "strict",
-    ) -> str:
-        data = await self.read_bytes(path, user=user, max_bytes=max_bytes)
-        return data.decode(encoding, errors)
-
-    async def write_bytes(
-        self, path: StrPath, data: Data, *, user: User | None = None, mode: int | None = None
-    ) -> None:
-        """Create or overwrite a file, and create its parents."""
-        request = WriteRequest(
-            data=arguments.check_bytes(data, "data", "Pass bytes, or use write_text()."),
-            mode=arguments.check_mode(mode),
-            user=self._user(user),
-            path=self._path(path),
-        )
-        await self._twin._write(request)
-
-    async def write_text(
-        self,
-        path: StrPath,
-        data: str,
-        *,
-        user: User | None = None,
-        mode: int | None = None,
-        encoding: str = "utf-8",
-    ) -> None:
-        arguments.check_type(data, str, "data", "Pass text, or use write_bytes().")
-        content = arguments.text_as_bytes(data, "data", encoding)
-        await self.write_bytes(path, content, user=user, mode=mode)
-
-    async def upload(self, local: StrPath, remote: StrPath, *, user: User | None = None) -> None:
-        """Copy a file or a tree in. `remote` names the copy; a folder there is merged into."""
-        await self._twin._upload(self._transfer(local, remote, user, None))
-
-    async def download(
-        self,
-        remote: StrPath,
-        local: StrPath,
-        *,
-        user: User | None = None,
-        max_bytes: int | None = None,
-    ) -> None:
-        """Copy a file or a tree out. `local` names the copy; nothing is written outside it."""
-        await self._twin._download(self._transfer(local, remote, user, max_bytes))
+    async def _run_checked(
+        self, request: CommandRequest, check: bool, on_output: OnOutput | None
+    ) -> Result:
+        request, run = await self._placed(request), self._twin._run
+        if not self._has_guest and (request._merges_stderr or request._grace or on_output):
+            run = functools.partial(guestless.run, self.config.type, self._twin._spawn)
+        work = run(request) if on_output is None else LiveOutput(on_output).during(run, request)
+        return checked(await events.command(self, "run", request, work), request, check)
 
     # Networking.
 
@@ -591,8 +601,7 @@ class Runtime(ABC):
         With `public`, an HTTPS address on the internet instead, open to anyone who knows it.
         """
         self._require(Capability.PORT_EXPOSURE, "expose()")
-        if not isinstance(public, bool):
-            raise WrongType(f"public must be True or False, not {public!r}.")
+        arguments.check_switch(public, "public")
         expose = self._twin._expose_publicly if public else self._twin._expose
         return self._holds.handle_for(await expose(self._port(port)), self)
 
@@ -631,7 +640,7 @@ class Runtime(ABC):
         async def change() -> None:
             async with in_turn((self._lifecycle, "network")):
                 self._lifecycle.check_running()
-                with events.lifecycle(self, "set_network"):
+                with events.lifecycle(self._twin, "set_network", policy=request.policy):
                     await self._twin._set_network(request)
                 self.network_policy = request.policy
 
@@ -673,13 +682,12 @@ class Runtime(ABC):
         It lasts until it is deleted. With `keep=False`, it also goes when this process ends.
         """
         self._require_owner(Capability.SNAPSHOTS, "snapshot()")
-        if not isinstance(keep, bool):
-            raise WrongType(f"keep must be True or False, not {keep!r}.")
+        arguments.check_switch(keep, "keep")
         self._lifecycle.check_running()
         await self._twin._confirm_ownership()
 
         async def take() -> Snapshot:
-            with events.lifecycle(self, "snapshot") as fields:
+            with events.lifecycle(self._twin, "snapshot", keep=keep) as fields:
                 snapshot = await self._twin._snapshot(SnapshotRequest(keep=keep))
                 fields["snapshot"] = snapshot.id
                 return snapshot
@@ -710,6 +718,7 @@ class Runtime(ABC):
     def _inherit_defaults(self, source: Runtime, options: Mapping[str, object]) -> None:
         """Take what `bind` gave the source of a fork, unless an option takes its place."""
         own, bound = self._defaults, source._defaults
+        self._event_labels = dict(source._event_labels)
         self._defaults = self._twin._defaults = _Defaults(
             env=(own if "env" in options else bound).env,
             user=self._user((own if "user" in options else bound).user),
@@ -776,10 +785,25 @@ class Runtime(ABC):
         return name if Capability.USER_SWITCHING in self.capabilities else None
 
     def _path(self, path: StrPath | None, what: str = "path") -> str:
-        """Make a path absolute. Call it last: the workdir is known only while running."""
-        parts = (self._defaults.cwd, "" if path is None else arguments.check_path(path, what))
+        """Make a path absolute, but for a `~`. Call it last: only a start fixes the workdir."""
+        given = "" if path is None else arguments.check_path(path, what)
         self._lifecycle.check_running()
-        return posixpath.join(self.workdir, *filter(None, parts))
+        return paths.joined(paths.joined(self.workdir, self._defaults.cwd), given)
+
+    async def _absolute(self, path: StrPath, user: str | None, what: str = "path") -> str:
+        found = self._path(path, what)
+        return await self._in_home(found, user, self._defaults.env) if found[0] == "~" else found
+
+    async def _placed(self, request: CommandRequest) -> CommandRequest:
+        """Give a command whose `cwd` has a `~` an absolute one."""
+        if request.cwd[0] != "~":
+            return request
+        return replace(request, cwd=await self._in_home(request.cwd, request.user, request.env))
+
+    async def _in_home(self, path: str, user: str | None, env: Env) -> str:
+        """The home is the HOME that a command would have, so that `~` means the same to both."""
+        home = env.get("HOME") or await (await self._twin._file_operations()).home(user)
+        return paths.in_home(home, path)
 
     def _command(
         self,
@@ -802,14 +826,4 @@ class Runtime(ABC):
             timeout=arguments.parse_duration(timeout, "timeout"),
             max_output=arguments.check_limit(max_output, "max_output"),
             cwd=self._path(cwd, "cwd"),
-        )
-
-    def _transfer(
-        self, local: StrPath, remote: StrPath, user: User | None, max_bytes: int | None
-    ) -> TransferRequest:
-        return TransferRequest(
-            local=os.path.join(os.getcwd(), arguments.check_path(local, "local")),
-            user=self._user(user),
-            max_bytes=arguments.check_limit(max_bytes, "max_bytes"),
-            remote=self._path(remote, "remote"),
         )

@@ -3,59 +3,58 @@
 from __future__ import annotations
 
 import asyncio
-import copy
-import os
-from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Self
+from typing import Protocol, Self
 
 from . import arguments, events, session_script
 from .arguments import MAX_OUTPUT, Seconds
-from .errors import SandboxFull, SessionEnded, Unsupported, printable
+from .callbacks import LiveOutput
+from .event_types import CommandEvent
 from .lifecycle import Managed
-from .process import Capture, Process, checked
-from .requests import CommandRequest, InterruptRequest, ScriptRequest
+from .listeners import Audience, reported
+from .process import Process, checked, with_options
+from .requests import CommandRequest, OnOutput
 from .results import Result
-from .session_script import BEGUN, ENDED, KILLED, MarkScanner
-from .tasks import cancel_all, gather_or_cancel, mark_retrieved, on_failure, uninterrupted, within
+from .session_shell import SessionShell
+from .tasks import gather_all, on_failure, uninterrupted
 from .twins import is_inherited
 
-_INTERRUPTS, _WAIT_AFTER_INTERRUPT = 7, 0.25
-_STREAMS = ("stdout", "stderr")
-_KEPT = "So was all that it had started. The session keeps its state and its earlier jobs."
-_LOST = "Its shell could not be interrupted, so the session was closed, with all of its jobs."
+
+class _Sandbox(Managed, Protocol):
+    async def _spawn(self, request: CommandRequest) -> Process: ...
+    def _report_to(self) -> Audience | None: ...
 
 
 class Session:
     """Make one with `Runtime.session`. Scripts take turns, in the order of the calls."""
 
-    def __init__(self, runtime: Managed, process: Process, request: CommandRequest) -> None:
-        self._runtime, self._process, self._request = runtime, process, request
-        self._token = os.urandom(12).hex()
-        self._dialect = session_script.dialect(self._token, "")
+    def __init__(self, runtime: _Sandbox, shell: SessionShell, request: CommandRequest) -> None:
+        self._runtime, self._shell, self._request = runtime, shell, request
         self._in_turn = asyncio.Lock()
-        self._changed = asyncio.Event()
         self._is_closed = False
-        self._turn = self._last_code = 0
-        self._sending: asyncio.Task[None] | None = None
-        # The words of this turn's marks: the one at its beginning, and each stream's at its end.
-        self._begun: str | None = None
-        self._endings: dict[str, str] = {}
-        self._capture: Capture | None = Capture(replace(request, max_output=2000))
-        self._reading = asyncio.create_task(self._read())
-        self._follow(self._reading)
+        self._state: session_script.State | None = None
+        # The jobs of shells that have ended run on until the session is closed.
+        self._earlier: list[Process] = []
+
+    @classmethod
+    async def _open(cls, runtime: _Sandbox, request: CommandRequest) -> Self:
+        return cls(runtime, await _start_shell(runtime, request), request)
 
     @property
     def shell(self) -> str:
         """Which it is: bash where the sandbox has it, else sh."""
-        return self._dialect.name
+        return self._shell.name
 
     @property
     def returncode(self) -> int | None:
         """The shell's exit code, or None while it runs."""
         return self._process.returncode
 
+    @property
+    def _process(self) -> Process:
+        return self._shell._process
+
+    @reported(CommandEvent, "session")
     async def run(
         self,
         script: str,
@@ -63,11 +62,15 @@ class Session:
         timeout: Seconds | None = None,
         max_output: int | None = MAX_OUTPUT,
         check: bool = False,
+        merge_stderr: bool = False,
+        on_output: OnOutput | None = None,
+        timeout_grace: Seconds | None = None,
     ) -> Result:
         """Run a script in the shell. A timeout or a cancellation kills what that script started.
 
-        If the script ends the shell, the result has the shell's exit code, `returncode` is set,
-        and later calls raise SessionEnded.
+        The options are those of `Runtime.run`. If the script ends the shell, the result has the
+        shell's exit code and `returncode` is set. Later calls raise SessionEnded, unless the
+        session has `restart`.
         """
         text = arguments.encoded(script, "script")
         request = replace(
@@ -76,20 +79,28 @@ class Session:
             timeout=arguments.parse_duration(timeout, "timeout"),
             max_output=arguments.check_limit(max_output, "max_output"),
         )
-        self._runtime._lifecycle.check_running()
-        async with self._in_turn:
-            self._check_open()
-            running = self._take_turn(text, request)
-            result = await events.command(self._runtime, "session", request, running)
-        return checked(result, request, check)
+        request = with_options(request, merge_stderr, timeout_grace)
+
+        async def run(request: CommandRequest) -> Result:
+            self._runtime._lifecycle.check_running()
+            async with self._in_turn:
+                if self._shell.has_gone and self._request._keeps_notes and not self._is_closed:
+                    await self._restart()
+                self._shell.check_open()
+                running = self._shell.run(text, request)
+                return await events.command(self._runtime, "session", request, running)
+
+        work = run(request) if on_output is None else LiveOutput(on_output).during(run, request)
+        return checked(await work, request, check)
 
     async def close(self) -> None:
         """Kill the shell and all that it started. Safe to repeat."""
-        self._is_closed = True
-        try:
-            await self._process.__aexit__()
-        finally:
-            await cancel_all([task for task in (self._reading, self._sending) if task])
+        self._is_closed, earlier, self._earlier = True, self._earlier, []
+        if earlier:
+            closing = [self._shell.close(), *(process.__aexit__() for process in earlier)]
+            await uninterrupted(gather_all(closing))
+        else:
+            await self._shell.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -98,211 +109,29 @@ class Session:
         if not is_inherited(self):
             await self.close()
 
-    async def _open(self) -> Self:
-        capture, seconds = self._capture, self._runtime.config.start_timeout
-        assert capture
-        async with on_failure(self.close):
-            greeting = session_script.greeting(
-                self._token,
-                job_control=self._process._allows_job_control,
-                notes_fd=self._process._notes_fd,
-            )
-            self._send(greeting)
-            await self._within(seconds, self._has_ended)
-            if not self._has_ended():
-                cause = f"exit code {self._exit_code()}" if self._reading.done() else "no answer"
-                raise Unsupported(
-                    f"A session takes a working sh, and sandbox {self._runtime.name} has none "
-                    f"({cause}: {printable(capture.result(0).stderr, 300)}). "
-                    "Check PATH and `ulimits`, or use run()."
-                )
-        self._dialect = session_script.dialect(self._token, self._endings["stdout"])
-        self._capture = None
-        return self
+    def _report_to(self) -> Audience | None:
+        audience, user = self._runtime._report_to(), self._request.user
+        return audience and (*audience[:2], {"user": user} if user else {})
 
-    def _check_open(self) -> None:
+    async def _restart(self) -> None:
+        """If this fails or is cancelled, the next script tries again."""
         self._runtime._lifecycle.check_running()
-        if self._is_closed or self._reading.done():
-            how = "was closed" if self._is_closed else f"exited with code {self._exit_code()}"
-            raise SessionEnded(
-                f"The session's shell {how}, and its state is gone. "
-                "The sandbox still runs: open another session."
+        self._state = await self._shell.last_state() or self._state
+        # The folder that the session began in may be gone, and so may the last one.
+        shell = await _start_shell(self._runtime, replace(self._request, cwd="/"))
+        async with on_failure(shell.close):
+            patience = self._runtime.config.start_timeout
+            request = replace(self._request, argv=(shell.name,), timeout=patience, max_output=None)
+            exported = (await shell.run(session_script.LIST_EXPORTS, request)).stdout_bytes
+            await shell.run(
+                session_script.restoring(self._state, exported, self._request.cwd), request
             )
+        if self._is_closed:
+            await shell.close()
+        else:
+            self._earlier.append(self._process)
+            self._shell = shell
 
-    def _exit_code(self) -> int:
-        if self._reading.cancelled():
-            return KILLED
-        if error := self._reading.exception():
-            raise copy.copy(error)
-        return self._reading.result()
 
-    async def _take_turn(self, script: bytes, request: CommandRequest) -> Result:
-        self._capture = capture = Capture(request)
-        self._begun = None
-        turn, timeout = self._next_turn(), request.timeout
-        verdict = self._announce(turn, timeout)
-        self._send(self._dialect.turn(turn, script, self._last_code, timeout is not None))
-        try:
-            try:
-                is_late = await self._is_late(timeout, verdict)
-            except asyncio.CancelledError:
-                with suppress(Exception):
-                    await uninterrupted(self._interrupt(turn))
-                raise
-            except Exception:  # How much of the script arrived is unknown.
-                await self.close()
-                raise
-            if is_late:
-                await uninterrupted(self._interrupt(turn))
-                raise capture.timed_out(KILLED, "The script", _LOST if self._is_closed else _KEPT)
-        finally:
-            self._capture = None
-        return capture.result(await self._code_of_script())
-
-    def _announce(self, turn: int, timeout: float | None) -> asyncio.Future[bool] | None:
-        """Tell a guest of the script. If it keeps the deadline, return whether that will pass."""
-        request = ScriptRequest(
-            timeout=timeout if self._dialect.sends_notes else None,
-            begun=self._dialect.note(turn, BEGUN),
-            ended=self._dialect.note(turn, ENDED),
-            interrupt=self._interrupt_request(turn),
-        )
-        if verdict := self._process._watch_script(request):
-            self._follow(verdict)
-        return verdict
-
-    async def _is_late(self, timeout: float | None, verdict: asyncio.Future[bool] | None) -> bool:
-        """Wait for the end of the script or for its deadline, and say which came first."""
-        if timeout is None:
-            await self._until(self._has_ended)
-            return False
-        patience = self._runtime.config.response_timeout
-        if not await self._within(timeout + patience, self._has_begun):
-            return True
-        if verdict is None:
-            return not await self._within(timeout, self._has_ended)
-        if not await self._within(timeout + patience, verdict.done):
-            return True
-        return (verdict.done() and verdict.result()) or not await self._within(
-            patience, self._has_ended
-        )
-
-    async def _code_of_script(self) -> int:
-        code = self._endings.get("stdout", "")
-        if self._has_ended() and self._begun is None:
-            raise SandboxFull(
-                f"The session's shell in sandbox {self._runtime.name} could not start the script, "
-                "which did not run. It may be out of file descriptors or disk space: free some "
-                "with run(), or open another session."
-            )
-        if self._has_ended() and code.isdecimal() and code.isascii() and int(code) <= 255:
-            self._last_code = int(code)
-            return self._last_code
-        if self._is_closed or self._has_ended():
-            await self.close()
-            self._check_open()
-        return self._exit_code()
-
-    def _interrupt_request(self, turn: int) -> InterruptRequest:
-        last_pid = (self._begun or "").rpartition(" ")[2]
-        return InterruptRequest(
-            signal=self._dialect.interrupt,
-            spared_below=session_script.turn_limit(turn),
-            spared_from=session_script.turn_limit(0),
-            last_pid=int(last_pid[:9]) if last_pid.isdecimal() else 0,
-        )
-
-    async def _interrupt(self, turn: int) -> None:
-        """Bring the shell back to its prompt. One that will not come is closed."""
-        self._last_code, patience = KILLED, self._runtime.config.response_timeout
-        try:
-            if await self._within(patience, self._has_begun):
-                request = self._interrupt_request(turn)
-                # A shell can miss a signal. But another one makes sh forget the lines that it
-                # was about to run, so each try gets longer than the one before.
-                for tries in range(_INTERRUPTS):
-                    await self._process._interrupt(request)
-                    if await self._recover(_WAIT_AFTER_INTERRUPT * 2**tries):
-                        # The shell must hear of any later kill too, or it tells the next script.
-                        if await self._process._end_interrupt() and not await self._recover(
-                            patience
-                        ):
-                            break
-                        return
-                    if self._reading.done():
-                        break
-        except Unsupported:
-            pass
-        except Exception:
-            await self.close()
-            raise
-        if self._reading.done():
-            self._exit_code()  # A dead sandbox is no timeout.
-        await self.close()
-
-    async def _recover(self, seconds: float) -> bool:
-        """Have the shell tidy up after an interrupt, and say whether it did so in time."""
-        self._send(self._dialect.recovery(self._next_turn()))
-        return await self._within(seconds, self._has_ended) and self._has_ended()
-
-    def _next_turn(self) -> int:
-        self._turn += 1
-        self._endings = {}
-        return self._turn
-
-    def _has_begun(self) -> bool:
-        return self._begun is not None or self._has_ended()
-
-    def _has_ended(self) -> bool:
-        return len(self._endings) == len(_STREAMS)
-
-    def _send(self, lines: bytes) -> None:
-        """This is never called back, as half a script would leave the shell inside a quote."""
-
-        async def write(after: asyncio.Task[None] | None) -> None:
-            if after:
-                await after
-            with suppress(BrokenPipeError):  # The end of its output reports that.
-                await self._process.write(lines)
-
-        self._sending = asyncio.create_task(write(self._sending))
-        self._follow(self._sending)
-
-    def _follow(self, future: asyncio.Future[Any]) -> None:
-        future.add_done_callback(mark_retrieved)
-        future.add_done_callback(lambda _: self._changed.set())
-
-    async def _until(self, condition: Callable[[], bool]) -> None:
-        """Wait until the condition holds or the shell has gone. Raises if a write has failed."""
-        while not condition() and not self._reading.done():
-            if self._sending and self._sending.done() and not self._sending.cancelled():
-                self._sending.result()
-            self._changed.clear()
-            await self._changed.wait()
-
-    async def _within(self, seconds: float, condition: Callable[[], bool]) -> bool:
-        """Like `_until`, but return False once the time is up."""
-        return await within(seconds, lambda: self._until(condition)) or condition()
-
-    async def _read(self) -> int:
-        """Also between turns, so that no job in the background waits on a full pipe."""
-        await gather_or_cancel(self._scan(name, getattr(self._process, name)) for name in _STREAMS)
-        return await self._process.wait()
-
-    async def _scan(self, stream: str, chunks: AsyncIterator[bytes]) -> None:
-        scanner = MarkScanner(self._token)
-        async for chunk in chunks:
-            for piece in scanner.feed(chunk):
-                if isinstance(piece, bytes):
-                    self._keep(stream, piece)
-                elif piece[1].startswith(BEGUN):
-                    self._begun = piece[1]
-                    self._changed.set()
-                elif piece[0] == str(self._turn):
-                    self._endings[stream] = piece[1]
-                    self._changed.set()
-        self._keep(stream, scanner.release())
-
-    def _keep(self, stream: str, output: bytes) -> None:
-        if output and self._capture and stream not in self._endings:
-            getattr(self._capture, stream).append(output)
+async def _start_shell(runtime: _Sandbox, request: CommandRequest) -> SessionShell:
+    return await SessionShell(runtime, await runtime._spawn(request), request).open()

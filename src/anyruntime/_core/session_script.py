@@ -10,6 +10,7 @@ Each turn brings along all that it needs, since a script may unset any variable 
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ LAUNCH = (
 )
 BEGUN, ENDED = "begun", "ended"
 KILLED = 137
+LIST_EXPORTS = b"export -p"
 
 # Each turn's processes inherit its number in `ulimit -m`, which Linux does not enforce.
 _FIRST_TURN_KIB = 2**40
@@ -92,6 +94,7 @@ _RECOVER_BASH = (
     r'\eval "${__anyruntime_saved[1]}"; \unset __anyruntime_saved; }; ',
 )
 _LONGEST_MARK = 64
+_PARTS_OF_STATE = ("folder", "exports", "saved")
 
 
 def _quoted(text: str) -> str:
@@ -104,14 +107,16 @@ def _escaped(text: bytes) -> str:
     return "$'" + escaped.replace("'", r"\x27") + "'"
 
 
-def greeting(token: str, *, job_control: bool, notes_fd: int | None) -> bytes:
+def greeting(token: str, *, job_control: bool, notes_fd: int | None, saves_state: bool) -> bytes:
     """Ends turn 0 with the words that `dialect` takes.
 
     The shell's own stdout becomes `notes_fd`, on which a guest learns how far a script has got.
+    With `saves_state`, it writes its folder and its exported variables there as it exits.
     """
 
     def set_up(shell: Dialect, more: str = "") -> str:
         notes = f'command exec >&{notes_fd} {notes_fd}>&- && set -- "$@" notes' if notes_fd else ""
+        on_exit = f"trap {_quoted(shell.save_state())} EXIT" if saves_state else ""
         return _quoted(f"""
 set +m -- {shell.name}; exec {shell.stdout}>&1 {shell.stderr}>&2
 if [ -c /dev/null ]; then exec 2<>/dev/null; else exec 2<<E
@@ -121,6 +126,7 @@ read -r _ <&2; fi
 exec >&2; {notes}
 [ -d /proc/self/fd ] && set -- "$@" proc
 {more}
+{on_exit}
 {shell.marks(0, '"$*"')}; set --""")
 
     bash = set_up(Bash(token), _SET_UP_BASH + ("set -m" if job_control else ""))
@@ -128,10 +134,49 @@ exec >&2; {notes}
     return f"{either}\n".encode()
 
 
-def dialect(token: str, answer: str) -> Dialect:
+def dialect(token: str, answer: str, saves_state: bool = False) -> Dialect:
     """How to speak to the shell that ended the greeting with this answer."""
     words = answer.split()
-    return (Bash if Bash.name in words else Sh)(token, words)
+    return (Bash if Bash.name in words else Sh)(token, words, saves_state)
+
+
+@dataclass(frozen=True)
+class State:
+    """What a new shell takes over from one that has ended."""
+
+    folder: bytes
+    exports: bytes
+    """These are commands, as `export -p` prints them."""
+
+
+def last_state(token: str, notes: bytes) -> State | None:
+    """Return the last state that a shell wrote whole."""
+    folder, exports, end = (f"{token}0 {word}\n".encode() for word in _PARTS_OF_STATE)
+    _, is_whole, state = notes.rpartition(end)[0].rpartition(folder)
+    place, _, variables = state.partition(exports)
+    return State(place.removesuffix(b"\n"), variables) if is_whole else None
+
+
+def restoring(state: State | None, own_exports: bytes, first_folder: str) -> bytes:
+    """Return a script that gives a new shell, which exports `own_exports`, that state alone."""
+    folders = [state.folder] if state and state.folder else []
+    folders.append(first_folder.encode(errors="surrogateescape"))
+    enter = b" || ".join(b"cd '%b'" % folder.replace(b"'", rb"'\''") for folder in folders)
+    if state is None:
+        return enter + b" || :"
+    # The text of a value may look like a further name, which does no harm.
+    names = re.findall(rb"^(?:export|declare -\w+) ([A-Za-z_]\w*)", own_exports, re.MULTILINE)
+    unset = b"".join(b"command unset %b\n" % name for name in names)
+    # This variable tells a guest on gVisor which shell a process belongs to.
+    keep = b"__anyruntime_tag=${ANYRUNTIME_COMMAND-}\n"
+    put_back = b'[ -z "$__anyruntime_tag" ] || export ANYRUNTIME_COMMAND="$__anyruntime_tag"\n'
+    return b"%b\n__anyruntime_folder=$PWD; %b%b%b\n%bPWD=$__anyruntime_folder" % (
+        enter,
+        keep,
+        unset,
+        state.exports,
+        put_back,
+    )
 
 
 def turn_limit(turn: int) -> int:
@@ -145,6 +190,7 @@ class Dialect(ABC):
 
     token: str
     features: Collection[str] = ()
+    saves_state: bool = False
 
     name = ""
     stdout = stderr = 0
@@ -156,17 +202,23 @@ class Dialect(ABC):
         return "notes" in self.features
 
     def note(self, turn: int, word: str) -> str:
-        """The text of a mark, as it is printed."""
-        return f"{self.token}{turn} {word}\n"
+        """The text that a mark with this word begins with."""
+        return f"{self.token}{turn} {word}"
+
+    def save_state(self) -> str:
+        """Commands that write what `last_state` reads. They cannot fail, even under `set -e`."""
+        folder, exports, end = (self._mark(0, word, 1) for word in _PARTS_OF_STATE)
+        return rf"{{ {folder}; \command pwd; {exports}; \command export -p; {end}; }} || :"
 
     def marks(self, turn: int, word: str) -> str:
         return "; ".join(self._mark(turn, word, fd) for fd in (self.stdout, self.stderr))
 
-    def turn(self, turn: int, script: bytes, last_code: int, is_timed: bool) -> bytes:
+    def turn(self, turn: int, script: bytes, last_code: int, is_timed: bool, merges: bool) -> bytes:
         """Run a script, with `last_code` in its `$?`, between a mark and two with its exit code."""
-        is_noted = is_timed and self.sends_notes
         begin = [self._mark(turn, BEGUN, self.stdout)]
-        if is_noted:  # This comes second, as the guest may interrupt the shell right after it.
+        if (
+            is_timed and self.sends_notes
+        ):  # This comes second, as the guest may interrupt the shell right after it.
             begin.append(self._mark(turn, BEGUN, 1))
         elif "proc" in self.features and not self.sends_notes:
             # With no guest, the last process id tells old processes from new ones.
@@ -176,14 +228,18 @@ class Dialect(ABC):
             ]
         begin.append(f"__anyruntime_status() {{ \\return {last_code}; }}; __anyruntime_status && :")
         number = f"\\command ulimit -S -m {turn_limit(turn) // 1024} || :; "
-        end = f"{self._mark(turn, ENDED, 1)}; " if is_noted else ""
+        end = f"{self.save_state()}; " if self.saves_state else ""
+        if self.sends_notes:
+            end += self._mark(turn, f'"{ENDED} $__anyruntime_code"', 1) + "; "
         end += self._end(turn, '"$__anyruntime_code"')
-        return number.encode() + self._run("; ".join(begin), script) + end.encode()
+        stderr = self.stdout if merges else self.stderr
+        return number.encode() + self._run("; ".join(begin), script, stderr) + end.encode()
 
     def recovery(self, turn: int) -> bytes:
         """A turn of its own, as an interrupted sh forgets the input that it has read ahead."""
         # `jobs` takes the news of what was killed, which would go to the next script's stderr.
-        return f"\n{self._restore()}\\jobs >&2 || :; {self._end(turn, str(KILLED))}".encode()
+        save = f"{self.save_state()}; " if self.saves_state else ""
+        return f"\n{self._restore()}\\jobs >&2 || :; {save}{self._end(turn, str(KILLED))}".encode()
 
     def _end(self, turn: int, code: str) -> str:
         # A program may have made a stream non-blocking. Opened anew, a pipe has flags of its own.
@@ -198,7 +254,7 @@ class Dialect(ABC):
         """A command that prints a mark, but has none in its own text."""
 
     @abstractmethod
-    def _run(self, begin: str, script: bytes) -> bytes:
+    def _run(self, begin: str, script: bytes, stderr: int) -> bytes:
         """Run `begin` and then the script, and keep its exit code in `__anyruntime_code`.
 
         `set -e` must hold inside the script, but not for its exit code as a whole, which may be
@@ -214,7 +270,8 @@ class Bash(Dialect):
     name, stdout, stderr, interrupt = "bash", 48, 49, "USR2"
     _FILE = (
         r'\builtin eval "$__anyruntime_begin" && :; '
-        r'\builtin eval -- "$__anyruntime_script" <&2 >&48 2>&49 47<&- 48>&- 49>&- && :'
+        r'\builtin eval -- "$__anyruntime_script" <&2 >&48 2>&"${__anyruntime_begin[1]}" '
+        r"47<&- 48>&- 49>&- && :"
     )
 
     @property
@@ -224,7 +281,7 @@ class Bash(Dialect):
     def _mark(self, turn: int, word: str, fd: int) -> str:
         return rf"\builtin printf '%s%s %s\n' {self.token[:4]} {self.token[4:]}{turn} {word} >&{fd}"
 
-    def _run(self, begin: str, script: bytes) -> bytes:
+    def _run(self, begin: str, script: bytes, stderr: int) -> bytes:
         # The variables are arrays, which `set -a` does not export.
         starts = range(0, len(script), _LONGEST_WORD)
         *pieces, last = [_escaped(script[at : at + _LONGEST_WORD]) for at in starts] or ["''"]
@@ -235,7 +292,7 @@ class Bash(Dialect):
         if self._version >= "5.3":
             lines.append(_ENTER_OLD_MODE)
             begin = _LEAVE_OLD_MODE + begin
-        lines.append(f"__anyruntime_begin[0]={_quoted(begin)}; ")
+        lines.append(f"__anyruntime_begin[0]={_quoted(begin)}; __anyruntime_begin[1]={stderr}; ")
         # In a file, the shell does not announce jobs, and the trap has something to return from.
         # Before 5.1 this one is on disk, and is kept for when the disk is full.
         folder = "/proc/self/fd" if "proc" in self.features else "/dev/fd"
@@ -255,8 +312,8 @@ class Sh(Dialect):
         # It has no quote, so that half of this line, which an interrupt may leave, does no harm.
         return rf"\command echo {self.token[:4]}\{self.token[4:]}{turn} {word} >&{fd}"
 
-    def _run(self, begin: str, script: bytes) -> bytes:
-        streams, end = b"<&2 >&6 2>&7 7>&-", self.token[::-1].encode()
+    def _run(self, begin: str, script: bytes, stderr: int) -> bytes:
+        streams, end = b"<&2 >&6 2>&%d 7>&-" % stderr, self.token[::-1].encode()
         if "proc" in self.features:
             run = b". /proc/self/fd/6 %b 6<<'%b' && :\n%b\n%b" % (streams, end, script, end)
         else:  # Then `set -e` also holds for the script as a whole.

@@ -65,7 +65,7 @@ class Holds:
     def handle_for(self, inner: T, owner: object) -> T:
         """The user's side of a process, job, session or endpoint, whose tasks may hold `inner`."""
         # A third party's class may rely on its identity, as in `live.remove(self)`.
-        handle = twin_of(inner) if _is_ours(inner) else inner
+        handle = twin_of(inner) if is_ours(inner) else inner
         if id(handle) not in _made_in:
             _made_in[id(handle)] = os.getpid()
             weakref.finalize(handle, _made_in.pop, id(handle)).atexit = False
@@ -77,7 +77,7 @@ class Holds:
         return self.add(handle, owner)
 
 
-def _is_ours(value: object) -> bool:
+def is_ours(value: object) -> bool:
     return type(value).__module__.partition(".")[0] == "anyruntime"
 
 

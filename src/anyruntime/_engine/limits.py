@@ -120,6 +120,11 @@ def check_service_limits(services: Mapping[str, Any], info: Mapping[str, Any]) -
                     )
 
 
+def gives_cgroups(info: Mapping[str, Any]) -> bool:
+    """Whether each container of this engine has a cgroup of its own."""
+    return not _why_no_limit(_LIMITS["memory_gb"], info)
+
+
 def _refusal(product: str, option: str, why: str) -> MachineLacks:
     return MachineLacks(f"This {product} engine cannot honour {option!r}: {why}", option)
 

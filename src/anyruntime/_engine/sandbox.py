@@ -32,7 +32,7 @@ from .container import (
     start_hint,
 )
 from .images import Image, account_variables, ensure_image
-from .limits import check_nothing_discarded, check_settings_known, checked_info
+from .limits import check_nothing_discarded, check_settings_known, checked_info, gives_cgroups
 from .mounted_socket import MOUNT_FOLDER, MountedSocket
 from .networks import EngineNetwork
 from .spec import guest_container, inherited_env, may_mount_over, sandbox_container, workdir_of
@@ -171,6 +171,7 @@ class ContainerSandbox(ChannelRuntime):
             ulimits=config.ulimits,
             extra_hosts=config.extra_hosts,
             open_env=configured_proxies(self._engine.endpoint.host),
+            has_own_cgroup=gives_cgroups(info),
         )
 
     async def _launch_with(self, python_args: Sequence[str], python: GuestPython) -> Link:

@@ -27,9 +27,12 @@ class Children:
         self.leaders: dict[int, int] = {}
         # This maps each leader to the function that takes its exit code.
         self.on_exit: dict[int, Callable[[int], None]] = {}
+        self.may_have_orphans = False
+        # These are the running commands that we have killed ourselves.
+        self.killed: set[int] = set()
         # These map the stream of a command to its leader, or to None if that had exited.
         self._to_kill: dict[int, int | None] = {}
-        self._to_terminate: dict[int, int | None] = {}
+        self._to_signal: dict[int, dict[int, int | None]] = {}
         self._waiting: list[OnSent] = []
         self._is_scheduled = False
 
@@ -38,8 +41,10 @@ class Children:
             try:
                 pid, status = os.waitpid(-1, os.WNOHANG)
             except ChildProcessError:
+                self.may_have_orphans = False
                 return
             if pid == 0:
+                self.may_have_orphans = True
                 return
             if pid in self.on_exit:
                 signalled = os.WIFSIGNALED(status)
@@ -50,15 +55,16 @@ class Children:
         """Kill all that the command started, and then call `on_sent`."""
         leader = self._to_kill[command] = self.leaders.get(command)
         if leader:
+            self.killed.add(command)
             if process_tree.ON_GVISOR:
                 self._report_as_killed(leader)
             # Most of a command is in its leader's group, which stops and then dies at one stroke.
             process_tree.send(-leader, signal.SIGSTOP)
         self._schedule(on_sent)
 
-    def terminate(self, command: int, on_sent: OnSent) -> None:
-        """Send SIGTERM to all that the command started, and then call `on_sent`."""
-        self._to_terminate[command] = self.leaders.get(command)
+    def send(self, command: int, number: int, on_sent: OnSent | None = None) -> None:
+        """Send a signal to all that the command started, and then call `on_sent`."""
+        self._to_signal.setdefault(number, {})[command] = self.leaders.get(command)
         self._schedule(on_sent)
 
     def _schedule(self, on_sent: OnSent | None) -> None:
@@ -71,13 +77,14 @@ class Children:
     def _run(self) -> None:
         self._is_scheduled = False
         members = self._trees.members
-        to_kill, to_terminate, waiting = self._to_kill, self._to_terminate, self._waiting
-        self._to_kill, self._to_terminate, self._waiting = {}, {}, []
+        to_kill, to_signal, waiting = self._to_kill, self._to_signal, self._waiting
+        self._to_kill, self._to_signal, self._waiting = {}, {}, []
         groups = [-leader for leader in to_kill.values() if leader]
         failure = None
         try:
-            for pid in members(to_terminate) if to_terminate else ():
-                process_tree.send(pid, signal.SIGTERM)
+            for number, commands in to_signal.items():
+                for pid in members(commands):
+                    process_tree.send(pid, number)
             if to_kill:
                 process_tree.kill_all(lambda: groups + members(to_kill))
         except OSError as error:  # We are out of descriptors, and the deaths will free some.

@@ -10,7 +10,9 @@ from . import process_tree
 from .accelerated import signal
 from .call import Call, Refusal
 from .framing import DATA, SCRIPT, SCRIPT_FD, STARTED, STDERR, STDIN, STDOUT, Message, frame
+from .grace import Grace
 from .launch import launch
+from .memory_kills import KILLED
 from .pipes import InputPipe, OutputPipe, TerminalInput, open_terminal
 from .shell import Shell
 
@@ -20,15 +22,21 @@ _EXHAUSTED = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
 class Command(Call):
+    _grace: Grace | None = None
+    _exit_code: int | None = None
+
     def begin(self, request: Message) -> None:
         self._inputs: dict[int, InputPipe] = {}
         self._outputs: dict[int, OutputPipe] = {}
         self._timed_out, self._began = False, time.monotonic()
+        # A session's scripts are watched in place of its shell.
+        self._watch = None if request.get("is_session") else self.sandbox.watch_memory()
+        self._grace_seconds: float | None = request.get("grace")
         try:
             self._pid = self._launch(request)
         except _CannotExecute as failure:
-            substream = STDOUT if request["pty"] else STDERR
-            self._report_as_shell_would(request["argv"][0], failure.code, substream)
+            substream = STDOUT if request["pty"] or request.get("merges") else STDERR
+            self._report_as_shell_would(request, failure.code, substream)
             return
         except OSError as error:
             if error.errno in _EXHAUSTED:
@@ -58,12 +66,14 @@ class Command(Call):
             with sandbox.high_oom_score, identity:
                 os.chdir(request["cwd"])
                 if request["pty"]:
-                    self._open_terminal(child_ends, outputs)
+                    self._open_terminal(request["size"], child_ends, outputs)
                 else:
-                    self._open_pipes(request["inputs"], child_ends, outputs)
+                    self._open_pipes(request, child_ends, outputs)
                 if request.get("is_session"):
                     notes, child_ends[SCRIPT_FD] = os.pipe()
-                    sandbox.shells[self.stream] = Shell(sandbox.loop, sandbox.process_trees, notes)
+                    sandbox.shells[self.stream] = Shell(
+                        sandbox.loop, sandbox.process_trees, notes, request["keeps_notes"]
+                    )
                 try:
                     return launch(argv, env, child_ends, request["pty"], sandbox.limits)
                 except OSError as error:
@@ -82,19 +92,24 @@ class Command(Call):
                 self._outputs[substream] = OutputPipe(loop, wire, self.stream, substream, fd)
 
     def _open_pipes(
-        self, inputs: list[int], child_ends: dict[int, int], outputs: dict[int, int]
+        self, request: Message, child_ends: dict[int, int], outputs: dict[int, int]
     ) -> None:
         """A command with no input inherits our own descriptor 0, which is /dev/null."""
         loop, wire = self.sandbox.loop, self.wire
-        for substream in inputs:
+        for substream in request["inputs"]:
             child_ends[_CHILD_FDS[substream]], ours = os.pipe()
             self._inputs[substream] = InputPipe(loop, wire, self.stream, substream, ours)
-        for substream in (STDOUT, STDERR):
-            outputs[substream], child_ends[_CHILD_FDS[substream]] = os.pipe()
+        outputs[STDOUT], child_ends[1] = os.pipe()
+        if request.get("merges"):
+            child_ends[2] = child_ends[1]
+        else:
+            outputs[STDERR], child_ends[2] = os.pipe()
 
-    def _open_terminal(self, child_ends: dict[int, int], outputs: dict[int, int]) -> None:
+    def _open_terminal(
+        self, size: list[int], child_ends: dict[int, int], outputs: dict[int, int]
+    ) -> None:
         try:
-            ours, its = open_terminal()
+            ours, its = open_terminal(*size)
         except OSError as error:
             raise Refusal("exhausted", error) from None
         child_ends.update(dict.fromkeys((0, 1, 2), its))
@@ -103,13 +118,14 @@ class Command(Call):
         self._inputs[STDIN] = self.sandbox.terminals[self.stream] = terminal
         outputs[STDOUT] = os.dup(ours)
 
-    def _report_as_shell_would(self, program: str, code: int, substream: int) -> None:
+    def _report_as_shell_would(self, request: Message, code: int, substream: int) -> None:
         missing = code in (errno.ENOENT, errno.ENOTDIR)
         reason = "not found" if missing else os.strerror(code)
-        newline = "\n" if substream == STDERR else "\r\n"  # A terminal adds the return.
-        text = os.fsencode(f"{program[:4096]}: {reason}{newline}")
+        newline = "\r\n" if request["pty"] else "\n"  # A terminal adds the return.
+        text = os.fsencode(f"{request['argv'][0][:4096]}: {reason}{newline}")
         self.wire.send(frame(self.stream, DATA, substream, text))
-        self.finish({"exit_code": 127 if missing else 126, "timed_out": False})
+        out_of_memory = self._watch and False
+        self.finish({"exit_code": 127 if missing else 126, "out_of_memory": out_of_memory})
 
     def on_data(self, substream: int, data: memoryview) -> None:
         self._inputs[substream].push(data)
@@ -131,6 +147,7 @@ class Command(Call):
     def release(self) -> None:
         self.sandbox.loop.clear_timer(self)
         self.sandbox.children.leaders.pop(self.stream, None)
+        self.sandbox.children.killed.discard(self.stream)
         self.sandbox.terminals.pop(self.stream, None)
         if self.stream in self.sandbox.shells:
             self.sandbox.shells.pop(self.stream).close()
@@ -141,12 +158,40 @@ class Command(Call):
         self.sandbox.children.reap()
         if not self.done:
             self._timed_out = True
-            self.sandbox.children.kill(self.stream)
+            if self._grace_seconds:
+                self.sandbox.children.send(self.stream, signal.SIGINT)
+                self._grace = Grace(
+                    self.sandbox.loop, self._grace_seconds, self._left_behind, self._end_grace
+                )
+            else:
+                self.sandbox.children.kill(self.stream)
+
+    def _left_behind(self) -> list[int] | None:
+        if self._exit_code is None:
+            return None
+        return self.sandbox.process_trees.members({self.stream: None})
+
+    def _end_grace(self) -> None:
+        self._grace, code = None, self._exit_code
+        self.sandbox.children.kill(
+            self.stream, None if code is None else lambda _: self._exited(code)
+        )
 
     def _exited(self, exit_code: int) -> None:
+        sandbox, self._exit_code = self.sandbox, exit_code
+        if self._grace:  # A shell dies of SIGINT at once, while its child still has much to say.
+            del sandbox.children.leaders[self.stream]
+            return
         for pipe in self._outputs.values():
             pipe.command_exited()
+        was_killed = exit_code == KILLED and self.stream not in sandbox.children.killed
+        if self.stream in sandbox.shells:
+            notes = sandbox.shells[self.stream].note_exit(was_killed)
+            if notes:
+                self.wire.send_data(self.stream, SCRIPT, notes)
         result: Message = {"exit_code": exit_code, "timed_out": self._timed_out}
+        if self._watch:
+            result["out_of_memory"] = sandbox.memory_kills.verdict(self._watch, was_killed)
         if self.harness.parks:  # Its own clock would add the wait for a poll.
             result["seconds"] = time.monotonic() - self._began
         self.finish(result)
@@ -162,7 +207,10 @@ class Signal(Call):
 
     def begin(self, request: Message) -> None:
         children = self.sandbox.children
-        (children.kill if request["force"] else children.terminate)(request["command"], self._sent)
+        if request["force"]:
+            children.kill(request["command"], self._sent)
+        else:
+            children.send(request["command"], signal.SIGTERM, self._sent)
 
     def _sent(self, error: OSError | None) -> None:
         if error:

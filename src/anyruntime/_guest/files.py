@@ -9,6 +9,7 @@ from . import tree
 from .call import Call
 from .framing import BULK_WINDOW, INITIAL_CREDIT, LARGEST_READ, STDOUT, Message, Window
 from .regular import create_regular, open_regular, write_all
+from .users import CannotSwitch
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,9 +17,12 @@ if TYPE_CHECKING:
 
 # On a slow link a ping waits behind the data, so only credit shows the harness that we live.
 _LONGEST_SILENCE = 0.1
+_LARGEST_FILE = 2**63 - 1
 
 
-class _Sending(Call):
+class Sending(Call):
+    """Sends what `produce` yields. Long work yields b"" now and then, to let other calls go on."""
+
     _chunks: Generator[bytes, None, None] | None = None
 
     def produce(self, request: Message) -> Generator[bytes, None, None]:
@@ -46,8 +50,9 @@ class _Sending(Call):
         with self._identity:
             chunk = next(self._chunks, None)
         if chunk is None:
+            self._chunks = None
             self.finish({})
-        else:
+        elif chunk:
             # The last chunk may overdraw the credit, by less than the harness's allowance.
             self._credit -= len(chunk)
             self.wire.send_data(self.stream, STDOUT, chunk)
@@ -55,17 +60,27 @@ class _Sending(Call):
     def release(self) -> None:
         self.sandbox.loop.remove_source(self)
         if self._chunks is not None:
-            self._chunks.close()
+            try:
+                with self._identity:  # Its clean-up has only the user's rights too.
+                    self._chunks.close()
+            except (OSError, CannotSwitch):  # The call must end all the same.
+                pass
 
 
-class Read(_Sending):
+class Read(Sending):
     def produce(self, request: Message) -> Generator[bytes, None, None]:
-        room = request["max_bytes"]
+        room, offset, left = request["max_bytes"], request["offset"], request["length"]
+        left = _LARGEST_FILE - offset if left is None else min(left, _LARGEST_FILE - offset)
         fd = open_regular(request["path"], os.O_RDONLY)
         try:
-            if room is not None and os.fstat(fd).st_size > room:
+            if room is not None and min(os.fstat(fd).st_size - offset, left) > room:
                 raise tree.TooLarge
-            for chunk in iter(lambda: os.read(fd, LARGEST_READ), b""):
+            while left > 0:
+                size = min(left, LARGEST_READ)
+                chunk = os.pread(fd, size, offset) if request["offset"] else os.read(fd, size)
+                if not chunk:
+                    return
+                offset, left = offset + len(chunk), left - len(chunk)
                 if room is not None:  # The file may grow, or be one that reports no size.
                     room -= len(chunk)
                     if room < 0:
@@ -75,9 +90,9 @@ class Read(_Sending):
             os.close(fd)
 
 
-class Download(_Sending):
+class Download(Sending):
     def produce(self, request: Message) -> Generator[bytes, None, None]:
-        return tree.pack(request["path"])
+        return tree.pack(request["path"], request["exclude"])
 
 
 class _Receiving(Call):

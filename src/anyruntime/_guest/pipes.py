@@ -13,7 +13,6 @@ from .loop import READABLE, WRITABLE, Loop
 from .wire import Wire
 
 _PIPE_SIZE = 256 * 1024
-_TERMINAL_SIZE = (24, 80)
 
 
 class _Pipe:
@@ -149,10 +148,10 @@ class TerminalInput(InputPipe):
             return True
 
 
-def open_terminal() -> tuple[int, int]:
+def open_terminal(rows: int, columns: int) -> tuple[int, int]:
     """Open a pseudo-terminal, and return our end and the command's."""
     ours, its = os.openpty()
-    _set_size(ours, *_TERMINAL_SIZE)
+    _set_size(ours, rows, columns)
     return ours, its
 
 

@@ -38,7 +38,7 @@ def _read_proc(pid: int, name: str) -> bytes:
         return b""
 
 
-def _stat(pid: int) -> list[bytes]:
+def stat_fields(pid: int) -> list[bytes]:
     """Return the fields of a process's `stat` file from the state on, or none if it has gone."""
     return _read_proc(pid, "stat").rpartition(b")")[2].split()
 
@@ -54,7 +54,7 @@ def process_table() -> Table:
     table = {}
     if _HAS_PROC:
         for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
-            fields = _stat(pid)
+            fields = stat_fields(pid)
             if fields:
                 table[pid] = (int(fields[1]), int(fields[3]))
         return table
@@ -77,6 +77,15 @@ def with_descendants(roots: Iterable[int], table: Table) -> list[int]:
         seen.update(fresh)
         found.extend(fresh)
     return found
+
+
+def children_of(pid: int) -> set[int] | None:
+    """Return the children of a process with one thread, or None if the kernel cannot say."""
+    try:
+        with open(f"/proc/{pid}/task/{pid}/children", "rb", buffering=0) as file:
+            return {*map(int, file.read().split())}
+    except OSError:
+        return None
 
 
 def own_descendants(table: Table) -> list[int]:
@@ -125,7 +134,7 @@ def resident_limit(pid: int) -> int:
 
 def has_died(pid: int) -> bool:
     """Return whether a process has gone or can be reaped, which needs its last thread to end."""
-    fields = _stat(pid)
+    fields = stat_fields(pid)
     return not fields or (fields[0] in b"ZX" and int(fields[17]) <= 1)
 
 
@@ -133,7 +142,7 @@ def stop(pid: int) -> None:
     """Stop a process, and wait a moment for that to take effect, which needs a turn on a core."""
     send(pid, signal.SIGSTOP)
     give_up_at = time.monotonic() + _WAIT_FOR_STOP
-    while _stat(pid)[:1] in ([b"R"], [b"S"], [b"D"]) and time.monotonic() < give_up_at:
+    while stat_fields(pid)[:1] in ([b"R"], [b"S"], [b"D"]) and time.monotonic() < give_up_at:
         time.sleep(0.0005)
 
 
@@ -151,7 +160,7 @@ class ExistingProcesses:
         """Return whether the process existed then, and its id has not been reused since."""
         if self._names and str(pid) not in self._names:
             return False
-        fields = _stat(pid) if _HAS_PROC else []
+        fields = stat_fields(pid) if _HAS_PROC else []
         return not fields or int(fields[19]) <= self._uptime * os.sysconf("SC_CLK_TCK") + 1
 
 

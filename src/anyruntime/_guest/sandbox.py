@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from . import kernel
+from . import kernel, process_tree
 from .children import Children
 from .disconnects import DisconnectWatcher
 from .door import Door
@@ -13,12 +13,18 @@ from .framing import Message
 from .harness import Harness
 from .launch import DEFAULT_PATH, allow_limits
 from .loop import Loop
+from .memory_kills import MemoryKills
 from .pipes import TerminalInput
 from .ports import Ports
 from .process_tree import ProcessTrees
 from .resolver import Resolver
 from .shell import Shell
+from .usage import Cgroup
 from .users import Accounts, Identity, NoSuchUser
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .memory_kills import Watch
 
 _SET_BY_ENGINES = {"HOME", "HOSTNAME"}
 
@@ -67,6 +73,8 @@ class Sandbox:
         self._idle_timeout = setup.get("idle_timeout")
         self.set_lifetime(setup.get("lifetime"))
         self.limits = allow_limits(setup.get("ulimits", {}))
+        self.cgroup = Cgroup(setup.get("has_own_cgroup", False))
+        self.memory_kills = MemoryKills(self.cgroup.kill_counter())
         self._accounts = Accounts(setup.get("image_user"))
         self._default_user: str | None = setup.get("user") or setup.get("image_user")
         self._image_env: dict[str, str] = setup.get("image_env", {})
@@ -132,6 +140,23 @@ class Sandbox:
             self.loop.clear_timer(reason)
         else:
             self.loop.set_timer(reason, delay, expire)
+
+    def watch_memory(self) -> Watch | None:
+        """Call this just before a command or a script begins."""
+        return self.memory_kills.watch(self._is_quiet()) if self.memory_kills.are_counted else None
+
+    def _is_quiet(self) -> bool:
+        """Whether nothing that a command started is running, except shells with no script."""
+        children = self.children
+        if not (children.on_exit or children.may_have_orphans):
+            return True
+        idle = {children.leaders[key] for key, shell in self.shells.items() if not shell.is_busy}
+        return (
+            bool(idle)
+            and len(idle) == len(children.on_exit)
+            and process_tree.children_of(os.getpid()) == idle
+            and all(process_tree.children_of(pid) == set() for pid in idle)
+        )
 
     def identity(self, user: str | None) -> Identity:
         return self._accounts.resolve(user or self._default_user)

@@ -12,6 +12,7 @@ from .accelerated import signal
 from .call import Call
 from .commands import Command, Resize, Signal
 from .door import Door, reply
+from .entries import Home, ListDir, MakeDir, Move, Remove, Stat
 from .files import Download, Read, Upload, Write
 from .framing import Message
 from .harness import Harness
@@ -23,6 +24,7 @@ from .sandbox import Expired, Sandbox
 from .sessions import EndInterrupt, Interrupt, Script
 from .snapshots import ChangedMount, Mark, Unmark
 from .sockets import Accept, Connect, Listen, Unlisten
+from .usage import usage_of_processes
 from .wire import take_stdio
 
 # Each live command takes up to four descriptors.
@@ -34,6 +36,15 @@ class _Ping(Call):
 
     def begin(self, request: Message) -> None:
         self.finish({})
+
+
+class _Usage(Call):
+    is_activity = False  # Nor must watching it.
+
+    def begin(self, request: Message) -> None:
+        figures = self.sandbox.cgroup.usage()
+        is_whole = figures.keys() >= {"cpu_seconds", "memory_bytes", "processes"}
+        self.finish(figures if is_whole else {**usage_of_processes(), **figures})
 
 
 class _Hold(Call):
@@ -67,6 +78,7 @@ class _Setup(Call):
 _CALLS: dict[str, type[Call]] = {
     "setup": _Setup,
     "ping": _Ping,
+    "usage": _Usage,
     "hold": _Hold,
     "remember": Remember,
     "recall": Recall,
@@ -85,6 +97,12 @@ _CALLS: dict[str, type[Call]] = {
     "write": Write,
     "upload": Upload,
     "download": Download,
+    "home": Home,
+    "stat": Stat,
+    "list_dir": ListDir,
+    "make_dir": MakeDir,
+    "move": Move,
+    "remove": Remove,
     "changed_mount": ChangedMount,
     "mark": Mark,
     "unmark": Unmark,

@@ -6,6 +6,8 @@ import time
 
 from .call import Call
 from .framing import Message
+from .grace import Grace
+from .memory_kills import KILLED
 from .shell import Shell
 
 # A process that waits on a disk may not die for long, and must not hold up the session.
@@ -13,23 +15,35 @@ _WAIT_FOR_DEATHS, _FIRST_LOOK, _LONGEST_PAUSE = 5.0, 0.001, 0.05
 
 
 class Script(Call):
-    """Announces a script. If there is a timeout, the call lasts until the script has ended."""
+    """Announces a script. If the shell writes notes, the call lasts until the script has ended."""
+
+    _grace: Grace | None = None
 
     def begin(self, request: Message) -> None:
         self._request, self._has_begun = request, False
         shell = self.sandbox.shells.get(request["command"])
+        self._watch = self.sandbox.watch_memory() if shell else None
         if shell:
             self._shell, pid = shell, self.sandbox.children.leaders[request["command"]]
             shell.expect(pid, request, self._take_notes, self._drop_deadline)
-        if not shell or request["timeout"] is None:
-            self._drop_deadline()
+        if not shell or not request["is_noted"]:
+            self.finish({})
 
     def _drop_deadline(self) -> None:
-        self.finish({"timed_out": False})
+        self._conclude(self._grace is not None, self._shell.was_killed)
+
+    def _conclude(self, timed_out: bool, was_killed: bool) -> None:
+        if not self.done:
+            out_of_memory = self.sandbox.memory_kills.verdict(self._watch, was_killed)
+            self.finish({"timed_out": timed_out, "out_of_memory": out_of_memory})
 
     def _take_notes(self, notes: bytes) -> None:
-        if self.done or self._request["ended"].encode() in notes:
-            self._drop_deadline()
+        if self.done or self._grace:
+            return
+        code, has_ended, _ = notes.partition(self._request["ended"].encode())[2].partition(b"\n")
+        if has_ended:
+            self._shell.is_busy = False
+            self._conclude(False, code == b"%d" % KILLED)
         elif not self._has_begun and self._request["begun"].encode() in notes:
             self._has_begun = True
             timeout = self._request["timeout"]
@@ -40,14 +54,27 @@ class Script(Call):
 
     def release(self) -> None:
         self.sandbox.loop.clear_timer(self)
+        if self._grace:
+            self._grace.cancel()
 
     def _time_out(self) -> None:
         self._shell.read_notes()  # The loop may have been too busy to read them.
         self.sandbox.children.reap()
-        if not self.done and self._shell.interrupter:
-            self._shell.interrupter.interrupt()
-            self._shell.has_timed_out = True
-            self.finish({"timed_out": True})
+        interrupter, seconds = self._shell.interrupter, self._request["grace"]
+        if self.done or not interrupter:
+            return
+        if seconds:
+            loop, find = self.sandbox.loop, interrupter.victims
+            self._grace = Grace(loop, seconds, find, lambda: self.attempt(self._interrupt))
+            interrupter.warn()
+        else:
+            self._interrupt()
+
+    def _interrupt(self) -> None:
+        assert self._shell.interrupter
+        self._shell.interrupter.interrupt()
+        self._shell.has_timed_out = True
+        self._conclude(True, False)
 
 
 class Interrupt(Call):
@@ -84,3 +111,4 @@ class EndInterrupt(Interrupt):
     def _act(self, shell: Shell) -> None:
         self._answer = {"has_killed": self._interrupter.sweep()}
         self._interrupter.release_pipes()
+        shell.is_busy = False

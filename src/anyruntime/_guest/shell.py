@@ -7,7 +7,7 @@ import stat
 
 from . import process_tree
 from .accelerated import signal
-from .framing import Message
+from .framing import EXIT_ALLOWANCE, Message
 from .loop import READABLE, Callback, Loop
 from .users import CannotSwitch, Identity
 
@@ -29,9 +29,14 @@ class Shell:
     since the shell's output may be waiting for the harness.
     """
 
-    def __init__(self, loop: Loop, trees: process_tree.ProcessTrees, notes_fd: int) -> None:
+    def __init__(
+        self, loop: Loop, trees: process_tree.ProcessTrees, notes_fd: int, keeps_notes: bool
+    ) -> None:
+        """With `keeps_notes`, the harness gets the last of them when the shell exits."""
         self._loop, self._trees, self._fd = loop, trees, notes_fd
         self._notes = b""
+        self._kept = bytearray() if keeps_notes else None
+        self.is_busy = self.was_killed = False
         self.interrupter: Interrupter | None = None
         self.has_timed_out = False
         self._on_notes: Callable[[bytes], None] = lambda _: None
@@ -46,7 +51,7 @@ class Shell:
         self._leave_script()
         self.interrupter = Interrupter(self._trees, pid, request)
         self._on_notes, self.drop_deadline = on_notes, drop_deadline
-        self.has_timed_out = False
+        self.has_timed_out, self.is_busy = False, True
 
     def read_notes(self) -> None:
         try:
@@ -56,7 +61,16 @@ class Shell:
         if not data:
             self._loop.unwatch(self._fd)
         self._notes = self._notes[-_LONGEST_NOTE:] + data
+        if self._kept is not None:
+            self._kept += data
+            del self._kept[:-EXIT_ALLOWANCE]
         self._on_notes(self._notes)
+
+    def note_exit(self, was_killed: bool) -> bytes:
+        """Return the notes that were kept."""
+        self.was_killed = was_killed
+        self.read_notes()
+        return bytes(self._kept or b"")
 
     def close(self) -> None:
         self._leave_script()
@@ -83,7 +97,7 @@ class Interrupter:
         shell = self._shell
         if process_tree.ON_GVISOR:
             # They are listed first, as the signal may make the shell start a subshell for its trap.
-            victims = self._victims()
+            victims = self.victims()
             self._signal()
             _kill_on_gvisor(victims, shell)
             return
@@ -92,9 +106,20 @@ class Interrupter:
         try:
             process_tree.stop(shell)
             self._signal()
-            process_tree.kill_all(self._victims)
+            process_tree.kill_all(self.victims)
         finally:
             process_tree.send(shell, signal.SIGCONT)
+
+    def warn(self) -> None:
+        """Send SIGINT to what the script started. The shell waits until `interrupt` is called."""
+        if process_tree.ON_GVISOR:  # A stopped shell could get SIGHUP there.
+            victims = self.victims()
+            self._signal()
+        else:
+            process_tree.stop(self._shell)
+            victims = self.victims()
+        for pid in victims:
+            process_tree.send(pid, signal.SIGINT)
 
     def sweep(self) -> bool:
         """Kill what the script started before it was dropped, and say whether there was any.
@@ -103,13 +128,13 @@ class Interrupter:
         """
         swept: set[int] = set()
         for _ in range(_MAX_SWEEPS):
-            victims = [pid for pid in self._victims() if pid not in swept and _group_of(pid)]
+            victims = [pid for pid in self.victims() if pid not in swept and _group_of(pid)]
             if not victims:
                 break
             if process_tree.ON_GVISOR:
                 _kill_on_gvisor(victims, self._shell)
             else:
-                process_tree.kill_all(self._victims)
+                process_tree.kill_all(self.victims)
             swept.update(victims)
         return bool(swept)
 
@@ -128,7 +153,7 @@ class Interrupter:
             self._held_pipes = held
         process_tree.send(self._shell, getattr(signal, "SIG" + self._request["signal"]))
 
-    def _victims(self) -> list[int]:
+    def victims(self) -> list[int]:
         members = self._trees.members({self._request["command"]: self._shell})
         table = process_tree.process_table()
         others = [pid for pid in members if pid != self._shell and pid in table]

@@ -24,15 +24,17 @@ from .framing import (
     message_frame,
     parse_message,
 )
+from .gitignore import Patterns
 from .regular import create_regular, open_regular, write_all
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Generator
+    from typing import Generator, Sequence
 
 MAX_DEPTH = 200
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 _END = frame(0, END)
+_MOST_RECORDS_A_BATCH = 2048
 
 
 class TooLarge(Exception):
@@ -44,14 +46,17 @@ def max_entries(max_bytes: int) -> int:
     return 1000 + max_bytes // 1024
 
 
-def pack(path: str) -> Generator[bytes, None, None]:
-    """Yield the records of `path` in batches. It may be a link; links below it are kept."""
+def pack(path: str, exclude: Sequence[str] = ()) -> Generator[bytes, None, None]:
+    """Yield the records of `path` in batches. It may be a link; links below it are kept.
+
+    `exclude` holds gitignore patterns. While they match, a batch may be empty.
+    """
     batch = bytearray()
-    records = _pack_entry(path, path, None, 0)
+    records = _pack_entry(path, (), None, Patterns(exclude))
     try:
-        for record in records:
+        for count, record in enumerate(records, 1):
             batch += record
-            if len(batch) >= CHUNK:
+            if len(batch) >= CHUNK or not count % _MOST_RECORDS_A_BATCH:
                 yield bytes(batch)
                 batch.clear()
     finally:
@@ -79,17 +84,21 @@ def _status(name: str, parent: int | None) -> os.stat_result | None:
 
 
 def _pack_entry(
-    path: str, name: str, parent: int | None, depth: int
+    path: str, names: tuple[str, ...], parent: int | None, patterns: Patterns
 ) -> Generator[bytes, None, None]:
-    is_top = parent is None
+    """`names` lead from the top to this entry."""
+    is_top, name = not names, names[-1] if names else path
     no_follow = 0 if is_top else os.O_NOFOLLOW
     try:
         status = os.stat(name, dir_fd=parent, follow_symlinks=is_top)
+        if names and patterns.exclude(names, stat.S_ISDIR(status.st_mode)):
+            yield b""
+            return
         if stat.S_ISLNK(status.st_mode):
             yield _header("link", name, status, os.readlink(name, dir_fd=parent))
             return
         if stat.S_ISDIR(status.st_mode):
-            if depth >= MAX_DEPTH:
+            if len(names) >= MAX_DEPTH:
                 raise OSError(errno.ENAMETOOLONG, f"More than {MAX_DEPTH} folders deep")
             kind, fd = "folder", os.open(name, _FOLDER | no_follow, dir_fd=parent)
         elif stat.S_ISREG(status.st_mode) or is_top:
@@ -107,7 +116,7 @@ def _pack_entry(
                 yield frame(0, DATA, 0, chunk)
         else:
             for child in sorted(os.listdir(fd)):
-                yield from _pack_entry(os.path.join(path, child), child, fd, depth + 1)
+                yield from _pack_entry(os.path.join(path, child), (*names, child), fd, patterns)
         yield _END
     finally:
         os.close(fd)

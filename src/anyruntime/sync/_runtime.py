@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Final, Self
 
 from .._core import endpoint, factory, inventory, process, session, snapshots
@@ -10,6 +10,7 @@ from .._core.factory import DEFAULT_SPEC, Spec
 from .._core.owner import SandboxInfo
 from .._core.runtime import Runtime as AsyncRuntime
 from .._core.shared_snapshots import stop_all
+from ._callbacks import off_the_loop
 from ._terminal import Terminal
 from ._wrapper import ContextWrapper, T, Wrapper, blocking, blocking_as, call, forwarded
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from .._core.arguments import StrPath
     from .._core.capabilities import Capability
     from .._core.config import NetworkPolicy, RuntimeConfig
+    from .._core.event_types import Event
     from .._core.runtime import Env, User
 
 
@@ -122,6 +124,13 @@ class Runtime(ContextWrapper[AsyncRuntime]):
     write_text = blocking(AsyncRuntime.write_text)
     upload = blocking(AsyncRuntime.upload)
     download = blocking(AsyncRuntime.download)
+    stat = blocking(AsyncRuntime.stat)
+    exists = blocking(AsyncRuntime.exists)
+    list_dir = blocking(AsyncRuntime.list_dir)
+    make_dir = blocking(AsyncRuntime.make_dir)
+    move = blocking(AsyncRuntime.move)
+    remove = blocking(AsyncRuntime.remove)
+    usage = blocking(AsyncRuntime.usage)
     set_network = blocking(AsyncRuntime.set_network)
 
     spawn = blocking_as(Process, AsyncRuntime.spawn)
@@ -139,6 +148,13 @@ class Runtime(ContextWrapper[AsyncRuntime]):
 
     def service(self, name: str) -> Runtime:
         return Runtime(self._inner.service(name))
+
+    def on_event(self, callback: Callable[[Event], object]) -> Callable[[], None]:
+        """The blocking form of `anyruntime.Runtime.on_event`. `callback` runs on another thread.
+
+        A command or a file call waits up to a second for it to take the event.
+        """
+        return self._inner._event_listeners.add(off_the_loop(callback), is_awaited=True)
 
     def bind(
         self, *, user: User | None = None, env: Env | None = None, cwd: StrPath | None = None

@@ -8,11 +8,12 @@ import os
 import threading
 from collections.abc import Callable, Coroutine
 from operator import attrgetter
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
 
 from .._core.errors import SandboxError
 from .._core.tasks import start_task
 from .._core.threads import LastingExecutor
+from ._callbacks import off_the_loop
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -42,7 +43,10 @@ class _BackgroundLoop:
         loop, thread = self._ensure()
         if thread is threading.current_thread():
             coroutine.close()
-            raise SandboxError("A blocking call from a log handler would deadlock. Use a thread.")
+            raise SandboxError(
+                "A blocking call from a log handler would deadlock, as would one from a coroutine "
+                "callback. Use a thread."
+            )
         tasks: list[asyncio.Task[T]] = []
         finished = threading.Event()
 
@@ -104,6 +108,8 @@ def blocking_as(
 
     @functools.wraps(method)
     def wait_for(self: Wrapper[object], /, *args: P.args, **kwargs: P.kwargs) -> W:
+        if "on_output" in kwargs:
+            kwargs["on_output"] = off_the_loop(cast(Any, kwargs["on_output"]))
         # The method is looked up by name, so that a backend's override is the one that runs.
         return wrap(call(getattr(self._inner, method.__name__)(*args, **kwargs)))
 

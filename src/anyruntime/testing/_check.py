@@ -5,14 +5,14 @@ from __future__ import annotations
 import asyncio
 import os
 import reprlib
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from .._core.capabilities import Capability
 from .._core.config import Role
-from .._core.errors import SandboxError
+from .._core.errors import SandboxError, Unsupported
 from .._core.events import log
 from .._core.factory import Spec, create
 from .._core.retries import poll
@@ -125,6 +125,17 @@ class Check:
 def undeclared(needs: frozenset[Capability], capabilities: frozenset[Capability]) -> str | None:
     missing = sorted(needs - capabilities)
     return f"{' and '.join(missing)} is not declared" if missing else None
+
+
+@contextmanager
+def may_be_refused(rt: Runtime) -> Iterator[None]:
+    """Skip the check if a backend with no guest refuses what the block does, as it may."""
+    try:
+        yield
+    except Unsupported as refusal:
+        if rt._has_guest:
+            raise
+        raise Skipped(str(refusal).partition(". ")[0]) from None
 
 
 def check(

@@ -213,6 +213,7 @@ class BubblewrapRuntime(ReconnectingRuntime):
             image_env={name: env[name] for name in ("HOME", "USER", "LOGNAME") if name in env},
             ulimits=config.ulimits,
             extra_hosts=config.extra_hosts,
+            has_own_cgroup=True,  # It sees none but the one that its limits are in.
             mounts=tuple(mount.target for mount in config.mounts),
             door=Door(fd=self._current_sandbox().door_fd, facts={"image": vars(image)}),
         )

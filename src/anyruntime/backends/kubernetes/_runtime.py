@@ -175,6 +175,7 @@ class KubernetesRuntime(ReconnectingRuntime):
             orphan_timeout=config.orphan_timeout,
             ulimits=config.ulimits,
             door=Door(resumes=True),
+            has_own_cgroup=True,
         )
 
     async def _find_sandbox(self, sandbox: SandboxInfo) -> Door:

@@ -112,6 +112,7 @@ class VirtualMachine(HostedRuntime):
             image_user=survey.user if driver.launcher.is_root else None,
             base_env={name: text for name, text in survey.env.items() if name not in _OF_ACCOUNT},
             image_env={name: survey.env[name] for name in _OF_ACCOUNT if name in survey.env},
+            has_own_cgroup=True,
             orphan_timeout=ORPHAN_TIMEOUT if config.linger else None,
             door=Door(resumes=True, facts={"image": image}),
         )

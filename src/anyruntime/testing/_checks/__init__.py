@@ -3,12 +3,14 @@
 from .._check import Check
 from . import (
     commands,
+    entries,
     files,
     flags,
     killing,
     leaks,
     lifecycle,
     network,
+    output,
     reconnecting,
     sessions,
     terminals,
@@ -17,8 +19,10 @@ from . import (
 
 _MODULES = (
     commands,
+    output,
     killing,
     files,
+    entries,
     lifecycle,
     leaks,
     reconnecting,

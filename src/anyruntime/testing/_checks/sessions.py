@@ -10,7 +10,7 @@ from ..._core.capabilities import Capability
 from ..._core.errors import CommandTimeout, MachineLacks, SessionEnded
 from ..._core.process import Process
 from ..._core.tasks import as_tasks, cancel_all, start_task
-from .._check import CheckFailed, Subject, check, eventually, expect, raises, same
+from .._check import CheckFailed, Subject, check, eventually, expect, may_be_refused, raises, same
 from .killing import WAITER, await_start, expect_dead
 
 
@@ -25,6 +25,20 @@ async def sessions_keep_their_state(s: Subject) -> None:
         same((result.exit_code, result.stdout, result.stderr), (3, "sub\nkept\n", "aside\n"), "it")
         same((await session.run("exit 5")).exit_code, 5, "the code of exit")
         await raises(SessionEnded, session.run(":"), "a script after exit")
+
+
+@check("sh")
+async def a_restarted_session_keeps_its_folder_and_variables(s: Subject) -> None:
+    await s.rt.write_text("a 'b/c/.keep", "")
+    with may_be_refused(s.rt):
+        session = await s.rt.session(restart=True, env={"DROPPED": "x"})
+    async with session:
+        await session.run("cd a*; export KEPT='one\n\"two'; unset DROPPED; local_one=x")
+        ended = await session.run("cd c; export LATE=3; exit 5")
+        same((ended.exit_code, ended.stdout, ended.stderr), (5, "", ""), "the result of exit")
+        same((await session.run("set -e; false; echo went on")).stdout, "", "a failure under -e")
+        result = await session.run('false; echo "$PWD|$KEPT|$LATE|${DROPPED-}${local_one-}"')
+        same(result.stdout, f"{s.folder}/a 'b/c|one\n\"two|3|\n", "the state after two restarts")
 
 
 @check("sh")
