@@ -14,7 +14,7 @@ from .errors import CommandTimeout, ConfigError, SandboxError, SessionEnded, Uns
 from .forks import import_between_forks
 from .process import Process
 from .results import Result
-from .tasks import cancel_all, is_done_within, on_failure, start_task, within
+from .tasks import cancel_all, is_done_within, start_task, within
 from .terminal_keys import key_sequence
 from .terminal_parser import Parser
 from .threads import in_thread
@@ -30,7 +30,9 @@ _SECONDS_PER_TURN = 0.002
 
 
 class _Sandbox(Protocol):
-    async def spawn(self, argv: Sequence[StrPath], *, pty: bool) -> Process: ...
+    async def _spawn_on_terminal(
+        self, argv: Sequence[StrPath], rows: int, columns: int
+    ) -> Process: ...
 
 
 class Terminal:
@@ -236,7 +238,4 @@ async def open_terminal(
             "spawn(pty=True) works without it."
         ) from error
     screen = module.Screen(rows, columns)
-    terminal = Terminal(process := await rt.spawn(words, pty=True), screen)
-    async with on_failure(terminal.close):
-        await process.resize(rows, columns)
-    return terminal
+    return Terminal(await rt._spawn_on_terminal(words, rows, columns), screen)
