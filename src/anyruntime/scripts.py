@@ -13,6 +13,7 @@ from packaging.specifiers import SpecifierSet
 from ._core import arguments
 from ._core.arguments import MAX_OUTPUT, Data, Seconds, StrPath
 from ._core.errors import ConfigError, WrongType, printable
+from ._core.requests import OnOutput
 from ._core.results import Result
 from ._core.runtime import Runtime, User
 from ._core.toml import parse_toml
@@ -73,6 +74,9 @@ async def run_script(
     timeout: Seconds | None = None,
     max_output: int | None = MAX_OUTPUT,
     check: bool = False,
+    merge_stderr: bool = False,
+    on_output: OnOutput | None = None,
+    timeout_grace: Seconds | None = None,
 ) -> Result:
     """Call `prepare_script`, then `Runtime.run`. `timeout` covers the script alone."""
     if isinstance(args, str):
@@ -80,7 +84,16 @@ async def run_script(
     rt = rt.bind(user=user)
     argv = [*await prepare_script(rt, text, activate=activate), *args]
     return await rt.run(
-        argv, input=input, cwd=cwd, env=env, timeout=timeout, max_output=max_output, check=check
+        argv,
+        input=input,
+        cwd=cwd,
+        env=env,
+        timeout=timeout,
+        max_output=max_output,
+        check=check,
+        merge_stderr=merge_stderr,
+        on_output=on_output,
+        timeout_grace=timeout_grace,
     )
 
 

@@ -73,6 +73,21 @@ def test_a_script_with_a_dependency(rt, index):
     assert rt.run(ar.sync.scripts.prepare_script(rt=rt, text=script)).stdout == "7\n"
 
 
+def test_a_script_takes_the_options_of_run(rt, index):
+    options = inspect.signature(ar.scripts.run_script).parameters
+    assert set(inspect.signature(rt.run).parameters) - set(options) == {"argv"}
+    heard, script = [], "import os; os.write(2, b'a'); os.write(1, b'b')"
+
+    def hear(stream, data):
+        rt.run(["true"])  # On the library's own thread, a blocking call would fail.
+        heard.append(data)
+
+    result = ar.sync.scripts.run_script(rt, script, merge_stderr=True, on_output=hear)
+    assert result.stdout_bytes == b"".join(heard) == b"ab"
+    with pytest.raises(ar.ConfigError, match="timeout_grace"):
+        ar.sync.scripts.run_script(rt, script, timeout=60, timeout_grace="soon")
+
+
 def test_a_source_may_be_under_the_harness_users_home(rt, index, tmp_path, monkeypatch):
     packages.make_project(tmp_path / "tool")
     packages.make_project(tmp_path / "named").rename(tmp_path / "odd[1]")

@@ -12,6 +12,7 @@ from typing import Any, Concatenate, Generic, cast
 from .._core.errors import WrongType
 from .._core.runtime import Runtime as AsyncRuntime
 from .._core.tasks import cancel_all, start_task
+from ._callbacks import off_the_loop
 from ._runtime import Runtime
 from ._wrapper import P, T, W, call
 
@@ -32,6 +33,8 @@ def blocking_function(
 
     @functools.wraps(function)
     def wait_for(rt: Runtime, *args: P.args, **kwargs: P.kwargs) -> T:
+        if "on_output" in kwargs:
+            kwargs["on_output"] = off_the_loop(cast(Any, kwargs["on_output"]))
         return call(function(unwrapped(rt), *args, **kwargs))
 
     wait_for.__module__ = module
