@@ -29,12 +29,12 @@ EVERY_SHELL = pytest.mark.parametrize(
 )
 
 
-async def open_session(rt, shell, tmp_path):
+async def open_session(rt, shell, tmp_path, **options):
     if rt.config.type != "subprocess" or shell == "bash":
-        return await rt.session()
+        return await rt.session(**options)
     for program in ("sh", "sleep", "cat", "setsid", "head", "mv"):
         (tmp_path / program).symlink_to(shutil.which(program))
-    return await rt.session(env={"PATH": str(tmp_path)})
+    return await rt.session(env={"PATH": str(tmp_path)}, **options)
 
 
 def outcome(result):

@@ -7,6 +7,7 @@ import inspect
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,8 @@ MAX_BACKLOG = 64 * 1024 * 1024
 # Once its work has ended, each call of a callback may take this long, or less after a timeout.
 PATIENCE, SHORT_PATIENCE = 5.0, 1.0
 
+_running: ContextVar[Callback | None] = ContextVar("anyruntime callback", default=None)
+
 
 class Callback:
     """Makes its calls in order. A plain function is called at once, and a coroutine is queued."""
@@ -34,6 +37,11 @@ class Callback:
         self._task: asyncio.Task[None] | None = None
         self._warned: set[str] = set()
         self._is_lagging = False
+
+    @property
+    def is_caller(self) -> bool:
+        """Whether the code that asks is the callback's own, or was started by it."""
+        return _running.get() is self
 
     def call(self, arguments: Callable[[], tuple[Any, ...]], size: int) -> bool:
         """`arguments` is asked when its turn has come. Return False if the call is dropped."""
@@ -60,23 +68,27 @@ class Callback:
 
     async def catch_up(self, patience: float) -> None:
         """Wait that long for the calls so far, unless it has been behind since the last wait."""
-        if (task := self._task) and task is not asyncio.current_task() and not self._is_lagging:
+        if (task := self._task) and not (self.is_caller or self._is_lagging):
             self._is_lagging = not await is_done_within(patience, task)
 
     async def finish(self, patience: float) -> None:
         """Wait for the calls so far, for as long as each takes no longer than this."""
+        if self.is_caller:
+            return
+        last = self._calls + len(self._queue)
         try:
-            while (task := self._task) and task is not asyncio.current_task():
+            while (task := self._task) and self._calls <= last:
                 before = self._calls
                 if not await is_done_within(patience, task) and self._calls == before:
                     self._warn(f"did not return within {patience:g} s, and was cancelled")
-                    break
-        finally:
+                    self.cancel()
+        except asyncio.CancelledError:
             self.cancel()
+            raise
 
     def cancel(self) -> None:
         """It is not waited for, as it may ignore this."""
-        if (task := self._task) and task is not asyncio.current_task():
+        if task := self._task:
             self._forget(task)
             task.cancel()
 
@@ -89,16 +101,20 @@ class Callback:
 
     def _begin(self, arguments: tuple[Any, ...]) -> Awaitable[object] | None:
         self._calls += 1
+        token = _running.set(self)
         try:
             outcome = self._function(*arguments)
         except (Exception, asyncio.CancelledError) as error:
             self._warn_of(error)
             return None
+        finally:
+            _running.reset(token)
         return outcome if inspect.isawaitable(outcome) else None
 
     async def _work_off(self, work: Awaitable[object] | None) -> None:
         await asyncio.sleep(0)  # An eager task would begin before it is known as `_task`.
         task = asyncio.current_task()
+        _running.set(self)
         while task is self._task:
             try:
                 if work:

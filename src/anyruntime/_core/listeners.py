@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from .callbacks import PATIENCE, SHORT_PATIENCE, Callback
-from .event_types import CommandEvent, Event, result_in
+from .event_types import CommandEvent, Event, LifecycleEvent, result_in
 from .results import Result
 from .tasks import in_background
 from .twins import is_ours, twin_of
@@ -63,11 +63,14 @@ class Listeners(dict[Callback, bool]):
         )
         size = _OVERHEAD + sum(map(_size, (event.result, *event.arguments.values())))
         for callback in [*self]:
-            callback.call(lambda: (event,), size)
+            # A callback that runs a command for each event would otherwise never end.
+            if event_class is LifecycleEvent or not callback.is_caller:
+                callback.call(lambda: (event,), size)
 
     async def catch_up(self) -> None:
-        for callback in [callback for callback, is_awaited in self.items() if is_awaited]:
-            await callback.catch_up(SHORT_PATIENCE)
+        for callback, is_awaited in [*self.items()]:
+            if is_awaited:
+                await callback.catch_up(SHORT_PATIENCE)
 
     async def finish(self) -> None:
         for callback in [*self]:

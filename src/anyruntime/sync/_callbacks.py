@@ -7,6 +7,7 @@ import inspect
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextvars import copy_context
 from typing import Any
 
 
@@ -30,7 +31,9 @@ def off_the_loop(callback: Callable[..., object]) -> Callable[..., object]:
             except BaseException as error:  # It would end the loop.
                 done.set_exception(RuntimeError(type(error).__name__))
 
-        threading.Thread(target=work, name="anyruntime-callback", daemon=True).start()
+        threading.Thread(
+            target=copy_context().run, args=(work,), name="anyruntime-callback", daemon=True
+        ).start()
         if inspect.isawaitable(outcome := await asyncio.wrap_future(done)):
             await outcome
 
