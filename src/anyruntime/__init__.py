@@ -69,6 +69,7 @@ __all__ = [
     "PodmanConfig",
     "PodmanRuntime",
     "Pool",
+    "PoolLimit",
     "PoolTimeout",
     "PrimeConfig",
     "PrimeRuntime",
@@ -120,7 +121,7 @@ if _TYPE_CHECKING:
     from .backends.podman import PodmanConfig, PodmanRuntime
     from .backends.prime import PrimeConfig, PrimeRuntime, PrimeVolume
     from .backends.subprocess import SubprocessConfig, SubprocessRuntime
-    from .pool import Pool
+    from .pool import Pool, PoolLimit
 else:
     # Loaded on first use, as pydantic takes longer to import than all of the above.
     _LAZY = {
@@ -134,7 +135,7 @@ else:
         ".backends.podman": ("PodmanConfig", "PodmanRuntime"),
         ".backends.prime": ("PrimeConfig", "PrimeRuntime", "PrimeVolume"),
         ".backends.subprocess": ("SubprocessConfig", "SubprocessRuntime"),
-        ".pool": ("Pool",),
+        ".pool": ("Pool", "PoolLimit"),
     }
 
     def __getattr__(name: str) -> object:

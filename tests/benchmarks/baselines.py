@@ -1,15 +1,16 @@
-"""Ports and imports, each against the plain way to do it."""
+"""Ports, listings and imports, each against the plain way to do it."""
 
 import asyncio
 import math
 import subprocess
 import sys
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 
 import anyruntime as ar
 
-from .measuring import IMAGE, Row, medians
+from .measuring import IMAGE, Row, medians, sampler
 from .store import bubblewrap_on
 
 CONFIG = ar.DockerConfig(image=IMAGE, pull="never")
@@ -51,6 +52,22 @@ async def ports(engine, rounds):
     return [
         *rows("HTTP", "A published port, plus 1 ms at most", requests, request, one_ms_more),
         *rows("64 MiB", "A published port", downloads, download, 4),
+    ]
+
+
+async def listings(engine, rounds):
+    async with ar.create(CONFIG, tmpfs={"/many": ""}) as rt:
+        samplers = []
+        for count in (100_000, 10_000):
+            folder = f"/many/{count}"
+            await rt.make_dir(folder)
+            await rt.shell(f"seq {count} | xargs touch", cwd=folder, check=True)
+            samplers.append(
+                sampler(partial(rt.list_dir, folder), lambda got, n=count: len(got) == n)
+            )
+        large, small = await medians(rounds, *samplers)
+    return [
+        Row("`list_dir` of 100,000 entries", "Ten times that of 10,000", large, 10 * small, 1.3)
     ]
 
 

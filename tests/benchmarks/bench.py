@@ -34,6 +34,7 @@ SECTIONS = {
     },
     "baselines": {
         baselines.ports: 21,
+        baselines.listings: 11,
         baselines.imports: 21,
         first_start.first_start: 11,
         installs.first_tool_result: 5,

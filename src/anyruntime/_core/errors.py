@@ -122,7 +122,7 @@ class ServerFailed(SandboxError):
 
 
 class SessionEnded(SandboxError):
-    """The session's shell has exited or was closed. Nothing more runs in it."""
+    """A session's shell or a terminal's program has exited or was closed, and takes no more."""
 
 
 class PoolTimeout(SandboxError, TimeoutError):
