@@ -43,14 +43,9 @@ def ls(
     as_json: options.JsonOption = False,
 ) -> None:
     """List anyruntime's sandboxes, with their owners, ages and labels."""
-    wanted = [_parse_label(text) for text in labels or ()]
-    sandboxes = [
-        found
-        for found in _collect(inventory.list_sandboxes, spec, settings)
-        if all(key in found.labels and value in (None, found.labels[key]) for key, value in wanted)
-    ]
+    sandboxes = [*filter(label_filter(labels), _collect(inventory.list_sandboxes, spec, settings))]
     if as_json:
-        print_json(sandboxes=[_as_json(sandbox) for sandbox in sandboxes])
+        print_json(sandboxes=[sandbox_json(sandbox) for sandbox in sandboxes])
     else:
         _print(sandboxes, "No sandboxes.")
 
@@ -64,7 +59,7 @@ def gc(
     """Remove the sandboxes whose owner is known to be dead."""
     sandboxes = _collect(partial(inventory.gc, dry_run=dry_run), spec, settings)
     if as_json:
-        print_json(dry_run=dry_run, sandboxes=[_as_json(sandbox) for sandbox in sandboxes])
+        print_json(dry_run=dry_run, sandboxes=[sandbox_json(sandbox) for sandbox in sandboxes])
         return
     _print(sandboxes, "Nothing to remove.")
     if sandboxes:
@@ -82,12 +77,12 @@ def list_snapshots(
     if as_json:
         print_json(
             snapshots=[
-                {"type": s.type, "id": s.id, "source": s.source, "age_seconds": _age_of(s)}
+                {"type": s.type, "id": s.id, "source": s.source, "age_seconds": age_of(s)}
                 for s in found
             ]
         )
     elif found:
-        rows = [[s.type, s.id, s.source, brief_age(_age_of(s))] for s in found]
+        rows = [[s.type, s.id, s.source, brief_age(age_of(s))] for s in found]
         print_table(["type", "id", "taken of", "age"], rows)
     else:
         say("No snapshots.")
@@ -124,21 +119,29 @@ def _collect(
         return asyncio.run(action(options.configure(spec, overrides)))
     found: dict[str, _Found] = {}
     failure = None
-    for config in unbilled_configs(overrides, _say_skipped):
+    for config in unbilled_configs(overrides, say_skipped):
         try:
             # Two backends may share one engine.
             found = {s.id: s for s in asyncio.run(action(config))} | found
         except RemovalFailed as error:  # It must not shield the other backends' sandboxes.
             failure = failure or error
         except BackendUnavailable as error:
-            _say_skipped(config.type, error)
+            say_skipped(config.type, error)
     if failure:
         raise failure
     return sorted(found.values(), key=lambda sandbox: sandbox.created)
 
 
-def _say_skipped(backend: str, error: BackendUnavailable) -> None:
+def say_skipped(backend: str, error: Exception) -> None:
     say(f"Skipped {backend}. {error}", "yellow", to_stderr=True)
+
+
+def label_filter(labels: list[str] | None) -> Callable[[SandboxInfo], bool]:
+    """Return a test of whether a sandbox matches every `--label`."""
+    wanted = [_parse_label(text) for text in labels or ()]
+    return lambda found: all(
+        key in found.labels and value in (None, found.labels[key]) for key, value in wanted
+    )
 
 
 def _parse_label(text: str) -> tuple[str, str | None]:
@@ -149,18 +152,18 @@ def _parse_label(text: str) -> tuple[str, str | None]:
     return key.strip(), value if equals else None
 
 
-def _users_labels(sandbox: SandboxInfo) -> str:
+def users_labels(sandbox: SandboxInfo) -> str:
     labels = sorted(sandbox.labels.items())
     return ",".join(f"{key}={value}" for key, value in labels if not key.startswith(_OWN_LABELS))
 
 
-def _age_of(found: SandboxInfo | Snapshot) -> int:
+def age_of(found: SandboxInfo | Snapshot) -> int:
     return max(0, round(time.time() - found.created))
 
 
-def _as_json(sandbox: SandboxInfo) -> dict[str, object]:
+def sandbox_json(sandbox: SandboxInfo) -> dict[str, object]:
     fields = ("type", "id", "name", "owner", "owner_state", "labels", "lingers")
-    return {name: getattr(sandbox, name) for name in fields} | {"age_seconds": _age_of(sandbox)}
+    return {name: getattr(sandbox, name) for name in fields} | {"age_seconds": age_of(sandbox)}
 
 
 def _print(sandboxes: list[SandboxInfo], if_none: str) -> None:
@@ -173,9 +176,9 @@ def _print(sandboxes: list[SandboxInfo], if_none: str) -> None:
             "-" if s.id == s.name else s.id[:12],
             s.owner or "?",
             s.owner_state,
-            brief_age(_age_of(s)),
+            brief_age(age_of(s)),
             "yes" if s.lingers else "no",
-            _users_labels(s) or "-",
+            users_labels(s) or "-",
         ]
         for s in sandboxes
     ]

@@ -15,6 +15,7 @@ from .output import say
 from .probe import matrix, probe
 from .rm import rm
 from .run import run, shell
+from .top import top
 
 BAD_USAGE = 2
 
@@ -27,7 +28,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (probe, matrix, run, shell, exec_, attach, cp, ls, rm, gc):
+for _command in (probe, matrix, run, shell, exec_, attach, cp, ls, top, rm, gc):
     app.command(_command.__name__.removesuffix("_"))(_command)
 app.add_typer(snapshots, name="snapshots")
 app.add_typer(images, name="images")

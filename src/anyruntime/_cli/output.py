@@ -38,18 +38,26 @@ def print_json(**fields: object) -> None:
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    lines = [[printable(cell).replace("\n", "\\n") for cell in row] for row in (header, *rows)]
-    if not sys.stdout.isatty():
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        for line in lines:
-            sys.stdout.write("  ".join(map(str.ljust, line, widths)).rstrip() + "\n")
+    if sys.stdout.isatty():
+        Console().print(make_table(header, rows))
         return
+    lines = [*map(_escaped, (header, *rows))]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        sys.stdout.write("  ".join(map(str.ljust, line, widths)).rstrip() + "\n")
+
+
+def make_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
-    for title in lines[0]:
+    for title in _escaped(header):
         table.add_column(Text(title), overflow="fold")
-    for line in lines[1:]:
+    for line in map(_escaped, rows):
         table.add_row(*(Text(cell, style=_STYLES.get(cell, "")) for cell in line))
-    Console().print(table)
+    return table
+
+
+def _escaped(row: Sequence[str]) -> list[str]:
+    return [printable(cell).replace("\n", "\\n") for cell in row]
 
 
 @contextmanager

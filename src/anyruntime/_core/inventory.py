@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .arguments import check_type
 from .capabilities import Capability, parse_capabilities
@@ -13,6 +13,10 @@ from .owner import SandboxInfo
 from .provider import Provider
 from .runtime import Runtime
 from .snapshots import Snapshot
+from .usage import Usage
+
+if TYPE_CHECKING:
+    from .config import RuntimeConfig
 
 SHORT_ID = 12
 
@@ -32,6 +36,9 @@ class _HookProvider(Provider):
 
     async def remove_sandbox(self, sandbox: SandboxInfo) -> None:
         await self._runtime._remove(sandbox)
+
+    async def _usage_of(self, sandbox: SandboxInfo) -> Usage:
+        return await self._runtime._own_provider._usage_of(sandbox)
 
     async def list_snapshots(self) -> list[Snapshot]:
         return await self._runtime._list_snapshots()
@@ -86,18 +93,42 @@ async def connect(
     `stop()` only leaves. Of `spec` and `options`, only the timeouts and the way to reach the
     backend count. Raises SandboxGone if no such sandbox runs.
     """
-    required, given = parse_capabilities(require), resolve_config(spec, options)
+    required, runtime = parse_capabilities(require), _unconnected(resolve_config(spec, options))
+    runtime._required = required
+    await _start_on(runtime, named(await runtime._twin._list(), name_or_id), name_or_id)
+    runtime._defaults, runtime._was_returned = runtime._twin._defaults, True
+    return runtime
+
+
+async def observe(spec: Spec, sandbox: SandboxInfo) -> Runtime:
+    """Return an observer: a visitor that is good only for `usage()`, and that changes nothing.
+
+    It never becomes the owner, and does not read the sandbox's config. Its `stop()` waits for no
+    answer. Raises Unsupported if this sandbox can never be observed.
+    """
+    runtime = _unconnected(resolve_config(spec, {}))
+    vars(runtime)["_only_observes"] = True
+    await _start_on(runtime, sandbox, sandbox.name)
+    return runtime
+
+
+def _unconnected(given: RuntimeConfig) -> Runtime:
     access = {k: v for k, v in given._given().items() if k in given._options_for("access")}
     runtime = create(type(given)(**access))
     runtime._require(Capability.RECONNECT, "connect()")
-    found = named(await runtime._twin._list(), name_or_id)
-    if not (found and found.is_running):
-        raise no_such_sandbox(name_or_id, given.type)
-    runtime.name, runtime.id = found.name, found.id
-    runtime._connects_to, runtime._required = found, required
-    await runtime.start()
-    runtime._defaults, runtime._was_returned = runtime._twin._defaults, True
     return runtime
+
+
+async def _start_on(runtime: Runtime, found: SandboxInfo | None, name_or_id: str) -> None:
+    if not (found and found.is_running):
+        raise no_such_sandbox(name_or_id, runtime.config.type)
+    runtime.name, runtime.id, runtime._connects_to = found.name, found.id, found
+    await runtime.start()
+
+
+async def usage_of(spec: Spec, sandbox: SandboxInfo) -> Usage:
+    """Ask the backend what a sandbox uses, for one that cannot be observed."""
+    return await _provider(spec, {})._usage_of(sandbox)
 
 
 async def remove_sandbox(spec: Spec, sandbox: SandboxInfo, **options: Any) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from .capabilities import Capability
 from .errors import Unsupported
 from .snapshots import Snapshot
+from .usage import Usage
 
 if TYPE_CHECKING:
     from .config import RuntimeConfig
@@ -39,6 +40,10 @@ class Provider:
     async def remove_sandbox(self, sandbox: SandboxInfo) -> None:
         """Remove one that was listed. It is no error if it has gone since."""
         raise Unsupported(f"The {self.config.type} backend cannot remove {sandbox.id} by id.")
+
+    async def _usage_of(self, sandbox: SandboxInfo) -> Usage:
+        """For `runtime top`: what one that was listed uses, as far as that shows from outside."""
+        return Usage()
 
     async def list_snapshots(self) -> list[Snapshot]:
         """Return every snapshot that anyruntime has taken here."""

@@ -25,11 +25,12 @@ from .._core.errors import (
     printable,
 )
 from .._core.events import log
-from .._core.owner import SandboxInfo
+from .._core.owner import PROJECT_LABEL, SandboxInfo
 from .._core.process import Job
 from .._core.provider import Provider
 from .._core.requests import CommandRequest, SnapshotRequest
 from .._core.snapshots import Snapshot
+from .._core.usage import Usage
 from .._kit.guest_python import GuestPython
 from .._kit.reconnecting import AdoptRequest, ReconnectingRuntime
 from .._kit.resources import OwnedResource
@@ -44,6 +45,7 @@ from .mounted_socket import MOUNT_FOLDER, remove_stale_sockets
 from .networks import shared_network
 from .sandbox import ContainerSandbox
 from .trials import Testbed, check_dns_closes, keeps_reaching, require_isolation, throwaways
+from .usage import usage_of_containers
 
 # A program that cannot be executed or found gives one of these exit codes.
 _CANNOT_RUN = (126, 127)
@@ -100,6 +102,14 @@ class EngineProvider(Provider, ABC):
 
     async def _remove(self, engine: Engine, sandbox: SandboxInfo) -> None:
         await Container(engine, sandbox.name, self.config.start_timeout, sandbox.id).delete()
+
+    async def _usage_of(self, sandbox: SandboxInfo) -> Usage:
+        async with self._connected(f"report on {sandbox.name}") as engine:
+            ids = [sandbox.id]
+            if sandbox.id == sandbox.name:  # Only a project has no id of its own.
+                listed = await list_ours(engine, f"{PROJECT_LABEL}={sandbox.name}")
+                ids = [found["Id"] for found in listed if project_of(found) == sandbox.name]
+            return await usage_of_containers(engine, ids)
 
     async def list_snapshots(self) -> list[Snapshot]:
         async with self._connected("list its images") as engine:

@@ -69,6 +69,8 @@ class ReconnectingRuntime(ChannelRuntime):
     _dials_door = False
     """True if `_dial_guest` returns a stream to the door itself, and not to a Python."""
     _is_vm = False
+    _only_observes = False
+    """True for a visitor from `observe`."""
     _harness_number = 0
     __connection: Mapping[str, Any] | None = None
     """This is for the record. A sandbox with no door has none."""
@@ -231,10 +233,17 @@ class ReconnectingRuntime(ChannelRuntime):
         if not self._secret.fits_our_guest:
             unless = "" if sandbox._key else "it is a Compose project, or "
             raise self.__cannot_enter(unless + _OTHER_VERSION)
+        # A visit resets the platform's idle timeout, which may be all that is left to end the VM.
+        if self._only_observes and self._is_vm and sandbox.owner_state != "alive":
+            raise self.__cannot_enter("its harness is not known to be alive")
         seconds = self.config.start_timeout
         try:
             async with asyncio.timeout(seconds):
-                await self.__enter(await self._find_sandbox(sandbox))
+                door = await self._find_sandbox(sandbox)
+                if self._only_observes:
+                    await self.__observe(door)
+                    return
+                await self.__enter(door)
                 record = await self.__claim(sandbox)
         except TimeoutError:
             raise SandboxUnreachable(
@@ -249,8 +258,14 @@ class ReconnectingRuntime(ChannelRuntime):
     def __cannot_enter(self, cause: str) -> Unsupported:
         return Unsupported(f"Sandbox {self.name} cannot be entered: {cause}.")
 
-    async def __enter(self, door: Door) -> None:
-        link, answer, rest = await self.__knock(self._terms_of_stream(door))
+    async def __observe(self, door: Door) -> None:
+        """A harness that makes no claim stays a visitor, and leaves every deadline as it is."""
+        timeout = _ORPHAN_TIMEOUT if door.resumes else None
+        await self.__enter(door, orphan_timeout=timeout)
+        self._beat_within(timeout)
+
+    async def __enter(self, door: Door, **terms: object) -> None:
+        link, answer, rest = await self.__knock(self._terms_of_stream(door) | terms)
         self._link, number = link, answer.get("number")
         if rest or type(number) is not int or not 0 < number < _MOST_HARNESSES:
             raise gone(self.name, "lost", "its guest gave an impossible answer")
@@ -404,6 +419,8 @@ class ReconnectingRuntime(ChannelRuntime):
             self.__is_ending = not stays
             call = self._channel.open({"op": "leave" if stays else "end"}, is_activity=False)
             self._channel.flush()
+            if self._only_observes:  # It holds nothing there, so a stuck guest need not hold it up.
+                return
             if stays:
                 await call.settle()
             elif self.config.linger:  # The answer may be that another harness is the owner by now.

@@ -21,6 +21,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
+from ..._linux.usage import Usage, usage_below
 from .. import (
     NAME_LABEL,
     Capability,
@@ -76,6 +77,9 @@ class SubprocessProvider(Provider):
                 f"{sandbox.name!r} is not a sandbox's name. Pass one from list_sandboxes()."
             )
         await Scratch(sandbox.name, self.config.start_timeout).delete()
+
+    async def _usage_of(self, sandbox: SandboxInfo) -> Usage:
+        return await usage_below(str(_scratch_root() / sandbox.name))
 
 
 async def _end_supervisor(scratch: Path, seconds: float) -> None:
