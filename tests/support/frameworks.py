@@ -21,6 +21,8 @@ def sealed_environment(home):
         "HARBOR_TELEMETRY": "0",
         "HF_HUB_OFFLINE": "1",
         "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+        "MSWEA_CONFIGURED": "true",
+        "MSWEA_SILENT_STARTUP": "1",
         "SWE_REX_LOG_STREAM_LEVEL": "ERROR",
     }
 

@@ -1,12 +1,22 @@
-"""A task's limits, where its framework's rule is to go on without those that cannot be enforced."""
+"""A task's limits: reading them, and going on without those that cannot be enforced."""
 
 from __future__ import annotations
 
+import re
 from functools import cache
 from logging import Logger
 from typing import Any
 
 import anyruntime as ar
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?([kmg]?)b?", re.IGNORECASE)
+_PER_GB = {"": 2**30, "k": 2**20, "m": 2**10, "g": 1}
+
+
+def parse_gigabytes(text: str) -> float | None:
+    """Convert a size as Docker writes it, such as "512m". Return None if it is not one."""
+    size = _SIZE.fullmatch(text)
+    return float(size[1]) / _PER_GB[size[2].lower()] if size else None
 
 
 def without_unenforceable(

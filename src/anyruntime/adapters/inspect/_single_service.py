@@ -12,10 +12,9 @@ from typing import Any
 import anyruntime as ar
 
 from ..._core.errors import cannot_honour, printable
+from .._limits import parse_gigabytes
 
 _IDLE = re.compile(r"(/usr)?(/bin/)?(tail -f /dev/null|sleep infinity)")
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?([kmg]?)b?", re.IGNORECASE)
-_PER_GB = {"": 2**30, "k": 2**20, "m": 2**10, "g": 1}
 _RENAMED = {"image": "image", "working_dir": "workdir", "user": "user", "cpus": "cpus"}
 # The guest is the init, and it ends at once.
 _WITHOUT_EFFECT = ("init", "stop_grace_period", "tty", "stdin_open")
@@ -68,8 +67,8 @@ def _map(key: str, value: object) -> dict[str, Any] | None:
         return {} if _IDLE.fullmatch(" ".join(text.split())) else None
     if key == "network_mode" and text in ("none", "bridge"):
         return {"network": "none" if text == "none" else "open"}
-    if key == "mem_limit" and (size := _SIZE.fullmatch(text)):
-        return {"memory_gb": float(size[1]) / _PER_GB[size[2].lower()]}
+    if key == "mem_limit" and (size := parse_gigabytes(text)) is not None:
+        return {"memory_gb": size}
     return {_RENAMED[key]: text} if key in _RENAMED else None
 
 
