@@ -10,7 +10,7 @@ from pathlib import Path
 import docker
 import pytest
 
-from ..support import leaks
+from ..support import guestless, leaks
 from ..support.capped import capped_source
 from ..support.specs import DEBIAN
 from ..support.waiting import until
@@ -183,7 +183,8 @@ def test_a_job_on_the_prime_standin(harbor, engine, prime):
 @pytest.mark.docker
 @pytest.mark.compose
 def test_commands_files_policies_and_refusals(harbor):
-    harbor.run("python", Path(__file__).with_name("harbor_programs") / "contract.py", DEBIAN)
+    program = Path(__file__).with_name("harbor_programs") / "contract.py"
+    harbor.run("python", program, DEBIAN, guestless.__file__)
 
 
 @pytest.mark.lengthy
@@ -201,7 +202,7 @@ def test_output_is_limited_and_a_blocked_loop_makes_no_command_late(harbor):
             async with ar.create() as rt:
                 for emit in (None, ignore):
                     kept = len((await execute(rt, "sh", FLOOD, None, emit)).stdout)
-                    assert 99 * 2**20 < kept <= 100 * 2**20, kept
+                    assert 99 * 2**20 < kept < 100 * 2**20 + 100, kept  # A line marks the cut.
                 for timeout in (1, 5, 25):
                     with suppress(RuntimeError):
                         script = "echo first; sleep 0.1; echo last"

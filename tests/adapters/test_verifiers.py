@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from ..support import guestless
 from ..support.leaks import containers_of
 from ..support.servers import serving, serving_files
 from ..support.specs import DEBIAN
@@ -135,3 +136,7 @@ async def test_an_interrupted_run_leaves_no_container(verifiers, engine, interru
     if interrupt == signal.SIGINT:
         assert (process.returncode, containers_of(engine, process.pid)) == (130, [])
     await until(lambda: not containers_of(engine, process.pid))
+
+
+def test_a_capped_read_works_with_no_guest(verifiers):
+    verifiers.run("python", PROGRAMS / "no_guest.py", guestless.__file__)

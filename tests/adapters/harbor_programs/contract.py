@@ -1,13 +1,18 @@
-"""Calls the environment as Harbor and its agents do. The argument is a test image with Python."""
+"""Calls the environment as Harbor and its agents do.
+
+The arguments are a test image with Python, and the file of a backend with no guest.
+"""
 
 import asyncio
 import http.server
+import runpy
 import sys
 import threading
 import unittest
 from pathlib import Path
 from unittest import mock
 
+from harbor.environments.base import BaseEnvironment
 from harbor.environments.factory import EnvironmentFactory
 from harbor.models.task.config import EnvironmentConfig, NetworkPolicy
 from harbor.models.trial.paths import TrialPaths
@@ -98,6 +103,12 @@ async def check_commands(env):
     assert result.stdout == "".join(chunks) and result.stdout.endswith("é\n"), chunks
     await output(env, f"kill {chunks[0]}")  # What it left in the background lived on.
 
+    async def give_up(text, stream):
+        raise LookupError(text)
+
+    with env.scoped_output_callback(give_up), raises(LookupError, "enough"):
+        await env.exec("echo enough; sleep 60")
+
     async def time_out(name):
         with raises(RuntimeError, "timed out after 1 seconds"):
             await env.exec(f"echo $$ > /tmp/{name}; sleep 60", timeout_sec=1)
@@ -107,6 +118,17 @@ async def check_commands(env):
     await asyncio.gather(streamed, time_out("buffered"))
     for pid in (await output(env, "cat /tmp/streamed /tmp/buffered")).split():
         assert not await env.is_dir(f"/proc/{pid}")
+
+
+async def check_with_no_guest():
+    """It is not started, as that would write to this machine's /logs."""
+    ar.register_backend("plain", runpy.run_path(sys.argv[2])["GuestlessRuntime"])
+    env = environment()
+    async with ar.create("plain") as env._runtime:
+        result = await env.exec("echo a; echo b >&2; echo c > f; cat f; exit 7")
+        assert (result.stdout, result.return_code) == ("a\nb\nc\n", 7), result
+        assert [await env.is_file(path) for path in ("f", ".", "none")] == [True, False, False]
+        assert [await env.is_dir(path) for path in ("f", ".", "f/in")] == [False, True, False]
 
 
 async def check_files(env):
@@ -122,6 +144,20 @@ async def check_files(env):
     found = {str(path): path.read_text() for path in Path("back").rglob("*") if path.is_file()}
     names = ("back/tree/tree/deep/f", "back/tree/f", "back/also/named")
     assert found == dict.fromkeys(names, "text"), found
+
+
+async def check_kinds(env):
+    """Harbor's own methods, which run `test`, are the reference."""
+    await env.upload_file("profile.toml", "~/literal")
+    await output(env, "test -f './~/literal'")
+    links = "ln -s /etc folder; ln -s /etc/passwd file; ln -s nowhere broken; ln -s loop loop"
+    await output(env, f"mkdir -p /k/closed/in; cd /k; chmod 700 closed; mkfifo pipe; {links}")
+    names = ("folder", "folder/", "file", "file/", "file/..", "broken", "loop", "pipe", "closed/in")
+    for path in ("", "etc", "~/literal", "~/.bashrc", *(f"/k/{name}" for name in names)):
+        for user in (None, "nobody"):
+            with env.with_default_user(user):
+                assert await env.is_dir(path) == await BaseEnvironment.is_dir(env, path), path
+                assert await env.is_file(path) == await BaseEnvironment.is_file(env, path), path
 
 
 class Counting(http.server.BaseHTTPRequestHandler):
@@ -167,6 +203,7 @@ async def main():
         f'type = "docker"\nguest_image = "{IMAGE}"\npull = "never"\nenv = {{A = "profile"}}'
     )
     await check_refusals()
+    await check_with_no_guest()
     Path("shared").mkdir()
     Path("shared/loose").write_text("mounted")
     env = environment(
@@ -180,6 +217,7 @@ async def main():
         try:
             await check_commands(env)
             await check_files(env)
+            await check_kinds(env)
             await check_policies(env, server.server_port)
         finally:
             await env.stop(delete=True)

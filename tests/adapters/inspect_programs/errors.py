@@ -32,6 +32,9 @@ async def main():
         assert (kind, message.startswith("embedded null byte: ")) == (ValueError, True)
         kind, message = await raised(sandbox.exec(["true"], env={"NUL byte=": ""}))
         assert (kind, "NUL byte" in message) == (ar.ConfigError, True)
+        await sandbox.write_file("~/literal", "no home")
+        assert await rt.read_text("./~/literal") == await sandbox.read_file("~/literal")
+        assert (await sandbox.exec(["ls"], cwd="~/")).stdout == "literal\n"
         reworded = made(ar.ConfigError, "Other words.", has_nul_byte=True)
         with mock.patch.object(ar.Runtime, "run", side_effect=reworded):
             expected = (ValueError, "embedded null byte: Other words.")

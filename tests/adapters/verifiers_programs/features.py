@@ -58,6 +58,9 @@ async def commands_and_files(runtime):
     assert await runtime.backend.read(runtime, "new/file", 200) == data[:200]
     with raises(SandboxError, "over the 255 byte limit"):
         await runtime.read("new/file", 255)
+    await runtime.write("~/literal", b"no home")
+    assert await sh(runtime, "cat './~/literal'") == "no home"
+    assert await runtime.read("~/literal") == b"no home"
     with raises(SandboxError, "missing"):
         await runtime.read("missing")
 

@@ -19,20 +19,21 @@ _MAX_OUTPUT = 100 * 1024**2
 async def execute(
     view: ar.Runtime, shell: str, command: str, timeout: int | None, emit: OutputCallback | None
 ) -> ExecResult:
-    # Agents look for errors in stdout. A syntax error on the first line still goes to stderr.
-    script = f"exec 2>&1; {command}"
+    """Return stdout and stderr as one text, since agents look for errors in stdout."""
     try:
         if emit:
-            return await _stream_in_time(view, [shell, "-c", script], timeout or None, emit)
+            # A syntax error on the first line still goes to stderr.
+            argv = [shell, "-c", f"exec 2>&1; {command}"]
+            return await _stream_in_time(view, argv, timeout or None, emit)
         result = await view.shell(
-            script, shell=shell, timeout=timeout or None, max_output=_MAX_OUTPUT
+            command, shell=shell, timeout=timeout or None, max_output=_MAX_OUTPUT, merge_stderr=True
         )
     except TimeoutError:
         # Harbor would take a TimeoutError for the deadline of the whole phase.
         raise RuntimeError(f"Command timed out after {timeout} seconds") from None
     if result.truncated:
         log.warning("A command in %s wrote over 100 MiB. The middle is left out.", view.name)
-    return ExecResult(stdout=result.stdout + result.stderr, return_code=result.exit_code)
+    return ExecResult(stdout=result.text(), return_code=result.exit_code)
 
 
 async def _stream_in_time(
@@ -45,6 +46,10 @@ async def _stream_in_time(
 
 
 async def _stream(view: ar.Runtime, argv: list[str], emit: OutputCallback) -> ExecResult:
+    """Harbor's callback gets all output however slow it is, and its error ends the command.
+
+    `on_output` promises the opposite, so the process is read here.
+    """
     kept, size = [], 0
     process = await view.spawn(argv)
     try:

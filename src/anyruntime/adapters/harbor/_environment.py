@@ -32,6 +32,7 @@ import anyruntime as ar
 
 from ..._core.errors import cannot_honour
 from .._limits import without_unenforceable
+from .._paths import literal
 from ._commands import execute
 
 _KEEP_ALIVE = ("sh", "-c", "sleep infinity")
@@ -283,7 +284,9 @@ class Environment(BaseEnvironment):
         user: str | int | None = None,
     ) -> ExecResult:
         view = self._sandbox.bind(
-            cwd=cwd or None, env=self._merge_env(env), user=self._resolve_user(user)
+            cwd=literal(cwd) if cwd else None,
+            env=self._merge_env(env),
+            user=self._resolve_user(user),
         )
         return await execute(view, "bash", command, timeout_sec, self._output_callback())
 
@@ -299,7 +302,7 @@ class Environment(BaseEnvironment):
     ) -> ExecResult:
         if self.is_main_service(service):
             return await self.exec(command, cwd, env, timeout_sec, user)
-        view = self._service(service).bind(cwd=cwd or None, env=env, user=user)
+        view = self._service(service).bind(cwd=literal(cwd) if cwd else None, env=env, user=user)
         return await execute(view, "sh", command, timeout_sec, self._output_callback())
 
     # Files.
@@ -310,17 +313,31 @@ class Environment(BaseEnvironment):
         can_switch = ar.Capability.USER_SWITCHING in runtime.capabilities
         return runtime.bind(user=0) if can_switch else runtime
 
+    async def is_dir(self, path: str, user: str | int | None = None) -> bool:
+        return await _kind(self._sandbox, path, self._resolve_user(user)) == "dir"
+
+    async def is_file(self, path: str, user: str | int | None = None) -> bool:
+        return await _kind(self._sandbox, path, self._resolve_user(user)) == "file"
+
+    async def service_is_dir(
+        self, path: str, *, service: str | None = None, user: str | int | None = None
+    ) -> bool:
+        if self.is_main_service(service):
+            return await self.is_dir(path, user)
+        return await _kind(self._service(service), path, user) == "dir"
+
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
+        target_path = literal(target_path)
         inside = posixpath.join(target_path, Path(source_path).name)
         try:
             await self._as_root().upload(
-                source_path, inside if str(target_path).endswith("/") else target_path
+                source_path, inside if target_path.endswith("/") else target_path
             )
         except IsADirectoryError:
             await self._as_root().upload(source_path, inside)
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
-        await self._as_root().upload(source_dir, target_dir)
+        await self._as_root().upload(source_dir, literal(target_dir))
 
     async def download_file(self, source_path: str, target_path: Path | str) -> None:
         await self.service_download_file(source_path, target_path)
@@ -331,12 +348,22 @@ class Environment(BaseEnvironment):
     async def service_download_file(
         self, source_path: str, target_path: Path | str, *, service: str | None = None
     ) -> None:
-        await self._as_root(service).download(source_path, target_path)
+        await self._as_root(service).download(literal(source_path), target_path)
 
     async def service_download_dir(
         self, source_dir: str, target_dir: Path | str, *, service: str | None = None
     ) -> None:
-        await self._as_root(service).download(source_dir, target_dir)
+        await self._as_root(service).download(literal(source_dir), target_dir)
+
+
+async def _kind(runtime: ar.Runtime, path: str, user: str | int | None) -> str | None:
+    """Harbor asks `test`, which follows links and says no where it cannot look."""
+    if not path:
+        return None
+    try:
+        return (await runtime.stat(literal(path), user=user, follow_symlinks=True)).kind
+    except OSError:
+        return None
 
 
 def _gigabytes(megabytes: int | None) -> float | None:

@@ -28,6 +28,7 @@ import anyruntime as ar
 
 from ..._core.events import log
 from ..._core.tasks import gather_all, on_failure
+from .._paths import literal
 from ._config import (
     LABEL,
     PROFILE_VARIABLE,
@@ -121,7 +122,7 @@ class AnyruntimeSandbox(SandboxEnvironment):
             result = await self.runtime.run(
                 cmd,
                 input=input,
-                cwd=cwd or None,
+                cwd=literal(cwd) if cwd else None,
                 env=env,
                 user=user or None,
                 timeout=timeout or None,  # As on Inspect's own provider, 0 is no limit.
@@ -140,14 +141,14 @@ class AnyruntimeSandbox(SandboxEnvironment):
     ) -> None:
         data = contents.encode() if isinstance(contents, str) else contents
         with as_inspect_errors():
-            await self.runtime.write_bytes(file or ".", data, user=user)
+            await self.runtime.write_bytes(literal(file or "."), data, user=user)
 
     async def read_file(
         self, file: str, text: bool = True, *, user: str | None = None
     ) -> str | bytes:
         limit = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
         with as_inspect_errors():
-            data = await self.runtime.read_bytes(file or ".", user=user, max_bytes=limit)
+            data = await self.runtime.read_bytes(literal(file or "."), user=user, max_bytes=limit)
         return data.decode() if text else data
 
     async def connection(self, *, user: str | None = None) -> SandboxConnection:
@@ -221,7 +222,7 @@ def as_inspect_errors() -> Iterator[None]:
     try:
         yield
     except ar.CommandTimeout as error:
-        output = error.result.stdout + error.result.stderr
+        output = error.result.text()
         raise SandboxTimeoutError(str(error), output or None, reason="command") from error
     except ar.FileTooLarge as error:
         limit = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR

@@ -25,6 +25,7 @@ import anyruntime as ar
 from ..._core.events import log
 from ..._core.tasks import start_task
 from .._limits import without_unenforceable
+from .._paths import literal
 from ._network import HostRoutes, egress_policy
 
 _verifiers_log = logging.getLogger("verifiers.v1.runtimes.anyruntime")
@@ -206,16 +207,14 @@ class Backend(RuntimeBackend):
 
     async def read(self, runtime: Runtime, path: str, max_bytes: int | None = None) -> bytes:
         async with self._sandbox(f"read {path!r}") as sandbox:
-            with suppress(ar.FileTooLarge):
-                return await sandbox.read_bytes(path, user=runtime.user, max_bytes=max_bytes)
             # verifiers wants the beginning, and reports the excess itself.
-            head = ["head", "-c", str(max_bytes), "--", path]
-            result = await sandbox.run(head, user=runtime.user, max_output=max_bytes, check=True)
-            return result.stdout_bytes
+            return await sandbox.read_bytes(
+                literal(path), user=runtime.user, length=max_bytes, max_bytes=max_bytes
+            )
 
     async def write(self, runtime: Runtime, path: str, data: bytes) -> None:
         async with self._sandbox(f"write {path!r}") as sandbox:
-            await sandbox.write_bytes(path, data, user=runtime.user)
+            await sandbox.write_bytes(literal(path), data, user=runtime.user)
 
     def host_url(self, url: str) -> str:
         return self._require_started()[1].url_for(url) if self.is_local else url
