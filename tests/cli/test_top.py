@@ -35,6 +35,16 @@ def ordinary_terminal(monkeypatch):
         monkeypatch.setenv(name, value)
 
 
+@pytest.fixture
+def by_visit(monkeypatch):
+    """The engine has no figures, as a rootless one on cgroup v1 has none."""
+
+    async def nothing(*_, **__):
+        return ar.Usage()
+
+    monkeypatch.setattr("anyruntime._engine.runtime.usage_of_containers", nothing)
+
+
 def arguments(config):
     return "top", config.type, "--label", f"test={config.labels['test']}", "--interval", "0.2"
 
@@ -175,7 +185,7 @@ async def test_a_frozen_sandbox_holds_up_neither_the_table_nor_ctrl_c(plain, eng
 
 @on_docker
 async def test_a_frozen_sandbox_shows_no_old_figures_and_keeps_its_connection(
-    plain, engine, monkeypatch
+    plain, engine, monkeypatch, by_visit
 ):
     async with ar.create(plain) as rt, monitoring(plain) as monitor:
         meter = await with_figures(monitor, rt.name)
@@ -192,7 +202,7 @@ async def test_a_frozen_sandbox_shows_no_old_figures_and_keeps_its_connection(
 
 @on_reconnecting_backends
 @pytest.mark.slow("prime")
-async def test_a_sandbox_with_no_owner_is_neither_claimed_nor_ended(spec, lingering):
+async def test_a_sandbox_with_no_owner_is_neither_claimed_nor_ended(spec, lingering, by_visit):
     name = await left_running(lingering)
     async with monitoring(lingering) as monitor:
         meter = await with_figures(monitor, name)
@@ -208,7 +218,7 @@ async def test_a_sandbox_with_no_owner_is_neither_claimed_nor_ended(spec, linger
 @on_containers(needs=["reconnect"])
 @pytest.mark.parametrize("option", ["linger", "idle_timeout"])
 @pytest.mark.slow("docker")
-async def test_watching_prolongs_no_deadline(plain, option):
+async def test_watching_prolongs_no_deadline(plain, option, by_visit):
     deadline = {option: allowing_for_load(2)}
     async with monitoring(plain) as monitor, ar.create(plain, **deadline) as rt:
         async with await rt.spawn(["sleep", "600"]):
@@ -234,6 +244,14 @@ async def test_another_versions_sandbox_is_not_entered(spec, plain, monkeypatch)
         else:
             assert "another version" in meter.problem
         assert meter._visitor is None
+
+
+@on_docker
+async def test_watching_a_container_starts_nothing_in_it(plain):
+    async with ar.create(plain) as rt, monitoring(plain) as monitor:
+        await rt.start_job(["sleep", "600"])
+        meter = await with_figures(monitor, rt.name)
+        assert (meter.usage.processes, (await rt.usage()).processes) == (1, 1)
 
 
 @on_docker

@@ -26,7 +26,10 @@ _NO_ANSWER = f"It gave no answer in {PATIENCE:g} s."
 
 
 class Meter:
-    """Reads one sandbox's usage: from its guest, or else from its backend."""
+    """Reads one sandbox's usage: from its backend, or else from its guest.
+
+    A visit takes a little of most sandboxes' memory, which one at its limit cannot spare.
+    """
 
     def __init__(
         self, config: RuntimeConfig, sandbox: SandboxInfo, turns: asyncio.Semaphore
@@ -65,7 +68,11 @@ class Meter:
     async def read(self) -> None:
         self._asked_at = time.monotonic()
         try:
-            usage = await self._ask_guest() or await inventory.usage_of(self.config, self.sandbox)
+            usage = Usage()
+            if not self._visitor:
+                usage = await inventory.usage_of(self.config, self.sandbox)
+            if usage == Usage() and self.sandbox.is_running:
+                usage = await self._ask_guest() or usage
         except Exception as error:  # No sandbox may cost the others their table.
             usage, self._failure = Usage(), str(error)
         now, before, after = time.monotonic(), self._usage.cpu_seconds, usage.cpu_seconds
@@ -80,9 +87,6 @@ class Meter:
         try:
             if not self._visitor:
                 await self._connect()
-                self._usage = (
-                    Usage()
-                )  # The backend's count of CPU time may differ from the guest's.
             assert self._visitor
             usage = await self._visitor.usage()
         except Exception as error:
@@ -90,7 +94,6 @@ class Meter:
             self._next_visit, self._failure = time.monotonic() + wait, str(error)
             self._retry_after = min(2 * self._retry_after, _LONGEST_RETRY_AFTER)
             if self._visitor:
-                self._usage = Usage()
                 await self._leave()
             return None
         self._retry_after, self._failure = _FIRST_RETRY_AFTER, "Its guest has no figures."

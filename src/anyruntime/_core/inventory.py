@@ -127,7 +127,7 @@ async def _start_on(runtime: Runtime, found: SandboxInfo | None, name_or_id: str
 
 
 async def usage_of(spec: Spec, sandbox: SandboxInfo) -> Usage:
-    """Ask the backend what a sandbox uses, for one that cannot be observed."""
+    """Ask the backend what a sandbox uses, as far as that shows from outside."""
     return await _provider(spec, {})._usage_of(sandbox)
 
 

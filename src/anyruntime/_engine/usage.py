@@ -10,8 +10,8 @@ from .._core.usage import Usage
 from .client import Engine
 
 
-async def usage_of_containers(engine: Engine, ids: Iterable[str]) -> Usage:
-    """Add up those that run. The engine counts each thread as a process, and our own too."""
+async def usage_of_containers(engine: Engine, ids: Iterable[str], guests: int) -> Usage:
+    """Add up those that run. The engine counts each thread as a process, and our `guests` too."""
     requests = (engine.get(f"/containers/{id}/stats", stream=0, **{"one-shot": 1}) for id in ids)
     running = [
         stats
@@ -20,10 +20,13 @@ async def usage_of_containers(engine: Engine, ids: Iterable[str]) -> Usage:
     ]
     if not running:
         return Usage()
+    tasks = sum(_figure(stats, "pids_stats", "current") for stats in running)
     return Usage(
         cpu_seconds=sum(_figure(s, "cpu_stats", "cpu_usage", "total_usage") for s in running) / 1e9,
         memory_bytes=sum(map(_memory, running)),
-        processes=sum(_figure(s, "pids_stats", "current") for s in running) or None,
+        peak_memory_bytes=(len(running) == 1 and _figure(running[0], "memory_stats", "max_usage"))
+        or None,
+        processes=max(0, tasks - guests) if tasks else None,
     )
 
 

@@ -86,16 +86,22 @@ class Cgroup:
 
 
 def usage_of_processes() -> Message:
-    """Add up the guest and its descendants. One that has ended counts in its parent's time."""
-    pids = process_tree.own_descendants(process_tree.process_table())
+    """Add up the guest and its descendants. With no /proc, nothing is known."""
     own = process_tree.stat_fields(os.getpid())
-    if not own:  # There is no /proc, and the `ps` that listed them is among them.
+    if not own:
         return {}
-    rows = [fields for fields in map(process_tree.stat_fields, pids) if fields]
-    ticks = sum(int(ticks) for fields in (own, *rows) for ticks in fields[11:15])
+    pids = process_tree.own_descendants(process_tree.process_table())
+    return add_up([own, *filter(None, map(process_tree.stat_fields, pids))])
+
+
+def add_up(rows: list[list[bytes]]) -> Message:
+    """Take the `stat_fields` of a guest and then of its descendants.
+
+    A process that has ended counts in its parent's time.
+    """
+    ticks = sum(int(ticks) for fields in rows for ticks in fields[11:15])
     return {
         "cpu_seconds": ticks / os.sysconf("SC_CLK_TCK"),
-        "memory_bytes": sum(int(fields[21]) for fields in (own, *rows))
-        * os.sysconf("SC_PAGE_SIZE"),
-        "processes": sum(fields[0] not in b"ZX" for fields in rows),
+        "memory_bytes": sum(int(fields[21]) for fields in rows) * os.sysconf("SC_PAGE_SIZE"),
+        "processes": sum(fields[0] not in b"ZX" for fields in rows[1:]),
     }

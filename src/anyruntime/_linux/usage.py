@@ -10,12 +10,13 @@ from pathlib import Path
 
 from .._core.tasks import shared
 from .._core.usage import Usage
+from .._guest.usage import add_up
 
 __all__ = ["Usage", "usage_below"]
 
 _GUESTS_NAME = b"(anyruntime"
-# These are places among the fields of a `stat` file that follow the name.
-_STATE, _PARENT, _TIMES, _RESIDENT_PAGES = 0, 1, slice(11, 15), 21
+# This is its place among the fields of a `stat` file that follow the name.
+_PARENT = 1
 
 
 async def usage_below(argument: str) -> Usage:
@@ -43,20 +44,9 @@ def _scan() -> dict[bytes, Usage]:
         tree = [guest]
         for pid in tree:
             tree += (child for child in children[pid] if child != guest)
-        usage = _total([stats[pid] for pid in tree])
+        usage = Usage(**add_up([stats[pid] for pid in tree]))
         found |= dict.fromkeys(_read(int(stats[guest][_PARENT]), "cmdline").split(b"\0"), usage)
     return found
-
-
-def _total(rows: list[list[bytes]]) -> Usage:
-    """The first is the guest. A process that has ended counts in its parent's time."""
-    ticks = sum(int(ticks) for fields in rows for ticks in fields[_TIMES])
-    pages = sum(int(fields[_RESIDENT_PAGES]) for fields in rows)
-    return Usage(
-        cpu_seconds=ticks / os.sysconf("SC_CLK_TCK"),
-        memory_bytes=pages * os.sysconf("SC_PAGE_SIZE"),
-        processes=sum(fields[_STATE] not in b"ZX" for fields in rows[1:]),
-    )
 
 
 def _read(pid: int, name: str) -> bytes:
