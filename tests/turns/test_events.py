@@ -6,6 +6,8 @@ import json
 import logging
 import pickle
 import threading
+import weakref
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -181,6 +183,20 @@ async def test_a_listener_does_not_keep_a_dropped_runtime():
         del rt
         gc.collect()
     await until(lambda: events and events[-1].kind == "stop")
+
+
+def test_an_error_of_a_blocking_call_does_not_keep_its_runtime():
+    rt = ar.sync.create("subprocess").start()
+    gc.disable()
+    try:
+        with suppress(ar.CommandTimeout):
+            rt.shell("sleep 60", timeout=0.01)
+        rt.stop()
+        inner = weakref.ref(rt._inner)
+        del rt
+        asyncio.run(until(lambda: inner() is None, 10))
+    finally:
+        gc.enable()
 
 
 def test_which_errors_are_retryable():

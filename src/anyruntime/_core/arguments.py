@@ -42,10 +42,15 @@ def encoded(value: object, what: str) -> bytes:
     if not isinstance(value, str):
         raise WrongType(f"{what} must be text, not {type(value).__name__}. Convert it with str().")
     if "\0" in value:
-        error = ConfigError(f"{what} holds a NUL byte. Pass binary data as input or in a file.")
-        error.has_nul_byte = True
-        raise error
+        raise _has_nul_byte(what)
     return text_as_bytes(value, what)
+
+
+def _has_nul_byte(what: str) -> ConfigError:
+    """A frame that raised its own variable would form a cycle, which keeps its callers alive."""
+    error = ConfigError(f"{what} holds a NUL byte. Pass binary data as input or in a file.")
+    error.has_nul_byte = True
+    return error
 
 
 def check_argv(argv: Sequence[StrPath]) -> tuple[str, ...]:

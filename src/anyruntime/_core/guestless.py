@@ -8,7 +8,6 @@ import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
-from .arguments import MAX_READ
 from .errors import FileTooLarge, Unsupported, needs_guest, printable
 from .files import MAX_ENTRIES, FileInfo, file_info, too_large, too_many_entries
 from .process import Process, run_to_completion
@@ -18,11 +17,13 @@ from .usage import Usage
 
 _RECORD = re.compile(rb"([0-9a-f]{1,8}) (\d{1,20}) (-?\d{1,20}) (?:\./([^/\0]+)/\n)?")
 _LONGEST_LISTING = 100 * MAX_ENTRIES
+_SMALL_FILE, _LARGEST = 1024 * 1024, 2**62
 _STAT = 'stat $2 -c "%f %s %Y " -- "$1"'
 _LIST = """
 stat "$1/." >/dev/null && cd -P "$1" &&
 find . ! -name . -prune -exec stat -c "%f %s %Y %n/" {} +
 """
+_PART = 'command -v tail >/dev/null || exit 127; tail -c "+$2" "$1" | head -c "$3"'
 _MAKE = """
 [ -d "${1%/*}/" ] || [ -e "${1%/*}" ] || mkdir -p "${1%/*}" || exit
 [ "$3" ] && [ -d "$1" ] || mkdir ${2:+-m "$2"} "$1" || { [ "$3" ] && [ -d "$1" ]; }
@@ -68,11 +69,18 @@ class ThroughHooks:
     run: Callable[[CommandRequest], Awaitable[Result]]
     read: Callable[[ReadRequest], Awaitable[bytes]]
 
-    async def _script(self, call: str, script: str, user: str | None, *arguments: str) -> bytes:
+    async def _script(
+        self,
+        call: str,
+        script: str,
+        user: str | None,
+        *arguments: str,
+        most: int = _LONGEST_LISTING,
+    ) -> bytes:
         argv = ("sh", "-c", script, "sh", *arguments)
         result = await self.run(
             CommandRequest(
-                argv=argv, cwd="/", env={"LC_ALL": "C"}, user=user, max_output=_LONGEST_LISTING
+                argv=argv, cwd="/", env={"LC_ALL": "C"}, user=user, max_output=max(most, 4096)
             )
         )
         if result.truncated:
@@ -112,14 +120,16 @@ class ThroughHooks:
 
     async def read_part(self, request: ReadRequest, offset: int, length: int | None) -> bytes:
         limit = request.max_bytes
-        try:
-            whole = await self.read(
-                replace(request, max_bytes=None if limit is None else max(limit, MAX_READ))
-            )
+        try:  # This also raises the right error for a file that cannot be read.
+            part = (await self.read(replace(request, max_bytes=_SMALL_FILE)))[offset:][:length]
         except FileTooLarge:
-            feature = "Reading with `offset` or `length` from a file that is over `max_bytes`"
-            raise needs_guest(self.backend, feature, "Raise it to the whole file's size") from None
-        part = whole[offset:][:length]
+            most = min(
+                n for n in (length, None if limit is None else limit + 1, _LARGEST) if n is not None
+            )
+            numbers = (str(min(offset, _LARGEST) + 1), str(most))
+            part = await self._script(
+                "read_bytes()", _PART, request.user, request.path, *numbers, most=most
+            )
         if limit is not None and len(part) > limit:
             raise too_large(request.path, limit)
         return part

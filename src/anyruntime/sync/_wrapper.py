@@ -61,7 +61,8 @@ class _BackgroundLoop:
             loop.call_soon_threadsafe(lambda: tasks[0].cancel() if tasks else finished.set())
             finished.wait()
             raise
-        return tasks[0].result()
+        # An error's traceback holds this frame. With the task too, that cycle would keep a runtime.
+        return tasks.pop().result()
 
 
 _loop = _BackgroundLoop()

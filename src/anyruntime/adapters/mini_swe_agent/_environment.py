@@ -127,8 +127,6 @@ class Environment:
 
 def _failure(error: Exception, message: str, output: str = "") -> dict[str, Any]:
     """Tell the model of a failure that is its command's doing, as the Docker environment does."""
-    # Its frames form a cycle, which would keep the sandbox long after the runner has dropped it.
-    error.__traceback__ = None
     return {
         "output": output,
         "returncode": -1,

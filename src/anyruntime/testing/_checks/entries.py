@@ -109,10 +109,11 @@ async def odd_names_work_in_every_file_call(s: Subject) -> None:
 
 @check()
 async def parts_of_a_file_are_read(s: Subject) -> None:
-    data = bytes(range(251)) * 4000
+    data = bytes(range(251)) * 8000
     await s.rt.write_bytes("f", data)
     for offset, length in ((0, 0), (0, 3), (5, 600_000), (len(data) - 2, 9), (2**70, 1), (7, None)):
-        part = await s.rt.read_bytes("f", offset=offset, length=length)
+        with may_be_refused(s.rt):
+            part = await s.rt.read_bytes("f", offset=offset, length=length)
         expect(part == data[offset:][:length], f"{length} bytes from {offset} differ")
     same(await s.rt.read_bytes("f", offset=1, length=2, max_bytes=2), b"\1\2", "a part at the cap")
     await raises(FileTooLarge, s.rt.read_bytes("f", length=3, max_bytes=2), "a part past the cap")
