@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
@@ -83,6 +84,12 @@ async def run_script(
         raise WrongType("args must be a list such as ['--fast'], not text.")
     rt = rt.bind(user=user)
     argv = [*await prepare_script(rt, text, activate=activate), *args]
+    # A backend may have overridden `run` before it had these, so they are passed only if set.
+    newer: dict[str, Any] = {
+        "merge_stderr": merge_stderr,
+        "on_output": on_output,
+        "timeout_grace": timeout_grace,
+    }
     return await rt.run(
         argv,
         input=input,
@@ -91,9 +98,7 @@ async def run_script(
         timeout=timeout,
         max_output=max_output,
         check=check,
-        merge_stderr=merge_stderr,
-        on_output=on_output,
-        timeout_grace=timeout_grace,
+        **{name: value for name, value in newer.items() if value not in (None, False)},
     )
 
 

@@ -108,6 +108,23 @@ async def test_callbacks_that_raise_or_lag_spoil_nothing(caplog):
     assert seen == ["true", "false", ":", "end", "stop"]
 
 
+async def test_a_callback_that_is_removed_gets_no_more():
+    seen, gate = [], asyncio.Event()
+
+    async def lagging(event):
+        seen.append(event)
+        await gate.wait()
+
+    async with ar.create("subprocess") as rt:
+        remove = rt.on_event(lagging)
+        for _ in range(3):
+            await rt.shell(":", timeout=float("inf"))
+        remove()
+        gate.set()
+    (event,) = seen
+    json.dumps(event.to_dict(), allow_nan=False)
+
+
 async def test_a_stuck_callback_does_not_keep_a_sandbox_from_stopping(monkeypatch, caplog):
     monkeypatch.setattr(listeners, "PATIENCE", 0.05)
     async with ar.create("subprocess") as rt:
@@ -149,7 +166,7 @@ def test_a_blocking_call_returns_once_its_event_is_taken():
 
 
 @pytest.mark.parametrize("is_blocking", [False, True])
-async def test_a_callback_does_not_hear_of_its_own_calls(is_blocking):
+async def test_a_callbacks_own_calls_make_no_events(is_blocking):
     heard, all_events = [], []
 
     def blocking():
@@ -171,7 +188,7 @@ async def test_a_callback_does_not_hear_of_its_own_calls(is_blocking):
             await rt.shell(":")
             await until(lambda: heard)
     assert heard == ["diff\n"]
-    assert [event.kind for event in all_events] == ["shell", "shell", "end", "stop"]
+    assert [event.kind for event in all_events] == ["shell", "end", "stop"]
 
 
 async def test_a_listener_does_not_keep_a_dropped_runtime():

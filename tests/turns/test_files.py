@@ -3,13 +3,14 @@
 import asyncio
 import errno
 import os
+from pathlib import Path
 
 import pytest
 
 import anyruntime as ar
 from anyruntime._channel import operations
 
-from ..support.specs import on_channel_backends, on_containers
+from ..support.specs import DOCKER, on_channel_backends, on_containers
 from ..support.waiting import until
 
 DESCRIBE = "cd $0 && find . -printf '%p %y %m %u %l %T@\\n' | sort && cat sub/big | cksum"
@@ -85,7 +86,7 @@ async def test_a_move_to_another_file_system_keeps_all(spec):
 @on_containers()
 async def test_a_move_that_fails_halfway_loses_and_leaves_nothing(spec):
     async with ar.create(spec, shm_gb=0.001) as rt:
-        await rt.shell("mkdir t; echo small >t/a; head -c 3000000 /dev/zero >t/big", check=True)
+        await rt.shell("mkdir t; echo small >t/a; head -c 3000000 /dev/urandom >t/big", check=True)
         with pytest.raises(OSError) as full:
             await rt.move("t", "/dev/shm/t")
         assert full.value.errno == errno.ENOSPC
@@ -95,8 +96,8 @@ async def test_a_move_that_fails_halfway_loses_and_leaves_nothing(spec):
 
 @on_containers()
 async def test_a_cancelled_move_leaves_no_draft(spec):
-    async with ar.create(spec, shm_gb=2) as rt:
-        await rt.shell("truncate -s 1G big", check=True)
+    async with ar.create(spec) as rt:
+        await rt.shell("truncate -s 1T big", check=True)  # Its holes take no room.
         moving = asyncio.create_task(rt.move("big", "/dev/shm/big"))
         await until(lambda: rt.list_dir("/dev/shm"))  # Other calls go on meanwhile.
         moving.cancel()
@@ -120,12 +121,38 @@ async def test_the_workdir_is_not_removed_by_a_slip(tmp_path):
     (tmp_path / "d").mkdir()
     async with ar.create("subprocess", workdir=str(tmp_path / "d")) as rt:
         await rt.write_text("f", "")
-        for path in (".", "./", "..", "x/..", ""):
+        for path in (".", "./", "..", "x/..", "", None, "~", "~/", Path("./~")):
             with pytest.raises((OSError, ar.ConfigError)):
                 await rt.remove(path, recursive=True)
         with pytest.raises(TypeError, match="recursive"):
             await rt.remove("f", recursive="no")
-        assert await rt.exists("f")
+        assert await rt.exists("f") and await rt.exists("~")
+
+
+async def test_two_removals_of_one_tree_both_wait_for_its_end():
+    async with ar.create("subprocess") as rt:
+        await rt.shell(
+            "for n in $(seq 40); do mkdir -p t/$n/a t/$n/b; touch $(seq -f t/$n/a/%g 30); done"
+        )
+
+        async def remove():
+            await rt.remove("t", recursive=True)
+            return await rt.exists("t")
+
+        assert await asyncio.gather(remove(), remove()) == [False, False]
+
+
+@pytest.mark.docker
+async def test_a_move_between_two_views_of_one_folder_loses_nothing(tmp_path):
+    (tmp_path / "d/sub").mkdir(parents=True)
+    (tmp_path / "d/sub/f").write_text("kept")
+    mounts = [f"{tmp_path}:/a:rw", f"{tmp_path}/d/sub:/b:rw"]
+    async with ar.create(DOCKER, mounts=mounts) as rt:
+        await rt.move("/a/d/sub/f", "/b/f")
+        with pytest.raises(OSError) as inside:
+            await rt.move("/a/d", "/b/d")
+    assert inside.value.errno == errno.EINVAL
+    assert [path.read_text() for path in (tmp_path / "d/sub").iterdir()] == ["kept"]
 
 
 async def test_a_long_listing_is_whole_and_has_a_limit(tmp_path, monkeypatch):

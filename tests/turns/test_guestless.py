@@ -67,6 +67,15 @@ async def test_the_file_calls_work_with_busybox_too(monkeypatch):
                 assert await check._run_in(rt) is None
 
 
+async def test_entries_that_come_and_go_do_not_fail_a_listing(monkeypatch):
+    register(monkeypatch, WithFiles)
+    async with ar.create("plain") as rt:
+        await rt.write_text("stays", "")
+        async with await rt.spawn(["bash", "-c", "while :; do touch {1..50}; rm {1..50}; done"]):
+            for _ in range(30):
+                assert "stays" in [entry.name for entry in await rt.list_dir()]
+
+
 async def test_an_image_without_the_programs_is_named(tmp_path, monkeypatch):
     (tmp_path / "sh").symlink_to(shutil.which("sh"))
 

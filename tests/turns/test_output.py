@@ -128,7 +128,9 @@ async def test_a_missing_programs_message_is_merged_too(rt):
         await rt.shell("echo the cause >&2; false", merge_stderr=True, check=True)
 
 
-@pytest.mark.parametrize("error", [ValueError("secret"), asyncio.CancelledError("secret")])
+@pytest.mark.parametrize(
+    "error", [ValueError("secret"), asyncio.CancelledError("secret"), BaseException("secret")]
+)
 @pytest.mark.parametrize("is_async", [False, True])
 async def test_a_callback_that_raises_changes_nothing(rt, error, is_async, caplog):
     seen = []
@@ -171,6 +173,22 @@ async def test_a_callback_that_never_returns_is_cancelled(rt, monkeypatch, caplo
     assert (await rt.run(["seq", "200000"], on_output=stuck)).stdout == NUMBERS
     await ended.wait()
     assert "misses some" in caplog.text and "was cancelled" in caplog.text
+
+
+async def test_a_busy_callback_gets_the_output_of_a_sandbox_that_has_gone():
+    seen = []
+
+    async def busy(_, data):
+        if not seen:
+            await rt.shell(": >gate; until [ -e said ]; do sleep 0.01; done")
+            await rt.stop()
+        seen.append(data)
+
+    script = "echo a; until [ -e gate ]; do sleep 0.01; done; echo b; : >said; sleep 600"
+    async with ar.create("subprocess") as rt:
+        with pytest.raises(ar.SandboxGone):
+            await rt.shell(script, on_output=busy)
+    assert seen == [b"a\n", b"b\n"]
 
 
 async def test_a_callback_that_blocks_the_loop_makes_no_command_late(rt):

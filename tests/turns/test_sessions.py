@@ -65,6 +65,32 @@ async def test_a_grace_keeps_the_state_and_the_jobs(spec, shell, tmp_path):
         assert (await session.run("echo 'unclosed", merge_stderr=True)).stderr == ""
 
 
+@EVERY_SHELL
+async def test_the_state_goes_nowhere_that_a_script_redirects(spec, shell, tmp_path):
+    async with (
+        ar.create(spec) as rt,
+        await open_session(rt, shell, tmp_path, restart=True) as session,
+    ):
+        for number, call in enumerate(("f", "f >out 2>&1", "{ f; } >out", "set -e; g")):
+            script = f"export N={number}; f() {{ exit 1; }}; g() {{ false; }}; : >out; {call}"
+            assert outcome(await session.run(script)) == (1, "", "")
+            assert (await session.run("cat out; echo $N")).stdout == f"{number}\n"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "export POSIXLY_CORRECT=1; export SHELLOPTS",
+        "printf -v x %100000s; for n in {1..11}; do export V$n=$x; done",
+    ],
+    ids=["fatal", "too large"],
+)
+async def test_variables_that_cannot_be_restored_cost_only_themselves(script):
+    async with ar.create("subprocess") as rt, await rt.session(restart=True) as session:
+        await session.run(f"cd /usr; {script}; exit")
+        assert (await session.run("pwd")).stdout == "/usr\n"
+
+
 async def test_a_restart_that_is_cancelled_anywhere_is_made_again():
     async with ar.create("subprocess") as rt, await rt.session(restart=True) as session:
         for number in range(25):

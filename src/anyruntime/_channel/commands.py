@@ -223,6 +223,9 @@ class _ChannelProcess(Process):
 
         return asyncio.create_task(verdict()) if request.is_noted else None
 
+    async def _begin_grace(self) -> None:
+        await self._control("begin_grace")
+
     async def _last_notes(self) -> bytes:
         return await self._call.read(SCRIPT)
 

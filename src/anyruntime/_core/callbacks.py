@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
-from .errors import CommandTimeout, WrongType
+from .errors import WrongType
 from .requests import CommandRequest, OnOutput, Stream
 from .results import Result
 from .tasks import is_done_within, start_task
@@ -19,7 +19,7 @@ from .tasks import is_done_within, start_task
 _log = logging.getLogger("anyruntime")
 
 MAX_BACKLOG = 64 * 1024 * 1024
-# Once its work has ended, each call of a callback may take this long, or less after a timeout.
+# Once its work has ended, each call of a callback may take this long, or less after an error.
 PATIENCE, SHORT_PATIENCE = 5.0, 1.0
 
 _running: ContextVar[Callback | None] = ContextVar("anyruntime callback", default=None)
@@ -36,7 +36,7 @@ class Callback:
         self._backlog = self._calls = 0
         self._task: asyncio.Task[None] | None = None
         self._warned: set[str] = set()
-        self._is_lagging = False
+        self._is_lagging = self.is_removed = False
 
     @property
     def is_caller(self) -> bool:
@@ -101,10 +101,16 @@ class Callback:
 
     def _begin(self, arguments: tuple[Any, ...]) -> Awaitable[object] | None:
         self._calls += 1
+        if self.is_removed:
+            return None
         token = _running.set(self)
         try:
             outcome = self._function(*arguments)
-        except (Exception, asyncio.CancelledError) as error:
+        except (KeyboardInterrupt, SystemExit) as error:
+            # It ends the loop as usual, but must not unwind the code that is reading a sandbox.
+            asyncio.get_running_loop().call_soon(_raise, error)
+            return None
+        except BaseException as error:
             self._warn_of(error)
             return None
         finally:
@@ -119,7 +125,9 @@ class Callback:
             try:
                 if work:
                     await work
-            except (Exception, asyncio.CancelledError) as error:
+            except (KeyboardInterrupt, SystemExit, GeneratorExit):
+                raise
+            except BaseException as error:
                 if task and task.cancelling():
                     raise
                 self._warn_of(error)
@@ -142,6 +150,10 @@ class Callback:
         if what not in self._warned:
             self._warned.add(what)
             _log.warning("The %s callback %s.", self._name, what)
+
+
+def _raise(error: BaseException) -> None:
+    raise error
 
 
 class LiveOutput:
@@ -171,7 +183,7 @@ class LiveOutput:
         """Run the command, and return once the callback has had all of its output."""
         try:
             result = await run(replace(request, _on_output=self._push))
-        except CommandTimeout:
+        except Exception:  # After a sandbox's end, the callback's is the only copy of the output.
             await self._callback.finish(SHORT_PATIENCE)
             raise
         except BaseException:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import replace
@@ -206,9 +207,9 @@ class FileCalls(ABC):
         Missing parents are created. A file replaces a file, and a folder an empty folder.
         """
         name = self._user(user)
-        old = paths.of_entry(await self._absolute(source, name, "source"))
+        old = await self._entry(source, name, "source")
         new = await self._absolute(target, name, "target")
-        paths.of_entry(new)
+        paths.check_names_entry(os.fspath(target))
         await (await self._twin._file_operations()).move(old, new, name)
 
     @reported(FileEvent)
@@ -227,12 +228,16 @@ class FileCalls(ABC):
         name = self._user(user)
         arguments.check_switch(recursive, "recursive")
         arguments.check_switch(missing_ok, "missing_ok")
-        entry = paths.of_entry(await self._absolute(path, name))
+        entry = await self._entry(path, name, "path")
         try:
             await (await self._twin._file_operations()).remove(entry, name, recursive)
         except FileNotFoundError:
             if not missing_ok:
                 raise
+
+    async def _entry(self, path: StrPath, user: str | None, what: str) -> str:
+        paths.check_names_entry(arguments.check_path(path, what))
+        return (await self._absolute(path, user, what)).rstrip("/")
 
     async def _describe(self, path: StrPath, user: User | None, follows: bool) -> FileInfo:
         name = self._user(user)

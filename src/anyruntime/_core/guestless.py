@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from .errors import FileTooLarge, Unsupported, needs_guest, printable
 from .files import MAX_ENTRIES, FileInfo, file_info, too_large, too_many_entries
+from .paths import tidied
 from .process import Process, run_to_completion
 from .requests import CommandRequest, ReadRequest, TransferRequest
 from .results import Result
@@ -19,9 +20,11 @@ _RECORD = re.compile(rb"([0-9a-f]{1,8}) (\d{1,20}) (-?\d{1,20}) (?:\./([^/\0]+)/
 _LONGEST_LISTING = 100 * MAX_ENTRIES
 _SMALL_FILE, _LARGEST = 1024 * 1024, 2**62
 _STAT = 'stat $2 -c "%f %s %Y " -- "$1"'
+# An entry that has gone since it was listed makes `stat` fail, and so gives the code 104.
 _LIST = """
-stat "$1/." >/dev/null && cd -P "$1" &&
-find . ! -name . -prune -exec stat -c "%f %s %Y %n/" {} +
+stat -c %n "$1/." >/dev/null && cd -P "$1" || exit
+find . -prune >/dev/null && true <. || exit
+find . ! -name . -prune -exec stat -c "%f %s %Y %n/" {} + || exit 104
 """
 _PART = 'command -v tail >/dev/null || exit 127; tail -c "+$2" "$1" | head -c "$3"'
 _MAKE = """
@@ -36,9 +39,10 @@ if is_folder "$1"; then
     case $2 in "$1"/*) exit 101; esac
     is_folder "$2" || ! { [ -e "$2" ] || [ -L "$2" ]; } || exit 102
 else
+    [ -z "$3" ] || exit 102
     ! is_folder "$2" || exit 103
 fi
-[ "$1" != "$2" ] || exit 0
+[ "$(stat -c %d.%i "$1")" != "$(stat -c %d.%i "$2" 2>&-)" ] || exit 0
 [ -e "${2%/*}/" ] || mkdir -p "${2%/*}" && mv -fT "$1" "$2"
 """
 _REMOVE = """
@@ -46,6 +50,8 @@ stat "$1" >/dev/null || exit
 if [ -z "$2" ] && [ -d "$1" ] && ! [ -L "$1" ]; then rmdir "$1"; else rm -rf "$1"; fi
 """
 _OWN_CODES = {101: errno.EINVAL, 102: errno.ENOTDIR, 103: errno.EISDIR}
+_CANNOT_RUN = (126, 127)
+_BAD_USAGE = re.compile(r"usage:|(?:illegal|invalid|unrecognized) option", re.IGNORECASE)
 _BY_WORDS = {os.strerror(number): number for number in errno.errorcode}
 
 
@@ -85,12 +91,17 @@ class ThroughHooks:
         )
         if result.truncated:
             raise too_many_entries(arguments[0])
-        if result.ok:
+        causes = [line.rpartition(": ")[2] for line in result.stderr.splitlines()]
+        if result.ok or (result.exit_code == 104 and {*causes} == {os.strerror(errno.ENOENT)}):
             return result.stdout_bytes
-        causes = (line.rpartition(": ")[2] for line in result.stderr.splitlines())
         named = next(filter(None, map(_BY_WORDS.get, causes)), None)
-        if result.exit_code != 127 and (number := _OWN_CODES.get(result.exit_code, named)):
+        if result.exit_code not in _CANNOT_RUN and (
+            number := _OWN_CODES.get(result.exit_code, named)
+        ):
             raise OSError(number, os.strerror(number), arguments[0])
+        if result.exit_code not in _CANNOT_RUN and not _BAD_USAGE.search(result.stderr):
+            cause = printable(result.stderr, 200) or f"exit code {result.exit_code}"
+            raise OSError(errno.EIO, f"The program for {call} failed ({cause})", arguments[0])
         raise Unsupported(
             f"The {self.backend} backend has no guest, so {call} runs the image's programs, which "
             f"failed: {printable(result.stderr, 200)}. Use an image with GNU's or BusyBox's."
@@ -113,7 +124,9 @@ class ThroughHooks:
         await self._script("make_dir()", _MAKE, user, path, bits, "yes" * exist_ok)
 
     async def move(self, source: str, target: str, user: str | None) -> None:
-        await self._script("move()", _MOVE, user, source, target)
+        await self._script(
+            "move()", _MOVE, user, tidied(source), tidied(target), "yes" * target.endswith("/")
+        )
 
     async def remove(self, path: str, user: str | None, recursive: bool) -> None:
         await self._script("remove()", _REMOVE, user, path, "yes" * recursive)

@@ -40,17 +40,25 @@ class Listeners(dict[Callback, bool]):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()  # A copy of a runtime is another sandbox.
 
+    @property
+    def _is_caller(self) -> bool:
+        return any(callback.is_caller for callback in [*self])
+
     def add(self, function: Callable[[Event], object], is_awaited: bool) -> Callable[[], None]:
         self[callback := Callback(function, "on_event")] = is_awaited
 
         def remove() -> None:
             self.pop(callback, None)
+            callback.is_removed = True
 
         return remove
 
     def emit(
         self, event_class: type[Event], kind: str, source: Source, duration: float, **outcome: Any
     ) -> None:
+        # Callbacks that run a command for each event would otherwise never end.
+        if event_class is not LifecycleEvent and self._is_caller:
+            return
         event = event_class(
             kind=kind,
             sandbox=source.name,
@@ -63,13 +71,11 @@ class Listeners(dict[Callback, bool]):
         )
         size = _OVERHEAD + sum(map(_size, (event.result, *event.arguments.values())))
         for callback in [*self]:
-            # A callback that runs a command for each event would otherwise never end.
-            if event_class is LifecycleEvent or not callback.is_caller:
-                callback.call(lambda: (event,), size)
+            callback.call(lambda: (event,), size)
 
     async def catch_up(self) -> None:
         for callback, is_awaited in [*self.items()]:
-            if is_awaited:
+            if is_awaited and not self._is_caller:
                 await callback.catch_up(SHORT_PATIENCE)
 
     async def finish(self) -> None:

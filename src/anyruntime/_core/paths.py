@@ -33,9 +33,12 @@ def tidied(path: str) -> str:
     return "/" + "/".join(name for name in path.split("/") if name not in ("", "."))
 
 
-def of_entry(path: str) -> str:
-    """Return the path by which to remove or move an entry itself, even if it is a link."""
+def check_names_entry(path: str) -> None:
+    """Refuse to remove or move a folder that a slip would name.
+
+    A bare `~` may be meant as the entry of that name, which `Path("./~")` also becomes.
+    """
     entry = path.rstrip("/")
-    if posixpath.basename(entry) in ("", ".", ".."):
-        raise OSError(errno.EINVAL, "The root, `.` and `..` cannot be removed or moved", path)
-    return entry
+    if entry == "~" or posixpath.basename(entry) in ("", ".", ".."):
+        problem = "Give an absolute path in place of `.`, `..` or `~`. The root cannot go"
+        raise OSError(errno.EINVAL, problem, path)

@@ -91,6 +91,10 @@ class Process(ABC):
         """
         return None
 
+    async def _begin_grace(self) -> None:
+        """Have a guest act as at the deadline of a command that has `timeout_grace`."""
+        raise Unsupported("timeout_grace cannot be used, as this backend cannot send SIGINT.")
+
     async def _last_notes(self) -> bytes:
         """For a session's shell that has exited: the end of what it wrote to the guest."""
         return b""
@@ -288,11 +292,14 @@ async def run_to_completion(process: Process, request: CommandRequest) -> Result
     """`run`, for a backend that only knows how to spawn."""
     job = Job(process, request)
     try:
-        return await job.wait(request.timeout)
-    except CommandTimeout:
-        await uninterrupted(job.kill())
-        raise job._capture.timed_out((await job.wait()).exit_code) from None
-    except asyncio.CancelledError:
+        with suppress(CommandTimeout):
+            return await job.wait(request.timeout)
+        if request._grace:
+            await process._begin_grace()
+            await is_done_within(request._grace, job._task)
+    except (asyncio.CancelledError, Unsupported):
         with suppress(SandboxGone, SandboxUnreachable):
             await uninterrupted(job.kill())
         raise
+    await uninterrupted(job.kill())
+    raise job._capture.timed_out((await job.wait()).exit_code)

@@ -791,7 +791,7 @@ class Runtime(FileCalls):
         return paths.joined(paths.joined(self.workdir, self._defaults.cwd), given)
 
     async def _absolute(self, path: StrPath, user: str | None, what: str = "path") -> str:
-        found = self._path(path, what)
+        found = self._path(arguments.check_path(path, what), what)
         return await self._in_home(found, user, self._defaults.env) if found[0] == "~" else found
 
     async def _placed(self, request: CommandRequest) -> CommandRequest:

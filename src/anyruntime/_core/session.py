@@ -6,7 +6,7 @@ import asyncio
 from dataclasses import replace
 from typing import Protocol, Self
 
-from . import arguments, events, session_script
+from . import arguments, events
 from .arguments import MAX_OUTPUT, Seconds
 from .callbacks import LiveOutput
 from .event_types import CommandEvent
@@ -16,6 +16,7 @@ from .process import Process, checked, with_options
 from .requests import CommandRequest, OnOutput
 from .results import Result
 from .session_shell import SessionShell
+from .session_state import LIST_EXPORTS, State, restoring
 from .tasks import gather_all, on_failure, uninterrupted
 from .twins import is_inherited
 
@@ -32,7 +33,7 @@ class Session:
         self._runtime, self._shell, self._request = runtime, shell, request
         self._in_turn = asyncio.Lock()
         self._is_closed = False
-        self._state: session_script.State | None = None
+        self._state = State()
         # The jobs of shells that have ended run on until the session is closed.
         self._earlier: list[Process] = []
 
@@ -116,21 +117,26 @@ class Session:
     async def _restart(self) -> None:
         """If this fails or is cancelled, the next script tries again."""
         self._runtime._lifecycle.check_running()
-        self._state = await self._shell.last_state() or self._state
-        # The folder that the session began in may be gone, and so may the last one.
-        shell = await _start_shell(self._runtime, replace(self._request, cwd="/"))
-        async with on_failure(shell.close):
-            patience = self._runtime.config.start_timeout
-            request = replace(self._request, argv=(shell.name,), timeout=patience, max_output=None)
-            exported = (await shell.run(session_script.LIST_EXPORTS, request)).stdout_bytes
-            await shell.run(
-                session_script.restoring(self._state, exported, self._request.cwd), request
-            )
+        self._state = await self._shell.last_state(self._state)
+        shell = await self._shell_with(self._state)
+        if shell.has_gone:  # Some variables, such as SHELLOPTS, can end it.
+            await shell.close()
+            shell = await self._shell_with(State(self._state.folder))
         if self._is_closed:
             await shell.close()
         else:
             self._earlier.append(self._process)
             self._shell = shell
+
+    async def _shell_with(self, state: State) -> SessionShell:
+        # The folder that the session began in may be gone, and so may the last one.
+        shell = await _start_shell(self._runtime, replace(self._request, cwd="/"))
+        async with on_failure(shell.close):
+            patience = self._runtime.config.start_timeout
+            request = replace(self._request, argv=(shell.name,), timeout=patience, max_output=None)
+            exported = (await shell.run(LIST_EXPORTS, request)).stdout_bytes
+            await shell.run(restoring(state, exported, self._request.cwd), request)
+        return shell
 
 
 async def _start_shell(runtime: _Sandbox, request: CommandRequest) -> SessionShell:

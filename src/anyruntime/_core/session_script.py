@@ -10,10 +10,11 @@ Each turn brings along all that it needs, since a script may unset any variable 
 
 from __future__ import annotations
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+
+from .session_state import PARTS
 
 # BusyBox is given its input as a file. On stdin it takes a read that a signal cuts short for the
 # end of its input, and so exits when a job in the background does.
@@ -29,7 +30,6 @@ LAUNCH = (
 )
 BEGUN, ENDED = "begun", "ended"
 KILLED = 137
-LIST_EXPORTS = b"export -p"
 
 # Each turn's processes inherit its number in `ulimit -m`, which Linux does not enforce.
 _FIRST_TURN_KIB = 2**40
@@ -94,7 +94,6 @@ _RECOVER_BASH = (
     r'\eval "${__anyruntime_saved[1]}"; \unset __anyruntime_saved; }; ',
 )
 _LONGEST_MARK = 64
-_PARTS_OF_STATE = ("folder", "exports", "saved")
 
 
 def _quoted(text: str) -> str:
@@ -116,7 +115,7 @@ def greeting(token: str, *, job_control: bool, notes_fd: int | None, saves_state
 
     def set_up(shell: Dialect, more: str = "") -> str:
         notes = f'command exec >&{notes_fd} {notes_fd}>&- && set -- "$@" notes' if notes_fd else ""
-        on_exit = f"trap {_quoted(shell.save_state())} EXIT" if saves_state else ""
+        on_exit = shell.save_on_exit() if saves_state else ""
         return _quoted(f"""
 set +m -- {shell.name}; exec {shell.stdout}>&1 {shell.stderr}>&2
 if [ -c /dev/null ]; then exec 2<>/dev/null; else exec 2<<E
@@ -138,45 +137,6 @@ def dialect(token: str, answer: str, saves_state: bool = False) -> Dialect:
     """How to speak to the shell that ended the greeting with this answer."""
     words = answer.split()
     return (Bash if Bash.name in words else Sh)(token, words, saves_state)
-
-
-@dataclass(frozen=True)
-class State:
-    """What a new shell takes over from one that has ended."""
-
-    folder: bytes
-    exports: bytes
-    """These are commands, as `export -p` prints them."""
-
-
-def last_state(token: str, notes: bytes) -> State | None:
-    """Return the last state that a shell wrote whole."""
-    folder, exports, end = (f"{token}0 {word}\n".encode() for word in _PARTS_OF_STATE)
-    _, is_whole, state = notes.rpartition(end)[0].rpartition(folder)
-    place, _, variables = state.partition(exports)
-    return State(place.removesuffix(b"\n"), variables) if is_whole else None
-
-
-def restoring(state: State | None, own_exports: bytes, first_folder: str) -> bytes:
-    """Return a script that gives a new shell, which exports `own_exports`, that state alone."""
-    folders = [state.folder] if state and state.folder else []
-    folders.append(first_folder.encode(errors="surrogateescape"))
-    enter = b" || ".join(b"cd '%b'" % folder.replace(b"'", rb"'\''") for folder in folders)
-    if state is None:
-        return enter + b" || :"
-    # The text of a value may look like a further name, which does no harm.
-    names = re.findall(rb"^(?:export|declare -\w+) ([A-Za-z_]\w*)", own_exports, re.MULTILINE)
-    unset = b"".join(b"command unset %b\n" % name for name in names)
-    # This variable tells a guest on gVisor which shell a process belongs to.
-    keep = b"__anyruntime_tag=${ANYRUNTIME_COMMAND-}\n"
-    put_back = b'[ -z "$__anyruntime_tag" ] || export ANYRUNTIME_COMMAND="$__anyruntime_tag"\n'
-    return b"%b\n__anyruntime_folder=$PWD; %b%b%b\n%bPWD=$__anyruntime_folder" % (
-        enter,
-        keep,
-        unset,
-        state.exports,
-        put_back,
-    )
 
 
 def turn_limit(turn: int) -> int:
@@ -207,8 +167,12 @@ class Dialect(ABC):
 
     def save_state(self) -> str:
         """Commands that write what `last_state` reads. They cannot fail, even under `set -e`."""
-        folder, exports, end = (self._mark(0, word, 1) for word in _PARTS_OF_STATE)
-        return rf"{{ {folder}; \command pwd; {exports}; \command export -p; {end}; }} || :"
+        exports, folder, end = (self._mark(0, word, 1) for word in PARTS)
+        return rf"{{ {exports}; \command export -p; {folder}; \command pwd; {end}; }} || :"
+
+    def save_on_exit(self) -> str:
+        """Commands that have the shell save its state as it exits."""
+        return f"trap {_quoted(self.save_state())} EXIT"
 
     def marks(self, turn: int, word: str) -> str:
         return "; ".join(self._mark(turn, word, fd) for fd in (self.stdout, self.stderr))
@@ -216,9 +180,8 @@ class Dialect(ABC):
     def turn(self, turn: int, script: bytes, last_code: int, is_timed: bool, merges: bool) -> bytes:
         """Run a script, with `last_code` in its `$?`, between a mark and two with its exit code."""
         begin = [self._mark(turn, BEGUN, self.stdout)]
-        if (
-            is_timed and self.sends_notes
-        ):  # This comes second, as the guest may interrupt the shell right after it.
+        if is_timed and self.sends_notes:
+            # This comes second, as the guest may interrupt the shell right after it.
             begin.append(self._mark(turn, BEGUN, 1))
         elif "proc" in self.features and not self.sends_notes:
             # With no guest, the last process id tells old processes from new ones.
@@ -280,6 +243,11 @@ class Bash(Dialect):
 
     def _mark(self, turn: int, word: str, fd: int) -> str:
         return rf"\builtin printf '%s%s %s\n' {self.token[:4]} {self.token[4:]}{turn} {word} >&{fd}"
+
+    def save_on_exit(self) -> str:
+        # After an `exit` in a function, the trap still has the script's redirections.
+        save = f"{{ {{ {self.save_state()}; }} >&46; }} 2>&- || :"
+        return f"exec 46>&1; trap {_quoted(save)} EXIT"
 
     def _run(self, begin: str, script: bytes, stderr: int) -> bytes:
         # The variables are arrays, which `set -a` does not export.

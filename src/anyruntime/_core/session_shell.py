@@ -17,6 +17,7 @@ from .process import Capture, Process
 from .requests import CommandRequest, InterruptRequest, ScriptRequest, ScriptVerdict, Stream
 from .results import Result
 from .session_script import BEGUN, ENDED, KILLED, MarkScanner
+from .session_state import State, last_state
 from .tasks import (
     cancel_all,
     gather_or_cancel,
@@ -94,10 +95,10 @@ class SessionShell:
         self._capture = None
         return self
 
-    async def last_state(self) -> session_script.State | None:
+    async def last_state(self, earlier: State) -> State:
         """Return what a shell that has gone saved last. Its jobs run on."""
         await self._process.wait()
-        return session_script.last_state(self._token, await self._process._last_notes())
+        return last_state(self._token, await self._process._last_notes(), earlier)
 
     def check_open(self) -> None:
         self._runtime._lifecycle.check_running()

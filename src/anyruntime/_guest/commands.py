@@ -46,6 +46,8 @@ class Command(Call):
         self.sandbox.children.leaders[self.stream] = self._pid
         if request["timeout"] is not None:
             self.sandbox.loop.set_timer(self, request["timeout"], self._time_out)
+        if self._grace_seconds:
+            self.sandbox.graces[self.stream] = self._time_out
         if request["announce"]:
             self.wire.send(frame(self.stream, STARTED))
 
@@ -148,6 +150,7 @@ class Command(Call):
         self.sandbox.loop.clear_timer(self)
         self.sandbox.children.leaders.pop(self.stream, None)
         self.sandbox.children.killed.discard(self.stream)
+        self.sandbox.graces.pop(self.stream, None)
         self.sandbox.terminals.pop(self.stream, None)
         if self.stream in self.sandbox.shells:
             self.sandbox.shells.pop(self.stream).close()
@@ -156,7 +159,7 @@ class Command(Call):
 
     def _time_out(self) -> None:
         self.sandbox.children.reap()
-        if not self.done:
+        if not (self.done or self._timed_out):
             self._timed_out = True
             if self._grace_seconds:
                 self.sandbox.children.send(self.stream, signal.SIGINT)
@@ -217,6 +220,14 @@ class Signal(Call):
             self.fail(error)
         else:
             self.finish({})
+
+
+class BeginGrace(Call):
+    """Brings the deadline of a command whose harness keeps the time."""
+
+    def begin(self, request: Message) -> None:
+        self.sandbox.graces.get(request["command"], lambda: None)()
+        self.finish({})
 
 
 class Resize(Call):

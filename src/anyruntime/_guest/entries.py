@@ -93,10 +93,12 @@ class Move(Sending):
         except OSError as error:
             if error.errno != errno.EXDEV:  # An overlay says that even of a folder of its image.
                 raise
+        if os.path.lexists(target) and os.path.samestat(os.lstat(source), os.lstat(target)):
+            return  # Two mounts show one entry, and its copy would be removed as the source.
         # The target appears whole or not at all, and only then does the source go.
         draft = os.path.join(parent, ".anyruntime-" + os.urandom(8).hex())
         try:
-            yield from _copy(source, None, draft, None, 0)
+            yield from _copy(source, None, draft, None, [os.path.basename(draft)])
             os.rename(draft, target)
         finally:
             if os.path.lexists(draft):
@@ -148,6 +150,17 @@ def _enter(name: str, parent: int | None) -> int:
 
 
 def _remove(path: str, recursive: bool, unlock: bool = False) -> Steps:
+    """Begin again if a folder has gone meanwhile, as when another call removes the same tree."""
+    os.lstat(path)
+    while os.path.lexists(path):
+        try:
+            yield from _try_to_remove(path, recursive, unlock)
+            return
+        except FileNotFoundError:
+            yield b""
+
+
+def _try_to_remove(path: str, recursive: bool, unlock: bool) -> Steps:
     """Remove an entry. Only one folder is open at a time, so a tree may have any depth.
 
     With `unlock`, folders are made writable first.
@@ -192,26 +205,37 @@ def _remove(path: str, recursive: bool, unlock: bool = False) -> Steps:
             os.close(fd)
 
 
-def _copy(name: str, source: int | None, new_name: str, target: int | None, depth: int) -> Steps:
-    """Copy an entry between open folders, with its mode, its times and, if we may, its owner."""
+def _copy(
+    name: str, source: int | None, new_name: str, target: int | None, above: list[str]
+) -> Steps:
+    """Copy an entry between open folders, with its mode, its times and, if we may, its owner.
+
+    `above` holds the names that lead to the copy, from the top of the draft.
+    """
+    if name == above[0]:  # Another mount has put the target inside the source.
+        raise OSError(errno.EINVAL, "A folder cannot hold itself")
     status = os.lstat(name, dir_fd=source)
     times = status.st_atime_ns, status.st_mtime_ns
     if stat.S_ISDIR(status.st_mode):
-        if depth >= MAX_DEPTH:
+        if len(above) > MAX_DEPTH:
             raise OSError(errno.ENAMETOOLONG, f"More than {MAX_DEPTH} folders deep")
         os.mkdir(new_name, 0o700, dir_fd=target)
         with _Opened(os.open(name, _FOLDER, dir_fd=source)) as old:  # noqa: SIM117
             with _Opened(os.open(new_name, _FOLDER, dir_fd=target)) as new:
                 for child in os.listdir(old):
-                    yield from _copy(child, old, child, new, depth + 1)
+                    yield from _copy(child, old, child, new, [*above, child])
                 _copy_status(status, new)
     elif stat.S_ISREG(status.st_mode):
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         with _Opened(open_regular(name, os.O_NOFOLLOW, dir_fd=source)) as old:  # noqa: SIM117
             with _Opened(os.open(new_name, flags, 0o600, dir_fd=target)) as new:
                 for chunk in iter(lambda: os.read(old, LARGEST_READ), b""):
-                    write_all(new, chunk)
+                    if chunk.count(0) == len(chunk):  # A sparse file must not fill the disk.
+                        os.lseek(new, len(chunk), os.SEEK_CUR)
+                    else:
+                        write_all(new, chunk)
                     yield b""
+                os.ftruncate(new, os.lseek(new, 0, os.SEEK_CUR))
                 _copy_status(os.fstat(old), new)
     else:
         if stat.S_ISLNK(status.st_mode):

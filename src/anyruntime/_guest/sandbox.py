@@ -12,7 +12,7 @@ from .door import Door
 from .framing import Message
 from .harness import Harness
 from .launch import DEFAULT_PATH, allow_limits
-from .loop import Loop
+from .loop import Callback, Loop
 from .memory_kills import MemoryKills
 from .pipes import TerminalInput
 from .ports import Ports
@@ -60,6 +60,7 @@ class Sandbox:
         self.children = Children(self.loop, self.process_trees)
         self.high_oom_score = kernel.HighOomScore()
         self.terminals: dict[int, TerminalInput] = {}
+        self.graces: dict[int, Callback] = {}
         self.shells: dict[int, Shell] = {}
         self.ports = Ports(self.loop)
         self.disconnects = DisconnectWatcher(self.loop)

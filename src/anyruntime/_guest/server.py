@@ -10,7 +10,7 @@ import time
 from . import framing, kernel, process_tree
 from .accelerated import signal
 from .call import Call
-from .commands import Command, Resize, Signal
+from .commands import BeginGrace, Command, Resize, Signal
 from .door import Door, reply
 from .entries import Home, ListDir, MakeDir, Move, Remove, Stat
 from .files import Download, Read, Upload, Write
@@ -89,6 +89,7 @@ _CALLS: dict[str, type[Call]] = {
     "set_lifetime": SetLifetime,
     "command": Command,
     "signal": Signal,
+    "begin_grace": BeginGrace,
     "script": Script,
     "interrupt": Interrupt,
     "end_interrupt": EndInterrupt,

@@ -53,13 +53,15 @@ async def entries_are_moved(s: Subject) -> None:
         await s.rt.write_text(name, name)
     with may_be_refused(s.rt):
         await s.rt.move("a", "b")
+        await s.rt.move("b", "./b")
         await s.rt.move("tree", "new/place")
         same(await _names(s.rt, "."), [".keep", "b", "new"], "what is left")
     same([await s.rt.read_text(p) for p in ("b", "new/place/leaf")], ["a", "tree/leaf"], "content")
     await raises(FileNotFoundError, s.rt.move("a", "c"), "moving a missing file")
     await raises(IsADirectoryError, s.rt.move("b", "new"), "moving a file over a folder")
     await raises(NotADirectoryError, s.rt.move("new", "b"), "moving a folder over a file")
-    inside = await raises(OSError, s.rt.move("new", "new/in/side"), "moving a folder into itself")
+    await raises(NotADirectoryError, s.rt.move("b", "c/"), "moving a file to a folder's name")
+    inside = await raises(OSError, s.rt.move("new", "./new/in/side"), "moving a folder into itself")
     same((inside.errno, await _names(s.rt, "new")), (errno.EINVAL, ["place"]), "that error")
 
 

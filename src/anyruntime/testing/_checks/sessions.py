@@ -34,7 +34,7 @@ async def a_restarted_session_keeps_its_folder_and_variables(s: Subject) -> None
         session = await s.rt.session(restart=True, env={"DROPPED": "x"})
     async with session:
         await session.run("cd a*; export KEPT='one\n\"two'; unset DROPPED; local_one=x")
-        ended = await session.run("cd c; export LATE=3; exit 5")
+        ended = await session.run("cd c; export LATE=3; die() { exit 5; }; die")
         same((ended.exit_code, ended.stdout, ended.stderr), (5, "", ""), "the result of exit")
         same((await session.run("set -e; false; echo went on")).stdout, "", "a failure under -e")
         result = await session.run('false; echo "$PWD|$KEPT|$LATE|${DROPPED-}${local_one-}"')
