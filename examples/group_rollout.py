@@ -7,19 +7,21 @@ The backend needs snapshots and a network policy, and the image needs python3.
 import argparse
 import asyncio
 import difflib
+import errno
 import json
+import os
 import tempfile
 from pathlib import Path
 
 import anyruntime as ar
 
 REPOSITORY = {
-    "stats/__init__.py": """\
+    "stats/__init__.py": b"""\
 def median(numbers):
     middle = len(numbers) // 2
     return numbers[middle]
 """,
-    "test_stats.py": """\
+    "test_stats.py": b"""\
 import unittest
 from stats import median
 
@@ -32,8 +34,11 @@ class Median(unittest.TestCase):
 """,
 }
 TEST = "python3 -B -m unittest"
-# An agent causes these by filling its sandbox, using up its lifetime or deleting its folder.
-AGENT_FAULTS = (ar.FileTooLarge, ar.SandboxFull, ar.SandboxGone, FileNotFoundError)
+# The agent's code runs in the grader and could fake a passing test. So the grader only computes
+# answers, and the right ones stay here.
+CASES, ANSWERS = [[3, 1, 2], [1, 2, 3, 4], [9, 7], [5, 8, 5, 1, 0]], [2, 2.5, 8, 5]
+ANSWER = f"from stats import median; print([float(median(case)) for case in {CASES}])"
+NO_NEWLINE = b"\n\\ No newline at end of file\n"
 
 # A model would choose each command from the output so far. These are fixed.
 SORT = "sed -i '2i\\    numbers = sorted(numbers)' stats/__init__.py"
@@ -44,15 +49,15 @@ AGENTS = {
     "exits-its-shell": ["cd stats; exit 1", "cd ..", SORT, AVERAGE],
     "hangs-once": [SORT, "sleep 600", AVERAGE],
     "fixes-one": [SORT, TEST],
-    "breaks-it": ["rm -r stats", TEST],
+    "fakes-a-pass": ["echo 'import os; os._exit(0)' > stats/__init__.py", TEST],
     "edits-the-tests": ["sed -i 's/self.assertEqual.*/pass/' test_stats.py", TEST],
     "gives-up": ["cat stats/__init__.py"],
 }
 
 
 async def write_files(rt, files):
-    for path, text in files.items():
-        await rt.write_text(path, text)
+    for path, data in files.items():
+        await rt.write_bytes(path, data)
 
 
 async def work(rt, commands, timeout):
@@ -76,36 +81,45 @@ async def read_files(rt):
         await rt.download(".", folder, exclude=["__pycache__/", ".git/"], max_bytes=2**20)
         files = [path for path in Path(folder).rglob("*") if not path.is_symlink()]
         return {
-            str(path.relative_to(folder)): path.read_text("utf-8", "replace")
-            for path in files
-            if path.is_file()
+            str(path.relative_to(folder)): path.read_bytes() for path in files if path.is_file()
         }
 
 
 def diff(before, after):
     """It is taken here, as slim images have no git, and an agent could tamper with one."""
-    return "".join(
+    lines = (
         line
         for path in sorted({*before, *after})
-        for line in difflib.unified_diff(
-            *(files.get(path, "").splitlines(keepends=True) for files in (before, after)),
-            f"a/{path}",
-            f"b/{path}",
+        for line in difflib.diff_bytes(
+            difflib.unified_diff,
+            *(files.get(path, b"").splitlines(keepends=True) for files in (before, after)),
+            *(os.fsencode(f"{side}/{path}") for side in "ab"),
         )
     )
+    ended = (line if line.endswith(b"\n") else line + NO_NEWLINE for line in lines)
+    return b"".join(ended).decode(errors="replace")
 
 
 async def grade(config, files, record):
-    """Run the original tests on the agent's package, in a sandbox that it has never touched."""
-    package = {path: text for path, text in files.items() if path.startswith("stats/")}
+    """Try the agent's package in a sandbox that it has never touched."""
     grader = ar.create(config, network="none")
     grader.on_event(lambda event: record(role="grader", **event.to_dict()))
     async with grader:
-        await write_files(grader, {**package, "test_stats.py": REPOSITORY["test_stats.py"]})
+        await write_files(
+            grader, {path: files[path] for path in files if path.startswith("stats/")}
+        )
         try:
-            return float((await grader.shell(TEST, timeout=60)).ok)
+            result = await grader.run(["python3", "-B", "-c", ANSWER], timeout=60)
         except ar.CommandTimeout:
             return 0.0
+    return float(result.stdout.splitlines()[-1:] == [str([*map(float, ANSWERS)])])
+
+
+def is_agents_fault(error):
+    """It can fill its sandbox, or break its shell or its folder. A full disk here is our own."""
+    is_ours = getattr(error, "errno", None) in (errno.ENOSPC, errno.EMFILE)
+    is_ours |= isinstance(error, ar.ConfigError) and not error.has_nul_byte
+    return not (is_ours or getattr(error, "retryable", False))
 
 
 async def attempt(base, rt, name, transcript, timeout, tries=3):
@@ -113,18 +127,17 @@ async def attempt(base, rt, name, transcript, timeout, tries=3):
         print(json.dumps({"attempt": name, **fields}), file=transcript)
 
     rt.on_event(lambda event: record(role="agent", **event.to_dict()))
+    files = None
     try:
         async with rt:
             observations = await work(rt, AGENTS[name], timeout)
             files = await read_files(rt)
         reward = await grade(base.config, files, record)
     except (ar.SandboxError, OSError) as error:
-        if getattr(error, "retryable", False):  # It says nothing of the agent, so it has no score.
-            if tries == 1:
-                raise
+        if getattr(error, "retryable", False) and tries > 1:  # It says nothing of the agent.
             [fresh] = await base.fork(1)
             return await attempt(base, fresh, name, transcript, timeout, tries - 1)
-        if not isinstance(error, AGENT_FAULTS):
+        if files is not None or not is_agents_fault(error):
             raise
         record(reward=0.0, error=str(error))
         return 0.0

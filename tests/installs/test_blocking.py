@@ -5,6 +5,7 @@ import inspect
 import pickle
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -161,6 +162,25 @@ def test_an_error_or_an_interrupt_ends_the_server_and_passes_through(rt, index, 
         raise error
     assert caught.value is error
     assert not is_running(rt, pid)
+
+
+def test_reading_from_a_server_that_has_exited_raises(rt, index):
+    wheel, argv = packages.make_wheel(index, "dep"), ["python", "-c", "exit('no luck')"]
+    with (
+        pytest.raises(ar.ServerFailed, match="no luck"),
+        ar.sync.mcp.stdio(rt, wheel, argv) as (read, _),
+    ):
+        list(read)
+
+
+def test_a_method_that_the_package_has_wrapped_blocks_too(rt, index):
+    wheel, argv = packages.make_wheel(index, "dep"), ["python", "-c", ANSWERS_WITH_ITS_PID]
+    with (
+        warnings.catch_warnings(action="ignore"),  # The wrapper says that it is deprecated.
+        ar.sync.mcp.stdio(rt, wheel, argv) as streams,
+        ar.sync.mcp.ClientSession(*streams) as session,
+    ):
+        assert not inspect.isawaitable(session.set_logging_level("info"))
 
 
 def test_a_server_that_cannot_start_raises_on_entry(rt, index):

@@ -23,6 +23,8 @@ URL = "http://127.0.0.1:1"
         (f"https://me:{KEY}/x@a.test", None, "no valid host and port"),
         (f"https://me:{KEY}@[::1", None, "no valid host and port"),
         (f"https:///?key={KEY}", None, "no valid host and port"),
+        (f"https://me:12/{KEY}@a.test", None, "may end a login"),
+        ("https://a.test//v1", None, "begins with //"),
         ("https://a.test:0", None, "no valid host and port"),
         ("https://a.test:65536", None, "no valid host and port"),
         ("https://faß.test", None, "in ASCII"),

@@ -1,6 +1,7 @@
 """How `reach_url` gets to its origin: TLS, and the harness's own proxy."""
 
 import asyncio
+import os
 import socket
 import ssl
 import threading
@@ -54,6 +55,15 @@ async def test_tls_is_verified(rt, tls, caplog):
         assert b"Hostname mismatch" in await ask(endpoint, request())
     assert (len(origin.seen), misnamed.seen) == (2, [])
     assert "A request to https://other.test:" in caplog.text
+
+
+async def test_bodies_go_through_tls_too(rt, tls):
+    data = os.urandom(300_000)
+    sized = request("POST /", f"Content-Length: {len(data)}", body=data)
+    chunked = request("POST /", "Transfer-Encoding: chunked", body=b"2\r\nab\r\n0\r\n\r\n")
+    async with reaching(rt, origin := Origin(tls=tls), SECURE) as endpoint:
+        assert await ask(endpoint, (request() + sized + chunked) * 10) == OK * 30
+    assert [seen.body for seen in origin.seen] == [b"", data, b"ab"] * 10
 
 
 async def test_one_context_is_built_for_all_and_not_on_the_loop(rt, tls, monkeypatch):
@@ -140,7 +150,7 @@ async def test_https_proxy_gets_a_tunnel_and_no_key(rt, tls, monkeypatch, scheme
         for exempt in ("", ".test"):
             monkeypatch.setenv("no_proxy", exempt)
             async with reached(rt, SECURE.format(port) + f"?key={KEY}") as endpoint:
-                assert await ask(endpoint, request()) == OK
+                assert await ask(endpoint, request("POST /", "Content-Length: 1", body=b"a")) == OK
     (head,) = heads
     assert head.startswith(f"CONNECT api.test:{port} ") and LOGIN in head and KEY not in head
     assert [seen.values("proxy-authorization") for seen in origin.seen] == [[], []]

@@ -2,6 +2,7 @@
 
 import base64
 import logging
+from urllib.parse import quote
 
 import pytest
 
@@ -106,7 +107,7 @@ async def test_a_body_keeps_its_framing_and_loses_its_trailers(rt):
     assert origin.seen[1].values("authorization") == [f"Bearer {KEY}"]
 
 
-@pytest.mark.parametrize(("method", "status"), [("GET", 200), ("POST", 404)])
+@pytest.mark.parametrize(("method", "status"), [("GET", 200), ("POST", 404), ("POST", 200)])
 async def test_a_body_that_the_origin_ignores_cannot_swallow_the_next_request(rt, method, status):
     async def careless(reader, writer):
         """It reads no body but that of /echo, which it sends back."""
@@ -124,7 +125,8 @@ async def test_a_body_that_the_origin_ignores_cannot_swallow_the_next_request(rt
 async def test_a_query_is_added_and_is_taken_out_of_redirects(rt):
     def moved(seen):
         target = seen.line.split()[1]
-        links = f"Location: {target}\r\nLink: <{target}>; rel=next"
+        links = f"Location: {target}\r\nLink: <{target}>; rel=next\r\nRefresh: 0; url={target}"
+        links += f"\r\nX-Login: /login?next={quote(target)}\r\nX-Plain: /login?next={target}"
         return f"HTTP/1.1 308 Moved\r\n{links}\r\nContent-Length: 0\r\n\r\n".encode()
 
     url = f"http://127.0.0.1:{{}}/v1?key={KEY}"

@@ -118,15 +118,46 @@ async def test_each_piece_of_both_bodies_is_passed_on_as_it_comes(rt):
         assert await reader.readuntil(b"0\r\n\r\n") == chunk(b"data: 2\n\n") + chunk(b"")
 
 
-async def test_bodies_pass_unchanged_on_one_connection(rt):
+async def test_bodies_pass_unchanged(rt):
     body = gzip.compress(os.urandom(3_000_000))
     fields = ("Content-Encoding: gzip", f"Content-Length: {len(body)}")
     head = "\r\n".join(["HTTP/1.1 200 Fine", *fields, "", ""]).encode()
     async with reaching(rt, origin := Origin(lambda seen: head + seen.body)) as endpoint:
         put = request("PUT /a%2Fb?c=%20+&d", *fields, body=body)
         assert await ask(endpoint, put + request("HEAD /") + put) == head + body + head * 2 + body
-    assert origin.connections == 1
+    assert origin.connections == 2  # Only the request with no body is followed by another.
     assert [seen.line for seen in origin.seen[:2]] == ["PUT /a%2Fb?c=%20+&d", "HEAD /"]
+
+
+async def test_an_answer_streams_while_the_request_does(rt):
+    async def echo(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 3\r\n\r\n")
+        for _ in range(3):
+            writer.write(await reader.readexactly(1))
+
+    async with reaching(rt, echo) as endpoint, connected(endpoint) as (reader, writer):
+        writer.write(request("POST /", "Content-Length: 3"))
+        await reader.readuntil(b"\r\n\r\n")
+        for byte in (b"a", b"b", b"c"):
+            writer.write(byte)
+            assert await reader.readexactly(1) == byte
+
+
+async def test_a_refusal_arrives_although_the_origin_reads_no_body(rt):
+    answered = asyncio.Event()
+
+    async def refusing(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 413 Too large\r\nContent-Length: 0\r\n\r\n")
+        await answered.wait()
+
+    async with reaching(rt, refusing) as endpoint:
+        upload = request("PUT /", "Content-Length: 40000000", body=bytes(40_000_000))
+        try:
+            assert (await ask(endpoint, upload)).startswith(b"HTTP/1.1 413 ")
+        finally:
+            answered.set()
 
 
 async def test_an_old_client_and_an_old_server(rt):

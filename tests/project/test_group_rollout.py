@@ -17,7 +17,7 @@ from ..support.waiting import allowing_for_load
 EXAMPLE = ROOT / "examples/group_rollout.py"
 REWARDS = {
     **dict.fromkeys(["fixes-both", "uses-the-library", "exits-its-shell", "hangs-once"], 1.0),
-    **dict.fromkeys(["fixes-one", "breaks-it", "edits-the-tests", "gives-up"], 0.0),
+    **dict.fromkeys(["fixes-one", "fakes-a-pass", "edits-the-tests", "gives-up"], 0.0),
 }
 
 
@@ -48,14 +48,25 @@ def test_only_real_fixes_are_rewarded_and_the_transcript_tells_why(spec, tmp_pat
 @pytest.mark.docker
 async def test_a_lost_sandbox_is_tried_again_and_an_agents_own_fault_is_scored(engine):
     example, transcript = runpy.run_path(str(EXAMPLE)), io.StringIO()
-    example["AGENTS"]["fills-the-disk"] = ["head -c 2000000 /dev/zero > large"]
+    faults = {
+        "fills-the-disk": ["head -c 2000000 /dev/zero > large"],
+        "replaces-its-folder": ["cd /; rm -r /app; touch /app"],
+        "removes-its-shell": ["rm /bin/bash /bin/sh; exit", ":"],
+    }
+    example["AGENTS"].update(faults)
     async with ar.create(DOCKER, network="none") as base:
         await example["write_files"](base, example["REPOSITORY"])
-        lost, sound = await base.fork(2)
+        lost, *sound = await base.fork(4)
         engine.api.kill(lost.id)
         assert await example["attempt"](base, lost, "fixes-both", transcript, 60) == 1.0
-        assert await example["attempt"](base, sound, "fills-the-disk", transcript, 60) == 0.0
+        for rt, name in zip(sound, faults, strict=True):
+            assert await example["attempt"](base, rt, name, transcript, 60) == 0.0
     lines = [*map(json.loads, transcript.getvalue().splitlines())]
-    assert [line["reward"] for line in lines if "reward" in line] == [1.0, 0.0]
+    assert [line["reward"] for line in lines if "reward" in line] == [1.0, 0.0, 0.0, 0.0]
     worked_in = {line["sandbox"] for line in lines if line.get("kind") == "session"}
-    assert len(worked_in - {lost.name, sound.name}) == 1
+    assert len(worked_in - {rt.name for rt in (lost, *sound)}) == 1
+
+
+def test_a_diff_marks_a_missing_newline():
+    diff = runpy.run_path(str(EXAMPLE))["diff"]({}, {"a": b"\xe9", "b": b"x\n"})
+    assert "+\ufffd\n\\ No newline at end of file\n--- a/b\n" in diff

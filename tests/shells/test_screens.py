@@ -12,7 +12,7 @@ import anyruntime as ar
 
 from ..support.guestless import GuestlessConfig, GuestlessRuntime
 from ..support.specs import on_channel_backends, on_containers
-from ..support.waiting import have_ended
+from ..support.waiting import have_ended, until
 
 RAW = """
 import os, sys, tty
@@ -33,6 +33,41 @@ async def rt():
 
 def python(program):
     return [sys.executable, "-I", "-c", program]
+
+
+async def test_the_screen_is_final_once_there_is_an_exit_code(rt):
+    async with await rt.terminal(["seq", "30000"]) as terminal:
+        await until(lambda: terminal.returncode is not None)
+        assert (await terminal.screen()).endswith("29999\n30000")
+
+
+async def test_a_prompt_of_a_program_that_has_closed_the_terminal(rt):
+    program = "import getpass, time; time.sleep(0.1); getpass.getpass()"
+    argv = ["sh", "-c", 'exec "$@" </dev/null >/dev/null 2>&1', "sh", *python(program)]
+    async with await rt.terminal(argv) as terminal:
+        await terminal.wait_for("Password:")
+        await terminal.send("secret\n")
+        assert await terminal.wait() == 0
+
+
+async def test_the_harnesss_own_kind_of_terminal_does_not_matter(monkeypatch):
+    monkeypatch.setenv("TERM", "dumb")
+    async with ar.create("subprocess") as rt, await rt.terminal(["printenv", "TERM"]) as terminal:
+        assert await terminal.wait_for(r"\w+") == "xterm"
+
+
+@pytest.mark.parametrize(
+    ("after", "shown"),
+    [
+        (r"\tab", "0123456789\nab"),
+        (r"\033[AX", "012345678X"),
+        (r"\033[BX", f"0123456789\n{'X':>10}"),
+    ],
+)
+async def test_what_follows_a_full_row(rt, after, shown):
+    async with await rt.terminal(["printf", f"0123456789{after}"], columns=10) as terminal:
+        await terminal.wait()
+        assert await terminal.screen() == shown
 
 
 async def test_pdb(rt):

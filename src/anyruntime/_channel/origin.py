@@ -6,6 +6,7 @@ headers of its own.
 
 from __future__ import annotations
 
+import asyncio
 import os
 import socket
 import ssl
@@ -38,6 +39,18 @@ _IDLE_OPTION = getattr(socket, "TCP_KEEPIDLE", None) or getattr(socket, "TCP_KEE
 def _tls_context(*variables: str | None) -> ssl.SSLContext:
     """OpenSSL reads SSL_CERT_FILE and SSL_CERT_DIR itself. Their values are the cache's key."""
     return ssl.create_default_context()
+
+
+class _BodyLeftToUs(httpx.AsyncByteStream):
+    """httpcore sends a whole body before it reads, unless a write fails. So we feign that."""
+
+    def __init__(self) -> None:
+        self.is_due = asyncio.Event()
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        yield b""
+        self.is_due.set()
+        raise httpcore.WriteError
 
 
 class Origin:
@@ -73,13 +86,27 @@ class OriginConnection:
     def __init__(self, transport: httpx.AsyncHTTPTransport, is_read_by_proxy: bool) -> None:
         self._transport, self._is_read_by_proxy = transport, is_read_by_proxy
         self._stream: httpcore.AsyncNetworkStream | None = None
+        self._body = _BodyLeftToUs()
+
+    async def send_body(self, pieces: AsyncIterator[bytes], is_chunked: bool) -> None:
+        """Call this beside `send`, since an origin may answer before it has read the whole body."""
+        await self._body.is_due.wait()
+        assert self._stream
+        with suppress(httpcore.NetworkError, ssl.SSLError):  # Its answer may still say why.
+            async for data in pieces:
+                await self._stream.write(
+                    b"%x\r\n%b\r\n" % (len(data), data) if is_chunked else data
+                )
+            await self._stream.write(b"0\r\n\r\n" * is_chunked)
 
     @asynccontextmanager
-    async def send(
-        self, head: Outgoing, body: httpx.AsyncByteStream
-    ) -> AsyncIterator[httpx.Response]:
-        """Yield the response before its body is read. Raises NotForwarded."""
+    async def send(self, head: Outgoing) -> AsyncIterator[httpx.Response]:
+        """Yield the response before its body is read. Raises NotForwarded.
+
+        A request that has a body must be the connection's last.
+        """
         extensions = {"timeout": _TIMEOUTS, "trace": self._trace}
+        body = self._body if head.has_body else httpx.ByteStream(b"")
         request = httpx.Request(
             head.method, head.url, headers=head.headers, stream=body, extensions=extensions
         )
@@ -102,6 +129,8 @@ class OriginConnection:
                 dialled = stream.get_extra_info("socket")
                 dialled.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
                 dialled.setsockopt(socket.IPPROTO_TCP, _IDLE_OPTION, _PROBE_AFTER)
+        elif event.endswith(".start_tls.complete"):
+            self._stream = details["return_value"]
         # httpcore logs these next, and an answer's head or an error may quote the request.
         if not event.endswith(".started"):
             details.clear()

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 
 import h11
 import httpx
 
+from .._core.tasks import as_tasks
 from .admission import Clients, OutboundSlots
 from .origin import Origin, OriginConnection, UpgradedSocket
 from .peer import MAX_HEAD, Peer
@@ -30,19 +31,15 @@ class _ClientLeft(Exception):
     """It is no OSError, which would pass for the origin's."""
 
 
-class _RequestBody(httpx.AsyncByteStream):
-    def __init__(self, client: Peer) -> None:
-        self._client = client
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        try:
-            if self._client.http.they_are_waiting_for_100_continue:
-                go_on = h11.InformationalResponse(status_code=100, reason=b"Continue", headers=[])
-                await self._client.send(go_on)
-            while isinstance(event := await self._client.receive(), h11.Data):
-                yield bytes(event.data)
-        except OSError:
-            raise _ClientLeft from None
+async def _body_of(client: Peer) -> AsyncGenerator[bytes]:
+    try:
+        if client.http.they_are_waiting_for_100_continue:
+            go_on = h11.InformationalResponse(status_code=100, reason=b"Continue", headers=[])
+            await client.send(go_on)
+        while isinstance(event := await client.receive(), h11.Data):
+            yield bytes(event.data)
+    except OSError:
+        raise _ClientLeft from None
 
 
 class ReverseProxy:
@@ -97,7 +94,26 @@ class ReverseProxy:
         self, client: Peer, socket: GuestSocket, server: OriginConnection, head: Outgoing
     ) -> bool:
         """Returns whether `server` may carry another request."""
-        async with server.send(head, _RequestBody(client)) as response:
+        if not head.has_body:
+            await client.receive()  # It is the request's end.
+            return await self._answer(client, socket, server, head)
+        async with (
+            aclosing(_body_of(client)) as body,
+            as_tasks(server.send_body(body, head.is_chunked)) as (sending,),
+            as_tasks(self._answer(client, socket, server, head)) as (answering,),
+        ):
+            await asyncio.wait([sending, answering], return_when=asyncio.FIRST_COMPLETED)
+            if not answering.done():
+                sending.result()
+            await answering
+        # A server that ignores a body reads it as a request, which could swallow the next one's
+        # head and quote it, key and all.
+        return False
+
+    async def _answer(
+        self, client: Peer, socket: GuestSocket, server: OriginConnection, head: Outgoing
+    ) -> bool:
+        async with server.send(head) as response:
             await client.send(answer := incoming(response, self._origin.to))
             if isinstance(answer, h11.InformationalResponse):
                 upgraded = UpgradedSocket(response)
@@ -107,10 +123,7 @@ class ReverseProxy:
             async for data in response.aiter_raw():
                 await client.send(h11.Data(data))
             await client.send(h11.EndOfMessage())
-        # A server that ignores a body reads it as a request, which could swallow the next one's
-        # head and quote it. So only a body that was surely wanted may be followed by another.
-        was_wanted = head.method in ("POST", "PUT", "PATCH") and response.is_success
-        return was_wanted or not head.has_body
+        return True
 
     def _note(self, failure: NotForwarded) -> None:
         """Each cause is logged once, as the sandbox decides how often it happens."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from urllib.parse import unquote_plus
+from urllib.parse import unquote, unquote_plus
 
 import h11
 import httpx
@@ -32,7 +32,6 @@ _ROUTING = {
     b"x-rewrite-url",
 }
 _WEBSOCKET = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
-_HOLD_A_URL = {b"location", b"content-location", b"link"}
 _QUERY = re.compile(r"\?([^#>\s]*)")
 
 
@@ -52,6 +51,7 @@ class Outgoing:
     url: httpx.URL = field(repr=False)
     headers: Headers = field(repr=False)
     has_body: bool
+    is_chunked: bool
 
 
 def outgoing(head: h11.Request, to: UrlRequest) -> Outgoing:
@@ -71,7 +71,8 @@ def outgoing(head: h11.Request, to: UrlRequest) -> Outgoing:
     offers = _tokens(value for name, value in head.headers if name == b"upgrade")
     if b"websocket" in offers and head.method == b"GET" and not has_body:
         headers += _WEBSOCKET
-    return Outgoing(head.method.decode().upper(), url, headers, has_body)
+    is_chunked = any(name == b"transfer-encoding" for name, _ in framing)
+    return Outgoing(head.method.decode().upper(), url, headers, has_body, is_chunked)
 
 
 def _url(target: str, to: UrlRequest) -> httpx.URL:
@@ -93,10 +94,10 @@ def _url(target: str, to: UrlRequest) -> httpx.URL:
 
 def incoming(response: httpx.Response, to: UrlRequest) -> h11.Response | h11.InformationalResponse:
     """The head of a response, as it goes to the sandbox."""
-    headers = [
-        (name, _without_query(value, to) if name.lower() in _HOLD_A_URL else value)
-        for name, value in _end_to_end(response.headers.raw, {b"alt-svc"})
-    ]
+    headers = _end_to_end(response.headers.raw, {b"alt-svc"})
+    if to.query:
+        cleaned = ((name, _without_query(value, to)) for name, value in headers)
+        headers = [(name, value) for name, value in cleaned if not _holds_query(value, to)]
     status, reason = response.status_code, response.extensions["reason_phrase"]
     if status == httpx.codes.SWITCHING_PROTOCOLS:
         headers += _WEBSOCKET
@@ -113,7 +114,19 @@ def _without_query(value: bytes, to: UrlRequest) -> bytes:
         kept = "&".join(_other_parameters(query[1], to))
         return kept and f"?{kept}"
 
-    return _QUERY.sub(others, value.decode("latin-1")).encode("latin-1") if to.query else value
+    if not _holds_query(value, to):
+        return value
+    return _QUERY.sub(others, value.decode("latin-1")).encode("latin-1")
+
+
+def _holds_query(value: bytes, to: UrlRequest) -> bool:
+    """A redirect to a login page may hold it encoded once more, inside a parameter."""
+
+    def decoded(text: str) -> str:
+        return unquote(unquote(unquote(text))).replace("+", " ")
+
+    text = decoded(value.decode("latin-1"))
+    return any(decoded(each) in text for each in to.query.split("&") if each)
 
 
 def _other_parameters(query: str, to: UrlRequest) -> list[str]:

@@ -520,7 +520,8 @@ class Runtime(FileCalls):
         request = replace(
             self._command(argv, None, None, None), pty=True, _terminal_size=(rows, columns)
         )
-        process = await self._spawn_logged(request)
+        # The screen is an xterm's, whatever the harness's own terminal is.
+        process = await self._spawn_logged(replace(request, env={"TERM": "xterm", **request.env}))
         if not self._has_guest:
             async with on_failure(process.__aexit__):
                 await process.resize(rows, columns)

@@ -51,8 +51,8 @@ class Terminal:
 
     @property
     def returncode(self) -> int | None:
-        """The program's exit code, or None while it runs."""
-        return self._process.returncode
+        """The program's exit code, or None until it has exited and all of its output is drawn."""
+        return self._process.returncode if self._reading.done() else None
 
     async def send(self, text: str) -> None:
         """Type text as it is. A newline enters a line. Raises SessionEnded after the program."""
@@ -191,7 +191,7 @@ class Terminal:
             raise self._ended(consequence)
 
     def _ended(self, consequence: str) -> SessionEnded:
-        code = self.returncode
+        code = self._process.returncode
         how = "has let go of it" if code is None else f"exited with code {code}"
         what = "The terminal was closed" if self._is_closed else f"The terminal's program {how}"
         return SessionEnded(

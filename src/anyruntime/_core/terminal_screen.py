@@ -185,10 +185,12 @@ class Screen(pyte.Screen):
     def cursor_up(self, count: int | None = None) -> None:
         top = self.margins.top if self.cursor.y >= self.margins.top else 0
         self.cursor.y = max(self.cursor.y - (count or 1), top)
+        self.ensure_hbounds()  # After a full row, it was waiting beyond the edge to wrap.
 
     def cursor_down(self, count: int | None = None) -> None:
         bottom = self.margins.bottom if self.cursor.y <= self.margins.bottom else self.lines - 1
         self.cursor.y = min(self.cursor.y + (count or 1), bottom)
+        self.ensure_hbounds()
 
     def next_line(self) -> None:
         self.index()
@@ -197,6 +199,8 @@ class Screen(pyte.Screen):
     def tab_by(self, count: int) -> None:
         """Go forward by this many tab stops, or back if it is negative."""
         x, last = self.cursor.x, self.columns - 1
+        if count > 0 and x > last:  # The next character still wraps.
+            return
         stops = sorted(stop for stop in self.tabstops if (stop - x) * count > 0 and stop < last)
         stops = [*stops, last] if count > 0 else [*reversed(stops), 0]
         self.cursor.x = stops[min(abs(count), len(stops)) - 1]

@@ -54,6 +54,13 @@ class UrlRequest:
 def url_request(url: str, headers: Mapping[str, str] | None) -> UrlRequest:
     check_type(url, str, "url", _ADVICE)
     parts, host, port = _split(url.strip())
+    # A slash in a password ends the host early, and leaves the rest of the password in the path.
+    is_cut_login = "@" in parts.path and parts.port and "@" not in parts.netloc
+    if parts.path.startswith("//") or is_cut_login:
+        raise ConfigError(
+            "url's path begins with //, or has an @ that may end a login. Percent-encode that @, "
+            "or the punctuation in the login."
+        )
     fields = _check_headers({} if headers is None else headers)
     if parts.username or parts.password:
         from base64 import b64encode

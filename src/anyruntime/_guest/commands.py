@@ -24,6 +24,7 @@ _EXHAUSTED = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 class Command(Call):
     _grace: Grace | None = None
     _exit_code: int | None = None
+    _held_terminal: int | None = None
 
     def begin(self, request: Message) -> None:
         self._inputs: dict[int, InputPipe] = {}
@@ -119,6 +120,13 @@ class Command(Call):
         terminal = TerminalInput(loop, wire, self.stream, STDIN, ours)
         self._inputs[STDIN] = self.sandbox.terminals[self.stream] = terminal
         outputs[STDOUT] = os.dup(ours)
+        # A program may close its end, and open /dev/tty later to ask for a password.
+        self._held_terminal = os.dup(its)
+
+    def _let_go_of_terminal(self) -> None:
+        if self._held_terminal is not None:
+            os.close(self._held_terminal)
+            self._held_terminal = None
 
     def _report_as_shell_would(self, request: Message, code: int, substream: int) -> None:
         missing = code in (errno.ENOENT, errno.ENOTDIR)
@@ -150,6 +158,7 @@ class Command(Call):
         self.sandbox.loop.clear_timer(self)
         self.sandbox.children.leaders.pop(self.stream, None)
         self.sandbox.children.killed.discard(self.stream)
+        self._let_go_of_terminal()
         self.sandbox.graces.pop(self.stream, None)
         self.sandbox.terminals.pop(self.stream, None)
         if self.stream in self.sandbox.shells:
@@ -185,6 +194,7 @@ class Command(Call):
         if self._grace:  # A shell dies of SIGINT at once, while its child still has much to say.
             del sandbox.children.leaders[self.stream]
             return
+        self._let_go_of_terminal()
         for pipe in self._outputs.values():
             pipe.command_exited()
         was_killed = exit_code == KILLED and self.stream not in sandbox.children.killed

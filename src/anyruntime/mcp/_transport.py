@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +16,7 @@ from mcp.types import jsonrpc_message_adapter
 
 from .._core.errors import ConfigError, SandboxError, printable
 from .._core.process import split_lines
+from .._core.tasks import as_tasks
 from ._process import ServerProcess
 
 Streams = tuple[
@@ -25,7 +27,28 @@ LONGEST_MESSAGE = 64 * 1024 * 1024
 # It is answered only when the subscription ends.
 _OPEN_ENDED = ("subscriptions/listen",)
 _CANCELLED = "notifications/cancelled"
+# The answers to requests that an ended server has left open are on their way for this long.
+_WAIT_FOR_FAILURES = 0.05
 _CLIENT_LEFT = (anyio.BrokenResourceError, anyio.ClosedResourceError)
+_by_stream: dict[int, Transport] = {}
+
+
+async def receive(
+    read: MemoryObjectReceiveStream[SessionMessage | Exception],
+) -> SessionMessage | Exception:
+    """Like `read.receive()`, but raise the error that has ended the server once all is read.
+
+    The stream itself stays open, so that a later request can still be answered with that error.
+    """
+    if (transport := _by_stream.get(id(read))) is None:
+        return await read.receive()
+    async with as_tasks(read.receive()) as (receiving,), as_tasks(transport.is_over.wait()) as over:
+        await asyncio.wait([receiving, *over], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([receiving], timeout=_WAIT_FOR_FAILURES)
+        if receiving.done():
+            return receiving.result()
+    assert transport._ended
+    raise copy.copy(transport._ended)
 
 
 class Transport:
@@ -38,6 +61,7 @@ class Transport:
         self._to_server: asyncio.Queue[bytes] = asyncio.Queue()
         self._waiting: dict[types.RequestId, asyncio.TimerHandle | None] = {}
         self._ended: SandboxError | None = None
+        self.is_over = asyncio.Event()
         self.reported: SandboxError | None = None
         """The error that ended the server, once a request has failed because of it."""
 
@@ -46,9 +70,11 @@ class Transport:
         for work in (self._receive(), self._accept(), self._send()):
             self._server.tasks.start(work)
         with self._to_client, self._read, self._write, self._from_client:
+            _by_stream[id(self._read)] = self
             try:
                 yield self._read, self._write
             finally:
+                del _by_stream[id(self._read)]
                 for request in list(self._waiting):
                     self._forget(request)
 
@@ -63,6 +89,7 @@ class Transport:
             self._ended = server.failure("sent a message of more than 64 MiB")
         for request in list(self._waiting):
             self._fail_as_ended(request)
+        self.is_over.set()
 
     async def _deliver(self, line: bytes) -> None:
         try:  # Unlike pydantic's parser, this one takes half of a surrogate pair.

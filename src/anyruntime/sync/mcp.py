@@ -13,7 +13,7 @@ from .._core.errors import WrongType
 from .._core.forks import import_between_forks
 from ..mcp import Installed
 from ._functions import blocking_block, blocking_function, entered, unwrapped
-from ._runtime import Runtime, _blocking_chunks
+from ._runtime import Runtime
 from ._wrapper import Wrapper, call
 
 __all__ = ["ClientSession", "Installed", "Server", "install", "serve", "stdio"]
@@ -34,11 +34,11 @@ class Server(Wrapper[_mcp.Server]):
 
 class _ReadStream(Wrapper[Any]):
     def receive(self) -> Any:
-        """Wait for the server's next `SessionMessage`."""
-        return call(self._inner.receive())
+        """Wait for the server's next `SessionMessage`. Raises the error that has ended it."""
+        return call(import_between_forks("anyruntime.mcp._transport").receive(self._inner))
 
     def __iter__(self) -> Iterator[Any]:
-        return _blocking_chunks(self._inner)
+        return iter(self.receive, None)
 
 
 class _WriteStream(Wrapper[Any]):
@@ -68,7 +68,7 @@ class ClientSession(Wrapper[Any]):
         if name.startswith("_"):
             raise AttributeError(name)
         member = getattr(self._inner, name)
-        if not inspect.iscoroutinefunction(member):
+        if not inspect.iscoroutinefunction(inspect.unwrap(member)):
             return member
         return functools.wraps(member)(lambda *args, **kwargs: call(member(*args, **kwargs)))
 
