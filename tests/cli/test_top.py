@@ -13,6 +13,7 @@ import pytest
 
 import anyruntime as ar
 from anyruntime._cli.monitor import Monitor
+from anyruntime._engine.client import Engine, EngineError
 
 from ..support.backends import PlainRuntime, register
 from ..support.reconnecting import LONG, as_owner, left_running, listed, on_reconnecting_backends
@@ -39,10 +40,12 @@ def ordinary_terminal(monkeypatch):
 def by_visit(monkeypatch):
     """The engine has no figures, as a rootless one on cgroup v1 has none."""
 
-    async def nothing(*_, **__):
-        return ar.Usage()
+    async def get(engine, path, *args, real=Engine.get, **options):
+        if path.endswith("/stats"):
+            raise EngineError(500, "it has no cgroup")
+        return await real(engine, path, *args, **options)
 
-    monkeypatch.setattr("anyruntime._engine.runtime.usage_of_containers", nothing)
+    monkeypatch.setattr(Engine, "get", get)
 
 
 def arguments(config):

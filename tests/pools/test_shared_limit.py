@@ -93,6 +93,27 @@ async def test_a_caller_evicts_one_spare_of_the_pool_that_was_used_longest_ago(s
     assert site.most_existing == 4
 
 
+async def test_a_caller_who_will_not_wait_evicts_nothing(site):
+    limit = PoolLimit(max_live=1)
+    async with pools(limit, 1) as [full]:
+        await full.warm()
+        async with ar.Pool("plain", size=0, limit=limit) as empty:
+            with pytest.raises(ar.PoolTimeout):
+                await borrow(empty, 0)
+        assert await borrow(full, 0) == site.made[0]
+
+
+async def test_a_pool_refills_after_its_program_has_cancelled_all_tasks(site):
+    async with ar.create("plain"):
+        await asyncio.sleep(0)
+        for task in asyncio.all_tasks() - {asyncio.current_task()}:
+            task.cancel()
+        async with ar.Pool("plain", size=2) as pool:
+            await pool.warm()
+            await borrow(pool)
+            await until(lambda: pool.ready == 2 and len(site.made) == 4, 20)
+
+
 async def test_no_spare_is_evicted_while_room_is_on_its_way(site):
     limit = PoolLimit(max_live=2)
     async with ar.Pool("plain", limit=limit) as idle, ar.Pool("plain", size=0, limit=limit) as busy:

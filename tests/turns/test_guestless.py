@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -65,6 +66,20 @@ async def test_the_file_calls_work_with_busybox_too(monkeypatch):
         for check in NEWER:
             if check._body.__module__ == _checks.entries.__name__ and check.name not in REFUSED:
                 assert await check._run_in(rt) is None
+
+
+async def test_merged_output_needs_no_spawn(monkeypatch):
+    class RunOnly(WithFiles):
+        async def _run(self, request):
+            done = subprocess.run(request.argv, capture_output=True)
+            return ar.Result(done.returncode, done.stdout, done.stderr)
+
+        async def _spawn(self, request):
+            raise ar.Unsupported("It has no live processes.")
+
+    register(monkeypatch, RunOnly)
+    async with ar.create("plain") as rt:
+        assert (await rt.shell("echo a >&2; echo b", merge_stderr=True)).stdout == "a\nb\n"
 
 
 async def test_entries_that_come_and_go_do_not_fail_a_listing(monkeypatch):

@@ -56,15 +56,19 @@ _BY_WORDS = {os.strerror(number): number for number in errno.errorcode}
 
 
 async def run(
-    backend: str, spawn: Callable[[CommandRequest], Awaitable[Process]], request: CommandRequest
+    backend: str,
+    own_run: Callable[[CommandRequest], Awaitable[Result]],
+    spawn: Callable[[CommandRequest], Awaitable[Process]],
+    request: CommandRequest,
 ) -> Result:
     """Run a command with options that the backend's own `_run` knows nothing of."""
     if request._grace:
         raise needs_guest(backend, "timeout_grace", "Leave it out")
-    wrapper = ("sh", "-c", 'exec "$@" 2>&1', "sh") if request._merges_stderr else ()
-    return await run_to_completion(
-        await spawn(replace(request, argv=wrapper + request.argv)), request
-    )
+    if request._merges_stderr:
+        request = replace(request, argv=("sh", "-c", 'exec "$@" 2>&1', "sh", *request.argv))
+    if request._on_output is None:
+        return await own_run(request)
+    return await run_to_completion(await spawn(request), request)
 
 
 @dataclass(frozen=True)

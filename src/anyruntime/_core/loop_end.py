@@ -96,7 +96,8 @@ class _Standby:
         try:
             await self._dismissed
         except asyncio.CancelledError:
-            _cancelled.add(self.loop)
+            if _standbys.get(self.loop) is self:  # Otherwise the program has gone on since.
+                _cancelled.add(self.loop)
             await gather_all(
                 asyncio.create_task(each._on_loop_end(), context=each._context)
                 for each in list(self.entries)

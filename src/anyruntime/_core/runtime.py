@@ -590,7 +590,7 @@ class Runtime(FileCalls):
     ) -> Result:
         request, run = await self._placed(request), self._twin._run
         if not self._has_guest and (request._merges_stderr or request._grace or on_output):
-            run = functools.partial(guestless.run, self.config.type, self._twin._spawn)
+            run = functools.partial(guestless.run, self.config.type, run, self._twin._spawn)
         work = run(request) if on_output is None else LiveOutput(on_output).during(run, request)
         return checked(await events.command(self, "run", request, work), request, check)
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from .._core.tasks import gather_or_cancel
 from .._core.usage import Usage
-from .client import Engine
+from .client import Engine, EngineError
 
 
 async def usage_of_containers(engine: Engine, ids: Iterable[str], guests: int) -> Usage:
     """Add up those that run. The engine counts each thread as a process, and our `guests` too."""
-    requests = (engine.get(f"/containers/{id}/stats", stream=0, **{"one-shot": 1}) for id in ids)
+    requests = (_stats(engine, id) for id in ids)
     running = [
         stats
         for stats in await gather_or_cancel(requests)
@@ -24,10 +24,22 @@ async def usage_of_containers(engine: Engine, ids: Iterable[str], guests: int) -
     return Usage(
         cpu_seconds=sum(_figure(s, "cpu_stats", "cpu_usage", "total_usage") for s in running) / 1e9,
         memory_bytes=sum(map(_memory, running)),
-        peak_memory_bytes=(len(running) == 1 and _figure(running[0], "memory_stats", "max_usage"))
-        or None,
+        peak_memory_bytes=_peak(running[0]) if len(running) == 1 else None,
         processes=max(0, tasks - guests) if tasks else None,
     )
+
+
+async def _stats(engine: Engine, container: str) -> object:
+    try:
+        return await engine.get(f"/containers/{container}/stats", stream=0, **{"one-shot": 1})
+    except EngineError:  # Podman says this where it has no cgroup to read.
+        return None
+
+
+def _peak(stats: object) -> int | None:
+    """Only cgroup v1 has it, and some versions of Podman give the limit in its place."""
+    peak = _figure(stats, "memory_stats", "max_usage")
+    return peak if peak not in (0, _figure(stats, "memory_stats", "limit")) else None
 
 
 def _memory(stats: object) -> int:

@@ -109,6 +109,8 @@ class Pool:
         self._scheduler: Scheduler | None = None
         self._callers: OrderedDict[asyncio.Future[_Slot], int] = OrderedDict()
         self._warm_waiters: set[asyncio.Future[None]] = set()
+        self._polls = 0
+        """The number of callers who have a timeout of 0."""
         self._failures = 0
         self._timer: asyncio.TimerHandle | None = None
         self._is_paused = self._is_closed = False
@@ -239,6 +241,7 @@ class Pool:
         limit = max(timeout, _CHECK_GRACE) if timeout is not None and self._spares else timeout
         turn: asyncio.Future[_Slot] = loop.create_future()
         self._callers[turn] = next(_tickets)
+        self._polls += limit == 0
         self._resume()
         assert self._scheduler
         self._scheduler.note_use(self)
@@ -249,7 +252,8 @@ class Pool:
                 turn.result().wake.set()  # It was not used, so it becomes a spare again.
             raise
         finally:
-            if self._callers.pop(turn, None) is not None:
+            self._polls -= limit == 0
+            if self._callers.pop(turn, None) is not None or limit == 0:
                 self._balance()
         if not turn.done():
             raise PoolTimeout(f"No sandbox was ready in {timeout:g} s: {self._why_none_is_ready()}")
@@ -365,6 +369,7 @@ class Pool:
             preparing=int(self._preparing in self._starting),
             unserved=int(min(unserved, self._max_live - live + leaving)),
             startable=min(unserved, due),
+            evicting=min(max(0, unserved - self._polls), due),
         )
         return Report(
             counts,

@@ -33,6 +33,8 @@ class Counts(NamedTuple):
     """The callers for whom no sandbox is on its way, as far as their pool's `max_live` has room."""
     startable: int = 0
     """Those of `unserved` for whom their pool would start a sandbox now."""
+    evicting: int = 0
+    """Those of `startable` who will wait for room. One with a timeout of 0 would be gone."""
 
 
 class Report(NamedTuple):
@@ -124,7 +126,7 @@ class Scheduler:
             while pool := self._next_to_start():
                 pool._start_one()
                 self._read(pool)
-            while self._evictable and self._room_soon < min(self.total.startable, self._starts):
+            while self._evictable and self._room_soon < min(self.total.evicting, self._starts):
                 pool = next(iter(self._evictable))
                 pool._evict_one()
                 self._read(pool)

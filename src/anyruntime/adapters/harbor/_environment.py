@@ -364,6 +364,9 @@ async def _kind(runtime: ar.Runtime, path: str, user: str | int | None) -> str |
         return (await runtime.stat(literal(path), user=user, follow_symlinks=True)).kind
     except OSError:
         return None
+    except ar.Unsupported:  # With no guest, `stat` takes a program that the image may lack.
+        script = '[ -d "$1" ] && echo dir || { [ -f "$1" ] && echo file; }'
+        return (await runtime.run(["sh", "-c", script, "sh", path], user=user)).stdout.strip()
 
 
 def _gigabytes(megabytes: int | None) -> float | None:

@@ -40,6 +40,8 @@ class Environment:
         self.config = config_class(**kwargs)
         self.runtime = runtime_for(self.config, instance_id).start()
         self.config.cwd = self.runtime.workdir
+        if self.runtime.config.type == "podman" and "executable" not in kwargs:
+            self.config.executable = "podman"  # The ProgramBench runner copies files with it.
         has_guest = issubclass(ar.backend_class(self.runtime.config.type), ar.ChannelRuntime)
         if not has_guest and "timeout_grace" not in self.config.model_fields_set:
             self.config.timeout_grace = None  # Only a guest can interrupt a command.
@@ -82,6 +84,8 @@ class Environment:
         except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
             return _failure(error, f"The working directory cannot be entered: {error}")
         output = {"output": result.text(), "returncode": result.exit_code, "exception_info": ""}
+        if result.out_of_memory:
+            output["exception_info"] = "A process of the command was killed for lack of memory."
         first_line, _, submission = result.stdout.lstrip().partition("\n")
         if not result.ok or first_line.strip() != _SUBMIT:
             return output
@@ -120,7 +124,7 @@ class Environment:
     def _uname(self) -> dict[str, str]:
         """The stock prompts describe the system by these, and advise BSD's `sed` on a Mac."""
         script = "; ".join(f'echo "$(uname {flag})"' for flag in _UNAME.values())
-        result = self.runtime.shell(script, timeout=self.config.timeout, max_output=4096)
+        result = self.runtime.shell(script, timeout=max(self.config.timeout, 30), max_output=4096)
         values = dict(zip(_UNAME, result.stdout.splitlines(), strict=False))
         return {field: values.get(field, "") for field in (*_UNAME, "processor")}
 

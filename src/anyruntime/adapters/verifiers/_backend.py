@@ -6,6 +6,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 from typing import Any, ClassVar, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -207,10 +208,12 @@ class Backend(RuntimeBackend):
 
     async def read(self, runtime: Runtime, path: str, max_bytes: int | None = None) -> bytes:
         async with self._sandbox(f"read {path!r}") as sandbox:
-            # verifiers wants the beginning, and reports the excess itself.
-            return await sandbox.read_bytes(
-                literal(path), user=runtime.user, length=max_bytes, max_bytes=max_bytes
+            read = partial(
+                sandbox.read_bytes, literal(path), user=runtime.user, max_bytes=max_bytes
             )
+            with suppress(ar.FileTooLarge):  # Only a whole read goes through a backend's `_read`.
+                return await read()
+            return await read(length=max_bytes)  # verifiers reports the excess itself.
 
     async def write(self, runtime: Runtime, path: str, data: bytes) -> None:
         async with self._sandbox(f"write {path!r}") as sandbox:
