@@ -39,12 +39,11 @@ def _open(
         "inputs": inputs,
         "announce": announce,
         "pty": request.pty,
-        "is_service": is_service,
-        "is_session": request.is_session,
     }
     if request._merges_stderr or request._grace:
         message |= {"merges": request._merges_stderr, "grace": request._grace}
     if announce:
+        message |= {"is_service": is_service, "is_session": request.is_session}
         message |= {"size": request._terminal_size, "keeps_notes": request._keeps_notes}
     return channel.open(message, receivers, is_activity=not is_service)
 

@@ -59,12 +59,17 @@ def check_argv(argv: Sequence[StrPath]) -> tuple[str, ...]:
             f"argv must be a list such as ['ls', '-l'], not {type(argv).__name__}. "
             "To run a command line, use shell()."
         )
-    words = tuple(os.fspath(word) if isinstance(word, os.PathLike) else word for word in argv)
+    words = tuple([word if isinstance(word, str) else _as_text(word) for word in argv])
     for index, word in enumerate(words):
-        encoded(word, f"argv[{index}]")
+        if not (isinstance(word, str) and word.isascii()) or "\0" in word:
+            encoded(word, f"argv[{index}]")
     if not words or not words[0]:
         raise ConfigError("argv names no program. Pass a list such as ['ls', '-l'].")
     return words
+
+
+def _as_text(word: StrPath) -> str:
+    return os.fspath(word) if isinstance(word, os.PathLike) else word
 
 
 def check_shell(shell: str | Sequence[str]) -> tuple[str, ...]:
@@ -99,7 +104,11 @@ def check_env(env: Mapping[str, str] | None) -> dict[str, str]:
 
 
 def check_command_size(argv: Sequence[str], env: Mapping[str, str]) -> None:
-    words = (*argv, *(f"{name}={value}" for name, value in env.items()))
+    words = [*argv, *map("=".join, env.items())]
+    if (
+        4 * sum(map(len, words)) + 9 * len(words)
+    ) < _MAX_ARGUMENT_BYTES:  # It fits in any encoding.
+        return
     sizes = [len(word.encode(errors="surrogateescape")) for word in words]
     if max(sizes) > _MAX_ARGUMENT_BYTES or sum(sizes) + 9 * len(sizes) > _MAX_COMMAND_BYTES:
         raise command_too_long(argv, env)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeVar, cast
 
-from . import arguments, events, guestless, paths, registry, session_script
+from . import arguments, events, paths, registry, session_script
 from .arguments import MAX_OUTPUT, Data, Seconds, StrPath
 from .arguments import User as User
 from .callbacks import LiveOutput
@@ -50,12 +50,12 @@ from .snapshots import Snapshot
 from .tasks import in_turn, on_failure, uninterrupted
 from .terminal import Terminal, open_terminal
 from .twins import Holds, WeakLink, twin_of
-from .urls import UrlRequest, url_request
 from .usage import Usage
 
 if TYPE_CHECKING:
     from .config import Network, RuntimeConfig
     from .owner import SandboxInfo
+    from .urls import UrlRequest
 
 _LONGEST_SCRIPT_ARGUMENT = 64 * 1024
 
@@ -212,6 +212,8 @@ class Runtime(FileCalls):
         return Job(await self._spawn(request), request)
 
     async def _file_operations(self) -> Operations:
+        from . import guestless
+
         return guestless.ThroughHooks(self.config.type, self._run, self._read)
 
     async def _expose(self, request: PortRequest) -> Endpoint:
@@ -590,6 +592,8 @@ class Runtime(FileCalls):
     ) -> Result:
         request, run = await self._placed(request), self._twin._run
         if not self._has_guest and (request._merges_stderr or request._grace or on_output):
+            from . import guestless
+
             run = functools.partial(guestless.run, self.config.type, run, self._twin._spawn)
         work = run(request) if on_output is None else LiveOutput(on_output).during(run, request)
         return checked(await events.command(self, "run", request, work), request, check)
@@ -625,6 +629,8 @@ class Runtime(FileCalls):
         The harness sets `headers` on each, so the sandbox can use a key that it never holds.
         Requests go to that origin alone, whatever the network policy.
         """
+        from .urls import url_request
+
         self._require(Capability.HOST_ACCESS, "reach_url()")
         request = url_request(url, headers)
         self._lifecycle.check_running()

@@ -24,6 +24,8 @@ class MemoryKills:
         self._fd: int | None = None
         self._explained: set[int] = set()
         self._last_number = 0
+        self._last_text = b""
+        self._last_count: int | None = None
         try:
             self._fd = None if path is None else os.open(path, os.O_RDONLY)
         except OSError:
@@ -35,9 +37,12 @@ class MemoryKills:
 
     def _count(self) -> int | None:
         try:
-            return None if self._fd is None else counter(os.pread(self._fd, 16384, 0), b"oom_kill")
+            text = b"" if self._fd is None else os.pread(self._fd, 16384, 0)
         except OSError:
             return None
+        if text != self._last_text:  # Each command reads it twice, and it hardly ever changes.
+            self._last_text, self._last_count = text, counter(text, b"oom_kill")
+        return self._last_count
 
     def watch(self, is_alone: bool) -> Watch | None:
         """Call this just before a command or a script begins."""
@@ -50,6 +55,8 @@ class MemoryKills:
         count = watch and self._count()
         if watch is None or count is None:
             return None
+        if count == watch[0]:
+            return False
         kills = [kill for kill in range(watch[0], count) if kill not in self._explained]
         was_alone = watch[1] == self._last_number
         if kills and not (was_alone or died_of_sigkill):

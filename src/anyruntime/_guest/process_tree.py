@@ -80,12 +80,15 @@ def with_descendants(roots: Iterable[int], table: Table) -> list[int]:
 
 
 def children_of(pid: int) -> set[int] | None:
-    """Return the children of a process with one thread, or None if the kernel cannot say."""
+    """Return the first few hundred children of a process's main thread, or None if unknown."""
     try:
-        with open(f"/proc/{pid}/task/{pid}/children", "rb", buffering=0) as file:
-            return {*map(int, file.read().split())}
+        fd = os.open(f"/proc/{pid}/task/{pid}/children", os.O_RDONLY)
     except OSError:
         return None
+    try:
+        return {*map(int, os.read(fd, 4096).split())}
+    finally:
+        os.close(fd)
 
 
 def own_descendants(table: Table) -> list[int]:

@@ -152,11 +152,15 @@ class Sandbox:
         if not (children.on_exit or children.may_have_orphans):
             return True
         idle = {children.leaders[key] for key, shell in self.shells.items() if not shell.is_busy}
+        if not idle or len(idle) != len(children.on_exit):
+            return False
+        for key, shell in self.shells.items():  # A shell with no child gets none between scripts.
+            shell.is_childless = (
+                shell.is_childless or process_tree.children_of(children.leaders[key]) == set()
+            )
         return (
-            bool(idle)
-            and len(idle) == len(children.on_exit)
+            all(shell.is_childless for shell in self.shells.values())
             and process_tree.children_of(os.getpid()) == idle
-            and all(process_tree.children_of(pid) == set() for pid in idle)
         )
 
     def identity(self, user: str | None) -> Identity:

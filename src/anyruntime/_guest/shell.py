@@ -36,7 +36,7 @@ class Shell:
         self._loop, self._trees, self._fd = loop, trees, notes_fd
         self._notes = b""
         self._kept = bytearray() if keeps_notes else None
-        self.is_busy = self.was_killed = False
+        self.is_busy = self.is_childless = self.was_killed = False
         self.interrupter: Interrupter | None = None
         self.has_timed_out = False
         self._on_notes: Callable[[bytes], None] = lambda _: None
@@ -51,7 +51,7 @@ class Shell:
         self._leave_script()
         self.interrupter = Interrupter(self._trees, pid, request)
         self._on_notes, self.drop_deadline = on_notes, drop_deadline
-        self.has_timed_out, self.is_busy = False, True
+        self.has_timed_out, self.is_busy, self.is_childless = False, True, False
 
     def read_notes(self) -> None:
         try:
