@@ -144,6 +144,27 @@ async def test_an_answer_streams_while_the_request_does(rt):
             assert await reader.readexactly(1) == byte
 
 
+async def test_a_body_that_is_accepted_early_still_arrives_whole(rt):
+    data, taken = os.urandom(5_000_000), []
+
+    async def accepting(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(OK)
+        taken.append(await reader.readexactly(len(data)))
+
+    async with reaching(rt, accepting) as endpoint:
+        upload = request("PUT /", f"Content-Length: {len(data)}", body=data)
+        assert await ask(endpoint, upload * 2) == OK * 2
+        await until(lambda: len(taken) == 2, 30)
+    assert taken == [data, data]
+
+
+async def test_a_short_query_costs_no_header_that_only_looks_like_it(rt):
+    answer = OK.replace(b"\r\n", b"\r\nX: event-stream\r\nLink: </?per_page=1&page=10>\r\n", 1)
+    async with reaching(rt, Origin(answer), "http://127.0.0.1:{}/?stream&page=1") as endpoint:
+        assert await ask(endpoint, request()) == answer
+
+
 async def test_a_refusal_arrives_although_the_origin_reads_no_body(rt):
     answered = asyncio.Event()
 
@@ -155,7 +176,8 @@ async def test_a_refusal_arrives_although_the_origin_reads_no_body(rt):
     async with reaching(rt, refusing) as endpoint:
         upload = request("PUT /", "Content-Length: 40000000", body=bytes(40_000_000))
         try:
-            assert (await ask(endpoint, upload)).startswith(b"HTTP/1.1 413 ")
+            answer = await ask(endpoint, upload)
+            assert answer.startswith(b"HTTP/1.1 413 ") and b"Connection: close" in answer
         finally:
             answered.set()
 

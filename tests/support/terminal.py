@@ -3,6 +3,7 @@
 import fcntl
 import os
 import select
+import signal
 import struct
 import subprocess
 import sys
@@ -15,7 +16,12 @@ class Terminal:
         self.modes = termios.tcgetattr(self.its)
         self.resize(30, 100)
         command = ["setsid", "--ctty", sys.executable, "-m", "anyruntime", *args]
-        self.cli = subprocess.Popen(command, stdin=self.its, stdout=self.its, stderr=self.its)
+        self.cli = subprocess.Popen(
+            command,
+            **dict.fromkeys(("stdin", "stdout", "stderr"), self.its),
+            # A shell starts its background jobs, and so perhaps these tests, with SIGINT ignored.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
 
     def resize(self, rows, columns):
         fcntl.ioctl(self.ours, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))

@@ -177,7 +177,8 @@ async def test_a_callbacks_own_calls_make_no_events(is_blocking):
 
     async def follow(event):
         if event.kind == "shell":
-            heard.append((await rt.shell("echo diff")).stdout)
+            saving = rt.shell("echo diff", on_output=lambda _, data: rt.write_bytes("diff", data))
+            heard.append((await saving).stdout)
 
     if is_blocking:
         await asyncio.to_thread(blocking)

@@ -129,6 +129,13 @@ async def test_the_workdir_is_not_removed_by_a_slip(tmp_path):
         assert await rt.exists("f") and await rt.exists("~")
 
 
+async def test_a_path_through_the_tree_that_goes():
+    async with ar.create("subprocess") as rt:
+        await rt.make_dir("d/sub")
+        await rt.remove("d/sub/../../d", recursive=True)
+        assert await rt.list_dir() == []
+
+
 async def test_two_removals_of_one_tree_both_wait_for_its_end():
     async with ar.create("subprocess") as rt:
         await rt.shell(

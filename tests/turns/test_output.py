@@ -148,6 +148,37 @@ async def test_a_callback_that_raises_changes_nothing(rt, error, is_async, caplo
     assert type(error).__name__ in record.getMessage() and "secret" not in caplog.text
 
 
+async def test_a_callback_whose_task_group_fails_is_called_again(rt, caplog):
+    seen = []
+
+    async def fail():
+        await rt.write_text("gate", "")
+        raise ValueError
+
+    async def grouped(_, data):
+        seen.append(data)
+        async with asyncio.TaskGroup() as group:
+            group.create_task(fail())
+            await rt.alive()
+
+    await rt.shell("echo a; until [ -e gate ]; do sleep 0.01; done; echo b", on_output=grouped)
+    assert (seen, "ExceptionGroup" in caplog.text) == ([b"a\n", b"b\n"], True)
+
+
+@pytest.mark.parametrize("error", [SystemExit, KeyboardInterrupt, StopIteration])
+def test_no_callback_ends_the_loop_of_the_blocking_api(error, caplog):
+    def plain(*_):
+        raise error
+
+    async def coroutine(*_):
+        plain()
+
+    with ar.sync.create("subprocess") as rt:
+        for callback in (plain, coroutine):
+            assert rt.shell("echo a", on_output=callback).stdout == "a\n"
+    assert len(caplog.records) == 2
+
+
 async def test_a_slow_callback_gets_all_and_holds_nothing_up(rt):
     seen = []
 

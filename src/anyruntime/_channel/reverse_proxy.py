@@ -9,6 +9,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from typing import cast
 
 import h11
 import httpx
@@ -100,7 +101,7 @@ class ReverseProxy:
         async with (
             aclosing(_body_of(client)) as body,
             as_tasks(server.send_body(body, head.is_chunked)) as (sending,),
-            as_tasks(self._answer(client, socket, server, head)) as (answering,),
+            as_tasks(self._answer(client, socket, server, head, sending)) as (answering,),
         ):
             await asyncio.wait([sending, answering], return_when=asyncio.FIRST_COMPLETED)
             if not answering.done():
@@ -111,17 +112,27 @@ class ReverseProxy:
         return False
 
     async def _answer(
-        self, client: Peer, socket: GuestSocket, server: OriginConnection, head: Outgoing
+        self,
+        client: Peer,
+        socket: GuestSocket,
+        server: OriginConnection,
+        head: Outgoing,
+        sending: asyncio.Task[None] | None = None,
     ) -> bool:
         async with server.send(head) as response:
-            await client.send(answer := incoming(response, self._origin.to))
+            # After a refusal the rest of a body is dropped, and the client's connection with it.
+            is_last = client.http.their_state is h11.SEND_BODY and not response.is_success
+            await client.send(answer := incoming(response, self._origin.to, is_last))
             if isinstance(answer, h11.InformationalResponse):
                 upgraded = UpgradedSocket(response)
                 await upgraded.write(client.http.trailing_data[0])
                 await splice(socket, upgraded)
                 return False
-            async for data in response.aiter_raw():
+            # `aiter_raw` would close the connection, on which an accepted body may be on its way.
+            async for data in cast(httpx.AsyncByteStream, response.stream):
                 await client.send(h11.Data(data))
+            if sending and not is_last:
+                await sending
             await client.send(h11.EndOfMessage())
         return True
 

@@ -92,7 +92,9 @@ def _url(target: str, to: UrlRequest) -> httpx.URL:
     return url
 
 
-def incoming(response: httpx.Response, to: UrlRequest) -> h11.Response | h11.InformationalResponse:
+def incoming(
+    response: httpx.Response, to: UrlRequest, is_last: bool
+) -> h11.Response | h11.InformationalResponse:
     """The head of a response, as it goes to the sandbox."""
     headers = _end_to_end(response.headers.raw, {b"alt-svc"})
     if to.query:
@@ -104,6 +106,7 @@ def incoming(response: httpx.Response, to: UrlRequest) -> h11.Response | h11.Inf
         return h11.InformationalResponse(status_code=status, reason=reason, headers=headers)
     if "transfer-encoding" not in response.headers:
         headers += [pair for pair in response.headers.raw if pair[0].lower() == b"content-length"]
+    headers += [(b"Connection", b"close")] * is_last
     return h11.Response(status_code=status, reason=reason, headers=headers)
 
 
@@ -126,7 +129,8 @@ def _holds_query(value: bytes, to: UrlRequest) -> bool:
         return unquote(unquote(unquote(text))).replace("+", " ")
 
     text = decoded(value.decode("latin-1"))
-    return any(decoded(each) in text for each in to.query.split("&") if each)
+    ours = (re.escape(decoded(each)) for each in to.query.split("&") if each)
+    return any(re.search(rf"[?&]{each}(?![\w-])", text) for each in ours)
 
 
 def _other_parameters(query: str, to: UrlRequest) -> list[str]:

@@ -22,7 +22,8 @@ MAX_BACKLOG = 64 * 1024 * 1024
 # Once its work has ended, each call of a callback may take this long, or less after an error.
 PATIENCE, SHORT_PATIENCE = 5.0, 1.0
 
-_running: ContextVar[Callback | None] = ContextVar("anyruntime callback", default=None)
+# These are the callbacks that the running code is in, or was started by.
+_running: ContextVar[frozenset[Callback]] = ContextVar("anyruntime callbacks", default=frozenset())
 
 
 class Callback:
@@ -32,6 +33,7 @@ class Callback:
         if not callable(function):
             raise WrongType(f"{name} must be a function, not {type(function).__name__}.")
         self._function, self._name = function, name
+        self._enclosing = _running.get()  # Output comes in the context of the sandbox's reader.
         self._queue: deque[tuple[Callable[[], tuple[Any, ...]], int]] = deque()
         self._backlog = self._calls = 0
         self._task: asyncio.Task[None] | None = None
@@ -41,7 +43,7 @@ class Callback:
     @property
     def is_caller(self) -> bool:
         """Whether the code that asks is the callback's own, or was started by it."""
-        return _running.get() is self
+        return self in _running.get()
 
     def call(self, arguments: Callable[[], tuple[Any, ...]], size: int) -> bool:
         """`arguments` is asked when its turn has come. Return False if the call is dropped."""
@@ -103,7 +105,7 @@ class Callback:
         self._calls += 1
         if self.is_removed:
             return None
-        token = _running.set(self)
+        token = _running.set(self._enclosing | {self})
         try:
             outcome = self._function(*arguments)
         except (KeyboardInterrupt, SystemExit) as error:
@@ -120,7 +122,8 @@ class Callback:
     async def _work_off(self, work: Awaitable[object] | None) -> None:
         await asyncio.sleep(0)  # An eager task would begin before it is known as `_task`.
         task = asyncio.current_task()
-        _running.set(self)
+        assert task
+        _running.set(self._enclosing | {self})
         while task is self._task:
             try:
                 if work:
@@ -128,8 +131,10 @@ class Callback:
             except (KeyboardInterrupt, SystemExit, GeneratorExit):
                 raise
             except BaseException as error:
-                if task and task.cancelling():
+                if isinstance(error, asyncio.CancelledError) and task.cancelling():
                     raise
+                while task.cancelling():  # A TaskGroup that has failed may leave this count up.
+                    task.uncancel()
                 self._warn_of(error)
             if task is not self._task or not self._queue:
                 self._forget(task)

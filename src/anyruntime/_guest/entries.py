@@ -83,7 +83,7 @@ class Move(Sending):
     def produce(self, request: Message) -> Steps:
         source, target = request["path"], request["target"]
         is_folder = stat.S_ISDIR(os.lstat(source).st_mode)
-        parent = os.path.dirname(target.rstrip("/"))
+        source, parent = _settled(source), os.path.dirname(target.rstrip("/"))
         if is_folder and f"{os.path.realpath(parent)}/".startswith(f"{os.path.realpath(source)}/"):
             raise OSError(errno.EINVAL, "A folder cannot hold itself")
         _make_parents(target)
@@ -116,6 +116,12 @@ class _Opened:
 
     def __exit__(self, *exc_info: object) -> None:
         os.close(self._fd)
+
+
+def _settled(path: str) -> str:
+    """Resolve the way to an entry, as that may lead through what is about to go."""
+    parent, name = os.path.split(path)
+    return os.path.join(os.path.realpath(parent), name)
 
 
 def _make_parents(path: str) -> None:
@@ -152,6 +158,7 @@ def _enter(name: str, parent: int | None) -> int:
 def _remove(path: str, recursive: bool, unlock: bool = False) -> Steps:
     """Begin again if a folder has gone meanwhile, as when another call removes the same tree."""
     os.lstat(path)
+    path = _settled(path)
     while os.path.lexists(path):
         try:
             yield from _try_to_remove(path, recursive, unlock)

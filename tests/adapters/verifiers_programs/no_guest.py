@@ -15,7 +15,9 @@ from anyruntime.adapters.verifiers import Backend, Config
 class WithReads(runpy.run_path(sys.argv[1])["GuestlessRuntime"]):
     async def _read(self, request):
         assert request.max_bytes is not None, "a capped read lost its cap"
-        return Path(request.path).read_bytes()
+        if len(data := Path(request.path).read_bytes()) > request.max_bytes:
+            raise ar.FileTooLarge(request.path)
+        return data
 
 
 ar.register_backend("plain", WithReads)

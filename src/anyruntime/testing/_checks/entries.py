@@ -104,9 +104,19 @@ async def odd_names_work_in_every_file_call(s: Subject) -> None:
             same((await rt.stat(f"{name}/{name}2")).size, 4, f"the size of {name!r}")
             same(await rt.read_bytes(f"{name}/{name}2", offset=1), b"ext", f"a part of {name!r}")
         same(await _names(rt, "."), sorted(names), "the names")
+        if rt._has_guest:
+            await _copy_out_and_in(rt, _ODD_NAMES)
         for name in names:
             await rt.remove(name, recursive=True)
             expect(not await rt.exists(name), f"{name!r} was not removed")
+
+
+async def _copy_out_and_in(rt: Runtime, names: tuple[str, ...]) -> None:
+    with tempfile.TemporaryDirectory() as local:
+        for name in names:
+            await rt.download(name, Path(local, name))
+            await rt.upload(Path(local, name), f"{name}/copy")
+            same(await rt.read_text(f"{name}/copy/{name}2"), "text", f"a copy of {name!r}")
 
 
 @check()
