@@ -65,9 +65,16 @@ async def listings(engine, rounds):
             samplers.append(
                 sampler(partial(rt.list_dir, folder), lambda got, n=count: len(got) == n)
             )
-        large, small = await medians(rounds, *samplers)
+
+        async def ten_small():
+            return [entry for _ in range(10) for entry in await rt.list_dir("/many/10000")]
+
+        samplers.append(sampler(ten_small, lambda got: len(got) == 100_000))
+        large, small, ten = await medians(rounds, *samplers)
+    name = "`list_dir` of 100,000 entries"
     return [
-        Row("`list_dir` of 100,000 entries", "Ten times that of 10,000", large, 10 * small, 1.3)
+        Row(name, "Ten times that of 10,000", large, 10 * small, 1.2),
+        Row(name, "Ten listings of 10,000, all kept", large, ten, None),
     ]
 
 

@@ -31,10 +31,22 @@ class FileInfo:
     """Seconds since the epoch."""
 
 
+_set_name, _set_path, _set_kind, _set_size, _set_mode, _set_modified = (
+    vars(FileInfo)[name].__set__ for name in FileInfo.__slots__
+)
+
+
 def file_info(path: str, name: str, st_mode: int, size: int, modified: float) -> FileInfo:
     """Describe the entry `name` of the folder `path`."""
-    kind, mode = _KINDS.get(st_mode & 0o170000, "other"), st_mode & 0o7777
-    return FileInfo(name, f"{path.rstrip('/')}/{name}", kind, size, mode, modified)
+    # The constructor of a frozen class is slow enough to hold a long listing up.
+    info = object.__new__(FileInfo)
+    _set_name(info, name)
+    _set_path(info, f"{path.rstrip('/')}/{name}")
+    _set_kind(info, _KINDS.get(st_mode & 0o170000, "other"))
+    _set_size(info, size)
+    _set_mode(info, st_mode & 0o7777)
+    _set_modified(info, modified)
+    return info
 
 
 def too_large(path: str, max_bytes: int | None) -> FileTooLarge:
