@@ -16,6 +16,14 @@ def index(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
+def toolbox(warm_folder, tmp_path, monkeypatch):
+    for name, value in packages.offline_uv(tmp_path).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("ANYRUNTIME_CACHE_DIR", str(warm_folder))
+    return packages.make_server(tmp_path)
+
+
+@pytest.fixture
 async def rt(index):
     async with ar.create("subprocess") as rt:
         yield rt

@@ -20,14 +20,6 @@ PID = {"script": "echo $PPID"}
 
 
 @pytest.fixture
-def toolbox(warm_folder, tmp_path, monkeypatch):
-    for name, value in packages.offline_uv(tmp_path).items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setenv("ANYRUNTIME_CACHE_DIR", str(warm_folder))
-    return packages.make_server(tmp_path)
-
-
-@pytest.fixture
 def rt():
     with ar.sync.create("subprocess") as rt:
         yield rt

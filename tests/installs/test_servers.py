@@ -26,7 +26,7 @@ from ..support.specs import (
 )
 from ..support.waiting import exists, growing_deadlines, have_ended, until
 
-pytestmark = pytest.mark.wheels
+pytestmark = [pytest.mark.wheels, pytest.mark.usefixtures("toolbox")]
 
 CLOSED = ar.create(DOCKER, network="none").config
 SANDBOXES = [
@@ -45,14 +45,6 @@ hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": clie
 session = post("initialize", hello).headers["mcp-session-id"]
 print(post("tools/call", call, **{"mcp-session-id": session}).read().decode())
 """
-
-
-@pytest.fixture(autouse=True)
-def toolbox(warm_folder, tmp_path, monkeypatch):
-    for name, value in packages.offline_uv(tmp_path).items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setenv("ANYRUNTIME_CACHE_DIR", str(warm_folder))
-    return packages.make_server(tmp_path)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from ipaddress import ip_address
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._core.config import Network, NetworkPolicy
 from .._core.container_options import HOST_GATEWAY
@@ -21,7 +21,6 @@ from .._core.policy import Address
 from .._core.retries import retrying
 from .._core.tasks import in_turn, uninterrupted
 from .._core.threads import in_thread
-from .._core.urls import UrlRequest
 from .admission import Clients, OutboundSlots
 from .call import Refused
 from .channel import Channel
@@ -29,6 +28,9 @@ from .egress import Egress, Route, Unreachable
 from .lookups import HOST_ADDRESSES, Lookups
 from .ports import LOOPBACK, LOOPBACKS, Exposure, Listener, Port, relay_to_harness
 from .sockets import GuestSocket
+
+if TYPE_CHECKING:
+    from .._core.urls import UrlRequest
 
 _HOSTNAME = re.compile(r"[\w.-]{1,253}", re.ASCII)
 # glibc then sends no query, which an older engine's resolver would leave unanswered.

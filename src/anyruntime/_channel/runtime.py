@@ -9,7 +9,7 @@ from abc import abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from .._core.capabilities import Capability
 from .._core.config import NetworkPolicy, RuntimeConfig
@@ -36,7 +36,6 @@ from .._core.requests import (
 )
 from .._core.results import Result
 from .._core.runtime import Runtime
-from .._core.urls import UrlRequest
 from .._guest import framing
 from . import commands, files
 from .boot import LOADER, PYTHON_OPTIONS, NoUsablePython, boot
@@ -47,6 +46,9 @@ from .failures import translate
 from .link import Link
 from .networking import Networking, OwnFiles
 from .operations import GuestOperations
+
+if TYPE_CHECKING:
+    from .._core.urls import UrlRequest
 
 # The guest keeps the lifetime. The host steps in this much later, if the guest has not.
 _LIFETIME_GRACE = 2.0

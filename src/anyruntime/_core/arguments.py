@@ -105,10 +105,8 @@ def check_env(env: Mapping[str, str] | None) -> dict[str, str]:
 
 def check_command_size(argv: Sequence[str], env: Mapping[str, str]) -> None:
     words = [*argv, *map("=".join, env.items())]
-    if (
-        4 * sum(map(len, words)) + 9 * len(words)
-    ) < _MAX_ARGUMENT_BYTES:  # It fits in any encoding.
-        return
+    if 4 * sum(map(len, words)) + 9 * len(words) < _MAX_ARGUMENT_BYTES:
+        return  # It fits in any encoding.
     sizes = [len(word.encode(errors="surrogateescape")) for word in words]
     if max(sizes) > _MAX_ARGUMENT_BYTES or sum(sizes) + 9 * len(sizes) > _MAX_COMMAND_BYTES:
         raise command_too_long(argv, env)
@@ -189,10 +187,11 @@ def check_port(port: int) -> int:
     return port
 
 
-def check_terminal_size(rows: int, columns: int) -> None:
-    if not all(type(count) is int and 0 < count < 65536 for count in (rows, columns)):
+def check_terminal_size(rows: int, columns: int, largest: int = 65535) -> None:
+    if not all(type(count) is int and 0 < count <= largest for count in (rows, columns)):
         raise ConfigError(
-            f"rows and columns must be whole numbers from 1 to 65535, not {rows!r} and {columns!r}."
+            f"rows and columns must be whole numbers from 1 to {largest}, "
+            f"not {rows!r} and {columns!r}."
         )
 
 

@@ -45,17 +45,14 @@ class Callback:
         """Whether the code that asks is the callback's own, or was started by it."""
         return self in _running.get()
 
-    def call(self, arguments: Callable[[], tuple[Any, ...]], size: int) -> bool:
-        """`arguments` is asked when its turn has come. Return False if the call is dropped."""
+    def call(self, arguments: Callable[[], tuple[Any, ...]], size: int) -> None:
+        """`arguments` is asked when its turn has come. With no room, the call is dropped."""
         if self._task is None:
             if work := self._begin(arguments()):
                 self._task = start_task(self._work_off(work))
                 self._task.add_done_callback(lambda task: self._forget(task, work))
         elif self.reserve(size):
             self._queue.append((arguments, size))
-        else:
-            return False
-        return True
 
     def reserve(self, size: int) -> bool:
         """Count this many bytes as waiting, if there is room. Any one call has room."""

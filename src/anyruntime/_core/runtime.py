@@ -791,14 +791,13 @@ class Runtime(FileCalls):
         self._check_user(name)
         return name if Capability.USER_SWITCHING in self.capabilities else None
 
-    def _path(self, path: StrPath | None, what: str = "path") -> str:
+    def _path(self, given: str) -> str:
         """Make a path absolute, but for a `~`. Call it last: only a start fixes the workdir."""
-        given = "" if path is None else arguments.check_path(path, what)
         self._lifecycle.check_running()
         return paths.joined(paths.joined(self.workdir, self._defaults.cwd), given)
 
     async def _absolute(self, path: StrPath, user: str | None, what: str = "path") -> str:
-        found = self._path(arguments.check_path(path, what), what)
+        found = self._path(arguments.check_path(path, what))
         return await self._in_home(found, user, self._defaults.env) if found[0] == "~" else found
 
     async def _placed(self, request: CommandRequest) -> CommandRequest:
@@ -832,5 +831,5 @@ class Runtime(FileCalls):
             input=None if data is None else input_bytes(data),
             timeout=arguments.parse_duration(timeout, "timeout"),
             max_output=arguments.check_limit(max_output, "max_output"),
-            cwd=self._path(cwd, "cwd"),
+            cwd=self._path("" if cwd is None else arguments.check_path(cwd, "cwd")),
         )

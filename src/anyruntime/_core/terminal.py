@@ -9,7 +9,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Protocol, Self
 
-from .arguments import Seconds, StrPath, check_argv, check_type, parse_duration, text_as_bytes
+from .arguments import (
+    Seconds,
+    StrPath,
+    check_argv,
+    check_terminal_size,
+    check_type,
+    parse_duration,
+    text_as_bytes,
+)
 from .errors import CommandTimeout, ConfigError, SandboxError, SessionEnded, Unsupported, WrongType
 from .forks import import_between_forks
 from .process import Process
@@ -126,7 +134,7 @@ class Terminal:
 
     async def resize(self, rows: int, columns: int) -> None:
         """Change the size, to at most 1,000 of each. The program is told by SIGWINCH."""
-        _check_size(rows, columns)
+        check_terminal_size(rows, columns, _LARGEST_SIDE)
         self._check_open("its size cannot change")
         self._screen.set_size(rows, columns)  # First, as the program will draw for the new size.
         self._announce_change()
@@ -217,19 +225,11 @@ def _compiled(pattern: str | re.Pattern[str]) -> re.Pattern[str]:
         ) from None
 
 
-def _check_size(rows: int, columns: int) -> None:
-    if not all(type(count) is int and 0 < count <= _LARGEST_SIDE for count in (rows, columns)):
-        raise ConfigError(
-            f"rows and columns must be whole numbers from 1 to {_LARGEST_SIDE}, "
-            f"not {rows!r} and {columns!r}."
-        )
-
-
 async def open_terminal(
     rt: _Sandbox, argv: Sequence[StrPath] | None, rows: int, columns: int
 ) -> Terminal:
     words = _SHELL if argv is None else check_argv(argv)
-    _check_size(rows, columns)
+    check_terminal_size(rows, columns, _LARGEST_SIDE)
     try:
         module = await in_thread(import_between_forks, ".terminal_screen", __package__)
     except ImportError as error:

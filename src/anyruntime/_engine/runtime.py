@@ -106,10 +106,10 @@ class EngineProvider(Provider, ABC):
     async def _usage_of(self, sandbox: SandboxInfo) -> Usage:
         async with self._connected(f"report on {sandbox.name}") as engine:
             if sandbox.id != sandbox.name:  # Only a project has no id of its own.
-                return await usage_of_containers(engine, [sandbox.id], guests=1)
+                return await usage_of_containers(engine, [sandbox.id])
             listed = await list_ours(engine, f"{PROJECT_LABEL}={sandbox.name}")
             ids = [found["Id"] for found in listed if project_of(found) == sandbox.name]
-            return await usage_of_containers(engine, ids, guests=1)  # The main service has one.
+            return await usage_of_containers(engine, ids)
 
     async def list_snapshots(self) -> list[Snapshot]:
         async with self._connected("list its images") as engine:

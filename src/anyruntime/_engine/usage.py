@@ -10,8 +10,8 @@ from .._core.usage import Usage
 from .client import Engine, EngineError
 
 
-async def usage_of_containers(engine: Engine, ids: Iterable[str], guests: int) -> Usage:
-    """Add up those that run. The engine counts each thread as a process, and our `guests` too."""
+async def usage_of_containers(engine: Engine, ids: Iterable[str]) -> Usage:
+    """Add up those of one sandbox that run. Each thread is a process, and one is the guest."""
     requests = (_stats(engine, id) for id in ids)
     running = [
         stats
@@ -25,7 +25,7 @@ async def usage_of_containers(engine: Engine, ids: Iterable[str], guests: int) -
         cpu_seconds=sum(_figure(s, "cpu_stats", "cpu_usage", "total_usage") for s in running) / 1e9,
         memory_bytes=sum(map(_memory, running)),
         peak_memory_bytes=_peak(running[0]) if len(running) == 1 else None,
-        processes=max(0, tasks - guests) if tasks else None,
+        processes=max(0, tasks - 1) if tasks else None,
     )
 
 

@@ -30,7 +30,7 @@ _HAS_PROC = os.path.exists("/proc/self/stat")
 ON_GVISOR = "Sun Jan 10 15:06:54 PST 2016" in os.uname().version or "gvisor" in os.uname().release
 
 
-def _read_proc(pid: int, name: str) -> bytes:
+def read_proc(pid: int, name: str) -> bytes:
     try:
         with open(f"/proc/{pid}/{name}", "rb") as file:
             return file.read()
@@ -40,7 +40,7 @@ def _read_proc(pid: int, name: str) -> bytes:
 
 def stat_fields(pid: int) -> list[bytes]:
     """Return the fields of a process's `stat` file from the state on, or none if it has gone."""
-    return _read_proc(pid, "stat").rpartition(b")")[2].split()
+    return read_proc(pid, "stat").rpartition(b")")[2].split()
 
 
 def _ps(*options: str) -> Iterable[list[str]]:
@@ -119,7 +119,7 @@ def kill_all(find: Callable[[], list[int]]) -> None:
 def left_by_guest(base: int, commands: list[int]) -> list[int]:
     """Find an earlier guest, if it is merely frozen, and the processes of its `commands`."""
     table = process_table()
-    limits = {pid: set(_read_proc(pid, "limits").split()) for pid in table}
+    limits = {pid: set(read_proc(pid, "limits").split()) for pid in table}
     tags = {b"%d" % (base + command) for command in commands}
     guests = [pid for pid in table if b"%d" % base in limits[pid]]
     return guests + with_descendants([pid for pid in table if tags & limits[pid]], table)
@@ -127,7 +127,7 @@ def left_by_guest(base: int, commands: list[int]) -> list[int]:
 
 def _soft_limit(pid: int, name: bytes) -> int:
     """Return a process's soft limit, or -1 if there is no limit, or no such process."""
-    soft = b"".join(_read_proc(pid, "limits").partition(name)[2].split(None, 1)[:1])
+    soft = b"".join(read_proc(pid, "limits").partition(name)[2].split(None, 1)[:1])
     return int(soft) if soft.isdigit() else -1
 
 
@@ -180,7 +180,7 @@ class ProcessTrees:
             resource.setrlimit(_RLIMIT_LOCKS, (self.base, resource.RLIM_INFINITY))
         except (OSError, ValueError):
             return False
-        return b" %d " % self.base in _read_proc(os.getpid(), "limits")
+        return b" %d " % self.base in read_proc(os.getpid(), "limits")
 
     def tag_next_child(self, command: int, env: dict[str, str]) -> None:
         if self._tags_by_limit:
@@ -214,7 +214,7 @@ class ProcessTrees:
     def _tags_in_variable(self, table: Table) -> dict[int, int]:
         """Map each process whose environment names one of our commands to that command."""
         if _HAS_PROC:
-            texts = {p: os.fsdecode(_read_proc(p, "environ")) for p in own_descendants(table)}
+            texts = {p: os.fsdecode(read_proc(p, "environ")) for p in own_descendants(table)}
         else:
             texts = {int(row[0]): row[-1] for row in _ps("axeww -o pid= -o command=")}
         prefix = f"{_TAG_VARIABLE}={self.base}."

@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 import os
 from collections import defaultdict
-from contextlib import suppress
 from pathlib import Path
 
 from .._core.tasks import shared
 from .._core.usage import Usage
+from .._guest.process_tree import read_proc
 from .._guest.usage import add_up
 
 __all__ = ["Usage", "usage_below"]
@@ -33,7 +33,7 @@ def _scan() -> dict[bytes, Usage]:
     children: defaultdict[int, list[int]] = defaultdict(list)
     guests = []
     for pid in (int(path.name) for path in Path("/proc").glob("[0-9]*")):
-        name, _, rest = _read(pid, "stat").rpartition(b")")
+        name, _, rest = read_proc(pid, "stat").rpartition(b")")
         if fields := rest.split():
             stats[pid] = fields
             children[int(fields[_PARENT])].append(pid)
@@ -45,11 +45,5 @@ def _scan() -> dict[bytes, Usage]:
         for pid in tree:
             tree += (child for child in children[pid] if child != guest)
         usage = Usage(**add_up([stats[pid] for pid in tree]))
-        found |= dict.fromkeys(_read(int(stats[guest][_PARENT]), "cmdline").split(b"\0"), usage)
+        found |= dict.fromkeys(read_proc(int(stats[guest][_PARENT]), "cmdline").split(b"\0"), usage)
     return found
-
-
-def _read(pid: int, name: str) -> bytes:
-    with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
-        return Path(f"/proc/{pid}/{name}").read_bytes()
-    return b""

@@ -13,7 +13,7 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Self
 
-from .._core.arguments import Seconds, parse_duration
+from .._core.arguments import Seconds, check_switch, parse_duration
 from .._core.config import RuntimeConfig
 from .._core.errors import (
     AuthError,
@@ -88,8 +88,7 @@ class Pool:
             raise WrongType(
                 f"setup cannot be {type(setup).__name__}. Pass a function that takes a Runtime."
             )
-        if not isinstance(setup_each, bool):
-            raise WrongType(f"setup_each must be True or False, not {setup_each!r}.")
+        check_switch(setup_each, "setup_each")
         if limit is not None and not isinstance(limit, PoolLimit):
             raise WrongType(
                 f"limit cannot be {type(limit).__name__}. Pass a PoolLimit, or use max_live."
